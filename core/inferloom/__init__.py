@@ -1,0 +1,39 @@
+"""Fast, pluggable local inference. `docs/` lists which of these names are public."""
+
+from inferloom.architecture import Architecture, Outputs
+from inferloom.checkpoint import Checkpoint, Config
+from inferloom.errors import InferloomError
+from inferloom.graph import Graph, Value
+from inferloom.hookspecs import hookimpl
+from inferloom.ops import Attention, Kernel, Op, Rope
+from inferloom.options import Option
+from inferloom.results import Chunk, Completion
+from inferloom.sampling import Logits, Sampler, SamplerContext, SamplerKind
+from inferloom.tensor import Tensor
+from inferloom.tokenizer import Tokenizer
+from inferloom.weights import Weights
+
+__all__ = [
+    "Architecture",
+    "Attention",
+    "Checkpoint",
+    "Chunk",
+    "Completion",
+    "Config",
+    "Graph",
+    "InferloomError",
+    "Kernel",
+    "Logits",
+    "Op",
+    "Option",
+    "Outputs",
+    "Rope",
+    "Sampler",
+    "SamplerContext",
+    "SamplerKind",
+    "Tensor",
+    "Tokenizer",
+    "Value",
+    "Weights",
+    "hookimpl",
+]

@@ -1,0 +1,60 @@
+"""What an architecture plugin registers, and what its `build` function returns."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, TypeAlias
+
+import attrs
+
+from inferloom.checkpoint import Checkpoint, Config
+from inferloom.graph import Graph, Value
+from inferloom.weights import Weights
+
+Pooling: TypeAlias = Literal["mean", "cls", "last", "max"]
+
+
+@attrs.frozen(kw_only=True)
+class Outputs:
+    """The values that a model can give, which decide the jobs that it can do."""
+
+    context_length: int
+    """The length that the model was made for; the default `context`."""
+
+    logits: Value | None = None
+    """Next-token logits, for generating and scoring."""
+
+    states: Value | None = None
+    """One vector per token, for embeddings. Of an encoder-decoder, the encoder's."""
+
+    relevance: Value | None = None
+    """A reranker's score, one column, which is read at the first token."""
+
+    decoder_start_token: int | None = None
+    """Needed where `logits` depend on cross attention."""
+
+    pooling: Pooling = "mean"
+
+    normalize: bool = True
+    """Whether `embed` gives unit vectors unless told otherwise."""
+
+    defaults: Mapping[str, Any] = attrs.field(factory=dict)
+    """Generation options whose default differs for this model."""
+
+    ignorable: tuple[str, ...] = ()
+    """Regular expressions for the tensors that may go unused."""
+
+
+@attrs.frozen(kw_only=True)
+class Architecture:
+    name: str
+    """GGUF's `general.architecture`."""
+
+    build: Callable[[Graph, Weights, Config], Outputs]
+
+    model_types: tuple[str, ...] = ()
+    """The values of `model_type` in `config.json` that this architecture serves."""
+
+    from_huggingface: Callable[[Checkpoint], Checkpoint] | None = None
+    """A lazy view of a folder's checkpoint under GGUF's keys and names."""
+
+    recognizes: Callable[[Mapping[str, Any]], bool] | None = None
+    """Claims a `config.json` that `model_type` alone cannot place; asked before `model_types`."""

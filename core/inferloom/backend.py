@@ -1,0 +1,162 @@
+"""The seam between the engine and whatever does the arithmetic."""
+
+import abc
+import enum
+from collections.abc import Callable, Mapping, Sequence
+
+import attrs
+import numpy as np
+
+from inferloom.arrays import Floats, Ints
+from inferloom.graph import Node, Value
+
+CACHE_TYPES = ("f32", "f16", "q8_0")
+
+
+@attrs.frozen(kw_only=True)
+class Routine:
+    """Ops in running order. `output` has a row for each of the batch's `output_rows`.
+
+    An encoder that only fills the cache for cross attention has no output.
+    """
+
+    nodes: tuple[Node, ...]
+    output: Value | None
+
+
+@attrs.frozen(kw_only=True)
+class Slot:
+    """The keys and values that one layer keeps for each token. Every page has every slot."""
+
+    kv_heads: int
+    head_size: int
+
+
+@attrs.frozen(kw_only=True)
+class Plan:
+    """A model's routines, which share weights (the same `Tensor` objects) and one cache.
+
+    Routine names mean nothing to a backend. Most routines are never run, so a backend should
+    prepare each one, its weights aside, on first use.
+    """
+
+    routines: Mapping[str, Routine]
+    slots: tuple[Slot, ...]
+
+
+@attrs.frozen(kw_only=True)
+class Settings:
+    threads: int | None = None
+    """None leaves the choice to the backend."""
+
+    device: str | None = None
+    """What to run on, in the backend's own terms. One that it lacks is a `BackendError`."""
+
+    key_type: str = "f16"
+    value_type: str = "f16"
+    """One of `CACHE_TYPES` each. `q8_0` has a float16 scale for every 32 values of a head."""
+
+
+class Readout(enum.Enum):
+    """What a step returns for each output row."""
+
+    VALUES = enum.auto()
+    ARGMAX = enum.auto()
+    LOGPROBS = enum.auto()
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Batch:
+    """Sequences packed end to end. All arrays are contiguous int32.
+
+    Sequence `s` has rows `starts[s]` up to `starts[s + 1]`, at least one, at consecutive
+    positions. A routine with uncached attention gets whole sequences, from position 0.
+    """
+
+    tokens: Ints
+    positions: Ints
+    segments: Ints
+    starts: Ints
+
+    page_tables: Ints
+    """`[sequences, n]`: position `p` lies in page `page_tables[s, p // page_size]`. Unused
+    entries are 0. Past a sequence's end, a page holds whatever its last owner left."""
+
+    source_tables: Ints
+    source_lengths: Ints
+    """The same for what the encoder stored, and its length for each sequence."""
+
+    output_rows: Ints
+    """Ascending, and possibly none."""
+
+    readout: Readout = Readout.VALUES
+
+    targets: Ints = attrs.field(factory=lambda: np.zeros(0, np.int32))
+    """For `LOGPROBS`, a token for each output row."""
+
+    abort: Ints = attrs.field(factory=lambda: np.zeros(1, np.int32))
+    """Another thread sets this to 1 once nobody waits for the step."""
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Result:
+    """Arrays that the caller may keep and change, with one entry for each output row."""
+
+    values: Floats | None = None
+    """For `VALUES`: `[rows, width]`."""
+
+    argmax: Ints | None = None
+    """For `ARGMAX` and `LOGPROBS`: the first column that holds the maximum; -1 if one is NaN."""
+
+    logprobs: Floats | None = None
+    """For `LOGPROBS`: the row's log-softmax at its target."""
+
+
+class Aborted(Exception):
+    """Raised by `Program.run` when it sees the batch's abort flag between ops."""
+
+
+class Program(abc.ABC):
+    """A plan made ready to run. It owns weights, buffers and cache pages.
+
+    Its methods are called by one thread at a time, not always the same one.
+    """
+
+    page_size: int = 32
+    """Positions in a cache page."""
+
+    step_tokens: int = 512
+    """The rows that a step should have. An uncached sequence comes whole, however long."""
+
+    device: str = ""
+    """What it runs on, for reports."""
+
+    @abc.abstractmethod
+    def run(self, routine: str, batch: Batch) -> Result: ...
+
+    @abc.abstractmethod
+    def reserve_pages(self, count: int) -> None:
+        """Make pages 0 up to `count` usable, keeping what they hold. `count` never falls."""
+
+    @abc.abstractmethod
+    def copy_pages(self, pairs: Sequence[tuple[int, int]]) -> None:
+        """Copy each (source, destination) pair's page, in all slots, in the order given."""
+
+    @abc.abstractmethod
+    def close(self) -> None:
+        """Free memory and stop threads."""
+
+
+@attrs.frozen(kw_only=True)
+class Backend:
+    name: str
+    compile: Callable[[Plan, Settings], Program]
+
+    unavailable: Callable[[], str | None] = lambda: None
+    """Why the backend cannot run here and how to mend that, or None if it can."""
+
+    priority: int | None = None
+    """`backend="auto"` takes the highest that is available, and never one with None."""
+
+    expected: bool = False
+    """Whether any install should have it, so that `auto` warns when it has to pass it over."""

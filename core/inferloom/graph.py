@@ -1,0 +1,243 @@
+"""The symbolic values that an architecture computes with. Shapes are checked as it goes."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import attrs
+import numpy as np
+from numpy.typing import ArrayLike
+
+from inferloom import ops
+from inferloom.arrays import Floats
+from inferloom.errors import ModelFileError, PluginError, suggest
+from inferloom.tensor import Tensor
+from inferloom.weights import Weights
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Value:
+    """A `[tokens, width]` array that will exist when the graph runs.
+
+    `+` and `*` take another value, a number or a constant row. `origin` names the tensor that the
+    value last went through, for messages.
+    """
+
+    graph: "Graph" = attrs.field(repr=False)
+    width: int
+    origin: str
+    is_ids: bool = False
+
+    __array_ufunc__ = None  # so that `array * value` reaches __rmul__
+
+    def __add__(self, other: "Value | ArrayLike") -> "Value":
+        if isinstance(other, Value):
+            return self.graph._elementwise(ops.Add(), self, other)
+        return self.graph._affine(self, scale=1.0, shift=other)
+
+    def __mul__(self, other: "Value | ArrayLike") -> "Value":
+        if isinstance(other, Value):
+            return self.graph._elementwise(ops.Multiply(), self, other)
+        return self.graph._affine(self, scale=other, shift=0.0)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Node:
+    op: ops.AnyOp
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+
+
+class Graph:
+    """Records the ops that an architecture applies.
+
+    `tokens`, `positions` and `segments` are the inputs; an encoder and a decoder each see their
+    own through them. `context` is the length that the user asked for, or None.
+    """
+
+    def __init__(self, *, context: int | None = None, plugin_ops: Mapping[str, ops.Op] = {}):
+        self.context = context
+        self.nodes: list[Node] = []
+        self._plugin_ops = plugin_ops
+        self.tokens = self._input("tokens")
+        self.positions = self._input("positions")
+        self.segments = self._input("segments")
+
+    def lookup(self, ids: Value, table: Weights | Tensor) -> Value:
+        tensor = _matrix(table)
+        if not ids.is_ids:
+            raise PluginError(f"{tensor.name} must be indexed by tokens, positions or segments.")
+        return self._record(ops.Lookup(table=tensor), [ids], tensor.columns, tensor.name)
+
+    def linear(self, x: Value, weights: Weights | Tensor) -> Value:
+        """Multiply by the matrix, and add its bias if the checkpoint has one."""
+        weight = _matrix(weights)
+        _expect_width(x, weight.columns, f"{weight.name} {list(weight.shape)}")
+        op = ops.Linear(weight=weight, bias=_bias(weights, weight.row_count))
+        return self._record(op, [x], weight.row_count, weight.name)
+
+    def rms_norm(
+        self, x: Value, weights: Weights | Tensor, eps: float, *, head_size: int | None = None
+    ) -> Value:
+        """Normalise the whole row, or each head of `head_size` values."""
+        return self._norm("rms", x, weights, eps, head_size or x.width)
+
+    def layer_norm(
+        self, x: Value, weights: Weights | Tensor, eps: float, *, head_size: int | None = None
+    ) -> Value:
+        return self._norm("layer", x, weights, eps, head_size or x.width)
+
+    def silu(self, x: Value) -> Value:
+        return self._activation("silu", x)
+
+    def relu(self, x: Value) -> Value:
+        return self._activation("relu", x)
+
+    def tanh(self, x: Value) -> Value:
+        return self._activation("tanh", x)
+
+    def gelu_erf(self, x: Value) -> Value:
+        return self._activation("gelu_erf", x)
+
+    def gelu_tanh(self, x: Value) -> Value:
+        return self._activation("gelu_tanh", x)
+
+    def split(self, x: Value, widths: Sequence[int]) -> list[Value]:
+        """Cut the columns into consecutive pieces."""
+        _expect_width(x, sum(widths), f"a split into {list(widths)}")
+        return [
+            self._record(ops.Slice(start=stop - width, stop=stop), [x], width, x.origin)
+            for width, stop in zip(widths, itertools.accumulate(widths), strict=True)
+        ]
+
+    def concatenate(self, *parts: Value) -> Value:
+        width = sum(part.width for part in parts)
+        return self._record(ops.Concatenate(), parts, width, parts[0].origin)
+
+    def rope(self, x: Value, rope: ops.Rope) -> Value:
+        _expect_whole_heads(x, rope.head_size)
+        frequencies = np.ascontiguousarray(rope.frequencies, np.float32)
+        if not 0 < 2 * len(frequencies) <= rope.head_size or not np.isfinite(frequencies).all():
+            raise ModelFileError(
+                f"Rope needs 1 to {rope.head_size // 2} finite frequencies for heads of "
+                f"{rope.head_size}; the model's settings give {frequencies!s:.80}."
+            )
+        return self._record(attrs.evolve(rope, frequencies=frequencies), [x], x.width, x.origin)
+
+    def attention(self, q: Value, k: Value, v: Value, attention: ops.Attention) -> Value:
+        heads, kv_heads, head_size = attention.heads, attention.kv_heads, attention.head_size
+        if heads % kv_heads:
+            raise ModelFileError(f"{heads} heads cannot share {kv_heads} key/value heads evenly.")
+        for x, count in ((q, heads), (k, kv_heads), (v, kv_heads)):
+            _expect_width(x, count * head_size, f"attention with {count} heads of {head_size}")
+        slopes, bias = (
+            None if table is None else np.ascontiguousarray(table, np.float32)
+            for table in (attention.alibi_slopes, attention.relative_bias)
+        )
+        if slopes is not None and slopes.shape != (heads,):
+            raise ModelFileError(f"{heads} heads cannot take ALiBi slopes {list(slopes.shape)}.")
+        if bias is not None and (bias.ndim != 2 or len(bias) != heads or bias.shape[1] % 2 == 0):
+            raise ModelFileError(f"{heads} heads cannot take a relative bias {list(bias.shape)}.")
+        if attention.kind == "cross" and (attention.window or not (slopes is bias is None)):
+            raise PluginError("Cross attention takes no window, ALiBi or relative bias.")
+        op = attrs.evolve(attention, alibi_slopes=slopes, relative_bias=bias)
+        return self._record(op, [q, k, v], q.width, q.origin)
+
+    def apply(self, op: ops.Op | str, *inputs: Value, **settings: Any) -> Any:
+        """Apply a plugin's op. Returns a value, or a tuple of them if the op has several."""
+        if isinstance(op, str):
+            if op not in self._plugin_ops:
+                raise PluginError(f"No op is named {op!r}.{suggest(op, self._plugin_ops)}")
+            op = self._plugin_ops[op]
+        widths = op.width(*(x.width for x in inputs), **settings)
+        custom = ops.Custom(op=op, settings=settings)
+        if isinstance(widths, int):
+            return self._record(custom, inputs, widths, op.name)
+        return self._record_several(custom, inputs, widths, op.name)
+
+    def _input(self, name: Literal["tokens", "positions", "segments"]) -> Value:
+        value = Value(graph=self, width=1, origin=name, is_ids=True)
+        self.nodes.append(Node(op=ops.Input(name=name), inputs=(), outputs=(value,)))
+        return value
+
+    def _norm(
+        self,
+        kind: Literal["rms", "layer"],
+        x: Value,
+        weights: Weights | Tensor,
+        eps: float,
+        size: int,
+    ) -> Value:
+        tensor = weights.weight if isinstance(weights, Weights) else weights
+        _expect_whole_heads(x, size)
+        if eps < 0:
+            raise ModelFileError(f"The epsilon of {tensor.name} is negative: {eps}.")
+        op = ops.Norm(kind=kind, weight=_vector(tensor, size), bias=_bias(weights, size), eps=eps)
+        return self._record(op, [x], x.width, tensor.name)
+
+    def _activation(self, kind: ops.ActivationKind, x: Value) -> Value:
+        return self._record(ops.Activation(kind=kind), [x], x.width, x.origin)
+
+    def _elementwise(self, op: ops.Add | ops.Multiply, left: Value, right: Value) -> Value:
+        _expect_width(right, left.width, f"combining it with the result of {left.origin}")
+        return self._record(op, [left, right], left.width, right.origin)
+
+    def _affine(self, x: Value, *, scale: ArrayLike, shift: ArrayLike) -> Value:
+        rows = [np.asarray(row, np.float32).reshape(-1) for row in (scale, shift)]
+        for row in rows:
+            if len(row) != 1:
+                _expect_width(x, len(row), "a constant row")
+        scales, shifts = (np.broadcast_to(row, x.width).copy() for row in rows)
+        if (scales == 1).all() and not shifts.any():
+            return x
+        return self._record(ops.Affine(scale=scales, shift=shifts), [x], x.width, x.origin)
+
+    def _record(self, op: ops.AnyOp, inputs: Sequence[Value], width: int, origin: str) -> Value:
+        return self._record_several(op, inputs, [width], origin)[0]
+
+    def _record_several(
+        self, op: ops.AnyOp, inputs: Sequence[Value], widths: Sequence[int], origin: str
+    ) -> tuple[Value, ...]:
+        for x in inputs:
+            if x.is_ids and not isinstance(op, ops.Lookup):
+                raise PluginError(f"{x.origin} holds ids, which only a lookup can take.")
+        outputs = tuple(Value(graph=self, width=width, origin=origin) for width in widths)
+        self.nodes.append(Node(op=op, inputs=tuple(inputs), outputs=outputs))
+        return outputs
+
+
+def _matrix(weights: Weights | Tensor) -> Tensor:
+    tensor = weights.weight if isinstance(weights, Weights) else weights
+    if len(tensor.shape) > 2:
+        raise ModelFileError(f"{tensor.name} has shape {list(tensor.shape)}, not a matrix's.")
+    return tensor
+
+
+def _vector(tensor: Tensor, size: int) -> Floats:
+    if tensor.shape != (size,):
+        raise ModelFileError(f"{tensor.name} has shape {list(tensor.shape)}; [{size}] is needed.")
+    return tensor.to_numpy()
+
+
+def _bias(weights: Weights | Tensor, size: int) -> Floats | None:
+    tensor = weights.bias if isinstance(weights, Weights) else None
+    return None if tensor is None else _vector(tensor, size)
+
+
+def _expect_width(x: Value, width: int, purpose: str) -> None:
+    if x.width != width:
+        raise ModelFileError(
+            f"The model's shapes disagree: {x.origin} gives {x.width} values a token, "
+            f"but {purpose} needs {width}."
+        )
+
+
+def _expect_whole_heads(x: Value, head_size: int) -> None:
+    if x.width % head_size:
+        raise ModelFileError(
+            f"The model's shapes disagree: {x.origin} gives {x.width} values a token, "
+            f"which is no whole number of heads of {head_size}."
+        )

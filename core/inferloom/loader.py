@@ -1,0 +1,52 @@
+"""What a loader plugin registers, and what it is given."""
+
+from collections.abc import Callable, Mapping
+from typing import TypeAlias
+
+import attrs
+
+from inferloom.checkpoint import Checkpoint
+from inferloom.tensor import WeightType
+
+Progress: TypeAlias = Callable[[str, int, int], None]
+"""Called with what is being done, the bytes done so far, and their total."""
+
+
+@attrs.frozen(kw_only=True)
+class LoadRequest:
+    source: str
+
+    weight_types: Mapping[str, WeightType]
+    """All that are installed, by name."""
+
+    open: Callable[[str], Checkpoint]
+    """Hands another source, such as a finished download, to whichever loader takes it."""
+
+    progress: Progress | None = None
+
+    vocabulary_only: bool = False
+    """Only the tokenizer is wanted, so weights need not be fetched or present."""
+
+
+@attrs.frozen(kw_only=True)
+class Loader:
+    name: str
+
+    description: str
+    """What it takes, to complete "A source is ...", such as "a GGUF file"."""
+
+    accepts: Callable[[str], bool]
+    load: Callable[[LoadRequest], Checkpoint]
+
+    priority: int = 0
+    """Loaders with a higher one are asked first."""
+
+
+@attrs.frozen(kw_only=True)
+class Quantization:
+    """A value of `quantize=`: a recipe that gives each tensor a type."""
+
+    name: str
+
+    apply: Callable[[Checkpoint], Checkpoint]
+    """Returns a lazy view of a checkpoint that has GGUF's names."""

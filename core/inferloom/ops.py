@@ -1,0 +1,208 @@
+"""The closed set of ops that every backend implements.
+
+Values are `[rows, width]`, one row per token. Every op but attention treats each row on its own.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, TypeAlias
+
+import attrs
+
+from inferloom.arrays import Floats
+from inferloom.tensor import Tensor
+
+ActivationKind: TypeAlias = Literal["silu", "relu", "tanh", "gelu_erf", "gelu_tanh"]
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Input:
+    """One of the batch's int32 columns."""
+
+    name: Literal["tokens", "positions", "segments"]
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Lookup:
+    """`table[ids]`, where `ids` is an `Input`."""
+
+    table: Tensor
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Linear:
+    """`x @ weight.T + bias`. `x` may lie outside float16's range."""
+
+    weight: Tensor
+    bias: Floats | None = None
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Norm:
+    """RMS or layer norm over each run of `len(weight)` values: the whole row, or one head."""
+
+    kind: Literal["rms", "layer"]
+    weight: Floats
+    bias: Floats | None = None
+    eps: float
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Activation:
+    kind: ActivationKind
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Add:
+    """The sum of two values of one width."""
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Multiply:
+    """The element-wise product of two values of one width."""
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Affine:
+    """`x * scale + shift`, with constant rows as wide as `x`."""
+
+    scale: Floats
+    shift: Floats
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Slice:
+    """`x[:, start:stop]`."""
+
+    start: int
+    stop: int
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Concatenate:
+    """The inputs side by side."""
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class SelectRows:
+    """`x[batch.output_rows]`. The planner puts it in, after a graph's last attention."""
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Rope:
+    """Rotary position embedding of the first `2 * len(frequencies)` values of each head.
+
+    Pair `i` turns by the float32 product `position * frequencies[i]`, and cosine and sine are
+    multiplied by `magnitude`. It is values `2i` and `2i + 1` when `adjacent`, and `i` and
+    `i + len(frequencies)` when `halves`.
+    """
+
+    head_size: int
+    frequencies: Floats
+    pairing: Literal["adjacent", "halves"]
+    magnitude: float = 1.0
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Attention:
+    """Softmax attention within each sequence; inputs are queries, keys and values.
+
+    Query head `h` reads key/value head `h // (heads // kv_heads)`. With `d` the key's position
+    less the query's, a score is made in this order:
+
+    1. `q . k * scale`, where None stands for `head_size ** -0.5`;
+    2. `soft_cap * tanh(score / soft_cap)`;
+    3. less `alibi_slopes[h] * |d|`;
+    4. plus `relative_bias[h, clip(d, -r, r) + r]`, from a table `[heads, 2r + 1]`;
+    5. hidden if `d > 0` and `causal`, or if `|d| >= window`.
+
+    In `cross` attention, keys and values come from the encoder and steps 3 to 5 do not apply.
+    """
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    kind: Literal["causal", "bidirectional", "cross"] = "causal"
+    scale: float | None = None
+    soft_cap: float | None = None
+    window: int | None = None
+    alibi_slopes: Floats | None = None
+    relative_bias: Floats | None = None
+
+    @property
+    def score_scale(self) -> float:
+        return self.head_size**-0.5 if self.scale is None else self.scale
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Store:
+    """Write keys and values to a cache slot, at each row's position in its sequence's pages."""
+
+    slot: int
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class CachedAttention:
+    """Attention of its one input, the queries, over what earlier `Store` ops put in a slot.
+
+    Causal attention reads through `batch.page_tables`; cross attention reads the first
+    `batch.source_lengths` positions through `batch.source_tables`. The planner puts it in.
+    """
+
+    attention: Attention
+    slot: int
+
+
+@attrs.frozen(kw_only=True)
+class Op:
+    """An op that a plugin brings. It must treat each row on its own.
+
+    `compute(*arrays, **settings)` takes and returns float32 NumPy arrays, and
+    `width(*widths, **settings)` gives the width of the result. Both return tuples for an op with
+    several outputs.
+    """
+
+    name: str
+    compute: Callable[..., Any]
+    width: Callable[..., int | tuple[int, ...]] = lambda first, *others, **settings: first
+
+
+@attrs.frozen(kw_only=True)
+class Kernel:
+    """A faster `compute` for a plugin's op on one backend, over that backend's own arrays."""
+
+    op: str
+    backend: str
+    compute: Callable[..., Any]
+
+    @property
+    def name(self) -> str:
+        return f"{self.op} on {self.backend}"
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Custom:
+    """A use of a plugin's op. Without a `kernel`, the backend runs `op.compute` on the host."""
+
+    op: Op
+    settings: Mapping[str, Any]
+    kernel: Callable[..., Any] | None = None
+
+
+AnyOp: TypeAlias = (
+    Input
+    | Lookup
+    | Linear
+    | Norm
+    | Activation
+    | Add
+    | Multiply
+    | Affine
+    | Slice
+    | Concatenate
+    | SelectRows
+    | Rope
+    | Attention
+    | Store
+    | CachedAttention
+    | Custom
+)

@@ -1,0 +1,133 @@
+"""Cuts an architecture's graph into the routines that the engine runs."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import attrs
+
+from inferloom import ops
+from inferloom.architecture import Outputs
+from inferloom.backend import Plan, Routine, Slot
+from inferloom.errors import PluginError
+from inferloom.graph import Graph, Node, Value
+
+DECODER = "decoder"
+ENCODER = "encoder"
+STATES = "states"
+BIDIRECTIONAL_STATES = "bidirectional_states"
+RELEVANCE = "relevance"
+
+
+def make_plan(
+    graph: Graph, outputs: Outputs, kernels: Mapping[str, Callable[..., Any]] = {}
+) -> Plan:
+    """Plan a routine for each output. `kernels` are the backend's own, by the name of their op."""
+    nodes = [_with_kernel(node, kernels) for node in graph.nodes]
+    routines: dict[str, Routine] = {}
+    slots: list[Slot] = []
+    if outputs.logits is not None:
+        decoder, encoder_stores = _through_cache(nodes, outputs.logits, slots)
+        routines[DECODER] = _routine(decoder, outputs.logits)
+        if encoder_stores:
+            stored = [value for store in encoder_stores for value in store.inputs]
+            encoder = _uncached(_needed(nodes, stored)) + encoder_stores
+            routines[ENCODER] = Routine(nodes=tuple(encoder), output=None)
+    if outputs.states is not None:
+        states = _uncached(_needed(nodes, [outputs.states]))
+        routines[STATES] = _routine(states, outputs.states)
+        if any(_is_attention(node, "causal") for node in states):
+            unmasked = [_bidirectional(node) for node in states]
+            routines[BIDIRECTIONAL_STATES] = _routine(unmasked, outputs.states)
+    if outputs.relevance is not None:
+        relevance = _uncached(_needed(nodes, [outputs.relevance]))
+        routines[RELEVANCE] = _routine(relevance, outputs.relevance)
+    return Plan(routines=routines, slots=tuple(slots))
+
+
+def _is_attention(node: Node, kind: str) -> bool:
+    return isinstance(node.op, ops.Attention) and node.op.kind == kind
+
+
+def _with_kernel(node: Node, kernels: Mapping[str, Callable[..., Any]]) -> Node:
+    if isinstance(node.op, ops.Custom) and node.op.op.name in kernels:
+        return attrs.evolve(node, op=attrs.evolve(node.op, kernel=kernels[node.op.op.name]))
+    return node
+
+
+def _bidirectional(node: Node) -> Node:
+    if isinstance(node.op, ops.Attention):
+        return attrs.evolve(node, op=attrs.evolve(node.op, kind="bidirectional"))
+    return node
+
+
+def _needed(nodes: Sequence[Node], results: Iterable[Value]) -> list[Node]:
+    """Keep the nodes that `results` depend on, without crossing from a decoder to its encoder."""
+    wanted = set(results)
+    kept = []
+    for node in reversed(nodes):
+        if wanted.intersection(node.outputs):
+            kept.append(node)
+            wanted.update(node.inputs[:1] if _is_attention(node, "cross") else node.inputs)
+    return kept[::-1]
+
+
+def _uncached(nodes: list[Node]) -> list[Node]:
+    if any(_is_attention(node, "cross") for node in nodes):
+        raise PluginError("Only logits may depend on cross attention.")
+    return nodes
+
+
+def _through_cache(
+    nodes: Sequence[Node], logits: Value, slots: list[Slot]
+) -> tuple[list[Node], list[Node]]:
+    """Return the decoder with its attention cached, and the stores that its encoder has to do."""
+    decoder: list[Node] = []
+    encoder_stores: list[Node] = []
+    # A page holds either a sequence's own keys or its encoder's, so the two kinds share slots.
+    taken: dict[str, set[int]] = {"causal": set(), "cross": set()}
+    for node in _needed(nodes, [logits]):
+        op = node.op
+        if not isinstance(op, ops.Attention):
+            decoder.append(node)
+            continue
+        if op.kind == "bidirectional":
+            raise PluginError("Logits may depend on bidirectional attention only through cross.")
+        slot = _claim(Slot(kv_heads=op.kv_heads, head_size=op.head_size), slots, taken[op.kind])
+        store = Node(op=ops.Store(slot=slot), inputs=node.inputs[1:], outputs=())
+        (encoder_stores if op.kind == "cross" else decoder).append(store)
+        cached = ops.CachedAttention(attention=op, slot=slot)
+        decoder.append(Node(op=cached, inputs=node.inputs[:1], outputs=node.outputs))
+    return decoder, encoder_stores
+
+
+def _claim(wanted: Slot, slots: list[Slot], taken: set[int]) -> int:
+    free = (index for index, slot in enumerate(slots) if slot == wanted and index not in taken)
+    index = next(free, len(slots))
+    if index == len(slots):
+        slots.append(wanted)
+    taken.add(index)
+    return index
+
+
+def _routine(nodes: Sequence[Node], output: Value) -> Routine:
+    """Drop the unwanted rows as early as possible: after the last op that mixes rows."""
+    needs_all_rows = (ops.Attention, ops.CachedAttention, ops.Lookup)
+    cut = 1 + max(i for i, node in enumerate(nodes) if isinstance(node.op, needs_all_rows))
+    planned = list(nodes[:cut])
+    narrowed: dict[Value, Value] = {}
+
+    def narrow(value: Value) -> Value:
+        if value not in narrowed:
+            narrowed[value] = attrs.evolve(value)
+            planned.append(Node(op=ops.SelectRows(), inputs=(value,), outputs=(narrowed[value],)))
+        return narrowed[value]
+
+    for node in nodes[cut:]:
+        if isinstance(node.op, ops.Rope):
+            raise PluginError("Rope must come before a graph's last attention.")
+        inputs = tuple(narrow(value) for value in node.inputs)
+        narrowed.update((value, attrs.evolve(value)) for value in node.outputs)
+        outputs = tuple(narrowed[value] for value in node.outputs)
+        planned.append(Node(op=node.op, inputs=inputs, outputs=outputs))
+    selected = narrow(output)
+    return Routine(nodes=tuple(planned), output=selected)

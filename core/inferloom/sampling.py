@@ -1,0 +1,142 @@
+"""What a sampler plugin registers, and the logits that it works on."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+import attrs
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from inferloom.arrays import Floats
+from inferloom.options import Option
+from inferloom.tokenizer import Tokenizer
+
+
+class Logits:
+    """The tokens still in the running, in ascending order of id, and their scores.
+
+    Change `values` in place, with `-inf` for a token that may not come, or narrow the field with
+    `keep`, which makes later samplers cheap.
+    """
+
+    def __init__(self, values: Floats):
+        self.values = values
+        self._tokens: NDArray[np.intp] | None = None
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    @property
+    def tokens(self) -> NDArray[np.intp]:
+        """The token id of each value."""
+        return np.arange(len(self.values)) if self._tokens is None else self._tokens
+
+    def token_at(self, index: int) -> int:
+        return index if self._tokens is None else int(self._tokens[index])
+
+    def locate(self, tokens: ArrayLike) -> tuple[NDArray[np.intp], NDArray[np.bool_]]:
+        """Return the indices of those of `tokens` that are left, and which of `tokens` they are."""
+        wanted = np.asarray(tokens, np.intp)
+        if self._tokens is None:
+            present = wanted < len(self.values)
+            return wanted[present], present
+        indices = np.minimum(np.searchsorted(self._tokens, wanted), len(self._tokens) - 1)
+        present = self._tokens[indices] == wanted
+        return indices[present], present
+
+    def keep(self, which: NDArray[Any]) -> None:
+        """Keep only some entries, given as distinct indices into `values` or as a boolean mask."""
+        indices = np.flatnonzero(which) if which.dtype == np.bool_ else np.sort(which)
+        self.values = self.values[indices]
+        self._tokens = indices if self._tokens is None else self._tokens[indices]
+
+    def probabilities(self) -> Floats:
+        """The softmax over the tokens that are left."""
+        weights: Floats = np.exp(self.values - self.values.max())
+        weights /= weights.sum()
+        return weights
+
+
+def largest(values: NDArray[Any], count: int) -> NDArray[np.intp]:
+    """Index the `count` largest values, best first and ties by index, without a full sort."""
+    if count <= 0:
+        return np.zeros(0, np.intp)
+    # `count` columns each reach the floor, so all the winners do too, and few other values.
+    columns = max(1024, 4 * count)
+    sample = values
+    if len(values) >= 2 * columns:
+        sample = values[: len(values) // columns * columns].reshape(-1, columns).max(axis=0)
+    floor = np.partition(sample, -count)[-count] if count < len(sample) else sample.min()
+    found = np.flatnonzero(values > floor)
+    if len(found) < count:
+        found = np.concatenate([found, np.flatnonzero(values == floor)[: count - len(found)]])
+    return found[np.argsort(-values[found], kind="stable")[:count]]
+
+
+class Sampler:
+    """One sequence's step on the way from logits to a token. Override what you need."""
+
+    greedy: bool = False
+    """Asks for the best token in place of a random draw."""
+
+    def apply(self, logits: Logits) -> None:
+        """Change or narrow the logits."""
+
+    def accept(self, token: int) -> None:
+        """Learn which token was chosen."""
+
+    def fork(self) -> Self:
+        """Return an independent copy, for a beam or for one of `n` answers."""
+        return copy.deepcopy(self)
+
+    def forced_tokens(self) -> Sequence[int]:
+        """Tokens to append without asking the model. Each is then passed to `accept`."""
+        return ()
+
+    def parser(self) -> Callable[[str], Any] | None:
+        """The function that turns the finished text into `Completion.parsed`."""
+        return None
+
+
+@attrs.frozen(kw_only=True)
+class SamplerContext:
+    """What a sampler may know of the request that it is made for."""
+
+    tokenizer: Tokenizer
+
+    vocabulary_size: int
+    """The number of logits, which padding rows can make larger than the tokenizer's size."""
+
+    prompt: Sequence[int]
+    """The tokens that the answer continues. Empty for an encoder-decoder."""
+
+    max_tokens: int
+    """The most that can be generated, an end token included."""
+
+    drops_leading_space: bool
+    """Whether one space at the very start of the answer is left out of its text."""
+
+    random: Callable[[], float]
+    """Draws from [0, 1), following the request's seed."""
+
+
+@attrs.frozen(kw_only=True)
+class SamplerKind:
+    name: str
+    options: tuple[Option, ...]
+
+    create: Callable[[Mapping[str, Any], SamplerContext], Sampler | None]
+    """Takes the values of all options. Returns None where they leave this sampler off."""
+
+    order: int
+    """Lower runs first. Those below 0 are constraints, which `samplers=` cannot move or drop."""
+
+    shapes_draw: bool = False
+    """It only shapes a random draw, so greedy decoding and beam search leave it out."""
+
+    replaces: tuple[str, ...] = ()
+    """Samplers that are left out while this one is on."""
+
+    instructions: Callable[[Mapping[str, Any]], str | None] | None = None
+    """Text for `chat` to add to the last user message, given the values of all options."""

@@ -1,0 +1,44 @@
+"""An architecture's view of the tensors, which remembers those that it has used."""
+
+from inferloom.checkpoint import Checkpoint
+from inferloom.errors import ModelFileError
+from inferloom.tensor import Tensor
+
+
+class Weights:
+    """A place in the tree of tensor names: `w["blk.0"]["attn_q"].weight`."""
+
+    def __init__(self, checkpoint: Checkpoint, path: str = "", used: set[str] | None = None):
+        self._checkpoint = checkpoint
+        self._path = path
+        self._used = set() if used is None else used
+
+    def __getitem__(self, name: str) -> "Weights":
+        return Weights(self._checkpoint, self._below(name), self._used)
+
+    def __contains__(self, name: str) -> bool:
+        return self._below(f"{name}.weight") in self._checkpoint.tensors
+
+    @property
+    def weight(self) -> Tensor:
+        tensor = self._use("weight")
+        if tensor is None:
+            raise ModelFileError(
+                f"{self._checkpoint.source} lacks the tensor {self._below('weight')!r}."
+            )
+        return tensor
+
+    @property
+    def bias(self) -> Tensor | None:
+        return self._use("bias")
+
+    def unused(self) -> list[str]:
+        """Name the checkpoint's tensors that nothing has asked for."""
+        return [name for name in self._checkpoint.tensors if name not in self._used]
+
+    def _below(self, name: str) -> str:
+        return f"{self._path}.{name}" if self._path else name
+
+    def _use(self, name: str) -> Tensor | None:
+        self._used.add(self._below(name))
+        return self._checkpoint.tensors.get(self._below(name))

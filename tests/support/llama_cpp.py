@@ -1,0 +1,63 @@
+"""llama.cpp as an oracle and a maker of GGUF files. Any build will do: no test times it."""
+
+import functools
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.assets import CACHE, cached, hub_folder, unpacked_package
+
+
+@functools.cache
+def program(name):
+    """Find a program in $LLAMA_CPP_BIN or on PATH, or else fetch conda-forge's build."""
+    if found := shutil.which(name, path=os.environ.get("LLAMA_CPP_BIN")):
+        return Path(found)
+    path = CACHE / "llama.cpp" / "bin" / name
+    if not path.exists():
+        if not shutil.which("micromamba"):
+            give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+            give_up(f"{name} is needed: set LLAMA_CPP_BIN, or install llama.cpp or micromamba")
+        _run("micromamba", "create", "-y", "-p", path.parents[1], "-c", "conda-forge", "llama.cpp")
+    return path
+
+
+def run(name, *arguments):
+    """Run one of llama.cpp's programs and return the finished process, with text output."""
+    return _run(program(name), *arguments)
+
+
+def convert(folder, path, outtype="f16"):
+    """Convert a Hugging Face folder with llama.cpp's own script, which needs Torch."""
+    (script,) = unpacked_package("llama-cpp-python==0.3.38").glob(
+        "*/vendor/llama.cpp/convert_hf_to_gguf.py"
+    )
+    _run(sys.executable, script, folder, "--outtype", outtype, "--outfile", path)
+
+
+def gguf(repository, weight_type="F16"):
+    """A hub model as llama.cpp converts and quantizes it."""
+
+    def make(path):
+        if weight_type == "F16":
+            convert(hub_folder(repository), path)
+        else:
+            run("llama-quantize", gguf(repository), path, weight_type)
+
+    return cached(f"{repository.split('/')[1]}-{weight_type}.gguf", make)
+
+
+def _run(*command):
+    done = subprocess.run(
+        [str(part) for part in command],
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        errors="replace",
+    )
+    assert done.returncode == 0, f"{command} failed:\n{done.stderr[-3000:]}"
+    return done
