@@ -1,0 +1,127 @@
+"""Mirostat 1 and 2: filters that steer the text's mean surprise, in bits, towards a target."""
+
+import abc
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+import numpy as np
+from numpy.typing import NDArray
+
+from inferloom import Logits, Option, Sampler, SamplerContext, SamplerKind
+from inferloom.arrays import Floats
+from inferloom.sampling import largest
+from inferloom_sampling._shared import LARGEST_FACTOR, ShallowSampler, drop_banned
+
+_RANKS_FITTED = 100
+
+
+@attrs.define
+class _Mirostat(ShallowSampler, abc.ABC):
+    target: float
+    rate: float
+    most_surprise: float
+    _offered: tuple[NDArray[np.intp], Floats] | None = attrs.field(default=None, init=False)
+
+    def apply(self, logits: Logits) -> None:
+        drop_banned(logits)
+        self._narrow(logits)
+        self._offered = logits.tokens, _surprises(logits)
+
+    def accept(self, token: int) -> None:
+        # A forced token was not drawn, so it teaches nothing.
+        if self._offered is not None:
+            tokens, surprises = self._offered
+            surprise = float(surprises[np.searchsorted(tokens, token)])
+            self.most_surprise -= self.rate * (surprise - self.target)
+            self._offered = None
+
+    @abc.abstractmethod
+    def _narrow(self, logits: Logits) -> None: ...
+
+
+@attrs.define
+class Mirostat1(_Mirostat):
+    """Fits Zipf's law to the likeliest tokens, and takes a top-k from that."""
+
+    vocabulary_size: int
+
+    def _narrow(self, logits: Logits) -> None:
+        best = logits.values[largest(logits.values, _RANKS_FITTED)].astype(np.float64)
+        if best[0] == best[-1]:
+            return
+        steps = np.log1p(1 / np.arange(1, len(best)))
+        exponent = float(-np.diff(best) @ steps / (steps @ steps))
+        excess, log_size = exponent - 1, math.log(self.vocabulary_size)
+        scale = excess / -math.expm1(-excess * log_size) if excess else 1 / log_size
+        log_count = (math.log(scale) + self.most_surprise * math.log(2)) / exponent
+        if log_count < math.log(len(logits)):
+            logits.keep(largest(logits.values, max(1, int(math.exp(log_count)))))
+
+
+class Mirostat2(_Mirostat):
+    def _narrow(self, logits: Logits) -> None:
+        mild = _surprises(logits) <= self.most_surprise
+        mild[logits.values.argmax()] = True
+        logits.keep(mild)
+
+
+def _surprises(logits: Logits) -> Floats:
+    gaps = logits.values.max() - logits.values
+    surprises: Floats = (gaps + np.log(np.exp(-gaps).sum())) / math.log(2)
+    return surprises
+
+
+def _create(options: Mapping[str, Any], context: SamplerContext) -> Sampler | None:
+    target, rate = options["mirostat_tau"], options["mirostat_eta"]
+    if options["mirostat"] == 1:
+        return Mirostat1(target, rate, 2 * target, context.vocabulary_size)
+    return Mirostat2(target, rate, 2 * target) if options["mirostat"] == 2 else None
+
+
+KIND = SamplerKind(
+    name="mirostat",
+    order=1100,
+    shapes_draw=True,
+    replaces=(
+        "penalties",
+        "dry",
+        "top_n_sigma",
+        "top_k",
+        "tfs_z",
+        "typ_p",
+        "top_p",
+        "min_p",
+        "xtc",
+    ),
+    create=_create,
+    options=(
+        Option(
+            name="mirostat",
+            help="Use Mirostat 1 or 2 in place of the penalties and filters; 0 is off.",
+            type=int,
+            default=0,
+            minimum=0,
+            maximum=2,
+        ),
+        Option(
+            name="mirostat_tau",
+            help="Mirostat's target surprise, in bits a token.",
+            type=float,
+            default=5.0,
+            minimum=0,
+            maximum=LARGEST_FACTOR,
+            flags=("--mirostat-ent",),
+        ),
+        Option(
+            name="mirostat_eta",
+            help="Mirostat's learning rate.",
+            type=float,
+            default=0.1,
+            minimum=0,
+            maximum=LARGEST_FACTOR,
+            flags=("--mirostat-lr",),
+        ),
+    ),
+)

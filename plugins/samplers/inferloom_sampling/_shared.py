@@ -1,0 +1,45 @@
+"""What several samplers build on."""
+
+import copy
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+
+from inferloom import Logits, Sampler
+
+# Far beyond any real logit, and far enough below float32's limit that sums stay finite.
+LARGEST_SHIFT = 1e15
+LARGEST_FACTOR = 1e6
+
+
+class ShallowSampler(Sampler):
+    """Replaces its state and never changes it in place, so that forks can share it."""
+
+    def fork(self) -> Self:
+        return copy.copy(self)
+
+
+class WindowSampler(ShallowSampler):
+    """Remembers the last `size` tokens, those of the prompt included, or all for a size of -1."""
+
+    def __init__(self, prompt: Sequence[int], size: int):
+        self._window = slice(None) if size < 0 else slice(-size, None)
+        self.recent = np.array(prompt[self._window], np.intp)
+
+    def accept(self, token: int) -> None:
+        self.recent = np.append(self.recent, token)[self._window]
+
+
+def drop_banned(logits: Logits) -> None:
+    """Remove the tokens at -inf, which would spoil a count, a mean or an entropy."""
+    if logits.values.min() == -np.inf:
+        logits.keep(logits.values > -np.inf)
+
+
+def entropy(logits: Logits) -> float:
+    """In nats. No value may be -inf."""
+    shifted = logits.values - logits.values.max()
+    weights = np.exp(shifted)
+    total = weights.sum()
+    return float(np.log(total) - (weights * shifted).sum() / total)
