@@ -1,0 +1,15 @@
+"""The readable reference backend, which runs wherever NumPy does."""
+
+from inferloom import hookimpl
+from inferloom.backend import Backend, Plan, Program, Settings
+
+
+def _compile(plan: Plan, settings: Settings) -> Program:
+    from inferloom_numpy._program import NumpyProgram
+
+    return NumpyProgram(plan, settings)
+
+
+@hookimpl
+def inferloom_backends() -> list[Backend]:
+    return [Backend(name="numpy", compile=_compile, priority=0)]

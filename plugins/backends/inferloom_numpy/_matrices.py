@@ -1,0 +1,51 @@
+"""Products with weights of any type, which NumPy can only take as float32."""
+
+import numpy as np
+
+from inferloom.arrays import Floats, Ints
+from inferloom.tensor import Tensor
+
+FLOAT_COPY_BYTES = 2 << 30
+
+
+class Matrices:
+    """Keeps float32 copies of the matrices that it meets first, up to `FLOAT_COPY_BYTES`.
+
+    The others are dequantized anew at every use, a few megabytes at a time. Every step reads all
+    matrices in the same order, so evicting the least recently used would never score a hit.
+    """
+
+    def __init__(self) -> None:
+        self._copies: dict[Tensor, Floats] = {}
+        self._room = FLOAT_COPY_BYTES
+
+    def multiply(self, x: Floats, weight: Tensor) -> Floats:
+        """Return `x @ weight.T`."""
+        if (copy := self._copy(weight)) is not None:
+            return x @ copy.T
+        product = np.empty((len(x), weight.row_count), np.float32)
+        if len(x):
+            for start, stop in weight.row_ranges():
+                product[:, start:stop] = x @ weight.floats(start, stop).T
+        return product
+
+    def lookup(self, table: Tensor, ids: Ints) -> Floats:
+        if table in self._copies:
+            return self._copies[table][ids]
+        distinct, places = np.unique(ids, return_inverse=True)
+        # Reading a row at a time keeps a table that is converted on the fly cheap.
+        stored = np.concatenate([table.read(row, row + 1).copy() for row in distinct.tolist()])
+        return table.type.dequantize(stored)[places]
+
+    def clear(self) -> None:
+        self._copies.clear()
+
+    def _copy(self, weight: Tensor) -> Floats | None:
+        size = 4 * weight.row_count * weight.columns
+        if weight not in self._copies and size <= self._room:
+            copy = np.empty((weight.row_count, weight.columns), np.float32)
+            for start, stop in weight.row_ranges():
+                copy[start:stop] = weight.floats(start, stop)
+            self._copies[weight] = copy
+            self._room -= size
+        return self._copies.get(weight)

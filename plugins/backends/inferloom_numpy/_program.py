@@ -1,0 +1,145 @@
+"""Runs a routine one op at a time."""
+
+from collections.abc import Sequence
+from typing import Any, assert_never
+
+import numpy as np
+
+from inferloom import ops
+from inferloom.arrays import Floats
+from inferloom.backend import Aborted, Batch, Plan, Program, Readout, Result, Routine, Settings
+from inferloom.errors import BackendError, PluginError
+from inferloom.graph import Node, Value
+from inferloom_numpy import _rows
+from inferloom_numpy._attention import attend
+from inferloom_numpy._cache import Cache
+from inferloom_numpy._matrices import Matrices
+
+
+class NumpyProgram(Program):
+    device = "cpu"
+
+    def __init__(self, plan: Plan, settings: Settings):
+        if settings.device not in (None, "cpu"):
+            raise BackendError(
+                f"The numpy backend runs on 'cpu' only, not on {settings.device!r}. "
+                "Leave the device out, or choose another backend."
+            )
+        self._routines = plan.routines
+        self._matrices = Matrices()
+        self._cache = Cache(plan.slots, settings, self.page_size)
+
+    def run(self, routine: str, batch: Batch) -> Result:
+        try:
+            # Infinities and NaNs travel to the result, as on the other backends.
+            with np.errstate(all="ignore"):
+                output = self._evaluate(self._routines[routine], batch)
+                return Result() if output is None else _read_out(output, batch)
+        except MemoryError:
+            raise BackendError(
+                f"The numpy backend ran out of memory in a step of {len(batch.tokens):,} tokens."
+            ) from None
+
+    def reserve_pages(self, count: int) -> None:
+        self._cache.reserve(count)
+
+    def copy_pages(self, pairs: Sequence[tuple[int, int]]) -> None:
+        self._cache.copy(pairs)
+
+    def close(self) -> None:
+        self._routines = {}
+        self._matrices.clear()
+        self._cache.clear()
+
+    def _evaluate(self, routine: Routine, batch: Batch) -> Floats | None:
+        last_reader = {value: node for node in routine.nodes for value in node.inputs}
+        live: dict[Value, Any] = {}
+        for node in routine.nodes:
+            if batch.abort[0]:
+                raise Aborted
+            results = self._run_node(node, [live[value] for value in node.inputs], batch)
+            live.update(zip(node.outputs, results, strict=True))
+            for value in set(node.inputs):
+                if last_reader[value] is node and value is not routine.output:
+                    del live[value]
+        return None if routine.output is None else live[routine.output]
+
+    def _run_node(self, node: Node, inputs: list[Any], batch: Batch) -> Sequence[Any]:
+        match op := node.op:
+            case ops.Input():
+                return [getattr(batch, op.name)]
+            case ops.Lookup():
+                return [self._matrices.lookup(op.table, inputs[0])]
+            case ops.Linear():
+                product = self._matrices.multiply(inputs[0], op.weight)
+                if op.bias is not None:
+                    product += op.bias
+                return [product]
+            case ops.Norm():
+                return [_rows.norm(inputs[0], op)]
+            case ops.Activation():
+                return [_rows.activate(inputs[0], op.kind)]
+            case ops.Add():
+                return [inputs[0] + inputs[1]]
+            case ops.Multiply():
+                return [inputs[0] * inputs[1]]
+            case ops.Affine():
+                return [inputs[0] * op.scale + op.shift]
+            case ops.Slice():
+                return [inputs[0][:, op.start : op.stop]]
+            case ops.Concatenate():
+                return [np.concatenate(inputs, axis=1)]
+            case ops.SelectRows():
+                return [inputs[0][batch.output_rows]]
+            case ops.Rope():
+                return [_rows.rope(inputs[0], batch.positions, op)]
+            case ops.Attention():
+                q, k, v = inputs
+                return [attend(op, q, batch, lambda _, rows: (k[rows], v[rows]))]
+            case ops.Store():
+                self._cache.store(op.slot, inputs[0], inputs[1], batch)
+                return []
+            case ops.CachedAttention():
+                return [self._attend_to_cache(op, inputs[0], batch)]
+            case ops.Custom():
+                return _run_custom(op, inputs, node.outputs)
+            case _:
+                assert_never(op)
+
+    def _attend_to_cache(self, op: ops.CachedAttention, q: Floats, batch: Batch) -> Floats:
+        if op.attention.kind == "cross":
+            tables, lengths = batch.source_tables, batch.source_lengths
+        else:
+            tables, lengths = batch.page_tables, batch.positions[batch.starts[1:] - 1] + 1
+        return attend(
+            op.attention,
+            q,
+            batch,
+            lambda sequence, _: self._cache.load(op.slot, tables[sequence], lengths[sequence]),
+        )
+
+
+def _run_custom(op: ops.Custom, inputs: list[Floats], outputs: Sequence[Value]) -> list[Floats]:
+    # The plugin gets copies, since it may work in place on a value that is needed again.
+    returned = (op.kernel or op.op.compute)(*(x.copy() for x in inputs), **op.settings)
+    parts = returned if isinstance(returned, tuple) else (returned,)
+    results = [np.asarray(part, np.float32) for part in parts]
+    shapes = [result.shape for result in results]
+    expected = [(len(inputs[0]), value.width) for value in outputs]
+    if shapes != expected:
+        raise PluginError(f"The op {op.op.name!r} returned shapes {shapes} instead of {expected}.")
+    return results
+
+
+def _read_out(values: Floats, batch: Batch) -> Result:
+    if batch.readout is Readout.VALUES:
+        return Result(values=np.require(values, requirements=["C", "W"]))
+    peak = values.max(axis=1)
+    argmax = np.where(np.isnan(peak), -1, values.argmax(axis=1)).astype(np.int32)
+    if batch.readout is Readout.ARGMAX:
+        return Result(argmax=argmax)
+    logprobs = np.empty(len(values), np.float32)
+    for index, (row, target) in enumerate(zip(values, batch.targets, strict=True)):
+        shifted = row - peak[index]
+        logprobs[index] = shifted[target] - np.log(np.exp(shifted).sum(dtype=np.float64))
+    return Result(argmax=argmax, logprobs=logprobs)
