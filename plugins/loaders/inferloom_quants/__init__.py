@@ -1,0 +1,14 @@
+"""GGUF's weight types, and the recipes behind `quantize=`."""
+
+import inferloom
+from inferloom.loader import Quantization
+from inferloom.tensor import WeightType
+from inferloom_quants._recipes import QUANTIZATIONS
+from inferloom_quants._types import WEIGHT_TYPES
+
+__all__ = ["WEIGHT_TYPES"]
+
+
+@inferloom.hookimpl
+def inferloom_weight_types() -> list[WeightType | Quantization]:
+    return [*WEIGHT_TYPES.values(), *QUANTIZATIONS]

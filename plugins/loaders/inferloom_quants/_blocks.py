@@ -1,0 +1,63 @@
+"""What the block quantizers share.
+
+They hold each block as a column, `[values, blocks]`, and return its bytes as a column too. NumPy
+then works along rows thousands long, where a block's 32 values would be all overhead.
+"""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import numpy as np
+
+from inferloom.arrays import Bytes, Floats
+from inferloom_quants._floats import require_finite, to_half
+
+Encoder: TypeAlias = Callable[[Floats], list[Bytes]]
+"""Turns blocks into their fields, in the order in which they are stored."""
+
+_VALUES_AT_ONCE = 1 << 16  # with its temporaries this stays in the second-level cache
+_SMALLEST_NORMAL = np.finfo(np.float32).smallest_normal
+
+
+def encode_blocks(encode: Encoder, block_size: int, block_bytes: int, values: Floats) -> Bytes:
+    blocks = np.asarray(values, np.float32).reshape(-1, block_size)
+    stored = np.empty((len(blocks), block_bytes), np.uint8)
+    step = _VALUES_AT_ONCE // block_size
+    # Sums overflow only for values whose scale `to_half` goes on to refuse.
+    with np.errstate(all="ignore"):
+        for start in range(0, len(blocks), step):
+            columns = np.ascontiguousarray(blocks[start : start + step].T)
+            require_finite(columns)
+            stored[start : start + step] = np.concatenate(encode(columns)).T
+    return stored.reshape(len(values), values.shape[1] // block_size * block_bytes)
+
+
+def peaks(columns: Floats) -> Floats:
+    """Each column's value of the greatest size, with its sign; the first such, if they tie."""
+    highest, lowest = columns.max(axis=0), columns.min(axis=0)
+    found = np.where(highest < -lowest, lowest, highest)
+    (ties,) = np.nonzero(highest == -lowest)
+    found[ties] = columns[np.abs(columns[:, ties]).argmax(axis=0), ties]
+    return found
+
+
+def reciprocal(scales: Floats) -> Floats:
+    """1 / scale, but 0 for a scale that is as good as 0."""
+    return np.where(np.abs(scales) < _SMALLEST_NORMAL, 0, 1 / scales)
+
+
+def half_field(values: Floats) -> Bytes:
+    return to_half(values).view(np.uint8).reshape(-1, 2).T
+
+
+def bit_field(codes: Bytes, *, width: int, span: int, shift: int = 0) -> Bytes:
+    """Pack `width` bits of each code, from bit `shift` up.
+
+    `span` codes in a row go into the low bits of as many bytes, the next `span` into the bits
+    above those, and so on until the bytes are full.
+    """
+    layers = (codes >> shift & (1 << width) - 1).reshape(-1, 8 // width, span, codes.shape[1])
+    packed: Bytes = layers[:, 0]
+    for layer in range(1, 8 // width):
+        packed |= layers[:, layer] * (1 << layer * width)
+    return packed.reshape(-1, codes.shape[1])

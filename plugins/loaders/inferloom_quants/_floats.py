@@ -1,0 +1,65 @@
+"""The 16-bit float types."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from inferloom.arrays import Bytes, Floats
+from inferloom.errors import InvalidInput
+from inferloom.tensor import WeightType
+
+_F16_EXPONENT = 0x7C00
+_BF16_EXPONENT = 0x7F80
+
+
+def require_finite(values: Floats) -> None:
+    if not np.isfinite(values).all():
+        raise InvalidInput("It holds values that are not finite, so the source is damaged.")
+
+
+def to_half(values: Floats) -> NDArray[np.float16]:
+    with np.errstate(over="ignore"):
+        halves = values.astype(np.float16, order="C")
+    if _any_special(halves.view(np.uint16), _F16_EXPONENT):
+        raise InvalidInput("Its values need more than the range of 16-bit floats. Use BF16 or F32.")
+    return halves
+
+
+def _any_special(bits: NDArray[np.uint16], exponent: int) -> bool:
+    """Whether there is an infinity or a NaN, which are the numbers with a full exponent."""
+    return bool((bits & exponent).max(initial=0) == exponent)
+
+
+def _quantize_f16(values: Floats) -> Bytes:
+    require_finite(values)
+    return to_half(values).view(np.uint8)
+
+
+def _quantize_bf16(values: Floats) -> Bytes:
+    require_finite(values)
+    bits = np.ascontiguousarray(values, np.float32).view(np.uint32)
+    rounded = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)  # ties go to even
+    if _any_special(rounded, _BF16_EXPONENT):
+        raise InvalidInput("Its values need more than the range of BF16. Use F32.")
+    return rounded.view(np.uint8)
+
+
+def _dequantize_bf16(raw: Bytes) -> Floats:
+    return np.left_shift(raw.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
+
+
+F16 = WeightType(
+    name="F16",
+    gguf_id=1,
+    block_size=1,
+    block_bytes=2,
+    dequantize=lambda raw: raw.view(np.float16).astype(np.float32),
+    quantize=_quantize_f16,
+)
+BF16 = WeightType(
+    name="BF16",
+    gguf_id=30,
+    block_size=1,
+    block_bytes=2,
+    dequantize=_dequantize_bf16,
+    quantize=_quantize_bf16,
+)

@@ -1,0 +1,156 @@
+"""Blocks of 256 values in groups, whose scales are small integers: Q4_K, Q5_K and Q6_K.
+
+Each group tries several scales and keeps the one with the least weighted squared error.
+"""
+
+import itertools
+from collections.abc import Iterable
+
+import numpy as np
+
+from inferloom.arrays import Bytes, Floats
+from inferloom_quants._blocks import bit_field, half_field, peaks, reciprocal
+from inferloom_quants._floats import to_half
+
+# How many levels more than there are a group's range is spread over. More clips its extremes.
+_STRETCHES = (-0.9, -0.55, -0.2, 0.15, 0.5, 0.85)
+# The integer scales that Q6_K tries, counted outwards from the one that just reaches the peak.
+_SCALE_STEPS = (-2, -1, 0, 1, 2, 3, 4, 5, 6, 7)
+_SMALLEST_HALF = np.float32(np.finfo(np.float16).smallest_subnormal)
+
+
+def centered(blocks: Floats) -> list[Bytes]:
+    """Q6_K: sixteen groups, each with a signed 8-bit scale."""
+    groups = _Groups(blocks, size=16, lowest_code=-32, highest_code=31)
+    reaching = peaks(groups.values) / -32
+    unit = _unit(peaks(groups.by_block(reaching)) / -(128 - _SCALE_STEPS[-1]))
+    units = groups.spread(unit)
+    nearest = np.rint(reaching * reciprocal(units))
+    trials = ((nearest + step * np.sign(nearest)).clip(-128, 127) for step in _SCALE_STEPS)
+    (scales,) = _best((groups.error(trial * units), trial) for trial in trials)
+
+    codes = groups.stored(groups.codes(scales * units) + 32)
+    return [
+        bit_field(codes, width=4, span=64),
+        bit_field(codes, width=2, span=32, shift=4),
+        groups.by_block(scales).astype(np.int8).view(np.uint8),
+        half_field(unit),
+    ]
+
+
+def offset(blocks: Floats, *, bits: int) -> list[Bytes]:
+    """Q4_K and Q5_K: eight groups, each with a 6-bit scale and a 6-bit depth below zero."""
+    groups = _Groups(blocks, size=32, lowest_code=0, highest_code=(1 << bits) - 1)
+    best_scales, best_depths = _best(groups.fitted_lines())
+    scale_unit = _unit(groups.by_block(best_scales).max(axis=0) / 63)
+    depth_unit = _unit(groups.by_block(best_depths).max(axis=0) / 63)
+    scale_units, depth_units = groups.spread(scale_unit), groups.spread(depth_unit)
+    trials = itertools.product(
+        _neighbours(best_scales, scale_units), _neighbours(best_depths, depth_units)
+    )
+    scales, depths = _best(
+        (groups.error(scale * scale_units, depth * depth_units), scale, depth)
+        for scale, depth in trials
+    )
+
+    codes = groups.stored(groups.codes(scales * scale_units, depths * depth_units))
+    high_bits = [bit_field(codes, width=1, span=32, shift=4)] if bits == 5 else []
+    return [
+        half_field(scale_unit),
+        half_field(depth_unit),
+        *_six_bit_fields(*(groups.by_block(part).astype(np.uint8) for part in (scales, depths))),
+        *high_bits,
+        bit_field(codes, width=4, span=32),
+    ]
+
+
+class _Groups:
+    """The groups of some blocks as columns. A value is stored as `scale * code - depth`."""
+
+    def __init__(self, blocks: Floats, *, size: int, lowest_code: int, highest_code: int):
+        self._block_count = blocks.shape[1]
+        self._code_range = np.float32(lowest_code), np.float32(highest_code)
+        self.values = blocks.reshape(-1, size, self._block_count).swapaxes(0, 1).reshape(size, -1)
+        # An error in a large weight harms a model more than the same error in a small one.
+        self._importance = np.abs(self.values)
+        self._importance += np.sqrt(_dot(self.values, self.values) / size)
+        self._scratch = np.empty_like(self.values)
+
+    def by_block(self, per_group: Floats) -> Floats:
+        return per_group.reshape(-1, self._block_count)
+
+    def spread(self, per_block: Floats) -> Floats:
+        return np.tile(per_block, self.values.shape[1] // self._block_count)
+
+    def stored(self, codes: Floats) -> Bytes:
+        """Put codes back into their blocks' order."""
+        grouped = codes.astype(np.uint8).reshape(len(codes), -1, self._block_count)
+        return grouped.swapaxes(0, 1).reshape(-1, self._block_count)
+
+    def codes(self, scales: Floats, depths: Floats | None = None) -> Floats:
+        """The nearest codes, in an array that the next call overwrites."""
+        raised = self.values if depths is None else np.add(self.values, depths, out=self._scratch)
+        levels = np.multiply(raised, reciprocal(scales), out=self._scratch)
+        return np.rint(levels, out=levels).clip(*self._code_range, out=levels)
+
+    def error(self, scales: Floats, depths: Floats | None = None) -> Floats:
+        misses = self.codes(scales, depths)
+        misses *= scales
+        misses -= self.values
+        if depths is not None:
+            misses -= depths
+        return _dot(np.square(misses, out=misses), self._importance)
+
+    def fitted_lines(self) -> Iterable[tuple[Floats, Floats, Floats]]:
+        """For each stretch, round and then regress values on codes: error, scale and depth."""
+        lowest = np.minimum(self.values.min(axis=0), 0)
+        span = self.values.max(axis=0) - lowest
+        shares = self._importance * reciprocal(self._importance.sum(axis=0))
+        mean = _dot(shares, self.values)
+        deviations = shares * (self.values - mean)
+        top = self._code_range[1]
+        for stretch in _STRETCHES:
+            step = span / (top + stretch)
+            codes = self.codes(step, -lowest - step * (stretch / 2))
+            code_mean, covariance = _dot(shares, codes), _dot(deviations, codes)
+            variance = _dot(shares, np.square(codes, out=codes)) - code_mean**2
+            # Where all codes are alike no line can be fitted, and the step that made them serves.
+            scales = np.where(variance > 1e-2, covariance / variance, step)
+            depths = scales * code_mean - mean
+            # A depth cannot be negative: such a group gets the best line through zero.
+            through_zero = (covariance + mean * code_mean) * reciprocal(variance + code_mean**2)
+            scales, depths = np.where(depths < 0, through_zero, scales), np.maximum(depths, 0)
+            bias = scales * code_mean - depths - mean
+            # The error less the variance of the values, which is the same for every stretch.
+            yield scales * (scales * variance - 2 * covariance) + bias**2, scales, depths
+
+
+def _dot(first: Floats, second: Floats) -> Floats:
+    sums: Floats = np.einsum("ij,ij->j", first, second)
+    return sums
+
+
+def _best(trials: Iterable[tuple[Floats, ...]]) -> tuple[Floats, ...]:
+    """From trials of (error, *choices), take for each group the choices with the least error."""
+    errors, *choices = (np.stack(part) for part in zip(*trials, strict=True))
+    winners = errors.argmin(axis=0), np.arange(errors.shape[1])
+    return tuple(choice[winners] for choice in choices)
+
+
+def _unit(wanted: Floats) -> Floats:
+    """A block's unit as 16 bits will hold it. Tiny ones round up, lest their multiples run out."""
+    return to_half(wanted + np.sign(wanted) * (_SMALLEST_HALF / 2)).astype(np.float32)
+
+
+def _neighbours(wanted: Floats, units: Floats) -> list[Floats]:
+    below = np.floor(wanted * reciprocal(units)).clip(0, 62)
+    return [below, below + 1]
+
+
+def _six_bit_fields(scales: Bytes, depths: Bytes) -> list[Bytes]:
+    """The last four groups keep their top two bits in the bytes of the first four."""
+    return [
+        scales[:4] | scales[4:] >> 4 << 6,
+        depths[:4] | depths[4:] >> 4 << 6,
+        scales[4:] & 15 | depths[4:] << 4,
+    ]

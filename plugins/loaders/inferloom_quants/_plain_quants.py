@@ -1,0 +1,39 @@
+"""Blocks of 32 values under one scale: Q4_0, Q4_1, Q5_0, Q5_1 and Q8_0.
+
+Scales and rounding follow llama.cpp's conventions, so the bytes are the same as its own.
+"""
+
+import numpy as np
+
+from inferloom.arrays import Bytes, Floats
+from inferloom_quants._blocks import bit_field, half_field, peaks, reciprocal
+
+# Adding 0.5 itself would carry the last float below a half up to the next whole number.
+_ALMOST_HALF = np.nextafter(np.float32(0.5), np.float32(0))
+
+
+def signed_bytes(blocks: Floats) -> list[Bytes]:
+    scales = np.abs(blocks).max(axis=0) / 127
+    scaled = blocks * reciprocal(scales)
+    scaled += np.copysign(_ALMOST_HALF, scaled)
+    return [half_field(scales), scaled.astype(np.int8).view(np.uint8)]
+
+
+def centered(blocks: Floats, *, bits: int) -> list[Bytes]:
+    middle = 1 << bits - 1
+    # There is one more level below zero than above, and the peak gets it.
+    scales = peaks(blocks) / -middle
+    return [half_field(scales), *_code_fields(blocks * reciprocal(scales) + (middle + 0.5), bits)]
+
+
+def offset(blocks: Floats, *, bits: int) -> list[Bytes]:
+    lowest = blocks.min(axis=0)
+    scales = (blocks.max(axis=0) - lowest) / ((1 << bits) - 1)
+    levels = (blocks - lowest) * reciprocal(scales) + 0.5
+    return [half_field(scales), half_field(lowest), *_code_fields(levels, bits)]
+
+
+def _code_fields(levels: Floats, bits: int) -> list[Bytes]:
+    codes = levels.clip(0, (1 << bits) - 1).astype(np.uint8)
+    low = bit_field(codes, width=4, span=16)
+    return [bit_field(codes, width=1, span=1, shift=4), low] if bits == 5 else [low]

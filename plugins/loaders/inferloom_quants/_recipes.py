@@ -1,0 +1,118 @@
+"""The values of `quantize=`. Each gives a tensor the type that llama.cpp's tools would give it."""
+
+import logging
+import re
+from functools import partial
+
+import attrs
+
+from inferloom.arrays import Bytes
+from inferloom.checkpoint import Checkpoint
+from inferloom.errors import InvalidInput
+from inferloom.loader import Quantization
+from inferloom.tensor import F32, Tensor, WeightType
+from inferloom_quants._types import WEIGHT_TYPES
+
+_log = logging.getLogger("inferloom.quants")
+
+# Small tables whose errors reach every token. llama.cpp reads most of them only as F32.
+_KEPT_EXACT = re.compile(r"(.*_norm|position_embd|token_types|.*attn_rel_b|.*ffn_gate_inp)\.weight")
+_SENSITIVE_ROLES = (r".*\.(attn_v|attn_qkv)\.weight", r".*\.ffn_down\.weight")
+_FOR_OTHER_WIDTHS = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
+
+
+@attrs.frozen
+class _Recipe:
+    name: str
+    file_type: int
+    """GGUF's label for the recipe."""
+    base: str
+    head: str
+    sensitive: str | None = None
+    """For half of the value and down projections."""
+
+
+_RECIPES = (
+    _Recipe("F32", 0, base="F32", head="F32"),
+    _Recipe("F16", 1, base="F16", head="F16"),
+    _Recipe("BF16", 32, base="BF16", head="BF16"),
+    _Recipe("Q8_0", 7, base="Q8_0", head="Q8_0"),
+    _Recipe("Q4_0", 2, base="Q4_0", head="Q6_K"),
+    _Recipe("Q4_1", 3, base="Q4_1", head="Q6_K"),
+    _Recipe("Q5_0", 8, base="Q5_0", head="Q6_K"),
+    _Recipe("Q5_1", 9, base="Q5_1", head="Q6_K"),
+    _Recipe("Q4_K_M", 15, base="Q4_K", head="Q6_K", sensitive="Q6_K"),
+    _Recipe("Q5_K_M", 17, base="Q5_K", head="Q6_K", sensitive="Q6_K"),
+    _Recipe("Q6_K", 18, base="Q6_K", head="Q6_K"),
+)
+
+
+def _apply(recipe: _Recipe, checkpoint: Checkpoint) -> Checkpoint:
+    tensors = checkpoint.tensors
+    wishes = dict.fromkeys(tensors, recipe.base)
+    if recipe.sensitive:
+        wishes |= dict.fromkeys(_sensitive_names(checkpoint), recipe.sensitive)
+    wishes["output.weight" if "output.weight" in tensors else "token_embd.weight"] = recipe.head
+    types = {name: _fitting_type(tensor, wishes[name]) for name, tensor in tensors.items()}
+
+    rounded_twice = {
+        tensor.type.name
+        for name, tensor in tensors.items()
+        if tensor.type.block_size > 1 and tensor.type != types[name]
+    }
+    if rounded_twice:
+        _log.warning(
+            "%s is already quantized (%s), so %s keeps those errors and may add its own. "
+            "Start from F16, BF16 or F32 weights for the best quality.",
+            checkpoint.source,
+            ", ".join(sorted(rounded_twice)),
+            recipe.name,
+        )
+    return attrs.evolve(
+        checkpoint,
+        metadata={**checkpoint.metadata, "general.file_type": recipe.file_type},
+        tensors={name: _stored_as(tensor, types[name]) for name, tensor in tensors.items()},
+    )
+
+
+def _sensitive_names(checkpoint: Checkpoint) -> list[str]:
+    """Of each role, the first and last eighth of the layers, and every third one between."""
+    chosen = []
+    for role in _SENSITIVE_ROLES:
+        names = sorted(filter(re.compile(role).fullmatch, checkpoint.tensors), key=_layer_order)
+        first, last = len(names) // 8, 7 * len(names) // 8
+        chosen += names[:first] + names[first + 2 : last : 3] + names[last:]
+    return chosen
+
+
+def _layer_order(name: str) -> str:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(8), name)
+
+
+def _fitting_type(tensor: Tensor, wish: str) -> WeightType:
+    name = tensor.name
+    if tensor.row_count == 1 or not name.endswith("weight") or _KEPT_EXACT.fullmatch(name):
+        return F32
+    choices = (WEIGHT_TYPES[kind] for kind in (wish, _FOR_OTHER_WIDTHS.get(wish, wish), "F16"))
+    return next(kind for kind in choices if tensor.columns % kind.block_size == 0)
+
+
+def _stored_as(tensor: Tensor, weight_type: WeightType) -> Tensor:
+    if tensor.type == weight_type:
+        return tensor
+    converted = tensor.converted(weight_type)
+
+    def read(start: int, stop: int) -> Bytes:
+        try:
+            return converted.read(start, stop)
+        except InvalidInput as error:
+            raise InvalidInput(
+                f"The tensor {tensor.name!r} cannot be stored as {weight_type.name}. {error}"
+            ) from None
+
+    return attrs.evolve(converted, read=read)
+
+
+QUANTIZATIONS = [
+    Quantization(name=recipe.name, apply=partial(_apply, recipe)) for recipe in _RECIPES
+]

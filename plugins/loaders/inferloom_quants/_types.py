@@ -1,0 +1,66 @@
+"""The weight types, written out here because importing `gguf` would slow every start."""
+
+from functools import partial
+
+import numpy as np
+
+from inferloom.arrays import Bytes, Floats
+from inferloom.tensor import F32, WeightType
+from inferloom_quants import _floats, _k_quants, _plain_quants
+from inferloom_quants._blocks import Encoder, encode_blocks
+
+# Name, GGUF's id, values in a block, bytes in a block, and how a block is made.
+_BLOCK_TYPES: tuple[tuple[str, int, int, int, Encoder | None], ...] = (
+    ("Q4_0", 2, 32, 18, partial(_plain_quants.centered, bits=4)),
+    ("Q4_1", 3, 32, 20, partial(_plain_quants.offset, bits=4)),
+    ("Q5_0", 6, 32, 22, partial(_plain_quants.centered, bits=5)),
+    ("Q5_1", 7, 32, 24, partial(_plain_quants.offset, bits=5)),
+    ("Q8_0", 8, 32, 34, _plain_quants.signed_bytes),
+    ("Q2_K", 10, 256, 84, None),
+    ("Q3_K", 11, 256, 110, None),
+    ("Q4_K", 12, 256, 144, partial(_k_quants.offset, bits=4)),
+    ("Q5_K", 13, 256, 176, partial(_k_quants.offset, bits=5)),
+    ("Q6_K", 14, 256, 210, _k_quants.centered),
+    ("IQ2_XXS", 16, 256, 66, None),
+    ("IQ2_XS", 17, 256, 74, None),
+    ("IQ3_XXS", 18, 256, 98, None),
+    ("IQ1_S", 19, 256, 50, None),
+    ("IQ4_NL", 20, 32, 18, None),
+    ("IQ3_S", 21, 256, 110, None),
+    ("IQ2_S", 22, 256, 82, None),
+    ("IQ4_XS", 23, 256, 136, None),
+    ("IQ1_M", 29, 256, 56, None),
+    ("TQ1_0", 34, 256, 54, None),
+    ("TQ2_0", 35, 256, 66, None),
+    ("MXFP4", 39, 32, 17, None),
+    ("NVFP4", 40, 64, 36, None),
+)
+
+
+def _dequantize(gguf_id: int, raw: Bytes) -> Floats:
+    import gguf
+
+    rows = np.ascontiguousarray(raw)
+    # `gguf` works through 16 rows at a time, which is slow where rows are short.
+    joined = rows.reshape(1, -1)
+    values = gguf.dequantize(joined, gguf.GGMLQuantizationType(gguf_id))
+    return values.astype(np.float32, copy=False).reshape(len(rows), -1)
+
+
+def _block_type(
+    name: str, gguf_id: int, block_size: int, block_bytes: int, encode: Encoder | None
+) -> WeightType:
+    return WeightType(
+        name=name,
+        gguf_id=gguf_id,
+        block_size=block_size,
+        block_bytes=block_bytes,
+        dequantize=partial(_dequantize, gguf_id),
+        quantize=encode and partial(encode_blocks, encode, block_size, block_bytes),
+    )
+
+
+WEIGHT_TYPES = {
+    kind.name: kind
+    for kind in (F32, _floats.F16, _floats.BF16, *(_block_type(*row) for row in _BLOCK_TYPES))
+}

@@ -1,0 +1,73 @@
+"""Opens a Hugging Face folder, or one safetensors file in it, as a checkpoint."""
+
+from pathlib import Path
+
+import attrs
+
+from inferloom.checkpoint import Checkpoint, Vocabulary
+from inferloom.errors import ModelFileError
+from inferloom.loader import LoadRequest
+from inferloom.mapping import existing_path
+from inferloom.tensor import Tensor
+from inferloom_safetensors._file import read_tensors
+from inferloom_safetensors._layout import CONFIG, INDEX, check_config, choose_weights, index_shards
+
+_TOKENIZER_FILES = ("tokenizer.json", "vocab.txt", "vocab.json")
+_TOKENIZER_SUFFIXES = (".model", ".tiktoken")
+
+
+def accepts(source: str) -> bool:
+    path = existing_path(source)
+    return path is not None and (path.is_dir() or path.suffix == ".safetensors")
+
+
+def load(request: LoadRequest) -> Checkpoint:
+    path = Path(request.source).expanduser()
+    folder = path if path.is_dir() else path.parent
+    try:
+        names = {entry.name for entry in folder.iterdir() if not entry.name.startswith(".")}
+    except OSError as cause:
+        raise ModelFileError(f"Cannot read {folder}: {cause.strerror}.") from None
+
+    has_tokenizer = any(
+        name in _TOKENIZER_FILES or name.endswith(_TOKENIZER_SUFFIXES) for name in names
+    )
+    vocabulary = Vocabulary(source=request.source, path=folder) if has_tokenizer else None
+    empty = Checkpoint(
+        source=request.source, metadata={}, tensors={}, vocabulary=vocabulary, folder=folder
+    )
+    if request.vocabulary_only:
+        return empty
+
+    config = check_config(folder / CONFIG, request.source) if CONFIG in names else None
+    files = _weight_files(path, folder, names)
+    tensors = _gather_tensors([folder / name for name in files], request)
+    if config is None:
+        raise ModelFileError(
+            f"{folder} has no {CONFIG}, which says what model the weights belong to. "
+            "Put the model's own beside them."
+        )
+    return attrs.evolve(empty, metadata=config, tensors=tensors)
+
+
+def _weight_files(path: Path, folder: Path, names: set[str]) -> list[str]:
+    if path == folder:
+        files = choose_weights(names, str(folder))
+        return index_shards(folder / INDEX) if files == [INDEX] else files
+    # A shard stands for the whole model.
+    shards = index_shards(folder / INDEX) if INDEX in names else []
+    return shards if path.name in shards else choose_weights([path.name], str(folder))
+
+
+def _gather_tensors(paths: list[Path], request: LoadRequest) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+    for path in paths:
+        if existing_path(str(path)) is None:
+            raise ModelFileError(f"{path} is missing. It holds weights of this model; download it.")
+        for tensor in read_tensors(path, request.weight_types):
+            if tensors.setdefault(tensor.name, tensor) is not tensor:
+                raise ModelFileError(
+                    f"{path} holds {tensor.name!r:.80}, and so does another shard. "
+                    "Download the model again."
+                )
+    return tensors

@@ -1,0 +1,29 @@
+"""Takes the files that no other loader knows: a tokenizer, or something to explain."""
+
+from pathlib import Path
+
+from inferloom.checkpoint import Checkpoint, Vocabulary
+from inferloom.errors import ModelFileError, UnsupportedModel
+from inferloom.loader import LoadRequest
+from inferloom.mapping import MappedFile, existing_path
+from inferloom_safetensors._layout import PICKLE_ADVICE, PICKLE_SUFFIXES
+
+_PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02")  # PyTorch's zip archive, and its older bare pickle
+
+
+def accepts(source: str) -> bool:
+    return existing_path(source) is not None
+
+
+def load(request: LoadRequest) -> Checkpoint:
+    path = Path(request.source).expanduser()
+    start = MappedFile(path).stream.read(4)
+    if path.suffix in PICKLE_SUFFIXES and start.startswith(_PICKLE_STARTS):
+        raise UnsupportedModel(f"{path} is a PyTorch pickle. {PICKLE_ADVICE}")
+    if not request.vocabulary_only:
+        raise ModelFileError(
+            f"{path} is not a model: it is neither a GGUF nor a .safetensors file. "
+            "For a Hugging Face model, give the folder."
+        )
+    vocabulary = Vocabulary(source=request.source, path=path)
+    return Checkpoint(source=request.source, metadata={}, tensors={}, vocabulary=vocabulary)
