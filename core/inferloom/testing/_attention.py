@@ -1,0 +1,198 @@
+"""Every variant of attention, with and without the cache, and the cache's own promises."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from inferloom import ops
+from inferloom.arrays import Floats
+from inferloom.graph import Graph, Value
+from inferloom.planning import DECODER, ENCODER, STATES
+from inferloom.testing._driver import Driver
+from inferloom.testing._trial import (
+    EIGHT_BITS,
+    FLOAT32,
+    INPUT_ROWS,
+    SIXTEEN_BITS,
+    Check,
+    Trial,
+    as_logits,
+    as_states,
+    given,
+)
+
+_SLOPES = np.array([0.5, 0.25, 0.03, 0.004], np.float32)
+_BIAS = np.random.default_rng(0).standard_normal((4, 2 * 9 + 1), np.float32)
+
+_CROSS_VARIANTS: dict[str, dict[str, Any]] = {
+    "plain": {"heads": 3, "kv_heads": 3, "head_size": 64},
+    "grouped": {"heads": 6, "kv_heads": 2, "head_size": 20},
+    "one_kv_head": {"heads": 11, "kv_heads": 1, "head_size": 7},
+    "wide_heads": {"heads": 2, "kv_heads": 1, "head_size": 256},
+    "scale_and_soft_cap": {"scale": 0.4, "soft_cap": 2.0},
+}
+_VARIANTS: dict[str, dict[str, Any]] = {
+    **_CROSS_VARIANTS,
+    "window": {"window": 5},
+    "alibi": {"alibi_slopes": _SLOPES},
+    "relative_bias": {"relative_bias": _BIAS},
+    "everything": {"soft_cap": 3.0, "window": 40, "alibi_slopes": _SLOPES, "relative_bias": _BIAS},
+}
+_CACHE_TOLERANCES = {"f32": FLOAT32, "f16": SIXTEEN_BITS, "q8_0": EIGHT_BITS}
+
+_CACHED_STEPS = (
+    {"a": 1},
+    {"a": 30, "b": 37},
+    {"b": 1, "c": 2, "a": 1},
+    {"a": 1, "b": 33, "c": 1},
+    {"c": 1, "a": 1, "b": 1},
+)
+"""Prompts in pieces beside single tokens, across the edges of pages."""
+
+
+def _attend(trial: Trial, g: Graph, **changes: Any) -> Value:
+    attention = ops.Attention(**{"heads": 4, "kv_heads": 2, "head_size": 32, **changes})
+    q, k, v = (
+        trial.random_input(g, heads * attention.head_size)
+        for heads in (attention.heads, attention.kv_heads, attention.kv_heads)
+    )
+    return g.attention(q, k, v, attention)
+
+
+def _with_tokens(trial: Trial, *steps: dict[str, int]) -> list[dict[str, Any]]:
+    return [{name: trial.tokens(count) for name, count in step.items()} for step in steps]
+
+
+def _compare_steps(
+    trial: Trial, value: Value, steps: list[dict[str, Any]], key_type: str, value_type: str
+) -> None:
+    def script(driver: Driver) -> list[Floats]:
+        return [driver.values(DECODER, step) for step in steps]
+
+    tolerance = max(_CACHE_TOLERANCES[key_type], _CACHE_TOLERANCES[value_type])
+    trial.compare(
+        value.graph, as_logits(value), script, tolerance, key_type=key_type, value_type=value_type
+    )
+
+
+def _uncached(trial: Trial, **variant: Any) -> None:
+    g = Graph()
+    steps = _with_tokens(trial, {"a": 1}, {"a": 7, "b": 1, "c": 67}, {"a": 5, "b": 5, "c": 4})
+
+    def script(driver: Driver) -> list[Floats]:
+        return [driver.values(STATES, step) for step in steps]
+
+    trial.compare(g, as_states(_attend(trial, g, **variant)), script, SIXTEEN_BITS)
+
+
+def _cached(trial: Trial, **variant: Any) -> None:
+    steps = _with_tokens(trial, *_CACHED_STEPS)
+    _compare_steps(trial, _attend(trial, Graph(), **variant), steps, "f32", "f32")
+
+
+def _cross(trial: Trial, **variant: Any) -> None:
+    g = Graph()
+    # Causal attention of the same geometry shares its slot with the encoder's keys.
+    both = _attend(trial, g, kind="cross", **variant) + _attend(trial, g, **variant)
+    early, late = _with_tokens(trial, {"a": 35, "b": 1}, {"c": 66})
+    steps = _with_tokens(trial, {"a": 1, "b": 11}, {"c": 1, "b": 1, "a": 2}, {"a": 1, "c": 1})
+
+    def script(driver: Driver) -> Iterator[Floats]:
+        driver.step(ENCODER, early)
+        yield driver.values(DECODER, steps[0])
+        driver.step(ENCODER, late)
+        yield from (driver.values(DECODER, step) for step in steps[1:])
+
+    trial.compare(g, as_logits(both), script, SIXTEEN_BITS)
+
+
+def _long_context(trial: Trial, **variant: Any) -> None:
+    """Long enough for a backend to split the keys and merge the parts."""
+    steps = _with_tokens(trial, {"a": 255}, {"a": 1}, {"a": 1, "b": 1}, {"a": 270}, {"a": 1})
+    value = _attend(trial, Graph(), heads=2, kv_heads=1, head_size=8, **variant)
+    _compare_steps(trial, value, steps, "f16", "f16")
+
+
+def _large_scores(trial: Trial) -> None:
+    """Scores in the hundreds overflow a softmax that does not subtract their maximum."""
+    steps = _with_tokens(trial, *_CACHED_STEPS[:3])
+
+    def script(driver: Driver) -> list[Floats]:
+        return [driver.values(DECODER, step) for step in steps]
+
+    g = Graph()
+    outputs = as_logits(_attend(trial, g, scale=10.0))
+    trial.compare(g, outputs, script, 20 * FLOAT32, key_type="f32", value_type="f32")
+
+
+def _two_geometries(trial: Trial) -> Value:
+    g = Graph()
+    return g.concatenate(_attend(trial, g), _attend(trial, g, heads=1, kv_heads=1, head_size=96))
+
+
+def _cache_types(trial: Trial, *, key_type: str, value_type: str) -> None:
+    steps = _with_tokens(trial, *_CACHED_STEPS)
+    _compare_steps(trial, _two_geometries(trial), steps, key_type, value_type)
+
+
+def _page_copies(trial: Trial, *, cache_type: str) -> None:
+    value = _two_geometries(trial)
+    prompt, *steps = _with_tokens(trial, {"a": 37}, *[{"a": 1, "b": 1, "c": 1}] * 2)
+
+    def script(driver: Driver) -> Iterator[Floats]:
+        driver.step(DECODER, prompt, output_rows=[])
+        driver.program.copy_pages([])
+        driver.fork("a", "b", "c")
+        yield from (driver.values(DECODER, step) for step in steps)
+
+    cache_types = {"key_type": cache_type, "value_type": cache_type}
+    tolerance = _CACHE_TOLERANCES[cache_type]
+    trial.compare(value.graph, as_logits(value), script, tolerance, **cache_types)
+
+
+def _stale_pages(trial: Trial) -> None:
+    """A weight of zero does not hide a NaN that a page's last owner left."""
+    g = Graph()
+    poison = INPUT_ROWS
+    rows = trial.normal(INPUT_ROWS + 1, 32)
+    rows[poison] = np.nan
+    x = given(g, rows)
+    value = g.attention(x, x, x, ops.Attention(heads=2, kv_heads=2, head_size=16))
+    steps = _with_tokens(trial, {"a": 3}, {"a": 1, "b": 35}, {"a": 1, "b": 1})
+
+    def script(driver: Driver) -> Iterator[Floats]:
+        driver.step(DECODER, {"old": [poison] * 3 * driver.program.page_size}, output_rows=[])
+        driver.release("old")
+        yield from (driver.values(DECODER, step) for step in steps)
+
+    trial.compare(g, as_logits(value), script, SIXTEEN_BITS)
+
+
+CHECKS: dict[str, Check] = {
+    **{
+        f"attention/{kind}/{name}": partial(check, **variant)
+        for kind, check, variants in (
+            ("causal", _uncached, _VARIANTS),
+            ("bidirectional", partial(_uncached, kind="bidirectional"), _VARIANTS),
+            ("cached", _cached, _VARIANTS),
+            ("cross", _cross, _CROSS_VARIANTS),
+        )
+        for name, variant in variants.items()
+    },
+    "attention/cached/long": _long_context,
+    "attention/cached/long_with_window": partial(_long_context, window=70),
+    "attention/cached/large_scores": _large_scores,
+    **{
+        f"cache/{keys}_keys_{values}_values": partial(
+            _cache_types, key_type=keys, value_type=values
+        )
+        for keys, values in (("f16", "f16"), ("q8_0", "q8_0"), ("q8_0", "f16"), ("f32", "q8_0"))
+    },
+    **{
+        f"cache/page_copies/{name}": partial(_page_copies, cache_type=name)
+        for name in _CACHE_TOLERANCES
+    },
+    "cache/stale_pages": _stale_pages,
+}

@@ -1,0 +1,58 @@
+"""Whole models: every routine of a checkpoint's plan, batched and cached."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from inferloom import ops
+from inferloom.arrays import Floats
+from inferloom.checkpoint import Checkpoint
+from inferloom.graph import Graph
+from inferloom.planning import DECODER, ENCODER, RELEVANCE, make_plan
+from inferloom.testing._driver import Driver
+from inferloom.testing._trial import SIXTEEN_BITS, Trial
+from inferloom.testing._weight_types import tolerance_of
+
+_LAYERS_OF_ERROR = 4
+"""How much more than one op a whole model may be off by."""
+
+_WHOLE_SEQUENCES = {"a": 35, "b": 1, "c": 6}
+_DECODER_STEPS = ({"a": 20}, {"a": 11, "b": 3}, *[{"c": 1, "a": 1, "b": 1}] * 3, {"b": 1})
+
+
+def check_source(trial: Trial, source: str | Path | Checkpoint, quantize: str | None) -> None:
+    from inferloom.loading import build_graph, open_checkpoint
+
+    checkpoint = open_checkpoint(source, trial.registry, quantize=quantize)
+    graph, outputs = build_graph(checkpoint, trial.registry)
+    routines = make_plan(graph, outputs).routines
+    whole, *steps = (
+        {name: trial.tokens(count, _table_rows(graph, "tokens")) for name, count in step.items()}
+        for step in (_WHOLE_SEQUENCES, *_DECODER_STEPS)
+    )
+    segments = trial.tokens(sum(_WHOLE_SEQUENCES.values()), _table_rows(graph, "segments"))
+
+    def script(driver: Driver) -> Iterator[Floats]:
+        for name in routines:
+            if name == RELEVANCE:
+                # A score near zero has no length to measure its error by, so they form one row.
+                yield driver.values(name, whole, segments=segments).T
+            elif name not in (DECODER, ENCODER):
+                yield driver.values(name, whole, segments=segments)
+        if ENCODER in routines:
+            driver.step(ENCODER, whole)
+        if DECODER in routines:
+            yield from (driver.values(DECODER, step) for step in steps)
+
+    matrices = [node.op.weight for node in graph.nodes if isinstance(node.op, ops.Linear)]
+    tolerance = max(SIXTEEN_BITS, *(tolerance_of(matrix.type) for matrix in matrices))
+    trial.compare(graph, outputs, script, _LAYERS_OF_ERROR * tolerance)
+
+
+def _table_rows(graph: Graph, column: str) -> int:
+    """How many ids the tables that one of the batch's columns indexes can take."""
+    rows = [
+        node.op.table.row_count
+        for node in graph.nodes
+        if isinstance(node.op, ops.Lookup) and node.inputs[0] is getattr(graph, column)
+    ]
+    return min(rows, default=1)

@@ -1,0 +1,139 @@
+"""The ops that treat each row on its own, matrices aside."""
+
+from functools import partial
+from typing import Any, Literal, get_args
+
+import numpy as np
+
+from inferloom import ops
+from inferloom.arrays import Floats
+from inferloom.checkpoint import Checkpoint
+from inferloom.graph import Graph
+from inferloom.planning import DECODER
+from inferloom.tensor import Tensor
+from inferloom.testing._driver import Driver
+from inferloom.testing._trial import FLOAT32, INPUT_ROWS, Check, Trial, as_logits, given
+from inferloom.weights import Weights
+
+
+def layer(weight: Tensor, bias: Floats | None) -> Weights:
+    """A weight and its bias, as a graph takes them."""
+    tensors = {"weight": weight}
+    if bias is not None:
+        tensors["bias"] = Tensor.from_array("bias", bias)
+    return Weights(Checkpoint(source="the conformance suite", metadata={}, tensors=tensors))
+
+
+def norm_weights(trial: Trial, size: int, *, biased: bool) -> Weights:
+    gains = Tensor.from_array("norm", 1 + trial.normal(size, scale=0.2))
+    return layer(gains, trial.normal(size, scale=0.2) if biased else None)
+
+
+def _inputs(trial: Trial) -> None:
+    g = Graph()
+    tables = [Tensor.from_array("table", trial.normal(INPUT_ROWS, 5)) for _ in range(3)]
+    trial.compare_rows(g.concatenate(*map(g.lookup, (g.tokens, g.positions, g.segments), tables)))
+
+
+def _norm(trial: Trial, *, kind: str, width: int, size: int, biased: bool) -> None:
+    g = Graph()
+    rows = trial.normal(INPUT_ROWS, width) + 0.5
+    rows[::5] *= 1e-3  # where the epsilon counts
+    rows[1::5] *= 1e6
+    rows[2::25] = 0
+    normalise = g.rms_norm if kind == "rms" else g.layer_norm
+    weights = norm_weights(trial, size, biased=biased)
+    trial.compare_rows(normalise(given(g, rows), weights, 1e-5, head_size=size))
+
+
+def _layer_norm_far_from_zero(trial: Trial) -> None:
+    """The mean of squares less the squared mean loses the variance here."""
+    g = Graph()
+    x = trial.random_input(g, 96) + 300
+    trial.compare_rows(g.layer_norm(x, norm_weights(trial, 96, biased=True), 1e-12), 20 * FLOAT32)
+
+
+def _activation(trial: Trial, *, kind: str) -> None:
+    g = Graph()
+    rows = trial.normal(INPUT_ROWS, 67, scale=2)
+    rows[::3, :6] = [0, -0.0, 1e-30, -15, -200, -1e5]  # `exp` overflows on the way
+    rows[::7, 6:9] = [15, 200, 1e5]
+    trial.compare_rows(getattr(g, kind)(given(g, rows)))
+
+
+def _arithmetic(trial: Trial) -> None:
+    g = Graph()
+    x, y = trial.random_input(g, 67), trial.random_input(g, 67)
+    constants = (x * trial.normal(67), y + trial.normal(67), x * 0.3 + 2)
+    trial.compare_rows(g.concatenate(x + y, x * y, x + x, y * y, *constants))
+
+
+def _slices(trial: Trial) -> None:
+    g = Graph()
+    first, second, third = g.split(trial.random_input(g, 75), [1, 37, 37])
+    inner = g.split(second * third, [30, 7])[1]
+    trial.compare_rows(g.concatenate(third, inner, first, g.tanh(second), first))
+
+
+def _slice_as_output(trial: Trial) -> None:
+    g = Graph()
+    trial.compare_rows(g.split(trial.random_input(g, 40), [3, 30, 7])[1])
+
+
+def _rope(
+    trial: Trial, *, pairing: Literal["adjacent", "halves"], pairs: int, magnitude: float
+) -> None:
+    g = Graph()
+    frequencies = (10_000.0 ** -np.linspace(0, 1, pairs, endpoint=False)).astype(np.float32)
+    rope = ops.Rope(head_size=20, frequencies=frequencies, pairing=pairing, magnitude=magnitude)
+    # The lookup comes last because a plan drops rows, and their positions, after it.
+    turned = g.rope(trial.random_input(g, 60), rope) + trial.random_input(g, 60, scale=0.01)
+    steps = [{"near": trial.tokens(count), "far": trial.tokens(3)} for count in (1, 40, 2)]
+
+    def script(driver: Driver) -> list[Floats]:
+        driver.lengths["far"] = 120_000
+        return [driver.values(DECODER, step) for step in steps]
+
+    trial.compare(g, as_logits(turned), script, FLOAT32)
+
+
+def _custom_op(trial: Trial) -> None:
+    g = Graph()
+    power = ops.Op(name="conformance_power", compute=lambda x, exponent: np.abs(x) ** exponent)
+    x = g.split(g.tanh(trial.random_input(g, 40)), [3, 37])[1]
+    trial.compare_rows(g.apply(power, x, exponent=1.5) + x)
+
+
+def _custom_op_with_several_outputs(trial: Trial) -> None:
+    def compute(x: Floats, y: Floats) -> tuple[Any, Any]:
+        return np.sort(x, axis=1)[:, ::-2], x.max(axis=1, keepdims=True) * y
+
+    g = Graph()
+    op = ops.Op(name="conformance_pair", compute=compute, width=lambda x, y: (x // 2, y))
+    first, second = g.apply(op, trial.random_input(g, 22), trial.random_input(g, 5))
+    trial.compare_rows(g.concatenate(g.silu(second), first))
+
+
+CHECKS: dict[str, Check] = {
+    "op/inputs": _inputs,
+    **{
+        f"op/{kind}_norm/{name}": partial(_norm, kind=kind, width=width, size=size, biased=biased)
+        for kind in ("rms", "layer")
+        for name, width, size, biased in (
+            ("row", 67, 67, False),
+            ("wide_row_with_bias", 1100, 1100, True),
+            ("heads", 60, 20, kind == "layer"),
+        )
+    },
+    "op/layer_norm/far_from_zero": _layer_norm_far_from_zero,
+    **{f"op/{kind}": partial(_activation, kind=kind) for kind in get_args(ops.ActivationKind)},
+    "op/arithmetic": _arithmetic,
+    "op/slices": _slices,
+    "op/slice_as_output": _slice_as_output,
+    "op/rope/adjacent": partial(_rope, pairing="adjacent", pairs=10, magnitude=1.0),
+    "op/rope/halves": partial(_rope, pairing="halves", pairs=10, magnitude=1.0),
+    "op/rope/partial_adjacent": partial(_rope, pairing="adjacent", pairs=3, magnitude=1.2),
+    "op/rope/partial_halves": partial(_rope, pairing="halves", pairs=7, magnitude=0.8),
+    "op/custom": _custom_op,
+    "op/custom/several_outputs": _custom_op_with_several_outputs,
+}
