@@ -1,16 +1,30 @@
-"""LLaMA, and the families that differ from it only in their settings: Mistral, Qwen2, Qwen3."""
+"""LLaMA, and the families that differ from it only in their settings: Mistral, Qwen2 and Qwen3."""
 
 from functools import partial
 
 from inferloom import Architecture, hookimpl
-from inferloom_llama._model import build
+from inferloom_llama._huggingface import from_huggingface
+from inferloom_llama._model import Scales, build
 
-__all__ = ["build"]
+__all__ = ["Scales", "build", "from_huggingface"]
 
 
 @hookimpl
 def inferloom_architectures() -> list[Architecture]:
-    return [
-        Architecture(name="llama", build=build),
-        Architecture(name="qwen2", build=partial(build, pairing="halves")),
+    llama = Architecture(
+        name="llama",
+        model_types=("llama", "mistral"),
+        build=build,
+        from_huggingface=from_huggingface,
+    )
+    # GGUF keeps Qwen's query and key rows in transformers' order.
+    qwens = [
+        Architecture(
+            name=name,
+            model_types=(name,),
+            build=partial(build, pairing="halves"),
+            from_huggingface=partial(from_huggingface, architecture=name, pairing="halves"),
+        )
+        for name in ("qwen2", "qwen3")
     ]
+    return [llama, *qwens]

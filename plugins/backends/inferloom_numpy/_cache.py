@@ -1,6 +1,7 @@
 """Pages of keys and values."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from inferloom.backend import Batch, Settings, Slot
 from inferloom.errors import BackendError
 
 _Q8_SIZE = 32
-_ELEMENTS = {
+_ELEMENTS: dict[str, np.dtype[Any]] = {
     "f32": np.dtype(np.float32),
     "f16": np.dtype(np.float16),
     "q8_0": np.dtype([("scale", np.float16), ("codes", np.int8, _Q8_SIZE)]),
@@ -50,7 +51,7 @@ class _Pages:
         stored = self.array[pages].reshape(-1, self.array.shape[2])[:length]
         if self._quantized:
             stored = stored["codes"] * stored["scale"][..., None].astype(np.float32)
-        return stored.reshape(length, -1).astype(np.float32, copy=False)
+        return np.asarray(stored.reshape(length, -1), np.float32)
 
 
 class Cache:

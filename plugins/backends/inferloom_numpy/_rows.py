@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -56,7 +57,7 @@ def _erf(x: Floats) -> Floats:
     return result
 
 
-_ACTIVATIONS: dict[ops.ActivationKind, Callable[[Floats], Floats]] = {
+_ACTIVATIONS: dict[ops.ActivationKind, Callable[[Any], Any]] = {
     "silu": lambda x: x / (1 + np.exp(-x)),
     "relu": lambda x: np.maximum(x, 0),
     "tanh": np.tanh,

@@ -1,0 +1,85 @@
+"""Rotary embeddings and the ways of stretching them, from GGUF's keys and tensors."""
+
+import math
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from inferloom import Config, Graph, Rope, Weights
+from inferloom.errors import InvalidInput, ModelFileError
+from inferloom_settings import choice, flag, positive, unsupported
+
+Pairing: TypeAlias = Literal["adjacent", "halves"]
+
+_MAX_HEAD_SIZE = 1 << 14
+
+
+def read_rope(g: Graph, w: Weights, c: Config, head_size: int, pairing: Pairing) -> Rope:
+    trained_length = c.integer("context_length")
+    context = g.context or trained_length
+    if context > trained_length and flag(c, "inferloom.dynamic_rope", False):
+        raise InvalidInput(
+            f"Past {trained_length:,} tokens {c.source} needs dynamic rope scaling, which is not "
+            f"implemented. Set the context to {trained_length:,} or less."
+        )
+    base = positive(c, "rope.freq_base", 10000.0)
+    frequencies = rope_frequencies(c, base, c.integer("rope.dimension_count", head_size))
+    original_length = c.integer("rope.scaling.original_context_length", trained_length)
+    # A factor of 0 stands for none.
+    factor = c.number("rope.scaling.factor", c.number("rope.scale_linear", 0.0)) or 1.0
+    magnitude = c.number("rope.scaling.attn_factor", 1.0)
+
+    match choice(c, "rope.scaling.type", ("none", "linear", "yarn", "longrope"), "linear"):
+        case "linear":
+            frequencies /= factor
+        case "yarn":
+            stretched = _yarn_ramp(c, len(frequencies), base, original_length)
+            frequencies *= 1 - stretched + stretched / factor
+            magnitude *= yarn_magnitude(factor)
+    if "rope_factors_long" in w:
+        # LongRoPE. Cached keys cannot be turned again, so one list serves the whole context.
+        short, long = (_divisors(w[f"rope_factors_{n}"], frequencies) for n in ("short", "long"))
+        frequencies /= long if context > original_length else short
+    elif "rope_freqs" in w:
+        frequencies /= _divisors(w["rope_freqs"], frequencies)
+    return Rope(head_size=head_size, frequencies=frequencies, pairing=pairing, magnitude=magnitude)
+
+
+def rope_frequencies(c: Config, base: float, size: int) -> NDArray[Any]:
+    """The unstretched angle per position of each pair among `size` values."""
+    if size > _MAX_HEAD_SIZE or size % 2:
+        raise ModelFileError(
+            f"{c.source} gives rope {size:,} values a head, but that must be an even number "
+            f"of at most {_MAX_HEAD_SIZE:,}."
+        )
+    return base ** -(np.arange(0, size, 2) / size)
+
+
+def yarn_magnitude(factor: float, weight: float = 1.0) -> float:
+    return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+
+def _yarn_ramp(c: Config, pairs: int, base: float, original_length: int) -> NDArray[Any]:
+    """How far each pair is stretched: 0 if it turned often in training, 1 if under once."""
+    if base <= 1:
+        raise unsupported(c, "rope.freq_base", "YaRN needs a base above 1")
+
+    def pair_with(turns: float) -> float:
+        return pairs * math.log(original_length / (2 * math.pi * turns)) / math.log(base)
+
+    low = pair_with(positive(c, "rope.scaling.yarn_beta_fast", 32.0))
+    high = pair_with(positive(c, "rope.scaling.yarn_beta_slow", 1.0))
+    if flag(c, "inferloom.yarn_truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, 2 * pairs - 1)
+    return np.clip((np.arange(pairs) - low) / (high - low or 0.001), 0, 1)
+
+
+def _divisors(weights: Weights, frequencies: NDArray[Any]) -> NDArray[Any]:
+    tensor = weights.weight
+    if tensor.shape != frequencies.shape or not (tensor.to_numpy() > 0).all():
+        raise ModelFileError(
+            f"{tensor.name} {list(tensor.shape)} must hold {len(frequencies)} numbers above 0."
+        )
+    return tensor.to_numpy()
