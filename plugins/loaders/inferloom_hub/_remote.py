@@ -1,0 +1,150 @@
+"""Talks to the hub through huggingface_hub, and turns its failures into plain messages."""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from inferloom.errors import ModelFileError, suggest
+from inferloom.loader import Progress
+
+_LISTING_SECONDS = 10
+_TOKEN_ADVICE = "set HF_TOKEN to a token from https://huggingface.co/settings/tokens"
+
+
+class Unreachable(ModelFileError):
+    """The hub gave no answer, or none about the repository."""
+
+
+class Remote:
+    def __init__(self, repository: str, progress: Progress | None):
+        from huggingface_hub import constants
+
+        self._repository = repository
+        self._progress = progress
+        self._endpoint = constants.ENDPOINT
+
+    def list_files(self) -> tuple[str, dict[str, int]]:
+        """The main branch's commit, and the size of each of its files."""
+        from huggingface_hub import HfApi
+
+        with self._explained():
+            try:
+                info = HfApi(endpoint=self._endpoint).model_info(
+                    self._repository, files_metadata=True, timeout=_LISTING_SECONDS
+                )
+            except (ValueError, TypeError, KeyError) as cause:  # such as a proxy's sign-in page
+                raise self._unreachable("its answer is not a model's description") from cause
+        if not re.fullmatch(r"[0-9a-f]{40}", info.sha or ""):
+            raise self._unreachable("its answer names no commit")
+        return str(info.sha), {file.rfilename: file.size or 0 for file in info.siblings or ()}
+
+    def download(self, commit: str, sizes: Mapping[str, int]) -> None:
+        from huggingface_hub import hf_hub_download
+
+        total, done, goal = sum(sizes.values()), 0, 0
+
+        def advance(count: int) -> None:
+            nonlocal done
+            done = min(done + count, goal)
+            if self._progress:
+                self._progress(f"Downloading {self._repository}", done, total)
+
+        for name, size in sizes.items():
+            goal += size
+            advance(0)
+            with self._explained():
+                hf_hub_download(
+                    self._repository,
+                    name,
+                    revision=commit,
+                    endpoint=self._endpoint,
+                    tqdm_class=_reporting_bar(advance),
+                )
+            if done < goal:  # the cache had these bytes under another commit
+                advance(size)
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        from huggingface_hub import errors
+
+        # Those are OSError and the root error of whichever HTTP client this version uses.
+        failures = errors.HfHubHTTPError.__bases__
+        try:
+            yield
+        except Exception as error:
+            if not isinstance(error, (*failures, getattr(errors, "XetDownloadError", OSError))):
+                raise
+            wrapped = isinstance(error, errors.LocalEntryNotFoundError)
+            raise self._explain(error.__cause__ or error if wrapped else error) from error
+
+    def _explain(self, error: BaseException) -> ModelFileError:
+        from huggingface_hub import constants, errors
+
+        name = self._repository
+        if isinstance(error, errors.GatedRepoError):
+            return ModelFileError(
+                f"{name} is gated. Accept its terms at {self._endpoint}/{name}, "
+                f"then {_TOKEN_ADVICE}."
+            )
+        if isinstance(error, errors.RepositoryNotFoundError):
+            return ModelFileError(
+                f"{name} is neither a file or folder here nor a model on the hub."
+                f"{_suggest_path(name)} If it is a private model, {_TOKEN_ADVICE}."
+            )
+        if isinstance(error, errors.HfHubHTTPError):
+            status = error.response.status_code
+            answer = f"it answered {status} for {error.response.url}"
+            if status in (401, 403):
+                return ModelFileError(f"The hub refused {name}: {answer}. Try to {_TOKEN_ADVICE}.")
+            if status == 404:
+                return ModelFileError(
+                    f"{name} cannot be found here or on the hub: {answer}.{_suggest_path(name)}"
+                )
+            return self._unreachable(answer)
+        if isinstance(error, errors.OfflineModeIsEnabled):
+            return self._unreachable("HF_HUB_OFFLINE is set")
+        if type(error).__module__ == "builtins" and getattr(error, "errno", None):
+            return ModelFileError(
+                f"Cannot store {name} in {constants.HF_HUB_CACHE}: {error}. "
+                "Make room there, or set HF_HOME to another folder."
+            )
+        return self._unreachable(str(error).partition("\n")[0] or type(error).__name__)
+
+    def _unreachable(self, reason: str) -> Unreachable:
+        return Unreachable(
+            f"{self._repository} is not a file or folder here, nor wholly in the cache, and the "
+            f"hub at {self._endpoint} cannot be reached: {reason.rstrip('.')}."
+            + (_suggest_path(self._repository) or " Check the connection, or give a local path.")
+        )
+
+
+def _suggest_path(repository: str) -> str:
+    """An id is also a relative path, and may be a mistyped one."""
+    try:
+        return suggest(repository, (path.as_posix() for path in Path(repository).parent.iterdir()))
+    except OSError:
+        return ""
+
+
+def _reporting_bar(advance: Callable[[int], None]) -> Any:
+    """A class to stand in for tqdm, which passes the counts on and draws nothing."""
+
+    class Bar:
+        def __init__(self, *, initial: int = 0, **appearance: object):
+            self.update(initial)
+
+        def __enter__(self) -> Self:
+            return self
+
+        def update(self, count: int) -> None:
+            advance(int(count))
+
+        def _ignore(self, *arguments: object, **keywords: object) -> None:
+            pass
+
+        # With `update_transfer`, huggingface_hub makes no second bar for the same bytes.
+        update_transfer = set_transfer_postfix_str = set_postfix_str = __exit__ = close = _ignore
+
+    return Bar
