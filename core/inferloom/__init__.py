@@ -1,5 +1,7 @@
 """Fast, pluggable local inference. `docs/` lists which of these names are public."""
 
+from inferloom._load import load, load_tokenizer
+from inferloom._model import Model
 from inferloom.architecture import Architecture, Outputs
 from inferloom.checkpoint import Checkpoint, Config
 from inferloom.errors import InferloomError
@@ -24,6 +26,7 @@ __all__ = [
     "InferloomError",
     "Kernel",
     "Logits",
+    "Model",
     "Op",
     "Option",
     "Outputs",
@@ -36,4 +39,6 @@ __all__ = [
     "Value",
     "Weights",
     "hookimpl",
+    "load",
+    "load_tokenizer",
 ]

@@ -42,6 +42,16 @@ class Outputs:
     ignorable: tuple[str, ...] = ()
     """Regular expressions for the tensors that may go unused."""
 
+    @property
+    def jobs(self) -> tuple[str, ...]:
+        needs = {
+            "generate": self.logits,
+            "score": self.logits,
+            "embed": self.states,
+            "rerank": self.relevance,
+        }
+        return tuple(job for job, value in needs.items() if value is not None)
+
 
 @attrs.frozen(kw_only=True)
 class Architecture:

@@ -1,0 +1,5 @@
+import sys
+
+from inferloom._cli import main
+
+sys.exit(main())

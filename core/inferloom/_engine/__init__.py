@@ -1,0 +1,1 @@
+"""One scheduler and one thread for every job of a model."""

@@ -1,0 +1,56 @@
+"""How much cache and how large a step a model gets."""
+
+from inferloom._engine.cache import PagedCache
+from inferloom._engine.pages import PagePool
+from inferloom._engine.scheduler import Limits, Scheduler
+from inferloom.backend import Plan, Program, Settings
+from inferloom.errors import InvalidInput
+from inferloom.planning import ENCODER
+
+DEFAULT_PARALLEL = 64
+_DEFAULT_CACHE_BYTES = 2 << 30
+_IDLE_PREFIX_BYTES = 128 << 20
+_LOGITS_PER_STEP = 16 << 20
+_BYTES_PER_32_VALUES = {"f32": 128, "f16": 64, "q8_0": 34}
+
+
+def cache_bytes_per_token(plan: Plan, settings: Settings) -> int:
+    values = sum(slot.kv_heads * slot.head_size for slot in plan.slots)
+    types = (settings.key_type, settings.value_type)
+    return values * sum(_BYTES_PER_32_VALUES[name] for name in types) // 32
+
+
+def make_scheduler(
+    plan: Plan,
+    settings: Settings,
+    program: Program,
+    *,
+    context: int,
+    vocabulary_size: int,
+    cache_tokens: int | None,
+    parallel: int,
+    step_tokens: int | None,
+) -> Scheduler:
+    page_size = program.page_size
+    page_bytes = max(1, cache_bytes_per_token(plan, settings) * page_size)
+    sides = 2 if ENCODER in plan.routines else 1
+    one_sequence = sides * -(-context // page_size)
+    if cache_tokens is None:
+        pool = PagePool(
+            limit=max(one_sequence, _DEFAULT_CACHE_BYTES // page_bytes),
+            idle_allowance=min(_IDLE_PREFIX_BYTES // page_bytes, parallel * one_sequence),
+        )
+    elif cache_tokens < sides * context:
+        raise InvalidInput(
+            f"cache_tokens={cache_tokens:,} cannot hold one request, which may need "
+            f"{sides * context:,} at a context of {context:,}. Raise it, or lower the context."
+        )
+    else:
+        pages = max(one_sequence, -(-cache_tokens // page_size))
+        pool = PagePool(limit=pages, idle_allowance=pages)
+    limits = Limits(
+        step_tokens=step_tokens or program.step_tokens,
+        output_rows=max(1, _LOGITS_PER_STEP // vocabulary_size),
+        parallel=parallel,
+    )
+    return Scheduler(PagedCache(pool, page_size), limits)

@@ -1,0 +1,135 @@
+"""One sequence's samplers in order, and the final choice of a token."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+from numpy.typing import NDArray
+
+from inferloom.arrays import Floats
+from inferloom.errors import BackendError, InferloomError, InvalidInput, suggest
+from inferloom.results import TokenLogprob
+from inferloom.sampling import Logits, Sampler, SamplerContext, SamplerKind, largest
+
+
+def broken_logits() -> BackendError:
+    return BackendError(
+        "The model's output is not finite. Its weights may be damaged, or its keys and values may "
+        "overflow the cache's type; in that case f32 for -ctk and -ctv helps."
+    )
+
+
+def log_softmax(values: Floats) -> Floats:
+    best = values.max()
+    if not math.isfinite(best):
+        raise broken_logits()
+    shifted: Floats = values - best
+    shifted -= np.log(np.exp(shifted).sum())
+    return shifted
+
+
+def token_logprob(logprobs: Floats, token: int, top_count: int) -> TokenLogprob:
+    top = largest(logprobs, top_count)
+    pairs = tuple(zip(top.tolist(), logprobs[top].tolist(), strict=True))
+    return TokenLogprob(token=token, logprob=float(logprobs[token]), top=pairs)
+
+
+@attrs.frozen(kw_only=True)
+class Chain:
+    samplers: tuple[Sampler, ...]
+    greedy: bool
+    banned: NDArray[np.intp]
+    random: Callable[[], float]
+
+    @property
+    def takes_argmax(self) -> bool:
+        """Whether the backend can choose the token by itself."""
+        return self.greedy and not self.samplers and not len(self.banned)
+
+    def filter(self, values: Floats) -> Logits:
+        """Apply the samplers, which may overwrite `values`."""
+        values[self.banned] = -np.inf
+        logits = Logits(values)
+        for sampler in self.samplers:
+            sampler.apply(logits)
+        return logits
+
+    def choose(self, values: Floats) -> int:
+        if not math.isfinite(values.max()):
+            raise broken_logits()
+        logits = self.filter(values)
+        best = int(logits.values.argmax()) if len(logits) else None
+        if best is None or not logits.values[best] > -np.inf:
+            raise no_token_left()
+        if self.greedy or logits.values[best] == np.inf:
+            return logits.token_at(best)
+        cumulative = np.exp(logits.values - logits.values[best]).cumsum(dtype=np.float64)
+        drawn = cumulative.searchsorted(self.random() * cumulative[-1], side="right")
+        return logits.token_at(int(drawn) if drawn < len(cumulative) else best)
+
+    def accept(self, token: int) -> None:
+        for sampler in self.samplers:
+            sampler.accept(token)
+
+    def fork(self) -> "Chain":
+        return attrs.evolve(self, samplers=tuple(sampler.fork() for sampler in self.samplers))
+
+    def forced_tokens(self) -> Sequence[int]:
+        for sampler in self.samplers:
+            if tokens := sampler.forced_tokens():
+                return tokens
+        return ()
+
+    def parser(self) -> Callable[[str], Any] | None:
+        return next(filter(None, (sampler.parser() for sampler in self.samplers)), None)
+
+
+def no_token_left() -> InferloomError:
+    return InferloomError(
+        "No token is left to choose: the options rule out every one. A finished grammar with "
+        "ignore_eos does that, and so does a logit bias against all that a grammar allows."
+    )
+
+
+def make_chain(
+    kinds: Mapping[str, SamplerKind], options: Mapping[str, Any], context: SamplerContext
+) -> Chain:
+    created = {kind.name: kind.create(options, context) for kind in kinds.values()}
+    active = {name: sampler for name, sampler in created.items() if sampler is not None}
+    greedy = options["beams"] is not None or any(sampler.greedy for sampler in active.values())
+    if greedy:
+        active = {name: sampler for name, sampler in active.items() if not kinds[name].shapes_draw}
+    replaced = {other for name in active for other in kinds[name].replaces}
+    names = [name for name in _order(kinds, options, active) if name not in replaced]
+    ends = sorted(context.tokenizer.end_tokens) if options["ignore_eos"] else []
+    return Chain(
+        samplers=tuple(active[name] for name in names if name in active),
+        greedy=greedy,
+        banned=np.array([token for token in ends if token < context.vocabulary_size], np.intp),
+        random=context.random,
+    )
+
+
+def _order(
+    kinds: Mapping[str, SamplerKind], options: Mapping[str, Any], active: Mapping[str, Sampler]
+) -> list[str]:
+    usual = sorted(kinds, key=lambda name: (kinds[name].order, name))
+    chosen = options["samplers"]
+    if chosen is None:
+        return usual
+    movable = [name for name in usual if kinds[name].order >= 0]
+    for name in chosen:
+        if name not in movable:
+            raise InvalidInput(
+                f"samplers= names {name!r}.{suggest(name, movable)} It takes: {', '.join(movable)}."
+            )
+    left_out = [name for name in movable if name in active and name not in chosen]
+    # One that replaces others, such as mirostat, is switched on by its options alone.
+    last = [name for name in left_out if kinds[name].replaces]
+    for name in left_out:
+        changed = [o.name for o in kinds[name].options if options[o.name] != o.default]
+        if changed and name not in last:
+            raise InvalidInput(f"{changed[0]} is set, but samplers= leaves out {name!r}.")
+    return [name for name in usual if name not in movable] + list(chosen) + last

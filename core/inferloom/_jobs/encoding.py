@@ -1,0 +1,135 @@
+"""Jobs that run a whole text once, without the cache: embeddings, token states and reranking."""
+
+import typing
+from collections.abc import Callable
+from typing import TypeVar
+
+import numpy as np
+
+from inferloom._engine.task import Sequence, Sequences, Task
+from inferloom._jobs.chain import broken_logits
+from inferloom._jobs.setup import Prompt, Setup
+from inferloom.architecture import Pooling
+from inferloom.arrays import Floats
+from inferloom.backend import Result
+from inferloom.errors import InvalidInput
+from inferloom.planning import BIDIRECTIONAL_STATES, RELEVANCE, STATES
+
+Outcome = TypeVar("Outcome")
+
+_TOO_LONG = "Shorten the text, split it, or ask for truncation (truncate=True, --truncate)."
+
+
+class Encoding(Task[Outcome]):
+    def __init__(
+        self,
+        routine: str,
+        tokens: list[int],
+        wanted: range,
+        reduce: Callable[[Floats], Outcome],
+        second_segment: int | None = None,
+    ):
+        super().__init__()
+        self._reduce = reduce
+        self.first = Sequence(
+            task=self,
+            routine=routine,
+            tokens=tokens,
+            wanted_from=wanted.start,
+            wanted_to=wanted.stop,
+            second_segment=second_segment,
+        )
+
+    def consume(self, sequence: Sequence, position: int, rows: Result, pool: Sequences) -> None:
+        assert rows.values is not None
+        pool.finish(sequence)
+        outcome = self._reduce(rows.values)
+        if not np.isfinite(typing.cast(Floats, outcome)).all():
+            raise broken_logits()
+        self.complete(outcome)
+
+
+class Embedder:
+    """Makes tasks for any number of texts under one set of options."""
+
+    def __init__(
+        self,
+        setup: Setup,
+        *,
+        normalize: bool | None = None,
+        pooling: Pooling | None = None,
+        truncate: bool = False,
+        instruction: str | None = None,
+        bidirectional: bool = False,
+    ):
+        setup.require("embed")
+        if pooling is not None and pooling not in typing.get_args(Pooling):
+            raise InvalidInput(
+                f"pooling={pooling!r} is not one of {', '.join(typing.get_args(Pooling))}."
+            )
+        self._setup = setup
+        self._normalize = setup.normalize if normalize is None else normalize
+        self._pooling = pooling or setup.pooling
+        self._truncate = truncate
+        self._instruction = instruction or ""
+        self._instruction_tokens = setup.tokens(instruction) if instruction else []
+        unmasked = bidirectional and BIDIRECTIONAL_STATES in setup.routines
+        self._routine = BIDIRECTIONAL_STATES if unmasked else STATES
+
+    def for_embedding(self, text: Prompt) -> Encoding[Floats]:
+        tokens = self._tokens(text)
+        pooled = range(self._instruction_length(tokens), len(tokens))
+        if not pooled:
+            raise InvalidInput("No token of the text is left to pool after the instruction.")
+        wanted = {"cls": range(1), "last": pooled[-1:]}.get(self._pooling, pooled)
+        return Encoding(self._routine, tokens, wanted, self._pool)
+
+    def for_states(self, text: Prompt) -> Encoding[Floats]:
+        tokens = self._tokens(text)
+        return Encoding(self._routine, tokens, range(len(tokens)), np.array)
+
+    def _tokens(self, text: Prompt) -> list[int]:
+        setup = self._setup
+        is_text = isinstance(text, str)
+        if self._instruction and not is_text:
+            raise InvalidInput("instruction= needs texts, not token ids.")
+        tokens = setup.tokens(self._instruction + text if isinstance(text, str) else text)
+        if not tokens:
+            raise InvalidInput("The text is empty, and this model adds no token of its own.")
+        if self._truncate and len(tokens) > setup.info.context:
+            ending = list(setup.tokenizer.suffix_tokens) if is_text else []
+            tokens = tokens[: max(0, setup.info.context - len(ending))] + ending
+        setup.check_fits(len(tokens), _TOO_LONG)
+        return tokens
+
+    def _instruction_length(self, tokens: list[int]) -> int:
+        """A token that spans the end of the instruction holds text, so it counts as text."""
+        if not self._instruction:
+            return 0
+        own = self._instruction_tokens
+        own = own[: len(own) - len(self._setup.tokenizer.suffix_tokens)]
+        differing = (i for i, (a, b) in enumerate(zip(own, tokens, strict=False)) if a != b)
+        return next(differing, len(own))
+
+    def _pool(self, states: Floats) -> Floats:
+        vector: Floats = states.max(axis=0) if self._pooling == "max" else states.mean(axis=0)
+        if self._normalize:
+            vector /= max(float(np.linalg.norm(vector)), 1e-12)
+        return vector
+
+
+def relevance_task(setup: Setup, query: str, document: str, truncate: bool) -> Encoding[float]:
+    tokenizer = setup.tokenizer
+    if not (isinstance(query, str) and isinstance(document, str)):
+        raise InvalidInput("A query and its documents are strings.")
+    first, second = (tokenizer.encode(text, add_special=False) for text in (query, document))
+    if truncate:
+        # As transformers does it: the longer text loses tokens until the two are level.
+        room = max(0, setup.info.context - len(tokenizer.encode_pair([], [])[0]))
+        share = room // 2 if len(first) <= len(second) else room - room // 2
+        first = first[: max(share, room - len(second))]
+        second = second[: room - len(first)]
+    tokens, second_segment = tokenizer.encode_pair(first, second)
+    setup.check_fits(len(tokens), _TOO_LONG)
+    tokens = setup.prompt_tokens(tokens)
+    return Encoding(RELEVANCE, tokens, range(1), lambda rows: float(rows[0, 0]), second_segment)

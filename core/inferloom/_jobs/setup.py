@@ -1,0 +1,135 @@
+"""What every job needs to know of a model, and the checks of input that they share."""
+
+import functools
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
+
+import attrs
+import numpy as np
+
+from inferloom.architecture import Pooling
+from inferloom.errors import ContextOverflow, InvalidInput, PluginError, UnsupportedJob
+from inferloom.options import Option
+from inferloom.results import ModelInfo
+from inferloom.sampling import SamplerKind
+from inferloom.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from inferloom.chat import ChatTemplate
+
+Prompt: TypeAlias = str | Iterable[int]
+
+
+class _NoTokenizer:
+    """Lets a model without a vocabulary work on ids, and explains any other use."""
+
+    end_tokens: frozenset[int] = frozenset()
+    adds_leading_space = False
+
+    def __len__(self) -> int:
+        return 0
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise UnsupportedJob("This model came without a tokenizer, so it takes only token ids.")
+
+
+@attrs.frozen(kw_only=True, slots=False)
+class Setup:
+    info: ModelInfo
+    routines: frozenset[str]
+    token_limit: int
+    decoder_start_token: int | None
+    pooling: Pooling
+    normalize: bool
+    options: Mapping[str, Option]
+    defaults: Mapping[str, Any]
+    samplers: Mapping[str, SamplerKind]
+    found_tokenizer: Tokenizer | None
+    template_source: str | None
+    parallel: int
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        found = self.found_tokenizer
+        return cast(Tokenizer, _NoTokenizer()) if found is None else found
+
+    @functools.cached_property
+    def template(self) -> "ChatTemplate | None":
+        """None for an encoder-decoder, which takes the last user message as it is."""
+        from inferloom.chat import ChatTemplate
+
+        if self.info.is_encoder_decoder and self.template_source is None:
+            return None
+        source = self.template_source or self.tokenizer.chat_template
+        if not source:
+            raise UnsupportedJob(
+                f"{self.info.source} has no chat template. Give one with --chat-template-file "
+                "(chat_template= in Python), or use generate, which continues plain text."
+            )
+        return ChatTemplate(source, self.tokenizer)
+
+    @property
+    def start_token(self) -> int:
+        if self.decoder_start_token is None:
+            raise PluginError(f"{self.info.architecture} gives no decoder_start_token.")
+        return self.ids([self.decoder_start_token])[0]
+
+    def require(self, job: str) -> None:
+        if job not in self.info.jobs:
+            lack = {"embed": "gives no token states", "rerank": "has no relevance head"}
+            raise UnsupportedJob(
+                f"{self.info.source} ({self.info.architecture}) cannot {job}: it "
+                f"{lack.get(job, 'has no decoder')}. It can {' and '.join(self.info.jobs)}."
+            )
+
+    def tokens(self, prompt: Prompt, *, parse_special: bool = False) -> list[int]:
+        """Encode a text, or take ids as they are."""
+        if isinstance(prompt, str):
+            prompt = self.tokenizer.encode(prompt, parse_special=parse_special)
+        return self.ids(prompt)
+
+    def prompt_tokens(self, prompt: Prompt, *, parse_special: bool = False) -> list[int]:
+        is_empty_text = isinstance(prompt, str) and not prompt
+        tokens = [] if is_empty_text else self.tokens(prompt, parse_special=parse_special)
+        if not tokens:
+            raise InvalidInput("The prompt is empty. Give some text, or at least one token id.")
+        return tokens
+
+    def ids(self, given: Any) -> list[int]:
+        if isinstance(given, np.ndarray):
+            given = given.tolist()
+        if isinstance(given, bytes | bytearray | Mapping | set) or not isinstance(given, Iterable):
+            raise InvalidInput(f"An input is text or a list of token ids, not {given!r:.80}.")
+        ids = list(given)
+        if not set(map(type, ids)) <= {int}:
+            ids = [_token_id(item) for item in ids]
+        if ids and not (min(ids) >= 0 and max(ids) < self.token_limit):
+            index = next(i for i, token in enumerate(ids) if not 0 <= token < self.token_limit)
+            raise InvalidInput(
+                f"Token id {ids[index]} at position {index} is out of range: "
+                f"this model's ids run from 0 to {self.token_limit - 1}."
+            )
+        return ids
+
+    def check_fits(self, count: int, advice: str = "Shorten it.") -> None:
+        if count > self.info.context:
+            raise ContextOverflow(
+                f"{count} tokens exceed the context of {self.info.context}. {advice}"
+            )
+
+
+def is_one_input(given: object) -> bool:
+    """Tell a text or a list of ids from a list of those."""
+    if isinstance(given, np.ndarray):
+        return given.ndim == 0 or (given.ndim == 1 and given.dtype.kind not in "OUT")
+    if isinstance(given, list | tuple | range):
+        return len(given) > 0 and not isinstance(given[0], Iterable)
+    return isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable)
+
+
+def _token_id(item: object) -> int:
+    if isinstance(item, bool) or not isinstance(item, int | np.integer):
+        raise InvalidInput(f"Token ids are whole numbers, but the input holds {item!r:.80}.")
+    return int(item)

@@ -1,0 +1,193 @@
+"""Assembles a model from its checkpoint, tokenizer, backend and engine."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from inferloom import loading, ops
+from inferloom._engine import sizing
+from inferloom._engine.engine import Engine
+from inferloom._jobs.setup import Setup
+from inferloom._model import Model
+from inferloom.architecture import Outputs
+from inferloom.backend import CACHE_TYPES, Backend, Settings
+from inferloom.errors import BackendError, ContextOverflow, InvalidInput
+from inferloom.generation import declared_options
+from inferloom.graph import Graph
+from inferloom.loader import Progress
+from inferloom.options import Option
+from inferloom.planning import ENCODER, make_plan
+from inferloom.registry import Registry, discover
+from inferloom.results import ModelInfo
+from inferloom.tokenizer import Tokenizer
+
+MAX_CONTEXT = 1 << 24
+MAX_THREADS = 1024
+
+_log = logging.getLogger("inferloom.loading")
+
+
+def load(
+    source: loading.Source,
+    *,
+    backend: str = "auto",
+    quantize: str | None = None,
+    threads: int | None = None,
+    context: int | None = None,
+    progress: Progress | None = None,
+    device: str | None = None,
+    cache_type_k: str = "f16",
+    cache_type_v: str = "f16",
+    cache_tokens: int | None = None,
+    parallel: int | None = None,
+    step_tokens: int | None = None,
+    chat_template: str | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    plugins: Iterable[object] = (),
+) -> Model:
+    """Load a GGUF file, a Hugging Face folder, a hub id, or `hub-id:Q4_K_M`."""
+    context = _count("context", context, MAX_CONTEXT)
+    cache_tokens = _count("cache_tokens", cache_tokens)
+    parallel = _count("parallel", parallel) or sizing.DEFAULT_PARALLEL
+    step_tokens = _count("step_tokens", step_tokens)
+    settings = Settings(
+        threads=_count("threads", threads, MAX_THREADS),
+        device=device,
+        key_type=_cache_type("cache_type_k", cache_type_k),
+        value_type=_cache_type("cache_type_v", cache_type_v),
+    )
+    registry = discover(plugins)
+    options = declared_options(registry)
+    named = None if backend == "auto" else _named_backend(backend, registry)
+    checkpoint = loading.open_checkpoint(
+        source, registry, quantize=quantize, overrides=overrides, progress=progress
+    )
+    graph, outputs = loading.build_graph(checkpoint, registry, context=context)
+    context = _settle_context(context, graph, outputs)
+    vocabulary = checkpoint.vocabulary
+    tokenizer = None if vocabulary is None else loading.open_tokenizer(vocabulary, registry)
+
+    chosen = named or _best_backend(registry)
+    kernels = {k.op: k.compute for k in registry.kernels.values() if k.backend == chosen.name}
+    plan = make_plan(graph, outputs, kernels)
+    try:
+        program = chosen.compile(plan, settings)
+    except MemoryError:
+        raise BackendError(f"There is not enough memory to load {checkpoint.source}.") from None
+    try:
+        token_limit = _table_rows(graph, "tokens") or 1
+        info = ModelInfo(
+            source=checkpoint.source,
+            architecture=checkpoint.architecture or "",
+            backend=chosen.name,
+            device=program.device,
+            jobs=outputs.jobs,
+            context=context,
+            vocabulary_size=token_limit if outputs.logits is None else outputs.logits.width,
+            embedding_width=None if outputs.states is None else outputs.states.width,
+            is_encoder_decoder=ENCODER in plan.routines,
+            parameters=sum(t.row_count * t.columns for t in checkpoint.tensors.values()),
+            weight_bytes=sum(tensor.nbytes for tensor in checkpoint.tensors.values()),
+            cache_type_k=settings.key_type,
+            cache_type_v=settings.value_type,
+            cache_bytes_per_token=sizing.cache_bytes_per_token(plan, settings),
+        )
+        scheduler = sizing.make_scheduler(
+            plan,
+            settings,
+            program,
+            context=context,
+            vocabulary_size=info.vocabulary_size,
+            cache_tokens=cache_tokens,
+            parallel=parallel,
+            step_tokens=step_tokens,
+        )
+        setup = Setup(
+            info=info,
+            routines=frozenset(plan.routines),
+            token_limit=token_limit,
+            decoder_start_token=outputs.decoder_start_token,
+            pooling=outputs.pooling,
+            normalize=outputs.normalize,
+            options=options,
+            defaults=dict(outputs.defaults),
+            samplers=registry.samplers,
+            found_tokenizer=tokenizer,
+            template_source=chat_template,
+            parallel=parallel,
+        )
+        return Model(setup, Engine(program, scheduler))
+    except BaseException:
+        program.close()
+        raise
+
+
+def load_tokenizer(
+    source: loading.Source,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    progress: Progress | None = None,
+    plugins: Iterable[object] = (),
+) -> Tokenizer:
+    """Load only the tokenizer of a model, a vocabulary-only GGUF or a tokenizer file."""
+    registry = discover(plugins)
+    vocabulary = loading.open_vocabulary(source, registry, overrides=overrides, progress=progress)
+    return loading.open_tokenizer(vocabulary, registry)
+
+
+def _count(name: str, value: int | None, maximum: int | None = None) -> int | None:
+    option = Option(name=name, help="", type=int, minimum=1, maximum=maximum)
+    return None if value is None else int(option.checked(value))
+
+
+def _cache_type(name: str, value: str) -> str:
+    if str(value).lower() not in CACHE_TYPES:
+        raise InvalidInput(f"{name}={value!r} is not one of {', '.join(CACHE_TYPES)}.")
+    return value.lower()
+
+
+def _named_backend(name: str, registry: Registry) -> Backend:
+    backend = registry.backends.require(str(name), BackendError)
+    if reason := backend.unavailable():
+        raise BackendError(f"The backend {name!r} cannot run. {reason}")
+    return backend
+
+
+def _best_backend(registry: Registry) -> Backend:
+    candidates = [each for each in registry.backends.values() if each.priority is not None]
+    for backend in sorted(candidates, key=lambda each: -(each.priority or 0)):
+        reason = backend.unavailable()
+        if reason is None:
+            return backend
+        level = logging.WARNING if backend.expected else logging.INFO
+        _log.log(level, "Not using the backend %r. %s", backend.name, reason)
+    raise BackendError(f"No backend can run here. {registry.backends.listing()}")
+
+
+def _table_rows(graph: Graph, input_name: str) -> int | None:
+    """The size of the smallest table that an input indexes."""
+    return min(
+        (
+            node.op.table.row_count
+            for node in graph.nodes
+            if isinstance(node.op, ops.Lookup) and node.inputs[0].origin == input_name
+        ),
+        default=None,
+    )
+
+
+def _settle_context(asked: int | None, graph: Graph, outputs: Outputs) -> int:
+    positions = _table_rows(graph, "positions")
+    if asked is None:
+        return min(outputs.context_length, positions or MAX_CONTEXT, MAX_CONTEXT)
+    if positions is not None and asked > positions:
+        raise ContextOverflow(
+            f"context={asked:,} is more than the {positions:,} positions that this model has."
+        )
+    if asked > outputs.context_length:
+        _log.warning(
+            "context=%d is more than the %d that the model was made for; long inputs may suffer.",
+            asked,
+            outputs.context_length,
+        )
+    return asked

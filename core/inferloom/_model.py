@@ -1,0 +1,294 @@
+"""The public face of a loaded model. Any number of threads may use one at once."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Self, TypeVar, cast, overload
+
+import numpy as np
+
+from inferloom import _waiting
+from inferloom._engine.engine import Engine
+from inferloom._engine.task import Task
+from inferloom._jobs.answer import Generation
+from inferloom._jobs.encoding import Embedder, relevance_task
+from inferloom._jobs.generating import Generator, Messages, Tools
+from inferloom._jobs.scoring import LogitSlices, Scoring
+from inferloom._jobs.setup import Prompt, Setup, is_one_input
+from inferloom._streams import AsyncStream, Stream
+from inferloom._waiting import Errors
+from inferloom.architecture import Pooling
+from inferloom.arrays import Floats
+from inferloom.errors import InferloomError, InvalidInput
+from inferloom.options import Option, resolve
+from inferloom.results import Completion, ModelInfo, Ranked, Score, Stats
+from inferloom.tokenizer import Tokenizer
+
+Item = TypeVar("Item")
+Outcome = TypeVar("Outcome")
+
+_TEXTS_AHEAD = 256
+_SCORES_AHEAD = 16
+
+
+class Model:
+    """Made by `inferloom.load`. Close it, or use it in a `with` block."""
+
+    def __init__(self, setup: Setup, engine: Engine):
+        self._setup = setup
+        self._engine = engine
+        weakref.finalize(self, engine.close)
+
+    def __repr__(self) -> str:
+        info = self.info
+        return f"<inferloom.Model {info.source!r}: {info.architecture} on {info.backend}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> Any:
+        raise InvalidInput("A model cannot be pickled or copied. Load it in the other process.")
+
+    def close(self) -> None:
+        """Fail whatever is still running, and free threads and memory."""
+        self._engine.close()
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self._setup.tokenizer
+
+    @property
+    def info(self) -> ModelInfo:
+        return self._setup.info
+
+    @property
+    def stats(self) -> Stats:
+        return self._engine.stats
+
+    @property
+    def options(self) -> Mapping[str, Option]:
+        """The generation options that this model takes, plugins' included."""
+        return self._setup.options
+
+    @property
+    def defaults(self) -> Mapping[str, Any]:
+        """The value of each option that is not given."""
+        return resolve(self._setup.options, {}, self._setup.defaults)
+
+    @overload
+    def generate(self, prompt: str | Iterable[int], **options: Any) -> Completion: ...  # type: ignore[overload-overlap]
+    @overload
+    def generate(self, prompt: Iterable[Prompt], **options: Any) -> list[Completion]: ...
+    def generate(self, prompt: Any, **options: Any) -> Completion | list[Completion]:
+        """Continue a text or a list of token ids. A list of prompts gives a list."""
+        done = _waiting.wait(self._engine, self._prompt_tasks(prompt, options))
+        return done[0] if is_one_input(prompt) else done
+
+    def chat(self, messages: Messages, *, tools: Tools = None, **options: Any) -> Completion:
+        """Answer a conversation, laid out by the model's chat template."""
+        return self._run(Generator(self._setup, options, tools).for_chat(messages))
+
+    def chat_tokens(self, messages: Messages, *, tools: Tools = None, **options: Any) -> list[int]:
+        """The prompt that `chat` would run."""
+        return Generator(self._setup, options, tools).chat_tokens(messages)
+
+    def stream(self, prompt: Prompt | Messages, *, tools: Tools = None, **options: Any) -> Stream:
+        """Yield the answer to a prompt or a conversation in chunks, as it is made."""
+        return Stream(self._engine, self._stream_task(prompt, tools, options), self)
+
+    def generate_each(
+        self, prompts: Iterable[Prompt], *, errors: Errors = "raise", **options: Any
+    ) -> Iterator[Completion]:
+        """Read prompts lazily, run them in batches, and yield their answers in order."""
+        generator = Generator(self._setup, options)
+        generator.check_options(chat=False)
+        return self._completions(generator.for_prompt, prompts, errors)
+
+    def chat_each(
+        self,
+        conversations: Iterable[Messages],
+        *,
+        errors: Errors = "raise",
+        tools: Tools = None,
+        **options: Any,
+    ) -> Iterator[Completion]:
+        generator = Generator(self._setup, options, tools)
+        generator.check_options(chat=True)
+        return self._completions(generator.for_chat, conversations, errors)
+
+    def embed(
+        self,
+        texts: Prompt | Iterable[Prompt],
+        *,
+        normalize: bool | None = None,
+        pooling: Pooling | None = None,
+        truncate: bool = False,
+        instruction: str | None = None,
+        bidirectional: bool = False,
+    ) -> Floats:
+        """Return `[texts, width]` for a list, or one vector for one text."""
+        embedder = Embedder(
+            self._setup,
+            normalize=normalize,
+            pooling=pooling,
+            truncate=truncate,
+            instruction=instruction,
+            bidirectional=bidirectional,
+        )
+        vectors = _waiting.wait(self._engine, _tasks(embedder.for_embedding, texts))
+        return self._stacked(vectors, texts)
+
+    def embed_each(
+        self, texts: Iterable[Prompt], *, errors: Errors = "raise", **options: Any
+    ) -> Iterator[Floats | InferloomError]:
+        """A lazy `embed`, with its options. With `errors="return"` a failure is yielded."""
+        make = Embedder(self._setup, **options).for_embedding
+        return self._each(make, texts, _TEXTS_AHEAD, errors)
+
+    def token_states(
+        self, text: Prompt, *, truncate: bool = False, bidirectional: bool = False
+    ) -> Floats:
+        """Return the last layer's output, `[tokens, width]`."""
+        embedder = Embedder(self._setup, truncate=truncate, bidirectional=bidirectional)
+        return self._run(embedder.for_states(text))
+
+    def rerank(
+        self, query: str, documents: Iterable[str], *, truncate: bool = False
+    ) -> list[Ranked]:
+        """Score each document against the query, best first."""
+        tasks = self._rerank_tasks(query, documents, truncate)
+        return _ranked(_waiting.wait(self._engine, tasks))
+
+    def logits(self, ids: Prompt, *, source: Prompt | None = None) -> Floats:
+        """Return `[tokens, vocabulary]`. `source` is an encoder-decoder's input."""
+        task = LogitSlices(self._setup, ids, 0, source)
+        logits = np.empty((task.row_count, self.info.vocabulary_size), np.float32)
+        filled = 0
+        for rows in self._slices(task):
+            logits[filled : filled + len(rows)] = rows
+            filled += len(rows)
+        return logits
+
+    def logit_slices(
+        self, ids: Prompt, *, start: int = 0, source: Prompt | None = None
+    ) -> Iterator[Floats]:
+        """Yield the rows of `logits` from `start` on, a bounded number at a time."""
+        return self._slices(LogitSlices(self._setup, ids, start, source))
+
+    def score(self, context: Prompt, continuation: Prompt) -> Score:
+        """How likely `continuation` is after `context`, or as an encoder-decoder's answer to it."""
+        self._setup.require("score")
+        return self._run(Scoring(self._setup, context, continuation))
+
+    def score_each(self, pairs: Iterable[tuple[Prompt, Prompt]]) -> Iterator[Score]:
+        """A lazy, batched `score` over (context, continuation) pairs."""
+        self._setup.require("score")
+        scores = self._each(self._scoring_task, pairs, _SCORES_AHEAD, "raise")
+        return cast("Iterator[Score]", scores)
+
+    async def agenerate(self, prompt: Any, **options: Any) -> Any:
+        """`generate` for asyncio. Cancelling any of the asynchronous forms cancels its work."""
+        done = await self._await(lambda: self._prompt_tasks(prompt, options))
+        return done[0] if is_one_input(prompt) else done
+
+    async def achat(self, messages: Messages, *, tools: Tools = None, **options: Any) -> Completion:
+        generator = Generator(self._setup, options, tools)
+        return (await self._await(lambda: [generator.for_chat(messages)]))[0]
+
+    async def astream(
+        self, prompt: Prompt | Messages, *, tools: Tools = None, **options: Any
+    ) -> AsyncStream:
+        """Awaiting it checks the input and starts the work; iterate over what it returns."""
+        task = await _off_the_loop(lambda: self._stream_task(prompt, tools, options))
+        return AsyncStream(self._engine, task, self)
+
+    async def aembed(self, texts: Prompt | Iterable[Prompt], **options: Any) -> Floats:
+        make = Embedder(self._setup, **options).for_embedding
+        return self._stacked(await self._await(lambda: _tasks(make, texts)), texts)
+
+    async def arerank(
+        self, query: str, documents: Iterable[str], *, truncate: bool = False
+    ) -> list[Ranked]:
+        return _ranked(await self._await(lambda: self._rerank_tasks(query, documents, truncate)))
+
+    def _run(self, task: Task[Outcome]) -> Outcome:
+        return _waiting.wait(self._engine, [task])[0]
+
+    async def _await(self, prepare: Callable[[], list[Task[Outcome]]]) -> list[Outcome]:
+        return await _waiting.wait_async(self._engine, await _off_the_loop(prepare))
+
+    def _each(
+        self,
+        make: Callable[[Item], Task[Outcome]],
+        items: Iterable[Item],
+        ahead: int,
+        errors: Errors,
+    ) -> Iterator[Outcome | InferloomError]:
+        return _waiting.each(self._engine, make, items, ahead=ahead, errors=errors, owner=self)
+
+    def _completions(
+        self, make: Callable[[Item], Generation], items: Iterable[Item], errors: Errors
+    ) -> Iterator[Completion]:
+        return _failures_as_completions(self._each(make, items, 4 * self._setup.parallel, errors))
+
+    def _prompt_tasks(self, prompts: Any, options: Mapping[str, Any]) -> list[Task[Completion]]:
+        return _tasks(Generator(self._setup, options).for_prompt, prompts)
+
+    def _stream_task(self, prompt: Any, tools: Tools, options: Mapping[str, Any]) -> Generation:
+        generator = Generator(self._setup, options, tools)
+        if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
+            return generator.for_chat(prompt)
+        return generator.for_prompt(prompt)
+
+    def _slices(self, task: LogitSlices) -> Iterator[Floats]:
+        with _waiting.running(self._engine, [task]):
+            yield from task.read(self._engine.wake)
+
+    def _scoring_task(self, pair: tuple[Prompt, Prompt]) -> Scoring:
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise InvalidInput(f"Expected a (context, continuation) pair, not {pair!r:.80}.")
+        return Scoring(self._setup, *pair)
+
+    def _rerank_tasks(
+        self, query: str, documents: Iterable[str], truncate: bool
+    ) -> list[Task[float]]:
+        self._setup.require("rerank")
+        if is_one_input(documents):
+            raise InvalidInput(f"documents must be a list of strings, not {documents!r:.80}.")
+        return _waiting.prepare_all(
+            lambda document: relevance_task(self._setup, query, document, truncate), documents
+        )
+
+    def _stacked(self, vectors: list[Floats], texts: object) -> Floats:
+        if is_one_input(texts):
+            return vectors[0]
+        return np.array(vectors, np.float32).reshape(len(vectors), self.info.embedding_width or 0)
+
+
+def _tasks(make: Callable[[Any], Task[Outcome]], given: Any) -> list[Task[Outcome]]:
+    return [make(given)] if is_one_input(given) else _waiting.prepare_all(make, given)
+
+
+def _failures_as_completions(results: Any) -> Iterator[Completion]:
+    with contextlib.closing(results):
+        for result in results:
+            if isinstance(result, InferloomError):
+                result = Completion(text="", tokens=[], finish_reason="error", error=result)
+            yield result
+
+
+def _ranked(scores: list[float]) -> list[Ranked]:
+    ranked = (Ranked(index=index, score=score) for index, score in enumerate(scores))
+    return sorted(ranked, key=lambda entry: -entry.score)
+
+
+async def _off_the_loop(prepare: Callable[[], Outcome]) -> Outcome:
+    """Tokenizing and compiling a grammar can take long enough to stall other coroutines."""
+    import asyncio
+
+    return await asyncio.to_thread(prepare)

@@ -1,0 +1,182 @@
+"""From a source to a checked graph: the steps that `load` and commands like `convert` share."""
+
+import logging
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import attrs
+
+from inferloom.architecture import Architecture, Outputs
+from inferloom.checkpoint import Checkpoint, Vocabulary
+from inferloom.errors import InvalidInput, ModelFileError, UnsupportedModel
+from inferloom.graph import Graph
+from inferloom.loader import LoadRequest, Progress
+from inferloom.registry import Registry
+from inferloom.tokenizer import Tokenizer
+from inferloom.weights import Weights
+
+Source: TypeAlias = str | os.PathLike[str] | Checkpoint
+
+_log = logging.getLogger("inferloom.loading")
+
+
+def open_checkpoint(
+    source: Source,
+    registry: Registry,
+    *,
+    quantize: str | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    progress: Progress | None = None,
+) -> Checkpoint:
+    """Open a source as a lazy view under GGUF's keys and tensor names."""
+    recipe = None
+    if quantize is not None:
+        recipe = registry.quantizations.require(str(quantize).upper(), InvalidInput)
+    checkpoint = _open(source, registry, progress, vocabulary_only=False)
+    if checkpoint.architecture is None:
+        checkpoint = _translate(checkpoint, registry)
+    checkpoint = _overridden(checkpoint, overrides or {})
+    return checkpoint if recipe is None else recipe.apply(checkpoint)
+
+
+def open_vocabulary(
+    source: Source,
+    registry: Registry,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    progress: Progress | None = None,
+) -> Vocabulary:
+    checkpoint = _open(source, registry, progress, vocabulary_only=True)
+    vocabulary = _overridden(checkpoint, overrides or {}).vocabulary
+    if vocabulary is None:
+        raise ModelFileError(f"{checkpoint.source} holds no tokenizer.")
+    return vocabulary
+
+
+def open_tokenizer(vocabulary: Vocabulary, registry: Registry) -> Tokenizer:
+    for kind in registry.tokenizers.values():
+        if (tokenizer := kind.load(vocabulary)) is not None:
+            return tokenizer
+    declared = vocabulary.metadata.get("tokenizer.ggml.model")
+    which = "" if declared is None else f" {declared!r:.80}"
+    raise UnsupportedModel(
+        f"No plugin reads the tokenizer{which} of {vocabulary.source}. "
+        + registry.tokenizers.listing()
+    )
+
+
+def build_graph(
+    checkpoint: Checkpoint, registry: Registry, *, context: int | None = None
+) -> tuple[Graph, Outputs]:
+    """Run the architecture over the checkpoint, which checks every shape and reads no matrix."""
+    name = checkpoint.architecture or ""
+    if name not in registry.architectures:
+        raise _unknown_architecture(checkpoint, f"the architecture {name!r:.80}", registry)
+    if not checkpoint.tensors:
+        raise ModelFileError(f"{checkpoint.source} holds no weights, only metadata.")
+    graph = Graph(context=context, plugin_ops=registry.ops)
+    weights = Weights(checkpoint)
+    outputs = registry.architectures[name].build(graph, weights, checkpoint.config)
+    unused = [
+        tensor
+        for tensor in weights.unused()
+        if not any(re.fullmatch(pattern, tensor) for pattern in outputs.ignorable)
+    ]
+    if unused:
+        shown = ", ".join(repr(tensor) for tensor in unused[:5])
+        more = f" and {len(unused) - 5} more" if len(unused) > 5 else ""
+        raise UnsupportedModel(
+            f"{checkpoint.source} has tensors that the architecture {name!r} does not use: "
+            f"{shown}{more}. Running without them would give wrong answers."
+        )
+    return graph, outputs
+
+
+def _open(
+    source: Source, registry: Registry, progress: Progress | None, *, vocabulary_only: bool
+) -> Checkpoint:
+    if isinstance(source, Checkpoint):
+        return source
+    if not isinstance(source, str | os.PathLike):
+        raise InvalidInput(f"A model's source is a path or a hub id, not {source!r:.80}.")
+    name = os.fspath(source)
+    if not name or "\0" in name:
+        raise InvalidInput(f"A model's source is a path or a hub id, not {name!r:.80}.")
+    loaders = sorted(registry.loaders.values(), key=lambda loader: -loader.priority)
+    try:
+        name = os.path.expanduser(name)  # noqa: PTH111 (a Path would rewrite a hub id)
+        for loader in loaders:
+            if loader.accepts(name):
+                request = LoadRequest(
+                    source=name,
+                    weight_types=registry.weight_types,
+                    open=lambda other: _open(
+                        other, registry, progress, vocabulary_only=vocabulary_only
+                    ),
+                    progress=progress,
+                    vocabulary_only=vocabulary_only,
+                )
+                return loader.load(request)
+        problem = "is no model that can be read" if Path(name).exists() else "does not exist"
+    except OSError as error:
+        raise ModelFileError(f"Cannot read {name}: {error.strerror or error}.") from error
+    kinds = "; or ".join(loader.description for loader in loaders)
+    raise ModelFileError(f"{name} {problem}. A source is {kinds}.")
+
+
+def _translate(checkpoint: Checkpoint, registry: Registry) -> Checkpoint:
+    if checkpoint.folder is None:
+        raise ModelFileError(f"{checkpoint.source} does not name its 'general.architecture'.")
+    architecture = _architecture_of_folder(checkpoint, registry)
+    if architecture.from_huggingface is None:
+        raise UnsupportedModel(
+            f"The architecture {architecture.name!r} loads only from GGUF, not from a folder."
+        )
+    return architecture.from_huggingface(checkpoint)
+
+
+def _architecture_of_folder(checkpoint: Checkpoint, registry: Registry) -> Architecture:
+    config = checkpoint.metadata
+    model_type = config.get("model_type")
+    known = registry.architectures.claims()
+    claims = [each for each in known if each.recognizes and each.recognizes(config)]
+    claims = claims or [each for each in known if model_type in each.model_types]
+    if not claims:
+        raise _unknown_architecture(checkpoint, f"the model_type {model_type!r:.80}", registry)
+    if len(names := sorted({each.name for each in claims})) > 1:
+        raise UnsupportedModel(
+            f"{checkpoint.source} is claimed by the architectures {' and '.join(names)}. "
+            "Remove the plugin that you do not want."
+        )
+    return registry.architectures[claims[0].name]
+
+
+def _unknown_architecture(
+    checkpoint: Checkpoint, description: str, registry: Registry
+) -> UnsupportedModel:
+    return UnsupportedModel(
+        f"{checkpoint.source} has {description}, for which no plugin is installed. "
+        f"{registry.architectures.listing()} docs/plugins/architecture.md shows how to add one."
+    )
+
+
+def _overridden(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Checkpoint:
+    if not overrides:
+        return checkpoint
+    prefixes = ("general.", "tokenizer.", f"{checkpoint.architecture}.")
+    for key in overrides:
+        if not str(key).startswith(prefixes):
+            raise InvalidInput(
+                f"The override {key!r} can have no effect: keys start with {', '.join(prefixes)}"
+            )
+        if key not in checkpoint.metadata and not key.startswith("tokenizer."):
+            _log.warning("The override %r is not among the model's keys; it is added.", key)
+    vocabulary = checkpoint.vocabulary
+    if vocabulary is not None:
+        own = {key: value for key, value in overrides.items() if key.startswith("tokenizer.")}
+        vocabulary = attrs.evolve(vocabulary, metadata={**vocabulary.metadata, **own})
+    metadata = {**checkpoint.metadata, **overrides}
+    return attrs.evolve(checkpoint, metadata=metadata, vocabulary=vocabulary)
