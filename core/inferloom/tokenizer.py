@@ -1,65 +1,138 @@
 """What a tokenizer plugin registers, and what the engine needs from a tokenizer."""
 
 import abc
+import functools
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import attrs
 
+from inferloom._split import split_text
 from inferloom.checkpoint import Vocabulary
+from inferloom.errors import InvalidInput, UnsupportedModel
+from inferloom.markers import Marker, Markers, SpanTest
 
 
 class Tokenizer(abc.ABC):
-    """Safe to use from several threads. `len(tokenizer)` is the number of tokens."""
+    """Safe to use from several threads. `len(tokenizer)` is the number of tokens.
 
-    bos_token: int | None
-    eos_token: int | None
+    A subclass writes `__len__`, `encode_continuation` and `token_bytes`, and sets those attributes
+    that apply to it. Everything else follows from them.
+    """
 
-    prefix_tokens: tuple[int, ...]
-    suffix_tokens: tuple[int, ...]
+    bos_token: int | None = None
+    eos_token: int | None = None
+
+    prefix_tokens: tuple[int, ...] = ()
+    suffix_tokens: tuple[int, ...] = ()
     """What `add_special` puts before and after a text."""
 
-    end_tokens: frozenset[int]
+    end_tokens: frozenset[int] = frozenset()
     """Those that end generation."""
 
-    control_tokens: frozenset[int]
+    control_tokens: frozenset[int] = frozenset()
     """Those that stand for no text: markers, padding, unknown and unused ones."""
 
-    adds_leading_space: bool
+    adds_leading_space: bool = False
     """Whether `encode` puts a space before a text, which `decode` takes off again."""
 
-    chat_template: str | None
+    chat_template: str | None = None
 
     @abc.abstractmethod
     def __len__(self) -> int: ...
-
-    @abc.abstractmethod
-    def encode(
-        self, text: str, *, add_special: bool = True, parse_special: bool = False
-    ) -> list[int]: ...
 
     @abc.abstractmethod
     def encode_continuation(self, text: str) -> list[int]:
         """Encode text that goes on from other text: no special token or leading space is added."""
 
     @abc.abstractmethod
-    def encode_pair(self, first: Sequence[int], second: Sequence[int]) -> tuple[list[int], int]:
-        """Join two encoded texts as a reranker takes them; also say where segment 1 starts."""
-
-    @abc.abstractmethod
-    def decode(self, ids: Iterable[int], *, show_special: bool = False) -> str: ...
-
-    @abc.abstractmethod
     def token_bytes(self, token: int, *, show_special: bool = False) -> bytes:
         """The bytes that a token adds to a text. Empty for a control token unless it is shown."""
 
-    @abc.abstractmethod
+    def encode(
+        self, text: str, *, add_special: bool = True, parse_special: bool = False
+    ) -> list[int]:
+        ids = self.encode_marked(text, (lambda start, end: True) if parse_special else None)
+        return [*self.prefix_tokens, *ids, *self.suffix_tokens] if add_special else ids
+
+    def encode_marked(self, text: str, is_control: SpanTest | None) -> list[int]:
+        """Encode a text in which a control token's spelling counts where `is_control` says so."""
+        ids: list[int] = []
+        for index, part in enumerate(self.markers.cut(check_text(text), is_control)):
+            ids += [part] if isinstance(part, int) else self.encode_run(part, first=index == 0)
+        return ids
+
+    def encode_run(self, text: str, *, first: bool) -> list[int]:
+        """Encode the ordinary text that opens a prompt (`first`) or follows a marker."""
+        return self.encode_continuation(" " + text if self.adds_leading_space else text)
+
+    def encode_pair(self, first: Sequence[int], second: Sequence[int]) -> tuple[list[int], int]:
+        """Join two encoded texts as a reranker takes them; also say where segment 1 starts.
+
+        The texts come without special tokens. If the model has no segment 1, it starts at the end.
+        """
+        opening = [*self.prefix_tokens, *first, *self.suffix_tokens]
+        return [*opening, *second, *self.suffix_tokens], len(opening)
+
+    def decode(self, ids: Iterable[int], *, show_special: bool = False) -> str:
+        spelled = b"".join(
+            self.token_bytes(self.check_token(token), show_special=show_special) for token in ids
+        )
+        text = spelled.decode(errors="replace")
+        return text.removeprefix(" ") if self.adds_leading_space else text
+
     def split(self, text: str, *, max_tokens: int, overlap: int = 0) -> list[str]:
         """Cut a text into pieces that each encode to `max_tokens` or fewer, specials included."""
+        return split_text(check_text(text), self.encode, max_tokens, overlap)
 
-    @abc.abstractmethod
     def gguf_metadata(self) -> Mapping[str, Any]:
         """The `tokenizer.*` keys from which this tokenizer can be built again."""
+        raise UnsupportedModel(f"GGUF has no way to store a {type(self).__name__}.")
+
+    @functools.cached_property
+    def markers(self) -> Markers:
+        """The tokens that are found by their spelling before the rest of a text is encoded."""
+        return Markers(
+            Marker(text=self.decode([token], show_special=True), token=token)
+            for token in sorted(self.control_tokens)
+        )
+
+    @property
+    def named_tokens(self) -> Mapping[str, Any]:
+        """The spellings that a chat template knows as `bos_token`, `eos_token` and so on."""
+        tokens = {"bos_token": self.bos_token, "eos_token": self.eos_token}
+        return {
+            name: self.decode([token], show_special=True)
+            for name, token in tokens.items()
+            if token is not None
+        }
+
+    def check_token(self, token: int) -> int:
+        """Return a token id as a plain int, or raise if this vocabulary has no such token."""
+        try:
+            index = operator.index(token)
+        except TypeError:
+            raise InvalidInput(f"A token id is a whole number, not {token!r:.40}.") from None
+        if not 0 <= index < len(self):
+            raise InvalidInput(
+                f"The token id {index} is out of range: this vocabulary has ids 0 to "
+                f"{len(self) - 1}."
+            )
+        return index
+
+
+def check_text(text: str) -> str:
+    """Return `text` as a plain str, or raise if it is not a string of whole characters."""
+    if not isinstance(text, str):
+        raise InvalidInput(f"Text to tokenize must be a str, not {type(text).__name__}.")
+    try:
+        return text.encode().decode()
+    except UnicodeEncodeError as error:
+        raise InvalidInput(
+            f"The text has a lone surrogate, U+{ord(text[error.start]):04X}, at index "
+            f"{error.start}, which is not a character. Check how the text was decoded or cut."
+        ) from None
 
 
 @attrs.frozen(kw_only=True)

@@ -1,0 +1,82 @@
+"""Finding control tokens and added tokens in a text by their spelling."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+
+import attrs
+
+SpanTest = Callable[[int, int], bool]
+"""Is asked about `text[start:end]`."""
+
+_WORD = re.compile(r"\w")
+
+
+@attrs.frozen(kw_only=True)
+class Marker:
+    text: str
+    token: int
+
+    control: bool = True
+    """If not, this is an added word, which any text may spell."""
+
+    strips_left: bool = False
+    strips_right: bool = False
+    """Whether the whitespace on that side goes with the marker."""
+
+    whole_word: bool = False
+
+    normalized: bool = False
+    """Whether an added word is looked for after the text has been normalized."""
+
+
+class Markers:
+    """Finds the leftmost marker, and of those the longest."""
+
+    def __init__(self, markers: Iterable[Marker]):
+        self._by_text = {marker.text: marker for marker in markers if marker.text}
+        # One expression for thousands of reserved tokens would take longer to compile than the
+        # rest of the tokenizer takes to load, so it only finds first characters.
+        lengths: dict[str, set[int]] = {}
+        for text in self._by_text:
+            lengths.setdefault(text[0], set()).add(len(text))
+        self._lengths = {first: sorted(found, reverse=True) for first, found in lengths.items()}
+        added = {text[0] for text, marker in self._by_text.items() if not marker.control}
+        self._any_opening, self._added_opening = _one_of(lengths), _one_of(added)
+
+    def cut(self, text: str, is_control: SpanTest | None = None) -> Iterator[str | int]:
+        """Yield markers' tokens and the text between them, which is never empty."""
+        opening = self._any_opening if is_control else self._added_opening
+        done = position = 0
+        while opening and (found := opening.search(text, position)):
+            start = found.start()
+            marker = self._marker_at(text, start, is_control)
+            if marker is None:
+                position = start + 1
+                continue
+            if before := text[done:start].rstrip() if marker.strips_left else text[done:start]:
+                yield before
+            yield marker.token
+            position = start + len(marker.text)
+            while marker.strips_right and text[position : position + 1].isspace():
+                position += 1
+            done = position
+        if done < len(text):
+            yield text[done:]
+
+    def _marker_at(self, text: str, start: int, is_control: SpanTest | None) -> Marker | None:
+        for length in self._lengths[text[start]]:
+            marker = self._by_text.get(text[start : start + length])
+            if marker is None:
+                continue
+            end = start + len(marker.text)
+            if marker.control and not (is_control and is_control(start, end)):
+                continue
+            neighbours = text[max(start - 1, 0) : start] + text[end : end + 1]
+            if not (marker.whole_word and _WORD.search(neighbours)):
+                return marker
+        return None
+
+
+def _one_of(characters: Iterable[str]) -> re.Pattern[str] | None:
+    listed = "".join(map(re.escape, sorted(characters)))
+    return re.compile(f"[{listed}]") if listed else None

@@ -1,0 +1,112 @@
+"""Tokenizers that normalize a text, split it into words and encode each word on its own."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import attrs
+
+from inferloom.errors import ModelFileError
+from inferloom.markers import Marker, Markers
+from inferloom.token_table import TableTokenizer, TokenTable
+
+Step = Mapping[str, Any]
+"""A normalizer or a pre-tokenizer, as tokenizer.json writes it."""
+
+_CACHED_WORDS = 1 << 15
+_LONGEST_CACHED_WORD = 64
+
+
+def flatten_steps(step: Step | None) -> list[Step]:
+    """List a part of tokenizer.json with its `Sequence`s opened."""
+    if step is None:
+        return []
+    if step["type"] != "Sequence":
+        return [step]
+    (inner,) = (value for value in step.values() if isinstance(value, list))
+    return [leaf for item in inner for leaf in flatten_steps(item)]
+
+
+class WordTokenizer(TableTokenizer):
+    """The `tokenizers` library finds the words; a subclass writes `encode_word`."""
+
+    def __init__(self, table: TokenTable, normalizers: Sequence[Step], splitters: Sequence[Step]):
+        super().__init__(table)
+        self.normalizers, self.splitters = list(normalizers), list(splitters)
+        pipeline = _build_pipeline(table.source, self.normalizers, self.splitters)
+        self._normalizer, self._splitter = pipeline.normalizer, pipeline.pre_tokenizer
+        self._cache: dict[str, list[int]] = {}
+
+        # A normalizer prepends its space to any text, a splitter only to text that has none.
+        self._always_prepends = any(step["type"] == "Prepend" for step in normalizers)
+        schemes = {_prepend_scheme(step) for step in splitters} - {"never"}
+        self._prepends = self.adds_leading_space = self._always_prepends or bool(schemes)
+        self.prefixes_after_markers = "first" not in schemes
+
+        self._normalized_markers = Markers(
+            attrs.evolve(marker, text=self._normalizer.normalize_str(marker.text))
+            for marker in super().listed_markers()
+            if self._is_found_late(marker)
+        )
+
+    def encode_word(self, word: str) -> list[int]:
+        raise NotImplementedError
+
+    def listed_markers(self) -> list[Marker]:
+        return [marker for marker in super().listed_markers() if not self._is_found_late(marker)]
+
+    def encode_plain(self, text: str, *, leading: bool) -> list[int]:
+        if self.normalizers:
+            text = self._normalizer.normalize_str(text)
+        ids: list[int] = []
+        cache = self._cache
+        for part in self._normalized_markers.cut(text):
+            if isinstance(part, int):
+                ids.append(part)
+            else:
+                for word in self._words(part, leading):
+                    ids += cache.get(word) or self._encode_new_word(word)
+            leading = self.prefixes_after_markers
+        return ids
+
+    def _words(self, text: str, leading: bool) -> Iterator[str]:
+        words = (word for word, _ in self._splitter.pre_tokenize_str(text))
+        if self._prepends and not leading and (self._always_prepends or text[0] not in " ▁"):
+            if first := next(words, "")[1:]:
+                yield first
+        yield from words
+
+    def _encode_new_word(self, word: str) -> list[int]:
+        ids = self.encode_word(word)
+        if len(word) <= _LONGEST_CACHED_WORD:
+            if len(self._cache) >= _CACHED_WORDS:
+                self._cache.clear()
+            self._cache[word] = ids
+        return ids
+
+    def _is_found_late(self, marker: Marker) -> bool:
+        return marker.normalized and not marker.control and bool(self.normalizers)
+
+
+def _prepend_scheme(step: Step) -> str:
+    if step["type"] not in ("Metaspace", "ByteLevel") or not step.get("add_prefix_space", True):
+        return "never"
+    return str(step.get("prepend_scheme", "always"))
+
+
+def _build_pipeline(source: str, normalizers: list[Step], splitters: list[Step]) -> Any:
+    import tokenizers
+
+    definition = {
+        "normalizer": {"type": "Sequence", "normalizers": normalizers},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": splitters},
+        "model": {"type": "WordLevel", "vocab": {}, "unk_token": ""},
+    }
+    try:
+        return tokenizers.Tokenizer.from_str(json.dumps(definition))
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # the library's panics are not Exceptions
+        raise ModelFileError(
+            f"{source} has a normalizer or pre-tokenizer that cannot be built: {error}"
+        ) from None

@@ -1,0 +1,16 @@
+"""Byte-level BPE, from GGUF metadata, tokenizer.json, vocab.json or a tiktoken file."""
+
+import inferloom
+from inferloom.checkpoint import Vocabulary
+from inferloom.tokenizer import Tokenizer, TokenizerKind
+
+
+def _load(vocabulary: Vocabulary) -> Tokenizer | None:
+    from inferloom_bpe._sources import load
+
+    return load(vocabulary)
+
+
+@inferloom.hookimpl
+def inferloom_tokenizers() -> list[TokenizerKind]:
+    return [TokenizerKind(name="bpe", load=_load)]

@@ -1,0 +1,80 @@
+"""Byte-pair merging over the strings that the model file already holds.
+
+The `tokenizers` library does the same, but first copies every token and merge into tables of its
+own, which for a large vocabulary costs more time and memory than the rest of a model's start.
+"""
+
+import heapq
+from collections.abc import Callable, Mapping
+
+from inferloom.token_table import raw_bytes
+
+Rank = Callable[[str, str], int | None]
+"""How early two neighbours are joined, or None if they never are."""
+
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_OTHERS = sorted(set(range(0x100)) - set(_PRINTABLE))
+
+SYMBOL_OF_BYTE = {byte: byte for byte in _PRINTABLE} | {
+    byte: 0x100 + index for index, byte in enumerate(_OTHERS)
+}
+"""Byte-level vocabularies spell every byte as one printable character."""
+
+_BYTE_OF_SYMBOL = {symbol: byte for byte, symbol in SYMBOL_OF_BYTE.items()}
+
+
+def to_symbols(data: bytes) -> str:
+    return data.decode("latin-1").translate(SYMBOL_OF_BYTE)
+
+
+def to_bytes(symbols: str) -> bytes:
+    try:
+        return symbols.translate(_BYTE_OF_SYMBOL).encode("latin-1")
+    except UnicodeEncodeError:  # a word that was put into the vocabulary as it is
+        return raw_bytes(symbols)
+
+
+def rank_by_merges(merges: list[str]) -> Rank:
+    ranks = dict(zip(merges, range(len(merges)), strict=True))
+    return lambda left, right: ranks.get(f"{left} {right}")
+
+
+def rank_by_ids(ids: Mapping[str, int]) -> Rank:
+    """tiktoken's rule: of all neighbours, join those that make the lowest id."""
+    return lambda left, right: ids.get(left + right)
+
+
+def list_merges(ids: Mapping[str, int]) -> list[str]:
+    """Spell `rank_by_ids` out as a list of merges."""
+    merges = []
+    for token in sorted(ids, key=ids.__getitem__):
+        halves = ((token[:cut], token[cut:]) for cut in range(1, len(token)))
+        known = [(left, right) for left, right in halves if left in ids and right in ids]
+        merges += map(" ".join, sorted(known, key=lambda pair: (ids[pair[0]], ids[pair[1]])))
+    return merges
+
+
+def merge(symbols: list[str], rank: Rank) -> list[str]:
+    """Join neighbours, lowest rank first and then leftmost first, in O(n log n) time."""
+    count = len(symbols)
+    parts = [*symbols, ""]  # the last stands for both neighbours that do not exist, -1 and `count`
+    before, after = list(range(-1, count)), list(range(1, count + 2))
+    ranks = [*map(rank, symbols, symbols[1:]), None, None]
+    queue = [found * count + left for left, found in enumerate(ranks) if found is not None]
+    heapq.heapify(queue)
+    while queue:
+        found, left = divmod(heapq.heappop(queue), count)
+        if ranks[left] != found:
+            continue  # one of the two has been joined to something else since
+        right = after[left]
+        parts[left] += parts[right]
+        parts[right], ranks[right] = "", None
+        after[left] = after[right]
+        before[after[left]] = left
+        for first in (before[left], left):
+            if first >= 0:
+                second = parts[after[first]]
+                ranks[first] = renewed = rank(parts[first], second) if second else None
+                if renewed is not None:
+                    heapq.heappush(queue, renewed * count + first)
+    return [part for part in parts if part]

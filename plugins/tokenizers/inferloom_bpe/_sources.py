@@ -1,0 +1,159 @@
+"""Building a BPE tokenizer from each kind of file."""
+
+import logging
+from typing import Any
+
+import attrs
+
+from inferloom.checkpoint import Vocabulary
+from inferloom.errors import ModelFileError, UnsupportedModel, suggest
+from inferloom.files import read_text
+from inferloom.markers import Marker
+from inferloom.token_table import KEY, TokenTable, TokenType
+from inferloom.tokenizer_files import TokenizerFiles
+from inferloom.word_tokenizer import Step
+from inferloom_bpe import _tiktoken
+from inferloom_bpe._splitters import SPLITTERS, Splitter, byte_level, recognise
+from inferloom_bpe._tokenizer import BytePairTokenizer
+
+_HOW_TO_NAME = f'--override-kv {KEY}pre=NAME, or overrides={{"{KEY}pre": NAME}} in Python'
+_NORMALIZER_KEYS = {"NFC": "normalizer.nfc", "Lowercase": "normalizer.lowercase"}
+_GPT2_NAMES = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")
+_ROBERTA_NAMES = {
+    **{"bos_token": "<s>", "eos_token": "</s>", "sep_token": "</s>"},
+    **{"unk_token": "<unk>", "pad_token": "<pad>", "mask_token": "<mask>"},
+}
+_ROBERTA_KEYS = dict.fromkeys(("add_bos_token", "add_eos_token", "add_sep_token"), True)
+
+_log = logging.getLogger("inferloom.tokenizer")
+
+
+def load(vocabulary: Vocabulary) -> BytePairTokenizer | None:
+    if vocabulary.path is None:
+        return _from_gguf(TokenTable(source=vocabulary.source, metadata=vocabulary.metadata))
+    files = TokenizerFiles.find(vocabulary)
+    if files is None:
+        return None
+    with files.reading():
+        if files.definition:
+            return _from_definition(files)
+        if files.path.name.endswith("vocab.json"):
+            return _from_vocab_and_merges(files)
+        return _from_tiktoken(files) if _tiktoken.is_tiktoken(files.path) else None
+
+
+def _from_gguf(table: TokenTable) -> BytePairTokenizer | None:
+    model = table.config.get("model")
+    if model not in ("gpt2", "whitespace"):
+        return None
+    table.strings("merges")  # without them the ids would be taken for ranks
+    if model == "whitespace":
+        table = table.with_defaults(pre="whitespace")
+        return BytePairTokenizer(table, _keyed_normalizers(table), [{"type": "Whitespace"}])
+    if not table.config.get("pre"):
+        _log.warning(
+            "%s does not name its pre-tokenizer, so 'default' is used, which may split text "
+            "differently from the model's own. Name it with %s.",
+            table.source,
+            _HOW_TO_NAME,
+        )
+        table = attrs.evolve(table, metadata={**table.metadata, KEY + "pre": "default"})
+    if table.config.text("pre").startswith(("jina-v2", "roberta")) and "<mask>" in table.tokens:
+        mask = Marker(text="<mask>", token=table.tokens.index("<mask>"), strips_left=True)
+        table = attrs.evolve(table, markers={mask.token: mask})
+    return _with_named_splitter(table)
+
+
+def _with_named_splitter(table: TokenTable, *, whole_words: bool = False) -> BytePairTokenizer:
+    splitter = _named_splitter(table)
+    return BytePairTokenizer(
+        table.with_defaults(add_bos_token=splitter.adds_bos and table.token("bos") is not None),
+        _keyed_normalizers(table),
+        splitter.steps(),
+        whole_words=whole_words or splitter.whole_words,
+    )
+
+
+def _named_splitter(table: TokenTable) -> Splitter:
+    name = table.config.text("pre")
+    if name not in SPLITTERS:
+        raise UnsupportedModel(
+            f"{table.source} names the unknown pre-tokenizer {name!r}.{suggest(name, SPLITTERS)} "
+            f"If one of these splits text the same way, choose it with {_HOW_TO_NAME}: "
+            f"{', '.join(sorted(SPLITTERS))}."
+        )
+    return SPLITTERS[name]
+
+
+def _keyed_normalizers(table: TokenTable) -> list[Step]:
+    return [{"type": kind} for kind, key in _NORMALIZER_KEYS.items() if table.flag(key)]
+
+
+def _from_definition(files: TokenizerFiles) -> BytePairTokenizer | None:
+    model = files.definition["model"]
+    splitters = files.steps("pre_tokenizer")
+    kinds = [step["type"] for step in splitters]
+    if files.model_type != "BPE" or not ("ByteLevel" in kinds or kinds == ["Whitespace"]):
+        return None
+    for setting in ("continuing_subword_prefix", "end_of_word_suffix"):
+        if model.get(setting):
+            raise UnsupportedModel(f"{files.path} is a BPE with a {setting}, which is unsupported.")
+    merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in model["merges"]]
+    return _from_parts(files, model | {"merges": merges}, files.steps("normalizer"), splitters)
+
+
+def _from_vocab_and_merges(files: TokenizerFiles) -> BytePairTokenizer:
+    path = files.path.with_name(files.path.name.removesuffix("vocab.json") + "merges.txt")
+    lines = [line.strip(" ") for line in read_text(path, ModelFileError).split("\n")]
+    merges = [line for line in lines if line and not line.startswith("#version")]
+    if wrong := next((merge for merge in merges if merge.count(" ") != 1), None):
+        raise ModelFileError(f"{path} must have two tokens on each line, not {wrong!r:.60}.")
+    model = {"vocab": files.json(files.path.name), "merges": merges}
+    if files.family.startswith("qwen"):
+        return _from_parts(files, model, [{"type": "NFC"}], SPLITTERS["qwen2"].steps())
+    adds_space = bool(files.settings.get("add_prefix_space"))
+    return _from_parts(files, model, [], [byte_level(use_regex=True, add_prefix_space=adds_space)])
+
+
+def _from_parts(
+    files: TokenizerFiles, model: dict[str, Any], normalizers: list[Step], splitters: list[Step]
+) -> BytePairTokenizer:
+    whole_words = bool(model.get("ignore_merges"))
+    keys: dict[str, Any] = {"model": "gpt2", "pre": recognise(splitters, whole_words)}
+    if splitters == [{"type": "Whitespace"}]:
+        keys = {"model": "whitespace", "pre": "whitespace"}
+    keys["merges"] = model["merges"]
+    keys |= {
+        _NORMALIZER_KEYS[s["type"]]: True for s in normalizers if s["type"] in _NORMALIZER_KEYS
+    }
+    if files.family in ("roberta", "bart"):
+        table = files.table(model["vocab"], keys=keys | _ROBERTA_KEYS, names=_ROBERTA_NAMES)
+    else:
+        table = files.table(model["vocab"], keys=keys, names=_GPT2_NAMES)
+    if files.is_overridden("pre"):
+        return _with_named_splitter(table)
+    unknown = model["vocab"].get(model.get("unk_token"))
+    return BytePairTokenizer(
+        table, normalizers, splitters, whole_words=whole_words, unknown=unknown
+    )
+
+
+def _from_tiktoken(files: TokenizerFiles) -> BytePairTokenizer:
+    ranks = _tiktoken.read_ranks(files.path)
+    family = _tiktoken.identify(ranks)
+    if family is None:
+        if not files.is_overridden("pre"):
+            raise UnsupportedModel(
+                f"{files.path} is a tiktoken file of {len(ranks):,} tokens that is neither "
+                f"Llama 3's nor Llama 4's, and such a file does not say how to split text. "
+                f"Name its pre-tokenizer with {_HOW_TO_NAME}."
+            )
+        return _with_named_splitter(files.table(ranks, keys={"model": "gpt2"}), whole_words=True)
+    types = [TokenType.NORMAL] * len(ranks) + [TokenType.CONTROL] * len(family.specials)
+    table = files.table(
+        ranks | {text: token for token, text in enumerate(family.specials, len(ranks))},
+        keys={"model": "gpt2", "pre": family.splitter, "add_bos_token": True},
+        names={"bos_token": "<|begin_of_text|>", "eos_token": "<|end_of_text|>"},
+        types=types,
+    )
+    return _with_named_splitter(table, whole_words=True)
