@@ -71,9 +71,9 @@ class WordTokenizer(TableTokenizer):
 
     def _words(self, text: str, leading: bool) -> Iterator[str]:
         words = (word for word, _ in self._splitter.pre_tokenize_str(text))
-        if self._prepends and not leading and (self._always_prepends or text[0] not in " ▁"):
-            if first := next(words, "")[1:]:
-                yield first
+        prepended = self._always_prepends or (self._prepends and text[0] not in " ▁")
+        if prepended and not leading and (first := next(words, "")[1:]):
+            yield first
         yield from words
 
     def _encode_new_word(self, word: str) -> list[int]:

@@ -1,0 +1,259 @@
+"""Jinja as transformers sets it up for chat, with every step traced and held to a budget."""
+
+import datetime
+import functools
+import json
+import operator
+import types
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, ClassVar, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.runtime import Context, LoopContext, Macro
+from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError, safe_range
+from jinja2.utils import Namespace
+from jinja2.visitor import NodeTransformer
+
+from inferloom import _own_text
+from inferloom._template_budget import ITEM_SIZE, budget
+
+# Left out are those made for HTML, and those whose cost `Budget.foresee` does not know.
+_TEXT_FILTERS = {"capitalize", "indent", "lower", "replace", "string", "title", "trim", "upper"}
+_ITEM_FILTERS = {
+    *("dictsort", "groupby", "items", "list", "map", "max", "min", "reject", "rejectattr"),
+    *("reverse", "select", "selectattr", "sort", "unique"),
+}
+_OTHER_FILTERS = {"abs", "count", "d", "default", "first", "float", "int", "last", "length"}
+_TEXT_METHODS = {
+    *("capitalize", "count", "endswith", "find", "format", "index", "isalnum", "isalpha"),
+    *("isdigit", "islower", "isspace", "isupper", "lower", "lstrip", "partition", "removeprefix"),
+    *("removesuffix", "replace", "rfind", "rpartition", "rsplit", "rstrip", "split", "splitlines"),
+    *("startswith", "strip", "title", "upper"),
+}
+_CONTAINER_METHODS = {"copy", "count", "get", "index", "items", "keys", "values"}
+_MAX_FORMAT_CHARACTERS = 200
+
+
+class Refusal(Exception):
+    """The template called `raise_exception`."""
+
+
+def compile_template(source: str) -> jinja2.Template:
+    sandbox = _sandbox()
+    tree = _Instrumenter().visit(sandbox.parse(source))
+    return sandbox.from_string(tree.set_environment(sandbox))
+
+
+class _Instrumenter(NodeTransformer):
+    """Sends what Jinja would do inline through filters, whose names no template can spell."""
+
+    def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
+        node = super().generic_visit(node)
+        match node:
+            case nodes.Include() | nodes.Import() | nodes.FromImport() | nodes.Extends():
+                raise jinja2.TemplateSyntaxError("it may not read other files", node.lineno)
+            case nodes.Const(value=str() as text) | nodes.TemplateData(data=text):
+                return _through("own text", nodes.Const(text))
+            case nodes.Concat():
+                return _through("joined text", nodes.List(node.nodes))
+            case nodes.Output():
+                node.nodes = [_through("as text", child) for child in node.nodes]
+            case nodes.For():
+                node.body.insert(0, nodes.ExprStmt(_through("in budget", nodes.Const(None))))
+                node.test = node.test and _through("in budget", node.test)
+            case (
+                nodes.List()
+                | nodes.Dict()
+                | nodes.Compare()
+                | nodes.Tuple(ctx="load")
+                | nodes.Getitem(arg=nodes.Slice())
+            ):
+                return _through("in budget", node)
+        return node
+
+
+def _through(name: str, node: nodes.Node) -> nodes.Filter:
+    return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno or 1)
+
+
+class _Generation(Extension):
+    """`{% generation %}` marks the assistant's text for training, and changes nothing here."""
+
+    tags = {"generation"}  # noqa: RUF012 (as Jinja declares it)
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        next(parser.stream)
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+class _Namespace(Namespace):
+    def __repr__(self) -> str:
+        return "<Namespace>"  # its content can change after it was measured
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    intercepted_binops: ClassVar[frozenset[str]] = frozenset(  # type: ignore[misc]
+        {"+", "-", "*", "**", "%"}
+    )
+
+    @staticmethod
+    def concat(parts: Iterable[Any]) -> str:  # type: ignore[override]
+        texts = list(budget().each(map(str, parts)))
+        return budget().charge(_own_text.join(texts))
+
+    def wrap_str_format(self, value: Any) -> None:
+        """`Budget.foresee` checks format strings when they are used."""
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        if operator == "+" and isinstance(left, str) and isinstance(right, str):
+            return self.concat([left, right])
+        if isinstance(left, str):
+            return _run_on_text(operator, self.binop_table[operator], left, right)
+        budget().foresee(operator, left, [right], {})
+        return budget().charge(self.binop_table[operator](left, right))
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        budget().allow(budget().size(args) + budget().size(_less_jinja_internals(kwargs)))
+        owner, name = None, ""
+        if isinstance(function, types.BuiltinMethodType | types.MethodType):
+            owner, name = function.__self__, function.__name__
+        if isinstance(owner, str) and name == "join":
+            return _join(*args, owner)
+        if isinstance(owner, str) and name in _TEXT_METHODS:
+            method = getattr(str, name)
+            return _run_on_text(name, method, owner, *args, **_less_jinja_internals(kwargs))
+        if not (
+            isinstance(function, Macro | LoopContext | jinja2.Undefined)
+            or isinstance(owner, LoopContext)
+            or (isinstance(owner, dict | list | tuple) and name in _CONTAINER_METHODS)
+            or any(function is known for known in self.globals.values())
+        ):
+            raise SecurityError(f"calling {name or type(function).__name__!r} is not allowed")
+        return budget().charge(context.call(function, *args, **kwargs))
+
+
+def _less_jinja_internals(kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in kwargs.items() if key not in ("_loop_vars", "_block_vars")}
+
+
+def _run_on_text(name: str, operation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def checked(subject: Any, /, *given: Any, **named: Any) -> Any:
+        budget().foresee(name, subject, given, named)
+        return budget().charge(operation(subject, *given, **named))
+
+    return _own_text.traced(checked, *args, **kwargs)
+
+
+def _join(items: Iterable[Any], d: Any = "", attribute: str | None = None) -> str:
+    def parts() -> Iterator[Any]:
+        for index, item in enumerate(items):
+            if index:
+                yield d
+            yield item if attribute is None else _sandbox().getitem(item, attribute)
+
+    return _Sandbox.concat(parts())
+
+
+def _format(template: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return _run_on_text("%", operator.mod, str(template), kwargs or args)
+
+
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Unlike Jinja's own, this escapes no HTML and keeps the order of keys."""
+    if len(str(indent)) > 2 and indent is not None:
+        raise SecurityError("tojson indents by 99 at most")
+    encoder = json.JSONEncoder(
+        ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+    chunks, size = [], 0
+    for chunk in encoder.iterencode(value):
+        size += len(chunk)
+        budget().allow(size)
+        chunks.append(chunk)
+    return budget().charge("".join(chunks))
+
+
+def _raise_exception(message: Any) -> NoReturn:
+    raise Refusal(str(message))
+
+
+def _strftime_now(pattern: str) -> str:
+    if len(pattern) > _MAX_FORMAT_CHARACTERS:
+        raise SecurityError(f"a date format has {_MAX_FORMAT_CHARACTERS} characters at most")
+    return datetime.datetime.now().strftime(pattern)
+
+
+def _at_run_time(function: Callable[..., Any]) -> Callable[..., Any]:
+    # Jinja runs no filter that takes the context while it compiles, where there is no budget.
+    return jinja2.pass_context(lambda context, /, *args, **kwargs: function(*args, **kwargs))
+
+
+def _checked_filter(plain: jinja2.Environment, name: str) -> Callable[..., Any]:
+    @jinja2.pass_context
+    def run(context: Context, subject: Any, /, *args: Any, **kwargs: Any) -> Any:
+        def operation(value: Any, /, *given: Any, **named: Any) -> Any:
+            return plain.call_filter(name, value, given, named, context=context)
+
+        if name in _TEXT_FILTERS:
+            return _run_on_text(name, operation, subject, *args, **kwargs)
+        if name in _ITEM_FILTERS and isinstance(subject, str):
+            budget().allow(ITEM_SIZE * len(subject))
+        result = operation(subject, *args, **kwargs)
+        is_lazy = isinstance(result, Iterator)
+        return budget().each(result) if is_lazy else budget().charge(result)
+
+    return run
+
+
+def _checked_test(plain: jinja2.Environment, name: str) -> Callable[..., Any]:
+    @jinja2.pass_context
+    def run(context: Context, subject: Any, /, *args: Any, **kwargs: Any) -> Any:
+        budget().tick()
+        if name in ("odd", "even", "divisibleby") and isinstance(subject, str):
+            raise TypeError(f"only a number can be {name}")  # `%` would format the string
+        return plain.call_test(name, subject, args, kwargs, context=context)
+
+    return run
+
+
+@functools.cache
+def _sandbox() -> _Sandbox:
+    sandbox = _Sandbox(
+        trim_blocks=True,
+        lstrip_blocks=True,
+        optimized=False,
+        extensions=[_Generation, loopcontrols],
+    )
+    plain = ImmutableSandboxedEnvironment()
+    ours: dict[str, Callable[..., Any]] = {
+        "own text": _own_text.own,
+        "joined text": sandbox.concat,
+        "as text": lambda value: budget().charge(str(value)),
+        "in budget": lambda value: budget().charge(value),
+        "format": _format,
+        "join": _join,
+        "safe": str,
+        "tojson": _to_json,
+    }
+    sandbox.filters = {name: _at_run_time(function) for name, function in ours.items()} | {
+        name: _checked_filter(plain, name)
+        for name in _TEXT_FILTERS | _ITEM_FILTERS | _OTHER_FILTERS
+    }
+    sandbox.tests = {name: _checked_test(plain, name) for name in plain.tests}
+    sandbox.globals = {
+        "dict": dict,
+        "namespace": _Namespace,
+        "raise_exception": _raise_exception,
+        "range": safe_range,
+        "strftime_now": _strftime_now,
+    }
+    return sandbox
