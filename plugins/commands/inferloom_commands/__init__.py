@@ -1,0 +1,70 @@
+"""The everyday commands, and the flags and loading that other commands share with them."""
+
+import functools
+import importlib
+from typing import TYPE_CHECKING, Any
+
+import inferloom
+from inferloom.command import Command
+from inferloom.registry import Registry
+
+if TYPE_CHECKING:
+    import click
+
+    from inferloom_commands._flags import command, json_flag
+    from inferloom_commands._model import (
+        ModelOptions,
+        download_bar,
+        load_model,
+        model_flags,
+        override_flag,
+    )
+    from inferloom_commands._output import note, print_json, print_line, progress_bar
+
+__all__ = [
+    "ModelOptions",
+    "command",
+    "download_bar",
+    "json_flag",
+    "load_model",
+    "model_flags",
+    "note",
+    "override_flag",
+    "print_json",
+    "print_line",
+    "progress_bar",
+]
+
+_SUMMARIES = {
+    "generate": "Continue a prompt, or translate with T5.",
+    "chat": "Talk to a model through its chat template.",
+    "embed": "Turn texts into vectors.",
+    "rerank": "Order documents by how well they answer a query.",
+    "tokenize": "Show the tokens of a text, or the text of tokens.",
+    "info": "Describe a model without loading its weights.",
+    "plugins": "List the plugins and what each provides.",
+    "bench": "Measure prompt and decode speed.",
+}
+
+
+@inferloom.hookimpl
+def inferloom_commands() -> list[Command]:
+    return [
+        Command(name=name, summary=summary, build=functools.partial(_build, name))
+        for name, summary in _SUMMARIES.items()
+    ]
+
+
+def _build(name: str, registry: Registry) -> "click.Command":
+    built: click.Command = importlib.import_module(f"{__name__}._{name}").build(registry)
+    return built
+
+
+def __getattr__(name: str) -> Any:
+    """Import the shared names on first use, as they bring click with them."""
+    if name in __all__:
+        for module_name in ("_flags", "_model", "_output"):
+            module = importlib.import_module(f"{__name__}.{module_name}")
+            if hasattr(module, name):
+                return getattr(module, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,116 @@
+"""The flags that say where many inputs come from and where their results go."""
+
+import functools
+from pathlib import Path
+
+import attrs
+import click
+
+from inferloom_commands._flags import Decorator, Flag, bundle
+from inferloom_commands._inputs import TEXT_FIELDS, Inputs
+from inferloom_commands._text import escaped_text, or_piped
+
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+
+
+@attrs.frozen(kw_only=True)
+class BulkOptions:
+    lines: str | None
+    jsonl: str | None
+    field: str | None = None
+    template: str = "{}"
+    output: Path | None = None
+    resume: bool = False
+    progress: bool | None = None
+
+    def __attrs_post_init__(self) -> None:
+        if self.lines is not None and self.jsonl is not None:
+            raise click.UsageError("Give either --lines or --jsonl, not both.")
+        if self.field is not None and self.jsonl is None:
+            raise click.UsageError("--field needs --jsonl.")
+        if "{}" not in self.template:
+            raise click.UsageError("--template needs a {} where each text goes, as in '<2de> {}'.")
+        if self.resume and (self.path is None or not self.writes_plain_file):
+            raise click.UsageError("--resume needs -o with a file, and --lines or --jsonl.")
+
+    @property
+    def path(self) -> str | None:
+        return self.jsonl if self.lines is None else self.lines
+
+    @property
+    def suffix(self) -> str:
+        return self.output.suffix.lower() if self.output else ""
+
+    @property
+    def implies_json(self) -> bool:
+        return self.jsonl is not None or self.suffix in _JSON_SUFFIXES
+
+    @property
+    def writes_plain_file(self) -> bool:
+        """Whether the output is a file on a disk, and not a pipe or a device."""
+        if self.output is None or self.output.match("/dev/*") or self.output.match("/dev/fd/*"):
+            return False
+        return self.output.is_file() or not self.output.exists()
+
+    def inputs(self, texts: list[str], *, takes_messages: bool = False) -> Inputs:
+        """The lines of the file, or else `texts` from `-p`, `-f` or a pipe."""
+        if self.path is None:
+            return Inputs(texts=or_piped(texts), template=self.template)
+        if texts:
+            raise click.UsageError(
+                "-p and -f do not go with --lines or --jsonl. "
+                "To put text around each line, use --template."
+            )
+        source = Path(self.path)
+        if (
+            self.output
+            and self.output.is_file()
+            and source.exists()
+            and self.output.samefile(source)
+        ):
+            raise click.UsageError(f"-o would overwrite the input, {source}.")
+        return Inputs(
+            path=self.path,
+            is_json=self.jsonl is not None,
+            field=self.field,
+            template=self.template,
+            takes_messages=takes_messages,
+        )
+
+
+_flag = functools.partial(Flag, section="Many inputs")
+
+_SOURCES = (
+    _flag(["--lines"], metavar="FILE", help="Each line is one input; - is standard input."),
+    _flag(["--jsonl"], metavar="FILE", help="Each line is a JSON object; its id passes through."),
+    _flag(
+        ["--field"],
+        metavar="KEY",
+        help=f"The key that holds the input.  [default: {' or '.join(TEXT_FIELDS)}]",
+    ),
+)
+_RUN = (
+    _flag(
+        ["--template"],
+        default="{}",
+        type=escaped_text,
+        metavar="TEXT",
+        help="Text around each input, which takes the place of {}.",
+    ),
+    _flag(
+        ["-o", "--output"],
+        type=click.Path(dir_okay=False, readable=False),
+        callback=lambda context, flag, path: None if path in (None, "-") else Path(path),
+        help="Write the results here.",
+    ),
+    _flag(["--resume"], is_flag=True, help="Finish an output file that was interrupted."),
+    _flag(
+        ["--progress/--no-progress"],
+        default=None,
+        help="Show a progress bar.  [default: on a terminal]",
+    ),
+)
+
+# Each gives the command `bulk`.
+input_flags: Decorator = bundle("bulk", BulkOptions, *_SOURCES)
+bulk_flags: Decorator = bundle("bulk", BulkOptions, *_SOURCES, *_RUN)

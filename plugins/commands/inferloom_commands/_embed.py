@@ -1,0 +1,188 @@
+"""The `embed` command."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+
+import attrs
+import click
+import numpy as np
+
+import inferloom
+from inferloom import InferloomError
+from inferloom.arrays import Floats
+from inferloom.errors import InvalidInput
+from inferloom.registry import Registry
+from inferloom_commands import _bulk
+from inferloom_commands._bulk_flags import BulkOptions, bulk_flags
+from inferloom_commands._flags import Flag, bundle, command
+from inferloom_commands._formats import Format, JsonLines, NpyRows
+from inferloom_commands._inputs import Inputs, Item
+from inferloom_commands._job import Job, Record
+from inferloom_commands._model import ModelOptions, load_model, model_flags
+from inferloom_commands._output import json_line, table
+from inferloom_commands._text import escape_flag, escaped_text, prompt_flags
+from inferloom_commands._tokens import note_tokens, truncate_flag, verbose_prompt_flag
+
+MAX_COMPARED = 1000
+
+_NO_NORM, _INT16_RANGE, _EUCLIDEAN = -1, 0, 2
+_INT16_PEAK = 32760
+_LABEL_CHARACTERS = 40
+
+
+@attrs.frozen(kw_only=True)
+class Embedding:
+    """How texts become vectors."""
+
+    pooling: str | None
+    norm: int | None
+    instruction: str | None
+    bidirectional: bool
+
+    def compute(
+        self, model: inferloom.Model, texts: Iterable[str], truncate: bool
+    ) -> Iterator[Floats | InferloomError]:
+        if self.pooling == "none":
+            for text in texts:
+                try:
+                    yield model.token_states(
+                        text, truncate=truncate, bidirectional=self.bidirectional
+                    )
+                except InvalidInput as error:
+                    yield error
+        else:
+            yield from model.embed_each(
+                texts,
+                errors="return",
+                normalize=None if self.norm is None else self.norm == _EUCLIDEAN,
+                pooling=self.pooling,
+                truncate=truncate,
+                instruction=self.instruction,
+                bidirectional=self.bidirectional,
+            )
+
+    def scaled(self, vectors: Floats) -> Floats:
+        """Apply those of llama.cpp's norms that the model has not applied already."""
+        if self.norm in (None, _NO_NORM) or (self.norm == _EUCLIDEAN and self.pooling != "none"):
+            return vectors
+        # Dividing by the peak first keeps high powers within range.
+        vectors = _divided(vectors, np.inf)
+        return vectors * _INT16_PEAK if self.norm == _INT16_RANGE else _divided(vectors, self.norm)
+
+
+def _divided(vectors: Floats, norm: float | None) -> Floats:
+    lengths = np.linalg.norm(vectors, norm, axis=-1, keepdims=True)
+    result: Floats = vectors / np.where(lengths > 0, lengths, 1)
+    return result
+
+
+_embedding_flags = bundle(
+    "embedding",
+    Embedding,
+    Flag(
+        ["--pooling"],
+        type=click.Choice(["mean", "cls", "last", "max", "none"]),
+        help="How tokens become one vector; none gives one per token.  [default: the model's]",
+    ),
+    Flag(
+        ["--embd-normalize", "norm"],
+        type=click.IntRange(min=_NO_NORM),
+        metavar="N",
+        help="-1 none, 0 to int16's range, 1 taxicab, 2 Euclidean, or a higher p-norm.  "
+        "[default: the model's]",
+    ),
+    Flag(
+        ["--instruction"],
+        type=escaped_text,
+        metavar="TEXT",
+        help="Text before each input that is left out of the pooling.",
+    ),
+    Flag(["--bidirectional"], is_flag=True, help="Let a decoder's tokens see those after them."),
+)
+
+
+def build(registry: Registry) -> click.Command:
+    @command(
+        "embed",
+        '-m sentence-transformers/all-MiniLM-L6-v2 -p "a cat" -p "a kitten" -p rain --similarity',
+        "-m sentence-transformers/all-MiniLM-L6-v2 --lines texts.txt -o vectors.npy --resume",
+    )
+    @prompt_flags("text")
+    @escape_flag
+    @_embedding_flags
+    @truncate_flag
+    @click.option("--similarity", is_flag=True, help="Print each pair's cosine, not the vectors.")
+    @click.option("--json", "as_json", is_flag=True, help="Print JSON, as vectors are anyway.")
+    @verbose_prompt_flag
+    @bulk_flags
+    @model_flags
+    def embed(
+        model_options: ModelOptions,
+        texts: list[str],
+        bulk: BulkOptions,
+        embedding: Embedding,
+        truncate: bool,
+        similarity: bool,
+        as_json: bool,
+        verbose_prompt: bool,
+    ) -> None:
+        """Print a JSON line with each text's vector, or write a matrix with -o NAME.npy."""
+        inputs = bulk.inputs(texts)
+        as_matrix = bulk.suffix == ".npy"
+        if embedding.pooling == "none" and (as_matrix or similarity or embedding.instruction):
+            raise click.UsageError(
+                "--pooling none gives a vector for each token, which does not go with "
+                "a .npy file, --similarity or --instruction."
+            )
+        if similarity and (as_matrix or bulk.resume):
+            raise click.UsageError("--similarity does not go with a .npy file or --resume.")
+
+        with load_model(model_options, registry) as model:
+
+            def text_of(item: Item) -> str:
+                if verbose_prompt:
+                    whole = (embedding.instruction or "") + item.text
+                    note_tokens(model.tokenizer, model.tokenizer.encode(whole))
+                return item.text
+
+            def compute(items: Iterable[Item]) -> Iterator[Record | InferloomError]:
+                for result in embedding.compute(model, map(text_of, items), truncate):
+                    if isinstance(result, InferloomError):
+                        yield result
+                    else:
+                        yield {"embedding": embedding.scaled(result)}
+
+            job = Job(compute=compute, failed={"embedding": None})
+            if similarity:
+                text = _similarities(job, inputs, as_json=as_json or bulk.implies_json)
+                _bulk.write_all(bulk, text.encode())
+                return
+            form: Format = NpyRows(model.info.embedding_width or 0) if as_matrix else JsonLines()
+            settings = {"command": "embed", "truncate": truncate, **attrs.asdict(embedding)}
+            _bulk.run(
+                job, inputs, bulk, form, _bulk.Origin(model, model_options, registry, settings)
+            )
+
+    return embed
+
+
+def _similarities(job: Job, inputs: Inputs, *, as_json: bool) -> str:
+    items = list(itertools.islice(inputs.items(), MAX_COMPARED + 1))
+    if not 0 < len(items) <= MAX_COMPARED:
+        raise InvalidInput(
+            f"--similarity compares from 1 to {MAX_COMPARED:,} texts. For more, write their "
+            "vectors with -o NAME.npy."
+        )
+    vectors = [record["embedding"] for record in job.records(items, strict=True)]
+    units = _divided(np.stack(vectors), _EUCLIDEAN)
+    cosines = np.clip(units @ units.T, -1, 1)
+    if as_json:
+        return "".join(
+            json_line({"index": item.index, **item.passed, "similarity": row}) + "\n"
+            for item, row in zip(items, cosines, strict=True)
+        )
+    rows = [["", *(f"{item.index:6}" for item in items), ""]]
+    for item, row in zip(items, cosines, strict=True):
+        cells = (f"{cosine:6.3f}" for cosine in row)
+        rows.append([str(item.index), *cells, item.text[:_LABEL_CHARACTERS]])
+    return table(rows)

@@ -1,0 +1,102 @@
+"""What every command has in common: flags in sections, an example, and a quiet closed pipe."""
+
+import functools
+import os
+import re
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import click
+
+Callback: TypeAlias = Callable[..., None]
+Decorator: TypeAlias = Callable[[Callback], Callback]
+
+_SECTIONS = ("Options", "Many inputs", "Model", "Generation")
+
+
+class Flag(click.Option):
+    """An option that `--help` shows under the heading `section`."""
+
+    def __init__(self, spellings: Sequence[str], *, section: str = "Options", **settings: Any):
+        super().__init__(spellings, **settings)
+        self.section = section
+
+
+def bundle(keyword: str, make: Callable[..., Any], *flags: click.Option) -> Decorator:
+    """Add flags to a command, whose function gets `make(**their values)` as `keyword`."""
+
+    def decorate(function: Callback) -> Callback:
+        @functools.wraps(function)
+        def bundled(**values: Any) -> None:
+            own = {flag.name: values.pop(flag.name) for flag in flags if flag.name}
+            function(**values, **{keyword: make(**own)})
+
+        # click collects a function's options here, last first.
+        vars(bundled)["__click_params__"] = [*flags_of(function), *reversed(flags)]
+        return bundled
+
+    return decorate
+
+
+def flags_of(function: Callback) -> list[click.Parameter]:
+    return list(getattr(function, "__click_params__", ()))
+
+
+json_flag: Decorator = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def command(name: str, *examples: str) -> Callable[[Callback], click.Command]:
+    """Make a command whose help ends with `examples`, each the arguments of one call."""
+    calls = "\n".join(f"  inferloom {name} {example}" for example in examples)
+    return click.command(
+        name,
+        cls=_Command,
+        epilog=f"Example{'s' * (len(examples) > 1)}:\n{calls}",
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    )
+
+
+class _Command(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Refuse the unknown `-ngl` or `-fa`, which click would read as `-n gl` and `-f a`."""
+        takes_value = {
+            spelling: not option.is_flag
+            for option in self.get_params(ctx)
+            if isinstance(option, click.Option)
+            for spelling in (*option.opts, *option.secondary_opts)
+        }
+        remaining = iter(args)
+        for argument in remaining:
+            if argument == "--":
+                break
+            if takes_value.get(argument):
+                next(remaining, None)
+            elif argument not in takes_value and re.fullmatch(r"-[a-z][a-z-]+", argument):
+                raise click.NoSuchOption(argument, ctx=ctx)
+        return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            # The reader has all that it wants. Python would complain when it flushes at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return None
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for section in _SECTIONS:
+            rows = [
+                row
+                for option in self.get_params(ctx)
+                if isinstance(option, click.Option)
+                and getattr(option, "section", _SECTIONS[0]) == section
+                and (row := option.get_help_record(ctx))
+            ]
+            if rows:
+                with formatter.section(section):
+                    formatter.write_dl(rows)
+
+    def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        """Leave the examples unwrapped, so that they can be pasted."""
+        formatter.write(f"\n{self.epilog}\n")

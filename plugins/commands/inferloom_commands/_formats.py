@@ -1,0 +1,73 @@
+"""How a bulk run's results are stored, in a way that shows how far an interrupted run came."""
+
+import io
+from collections.abc import Mapping
+from typing import Any, BinaryIO, Protocol
+
+import attrs
+import numpy as np
+
+from inferloom_commands._output import json_line, one_line
+
+
+class Format(Protocol):
+    name: str
+
+    def header(self, count: int) -> bytes:
+        """What comes before `count` records."""
+
+    def encode(self, record: Mapping[str, Any]) -> bytes: ...
+
+    def whole_records(self, stream: BinaryIO) -> tuple[int, int]:
+        """How many there are from here on, and their bytes. A torn last one does not count."""
+
+
+class _Lines:
+    def header(self, count: int) -> bytes:
+        return b""
+
+    def whole_records(self, stream: BinaryIO) -> tuple[int, int]:
+        count = size = 0
+        for line in stream:
+            # No record holds a NUL, but a power cut can leave them in place of data.
+            if not line.endswith(b"\n") or b"\0" in line:
+                break
+            count, size = count + 1, size + len(line)
+        return count, size
+
+
+class TextLines(_Lines):
+    name = "text"
+
+    def encode(self, record: Mapping[str, Any]) -> bytes:
+        return f"{one_line(record['text'])}\n".encode()
+
+
+class JsonLines(_Lines):
+    name = "json"
+
+    def encode(self, record: Mapping[str, Any]) -> bytes:
+        return f"{json_line(record)}\n".encode()
+
+
+@attrs.define
+class NpyRows:
+    """A float32 matrix, with a row of NaN for an input that failed."""
+
+    width: int
+    name = "npy"
+
+    def header(self, count: int) -> bytes:
+        stream = io.BytesIO()
+        layout = {"descr": "<f4", "fortran_order": False, "shape": (count, self.width)}
+        np.lib.format.write_array_header_1_0(stream, layout)
+        return stream.getvalue()
+
+    def encode(self, record: Mapping[str, Any]) -> bytes:
+        row = record["embedding"]
+        return np.asarray(np.full(self.width, np.nan) if row is None else row, "<f4").tobytes()
+
+    def whole_records(self, stream: BinaryIO) -> tuple[int, int]:
+        start, row_bytes = stream.tell(), 4 * self.width
+        count = (stream.seek(0, io.SEEK_END) - start) // row_bytes
+        return count, count * row_bytes

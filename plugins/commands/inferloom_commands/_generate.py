@@ -1,0 +1,56 @@
+"""The `generate` command."""
+
+import functools
+from typing import Any
+
+import click
+
+from inferloom.registry import Registry
+from inferloom_commands._answers import Answerer, check_output
+from inferloom_commands._bulk import Origin
+from inferloom_commands._bulk_flags import BulkOptions, bulk_flags
+from inferloom_commands._flags import command, json_flag
+from inferloom_commands._generation_flags import generation_flags
+from inferloom_commands._model import ModelOptions, load_model, model_flags
+from inferloom_commands._text import escape_flag, prompt_flags
+from inferloom_commands._tokens import verbose_prompt_flag
+
+
+def build(registry: Registry) -> click.Command:
+    @command(
+        "generate",
+        '-m HuggingFaceTB/SmolLM2-135M-Instruct -p "Once upon a time" -n 64',
+        "-m google-t5/t5-small --template 'translate English to German: {}' --lines en.txt",
+    )
+    @generation_flags(registry)
+    @prompt_flags("prompt")
+    @escape_flag
+    @json_flag
+    @verbose_prompt_flag
+    @bulk_flags
+    @model_flags
+    def generate(
+        model_options: ModelOptions,
+        texts: list[str],
+        bulk: BulkOptions,
+        options: dict[str, Any],
+        as_json: bool,
+        verbose_prompt: bool,
+    ) -> None:
+        """Continue a prompt as it is, with no chat template, and print what follows it."""
+        inputs = bulk.inputs(texts)
+        as_json = as_json or bulk.implies_json
+        check_output(options, as_json=as_json, one_each=inputs.path is not None)
+        with load_model(model_options, registry) as model:
+            encode = functools.partial(
+                model.tokenizer.encode, parse_special=options.get("parse_special", False)
+            )
+            Answerer(
+                origin=Origin(model, model_options, registry, {"command": "generate", **options}),
+                options=options,
+                prompt=lambda item: item.text,
+                each=model.generate_each,
+                verbose_tokens=encode if verbose_prompt else None,
+            ).run(inputs, bulk, as_json=as_json)
+
+    return generate

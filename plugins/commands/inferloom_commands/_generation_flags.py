@@ -1,0 +1,110 @@
+"""Flags made from the declared generation options, so that a plugin's appear by themselves."""
+
+import functools
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import click
+
+from inferloom import Option, files
+from inferloom.generation import declared_options
+from inferloom.registry import Registry
+from inferloom_commands._flags import Callback, Decorator, Flag, bundle, flags_of
+from inferloom_commands._text import escaped_text
+
+# llama.cpp's spellings of the core's options, and its numbers for "no limit" and "no seed".
+_SPELLINGS = {
+    "max_tokens": ("-n", "--n-predict", "--predict"),
+    "seed": ("-s",),
+    "stop": ("-r", "--reverse-prompt"),
+    "show_special": ("-sp", "--special"),
+}
+_NOT_SET = {"max_tokens": (-1, -2), "seed": (-1,)}
+
+_METAVARS = {int: "N", float: "X"}
+
+
+def generation_flags(registry: Registry) -> Decorator:
+    """The command gets `options`: only those given, so that a model's own defaults hold.
+
+    Put this above the command's other flags, which keep their spellings in a clash.
+    """
+    declared = declared_options(registry)
+
+    def decorate(function: Callback) -> Callback:
+        taken = {"-h", "--help"}
+        taken.update(*(flag.opts + flag.secondary_opts for flag in flags_of(function)))
+        flags = [flag for option in declared.values() for flag in _flags(option, taken)]
+        return bundle("options", functools.partial(_given, declared), *flags)(function)
+
+    return decorate
+
+
+def _flags(option: Option, taken: set[str]) -> Iterator[Flag]:
+    def claim(spellings: Sequence[str]) -> list[str]:
+        free = [spelling for spelling in dict.fromkeys(spellings) if spelling not in taken]
+        taken.update(free)
+        return free
+
+    dashed = option.name.replace("_", "-")
+    spellings = claim([f"--{dashed}"]) or claim([f"--option-{dashed}"])
+    spellings += claim([*option.flags, *_SPELLINGS.get(option.name, ())])
+    settings: dict[str, Any] = {"section": "Generation", "help": _help(option)}
+    if option.type is bool:
+        spellings[0] += f"/--no-{spellings[0].removeprefix('--')}"
+        settings["default"] = None
+    else:
+        # The others are parsed later, so that the text of a file takes the same way.
+        settings["type"] = option.type if _is_number(option) else _text_type(option)
+        settings["metavar"] = _METAVARS.get(option.type, "TEXT")
+        settings["multiple"] = option.type is list
+    yield Flag([*spellings, f"value_{option.name}"], **settings)
+
+    if file_spellings := claim(option.file_flags):
+        yield Flag(
+            [*file_spellings, f"file_{option.name}"],
+            section="Generation",
+            metavar="FILE",
+            help=f"Read --{dashed} from a file.",
+        )
+
+
+def _is_number(option: Option) -> bool:
+    return option.type in (int, float) and option.from_text is None
+
+
+def _text_type(option: Option) -> Callable[[str], str]:
+    return escaped_text if option.type is list and option.from_text is None else str
+
+
+def _help(option: Option) -> str:
+    text = option.help + " May be repeated." * (option.type is list)
+    if option.default is None or option.default is False or option.default == ():
+        return text
+    return f"{text}  [default: {json.dumps(option.default, default=str)}]"
+
+
+def _given(declared: Mapping[str, Option], **values: Any) -> dict[str, Any]:
+    given = {}
+    for name, option in declared.items():
+        value, path = values[f"value_{name}"], values.get(f"file_{name}")
+        if path is not None:
+            if value not in (None, ()):
+                raise click.UsageError(f"Give {name} either as text or as a file, not both.")
+            text = files.read_text(path)
+            value = text.splitlines() if option.type is list else text
+        if value not in (None, (), *_NOT_SET.get(name, ())):
+            given[name] = _parsed(option, value, path or f"--{name.replace('_', '-')}")
+            option.checked(given[name])  # now, and not after a long download
+    return given
+
+
+def _parsed(option: Option, value: Any, origin: str) -> Any:
+    parse = option.from_text or {dict: json.loads, int: int, float: float}.get(option.type, str)
+    try:
+        if option.type is list:
+            return [parse(text) for text in value]
+        return parse(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError) as error:
+        raise click.BadParameter(f"{str(error).rstrip('.')}.", param_hint=origin) from None

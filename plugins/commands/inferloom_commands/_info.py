@@ -1,0 +1,107 @@
+"""The `info` command."""
+
+import collections
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import click
+import numpy as np
+
+from inferloom import Checkpoint, loading
+from inferloom.registry import Registry
+from inferloom_commands._flags import command, json_flag
+from inferloom_commands._model import ModelOptions, checkpoint_flags, download_bar
+from inferloom_commands._output import json_line, print_json, print_text, table
+
+_LONGEST_LIST = 16
+_LONGEST_CELL = 100
+
+
+def build(registry: Registry) -> click.Command:
+    @command("info", "-m HuggingFaceTB/SmolLM2-135M-Instruct", "-m model.gguf --metadata --tensors")
+    @click.option("--metadata", is_flag=True, help="Also list the GGUF keys.")
+    @click.option("--tensors", is_flag=True, help="Also list the tensors.")
+    @json_flag
+    @checkpoint_flags
+    def info(model_options: ModelOptions, metadata: bool, tensors: bool, as_json: bool) -> None:
+        """Check a model's tensors against its architecture, and say what it is and can do.
+
+        No backend is started, so this is quick for a model of any size.
+        """
+        with download_bar() as progress:
+            checkpoint = loading.open_checkpoint(
+                model_options.source, registry, progress=progress, **model_options.keywords
+            )
+        summary = _summary(checkpoint, registry)
+        lists: dict[str, Any] = {}
+        if metadata:
+            lists["metadata"] = {key: _brief(value) for key, value in checkpoint.metadata.items()}
+        if tensors:
+            lists["tensors"] = {
+                name: {"type": tensor.type.name, "shape": tensor.shape, "bytes": tensor.nbytes}
+                for name, tensor in checkpoint.tensors.items()
+            }
+        if as_json:
+            print_json(summary | lists)
+            return
+        rows = [[key.replace("_", " "), _cell(value)] for key, value in summary.items()]
+        tables = [rows]
+        if metadata:
+            values = lists["metadata"].items()
+            tables.append([[key, _shortened(value)] for key, value in values])
+        if tensors:
+            tables.append(
+                [[name, *map(_cell, entry.values())] for name, entry in lists["tensors"].items()]
+            )
+        print_text("\n".join(map(table, tables)))
+
+    return info
+
+
+def _summary(checkpoint: Checkpoint, registry: Registry) -> dict[str, Any]:
+    _, outputs = loading.build_graph(checkpoint, registry)
+    vocabulary = checkpoint.vocabulary
+    tokenizer = None if vocabulary is None else loading.open_tokenizer(vocabulary, registry)
+    tensors = checkpoint.tensors.values()
+    return {
+        "source": checkpoint.source,
+        "architecture": checkpoint.architecture,
+        "jobs": outputs.jobs,
+        "context": outputs.context_length,
+        "parameters": sum(math.prod(tensor.shape) for tensor in tensors),
+        "weight_bytes": sum(tensor.nbytes for tensor in tensors),
+        "weight_types": dict(collections.Counter(each.type.name for each in tensors).most_common()),
+        "embedding_width": outputs.states and outputs.states.width,
+        "pooling": outputs.states and outputs.pooling,
+        "tokenizer_size": None if tokenizer is None else len(tokenizer),
+        "has_chat_template": tokenizer is not None and bool(tokenizer.chat_template),
+        "defaults": dict(outputs.defaults),
+    }
+
+
+def _brief(value: Any) -> Any:
+    """A vocabulary's lists are far too long to show."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, Sequence | np.ndarray):
+        too_long = len(value) > _LONGEST_LIST
+        return f"({len(value):,} items)" if too_long else [_brief(item) for item in value]
+    return value
+
+
+def _shortened(value: Any) -> str:
+    text = value if isinstance(value, str) else json_line(value)
+    return text if len(text) <= _LONGEST_CELL else f"{text[:_LONGEST_CELL]}..."
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, int):
+        return f"{value:,}"
+    if isinstance(value, dict):
+        value = [f"{key}: {item}" for key, item in value.items()]
+    if isinstance(value, list | tuple):
+        value = ", ".join(map(str, value))
+    return str(value or "none")

@@ -1,0 +1,146 @@
+"""The inputs of a bulk run: texts from arguments, the lines of a file, or JSON lines."""
+
+import contextlib
+import hashlib
+import json
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import attrs
+
+from inferloom import files
+from inferloom.errors import InvalidInput
+from inferloom_commands._text import STANDARD_INPUT, standard_input
+
+TEXT_FIELDS = ("text", "prompt", "input")
+MAX_ID_CHARACTERS = 4096
+
+
+@attrs.frozen(kw_only=True)
+class Item:
+    """One input: a text, a conversation, or the reason why its line is neither."""
+
+    index: int
+    text: str = ""
+    messages: list[Any] | None = None
+    error: InvalidInput | None = None
+
+    is_blank: bool = False
+    """It has only whitespace, the template aside."""
+
+    passed: Mapping[str, Any] = attrs.field(factory=dict)
+    """What goes into its output line as it is."""
+
+
+@attrs.frozen(kw_only=True)
+class Inputs:
+    texts: Sequence[str] = ()
+    path: str | None = None
+    is_json: bool = False
+    field: str | None = None
+    template: str = "{}"
+    takes_messages: bool = False
+
+    @property
+    def can_be_read_twice(self) -> bool:
+        return self.path is None or (self.path != STANDARD_INPUT and Path(self.path).is_file())
+
+    @contextlib.contextmanager
+    def stored(self) -> Iterator[Self]:
+        """The same inputs in a form that can be read twice: a pipe's go to a temporary file."""
+        if self.can_be_read_twice:
+            yield self
+            return
+        with tempfile.TemporaryDirectory() as folder:
+            copy = Path(folder, "inputs")
+            with files.write_whole(copy) as stream:
+                stream.writelines(f"{line}\n".encode() for line in self._lines())
+            yield attrs.evolve(self, path=str(copy))
+
+    def survey(self) -> tuple[int, str]:
+        """Count and hash the inputs. This also finds a bad encoding before any work is done."""
+        count, digest = 0, hashlib.sha256()
+        for line in self._lines():
+            count += 1
+            digest.update(f"{len(line)}:{line}".encode())
+        return count, digest.hexdigest()
+
+    def items(self, start: int = 0) -> Iterator[Item]:
+        for index, line in enumerate(self._lines()):
+            if index >= start:
+                is_json = self.is_json and line.strip()
+                yield self._from_json(index, line) if is_json else self._from_text(index, line, {})
+
+    def _lines(self) -> Iterator[str]:
+        if self.path is None:
+            yield from self.texts
+        elif self.path == STANDARD_INPUT:
+            yield from standard_input().lines()
+        else:
+            with files.open_text(self.path) as reader:
+                yield from reader.lines()
+
+    def _from_text(self, index: int, text: str, passed: Mapping[str, Any]) -> Item:
+        return Item(
+            index=index,
+            text=self.template.replace("{}", text),
+            is_blank=self.path is not None and not text.strip(),
+            passed=passed,
+        )
+
+    def _from_json(self, index: int, line: str) -> Item:
+        passed: dict[str, Any] = {}
+        try:
+            content = _decoded(line)
+            if isinstance(content, dict):
+                passed = _id_of(content)
+                content = self._content_of(content)
+            elif not isinstance(content, str):
+                raise InvalidInput("The line must be a JSON object or string.")
+        except InvalidInput as error:
+            return Item(index=index, error=error, passed=passed)
+        if isinstance(content, str):
+            return self._from_text(index, content, passed)
+        return Item(index=index, messages=content, passed=passed)
+
+    def _content_of(self, record: Mapping[str, Any]) -> str | list[Any]:
+        known = [self.field] if self.field else [*TEXT_FIELDS, *["messages"] * self.takes_messages]
+        found = [name for name in known if name in record]
+        if len(found) != 1:
+            raise InvalidInput(
+                f"The line needs exactly one of the keys {', '.join(map(repr, known))}, and has "
+                f"{', '.join(map(repr, record)) or 'none':.200}. Choose a key with --field."
+            )
+        content = record[found[0]]
+        if self.takes_messages and isinstance(content, list):
+            if self.template != "{}":
+                raise InvalidInput("--template applies to texts, but this line holds messages.")
+        elif not isinstance(content, str):
+            raise InvalidInput(f"The value of {found[0]!r} must be a string.")
+        return content
+
+
+def _decoded(line: str) -> Any:
+    try:
+        # Files that were joined with `cat` have a byte order mark where each began.
+        return json.loads(line.removeprefix("\ufeff"))
+    except RecursionError:
+        raise InvalidInput("The line is nested too deeply to be read as JSON.") from None
+    except json.JSONDecodeError as error:
+        raise InvalidInput(
+            f"The line is not JSON: {error.msg} at column {error.colno}. "
+            "--jsonl takes one object on each line; --lines takes plain text."
+        ) from None
+    except ValueError as error:
+        raise InvalidInput(f"The line cannot be read as JSON: {error}.") from None
+
+
+def _id_of(record: Mapping[str, Any]) -> dict[str, Any]:
+    if "id" not in record:
+        return {}
+    with contextlib.suppress(RecursionError, ValueError):
+        if len(json.dumps(record["id"], allow_nan=False)) <= MAX_ID_CHARACTERS:
+            return {"id": record["id"]}
+    raise InvalidInput(f"The id must be valid JSON of at most {MAX_ID_CHARACTERS:,} characters.")

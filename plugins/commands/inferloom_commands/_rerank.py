@@ -1,0 +1,69 @@
+"""The `rerank` command."""
+
+import click
+
+from inferloom.errors import InvalidInput
+from inferloom.registry import Registry
+from inferloom_commands._bulk_flags import BulkOptions, input_flags
+from inferloom_commands._flags import command, json_flag
+from inferloom_commands._model import ModelOptions, load_model, model_flags
+from inferloom_commands._output import print_json, print_text, table
+from inferloom_commands._text import escape_flag, escaped_text, prompt_flags
+from inferloom_commands._tokens import note_tokens, truncate_flag, verbose_prompt_flag
+
+
+def build(registry: Registry) -> click.Command:
+    @command(
+        "rerank",
+        '-m cross-encoder/ms-marco-MiniLM-L6-v2 -q "What do cats eat?" --lines documents.txt',
+    )
+    @click.option(
+        "-q", "--query", required=True, type=escaped_text, metavar="TEXT", help="The question."
+    )
+    @prompt_flags("document")
+    @click.argument("documents", nargs=-1, type=escaped_text)
+    @escape_flag
+    @click.option("--top", type=click.IntRange(min=1), metavar="N", help="Print only the best N.")
+    @truncate_flag
+    @json_flag
+    @verbose_prompt_flag
+    @input_flags
+    @model_flags
+    def rerank(
+        model_options: ModelOptions,
+        query: str,
+        texts: list[str],
+        documents: tuple[str, ...],
+        bulk: BulkOptions,
+        top: int | None,
+        truncate: bool,
+        as_json: bool,
+        verbose_prompt: bool,
+    ) -> None:
+        """Score documents against a query with a cross-encoder, and print them best first.
+
+        Each line has the score, the document's index and its text.
+        """
+        items = list(bulk.inputs([*texts, *documents]).items())
+        for item in items:
+            if item.error is not None:
+                raise InvalidInput(f"{bulk.path}, line {item.index + 1}: {item.error}")
+
+        with load_model(model_options, registry) as model:
+            if verbose_prompt:
+                tokenizer = model.tokenizer
+                for item in items:
+                    pair = (
+                        tokenizer.encode(text, add_special=False) for text in (query, item.text)
+                    )
+                    note_tokens(tokenizer, tokenizer.encode_pair(*pair)[0])
+            ranking = model.rerank(query, [item.text for item in items], truncate=truncate)
+
+        best = [(items[ranked.index], ranked.score) for ranked in ranking[:top]]
+        if as_json or bulk.implies_json:
+            for item, score in best:
+                print_json({"index": item.index, **item.passed, "score": score})
+        else:
+            print_text(table([f"{score:9.4f}", str(item.index), item.text] for item, score in best))
+
+    return rerank
