@@ -3,8 +3,8 @@
 from inferloom._load import load, load_tokenizer
 from inferloom._model import Model
 from inferloom.architecture import Architecture, Outputs
-from inferloom.checkpoint import Checkpoint, Config
-from inferloom.errors import InferloomError
+from inferloom.checkpoint import Checkpoint, Config, Vocabulary
+from inferloom.errors import InferloomError, UnsupportedModel
 from inferloom.graph import Graph, Value
 from inferloom.hookspecs import hookimpl
 from inferloom.ops import Attention, Kernel, Op, Rope
@@ -12,7 +12,7 @@ from inferloom.options import Option
 from inferloom.results import Chunk, Completion
 from inferloom.sampling import Logits, Sampler, SamplerContext, SamplerKind
 from inferloom.tensor import Tensor
-from inferloom.tokenizer import Tokenizer
+from inferloom.tokenizer import Tokenizer, TokenizerKind
 from inferloom.weights import Weights
 
 __all__ = [
@@ -36,7 +36,10 @@ __all__ = [
     "SamplerKind",
     "Tensor",
     "Tokenizer",
+    "TokenizerKind",
+    "UnsupportedModel",
     "Value",
+    "Vocabulary",
     "Weights",
     "hookimpl",
     "load",

@@ -82,6 +82,7 @@ def load(
             backend=chosen.name,
             device=program.device,
             jobs=outputs.jobs,
+            parallel=parallel,
             context=context,
             vocabulary_size=token_limit if outputs.logits is None else outputs.logits.width,
             embedding_width=None if outputs.states is None else outputs.states.width,
@@ -114,7 +115,6 @@ def load(
             samplers=registry.samplers,
             found_tokenizer=tokenizer,
             template_source=chat_template,
-            parallel=parallel,
         )
         return Model(setup, Engine(program, scheduler))
     except BaseException:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Self, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast, overload
 
 import numpy as np
 
@@ -21,10 +21,13 @@ from inferloom._streams import AsyncStream, Stream
 from inferloom._waiting import Errors
 from inferloom.architecture import Pooling
 from inferloom.arrays import Floats
-from inferloom.errors import InferloomError, InvalidInput
+from inferloom.errors import InferloomError, InvalidInput, UnsupportedJob
 from inferloom.options import Option, resolve
 from inferloom.results import Completion, ModelInfo, Ranked, Score, Stats
 from inferloom.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from inferloom.chat import ChatTemplate
 
 Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
@@ -63,6 +66,18 @@ class Model:
         return self._setup.tokenizer
 
     @property
+    def chat_template(self) -> ChatTemplate | None:
+        """The template that `chat` applies, if there is one."""
+        try:
+            return self._setup.template
+        except UnsupportedJob:
+            return None
+
+    @property
+    def closed(self) -> bool:
+        return self._engine.closed
+
+    @property
     def info(self) -> ModelInfo:
         return self._setup.info
 
@@ -81,7 +96,7 @@ class Model:
         return resolve(self._setup.options, {}, self._setup.defaults)
 
     @overload
-    def generate(self, prompt: str | Iterable[int], **options: Any) -> Completion: ...  # type: ignore[overload-overlap]
+    def generate(self, prompt: str | Iterable[int], **options: Any) -> Completion: ...
     @overload
     def generate(self, prompt: Iterable[Prompt], **options: Any) -> list[Completion]: ...
     def generate(self, prompt: Any, **options: Any) -> Completion | list[Completion]:
@@ -234,7 +249,7 @@ class Model:
     def _completions(
         self, make: Callable[[Item], Generation], items: Iterable[Item], errors: Errors
     ) -> Iterator[Completion]:
-        return _failures_as_completions(self._each(make, items, 4 * self._setup.parallel, errors))
+        return _failures_as_completions(self._each(make, items, 4 * self.info.parallel, errors))
 
     def _prompt_tasks(self, prompts: Any, options: Mapping[str, Any]) -> list[Task[Completion]]:
         return _tasks(Generator(self._setup, options).for_prompt, prompts)

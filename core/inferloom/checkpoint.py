@@ -2,9 +2,9 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import attrs
 import numpy as np
@@ -13,6 +13,8 @@ from inferloom.errors import ModelFileError, UnsupportedModel
 from inferloom.tensor import Tensor
 
 ARCHITECTURE_KEY = "general.architecture"
+
+Choice = TypeVar("Choice")
 
 
 @attrs.frozen(kw_only=True)
@@ -56,6 +58,16 @@ class Config:
         if not isinstance(value, str):
             raise self._wrong(key, value, "a string")
         return value
+
+    def choice(self, key: str, options: Mapping[Any, Choice], default: object = None) -> Choice:
+        """Map a setting to what implements it. One that `options` lacks is refused, not ignored."""
+        value = self.get(key, default)
+        if not isinstance(value, Hashable) or value not in options:
+            raise UnsupportedModel(
+                f"{self.source}: {self.prefix + key!r} is {value!r:.80}, which is not supported. "
+                f"Supported: {', '.join(map(repr, options))}."
+            )
+        return options[value]
 
     def _required(self, key: str, default: object) -> Any:
         value = self.get(key, default)

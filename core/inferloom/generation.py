@@ -1,5 +1,6 @@
 """The generation options that belong to no sampler."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -34,6 +35,12 @@ def _early_stopping(value: Any) -> bool | str:
     if value is True or value is False or value == "never":
         return value if isinstance(value, bool) else "never"
     raise ValueError('it must be true, false or "never"')
+
+
+def _variables(value: Any) -> dict[str, Any]:
+    if not isinstance(value, Mapping) or not all(isinstance(name, str) for name in value):
+        raise ValueError("it must map names to values")
+    return dict(value)
 
 
 def _flag(name: str, help: str, default: bool = False) -> Option:
@@ -88,6 +95,13 @@ CORE_OPTIONS = (
         convert=_sampler_names,
         from_text=str,
         help="The samplers to use, in order, such as 'top_k;temperature'.",
+    ),
+    Option(
+        name="template_variables",
+        type=dict,
+        convert=_variables,
+        from_text=json.loads,
+        help='Extra variables for the chat template, such as {"enable_thinking": false}.',
     ),
     _flag("parse_special", "Let the prompt's text spell control tokens."),
     _flag("show_special", "Write control tokens into the text."),

@@ -45,8 +45,9 @@ class Catalog(Mapping[str, Record]):
         self._broken = [plugin.name for plugin in plugins if plugin.error]
         for plugin in plugins:
             for record in plugin.records:
-                if type(record) is kind:
-                    self._claims.setdefault(record.name, []).append((plugin, record))
+                name: str = record.name
+                if isinstance(record, kind):
+                    self._claims.setdefault(name, []).append((plugin, record))
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._claims)

@@ -133,6 +133,7 @@ class ModelInfo:
     """Those of `generate`, `score`, `embed` and `rerank` that the model can do."""
 
     context: int
+    parallel: int
     vocabulary_size: int
     embedding_width: int | None
     is_encoder_decoder: bool
@@ -152,6 +153,10 @@ class Stats:
     cache_tokens_used: int
     cache_tokens_limit: int
     steps: int
+
+    sequence_steps: int
+    """The number of sequences in each step, summed."""
+
     computed_tokens: int
     cached_tokens: int
     preemptions: int

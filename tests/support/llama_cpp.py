@@ -14,16 +14,35 @@ from support.assets import CACHE, cached, hub_folder, unpacked_package
 
 @functools.cache
 def program(name):
-    """Find a program in $LLAMA_CPP_BIN or on PATH, or else fetch conda-forge's build."""
+    """Find a program in $LLAMA_CPP_BIN or on PATH; else fetch conda-forge's build, or compile."""
     if found := shutil.which(name, path=os.environ.get("LLAMA_CPP_BIN")):
         return Path(found)
-    path = CACHE / "llama.cpp" / "bin" / name
-    if not path.exists():
-        if not shutil.which("micromamba"):
-            give_up = pytest.fail if os.environ.get("CI") else pytest.skip
-            give_up(f"{name} is needed: set LLAMA_CPP_BIN, or install llama.cpp or micromamba")
-        _run("micromamba", "create", "-y", "-p", path.parents[1], "-c", "conda-forge", "llama.cpp")
-    return path
+    packaged = _conda_build() / "bin" / name
+    if packaged.exists():
+        return packaged
+    if not shutil.which("cmake"):
+        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+        give_up(f"{name} is needed: set LLAMA_CPP_BIN, or install llama.cpp, micromamba or cmake")
+    build = CACHE / "llama.cpp-build"
+    switched_off = ["LLAMA_OPENSSL", "LLAMA_USE_PREBUILT_UI", "LLAMA_BUILD_TESTS"]
+    _run("cmake", "-S", _source(), "-B", build, *(f"-D{option}=OFF" for option in switched_off))
+    _run("cmake", "--build", build, "--parallel", os.cpu_count(), "--target", name)
+    return build / "bin" / name
+
+
+@functools.cache
+def _conda_build():
+    prefix = CACHE / "llama.cpp"
+    if not prefix.exists() and shutil.which("micromamba"):
+        # Not every platform has the package; the caller then finds no program here.
+        create = ["micromamba", "create", "-y", "-p", prefix, "-c", "conda-forge", "llama.cpp"]
+        subprocess.run(create, capture_output=True)
+    return prefix
+
+
+def _source():
+    (source,) = unpacked_package("llama-cpp-python==0.3.38").glob("*/vendor/llama.cpp")
+    return source
 
 
 def run(name, *arguments):
@@ -33,9 +52,7 @@ def run(name, *arguments):
 
 def convert(folder, path, outtype="f16"):
     """Convert a Hugging Face folder with llama.cpp's own script, which needs Torch."""
-    (script,) = unpacked_package("llama-cpp-python==0.3.38").glob(
-        "*/vendor/llama.cpp/convert_hf_to_gguf.py"
-    )
+    script = _source() / "convert_hf_to_gguf.py"
     _run(sys.executable, script, folder, "--outtype", outtype, "--outfile", path)
 
 

@@ -23,12 +23,13 @@ class Engine:
         self._inbox: queue.SimpleQueue[list[Task[Any]]] = queue.SimpleQueue()
         # Reentrant, because the garbage collector may close the engine from inside `submit`.
         self._lock = threading.RLock()
-        self._closed = False
+        self.closed = False
         self._crash: BaseException | None = None
         self._some_task_ended = False
         self._current: tuple[Step, Batch] | None = None
         self._reserved_pages = 0
         self._steps = 0
+        self._sequence_steps = 0
         self._computed_tokens = 0
         self._process = os.getpid()
         self._thread = threading.Thread(target=self._serve, name="inferloom-engine", daemon=True)
@@ -43,6 +44,7 @@ class Engine:
             cache_tokens_used=cache.pool.used * cache.page_size,
             cache_tokens_limit=cache.pool.limit * cache.page_size,
             steps=self._steps,
+            sequence_steps=self._sequence_steps,
             computed_tokens=self._computed_tokens,
             cached_tokens=scheduler.reused_tokens,
             preemptions=scheduler.preemptions,
@@ -68,14 +70,14 @@ class Engine:
                 "This model was loaded before a fork, which its threads did not survive. "
                 "Load it again in this process."
             )
-        if self._closed:
+        if self.closed:
             raise self._closed_error()
 
     def close(self) -> None:
         if os.getpid() != self._process:
             return
         with self._lock:
-            self._closed = True
+            self.closed = True
         self._abort_if_unwanted()
         self.wake()
         if threading.current_thread() is not self._thread:
@@ -97,18 +99,18 @@ class Engine:
     def _abort_if_unwanted(self) -> None:
         if (current := self._current) is not None:
             step, batch = current
-            if self._closed or all(sequence.task.future.done() for sequence, _ in step.pieces):
+            if self.closed or all(sequence.task.future.done() for sequence, _ in step.pieces):
                 batch.abort[0] = 1
 
     def _serve(self) -> None:
         try:
-            while not self._closed:
+            while not self.closed:
                 if not self._turn():
                     self._take(self._inbox.get())
         except BaseException as crash:
             self._crash = crash
         with self._lock:
-            self._closed = True
+            self.closed = True
         self._drain_inbox()
         for task in self._scheduler.tasks():
             task.fail(self._closed_error())
@@ -120,9 +122,9 @@ class Engine:
         if self._some_task_ended:
             self._some_task_ended = False
             self._scheduler.drop_ended()
-        step = None if self._closed else self._scheduler.next_step()
+        step = None if self.closed else self._scheduler.next_step()
         if step is None:
-            return self._closed
+            return self.closed
         try:
             result = self._run(step)
         except Aborted:
@@ -150,7 +152,7 @@ class Engine:
     def _run(self, step: Step) -> Result:
         batch = make_batch(step)
         self._current = step, batch
-        if self._closed or self._some_task_ended:
+        if self.closed or self._some_task_ended:
             self._abort_if_unwanted()
         if self._reserved_pages < self._scheduler.cache.pool.touched:
             # Only what this step needs, so that a failure to grow does not doom later steps.
@@ -163,6 +165,7 @@ class Engine:
             self.program.copy_pages(step.copies)
         result = self.program.run(step.routine, batch)
         self._steps += 1
+        self._sequence_steps += len(step.pieces)
         self._computed_tokens += len(batch.tokens)
         return result
 

@@ -151,7 +151,8 @@ class Scheduler:
         ready.sort(key=lambda sequence: sequence.pending > _DECODING_TOKENS)
         budget, rows = self._limits.step_tokens, self._limits.output_rows
         # Streams wait for the whole step, so beside them a prompt gets only part of one.
-        prompt_budget = budget if ready[0].pending > _DECODING_TOKENS else max(1, budget // 4)
+        streaming = any(s.computed and s.pending <= _DECODING_TOKENS for s in ready)
+        prompt_budget = max(1, budget // 4) if streaming else budget
         counts: dict[Sequence, int] = {}
         for sequence in ready:
             is_prompt = sequence.pending > _DECODING_TOKENS

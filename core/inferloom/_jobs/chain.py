@@ -39,6 +39,8 @@ def token_logprob(logprobs: Floats, token: int, top_count: int) -> TokenLogprob:
 @attrs.frozen(kw_only=True)
 class Chain:
     samplers: tuple[Sampler, ...]
+    constraint_count: int
+    """How many of the samplers, from the first, may rule out every token."""
     greedy: bool
     banned: NDArray[np.intp]
     random: Callable[[], float]
@@ -52,8 +54,10 @@ class Chain:
         """Apply the samplers, which may overwrite `values`."""
         values[self.banned] = -np.inf
         logits = Logits(values)
-        for sampler in self.samplers:
+        for index, sampler in enumerate(self.samplers):
             sampler.apply(logits)
+            if index < self.constraint_count and logits.values.max(initial=-np.inf) == -np.inf:
+                break
         return logits
 
     def choose(self, values: Floats) -> int:
@@ -102,10 +106,12 @@ def make_chain(
     if greedy:
         active = {name: sampler for name, sampler in active.items() if not kinds[name].shapes_draw}
     replaced = {other for name in active for other in kinds[name].replaces}
-    names = [name for name in _order(kinds, options, active) if name not in replaced]
+    names = [name for name in _order(kinds, options, active) if name in active]
+    names = [name for name in names if name not in replaced]
     ends = sorted(context.tokenizer.end_tokens) if options["ignore_eos"] else []
     return Chain(
-        samplers=tuple(active[name] for name in names if name in active),
+        samplers=tuple(active[name] for name in names),
+        constraint_count=sum(kinds[name].order < 0 for name in names),
         greedy=greedy,
         banned=np.array([token for token in ends if token < context.vocabulary_size], np.intp),
         random=context.random,

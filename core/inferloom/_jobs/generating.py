@@ -57,11 +57,14 @@ class Generator:
             _last_user_message(checked)["content"] += f"\n\n{instruction}"
         if setup.template is None:
             return setup.prompt_tokens(_last_user_message(checked)["content"])
-        return setup.prompt_tokens(setup.template.encode(checked, tools=self._tools))
+        variables = self._options["template_variables"]
+        return setup.prompt_tokens(
+            setup.template.encode(checked, tools=self._tools, variables=variables)
+        )
 
     def _check_plain(self) -> None:
-        if self._tools:
-            raise InvalidInput("tools= needs messages, not a plain prompt.")
+        if self._tools or self._options["template_variables"]:
+            raise InvalidInput("tools and template_variables need messages, not a plain prompt.")
         if self._instructions():
             raise InvalidInput(
                 "An option that instructs the model, such as describe_schema, needs chat."
@@ -70,8 +73,10 @@ class Generator:
     def _check_chat(self) -> None:
         if self._options["parse_special"]:
             raise InvalidInput("parse_special is for plain prompts: a message always stays text.")
-        if self._setup.template is None and self._tools:
-            raise InvalidInput("tools= needs a chat template, which this model does not use.")
+        if self._setup.template is None and (self._tools or self._options["template_variables"]):
+            raise InvalidInput(
+                "tools and template_variables need a chat template, which this model does not use."
+            )
 
     def _instructions(self) -> list[str]:
         kinds = self._setup.samplers.values()

@@ -48,7 +48,6 @@ class Setup:
     samplers: Mapping[str, SamplerKind]
     found_tokenizer: Tokenizer | None
     template_source: str | None
-    parallel: int
 
     @property
     def tokenizer(self) -> Tokenizer:

@@ -1,0 +1,109 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+import inferloom
+from inferloom._cli import main
+from inferloom.errors import PluginError
+from inferloom.registry import discover
+from support.tiny_models import tiny_llama
+
+GREETER = """
+import click
+import inferloom
+from inferloom.command import Command
+
+@click.command()
+@click.option("--fail", is_flag=True)
+def greet(fail):
+    if fail:
+        raise inferloom.InferloomError("No greeting today.")
+    click.echo("hello")
+
+@inferloom.hookimpl
+def inferloom_commands():
+    return [Command(name="greet", summary="Say hello.", build=lambda registry: greet)]
+"""
+
+
+@pytest.fixture
+def plugin_file(tmp_path):
+    def write(source):
+        path = tmp_path / "mine.py"
+        path.write_text(source)
+        return str(path)
+
+    return write
+
+
+def test_every_built_in_plugin_loads_and_registers_something():
+    plugins = discover().plugins
+
+    assert {"llama", "cpu", "gguf"} <= {plugin.name for plugin in plugins}
+    assert [plugin for plugin in plugins if plugin.error or not plugin.records] == []
+
+
+def test_a_plugin_file_adds_a_command_from_anywhere_on_the_line(plugin_file, capsys):
+    path = plugin_file(GREETER)
+
+    assert main(["--plugin", path, "greet"]) == main(["greet", f"--plugin={path}"]) == 0
+    assert capsys.readouterr().out == "hello\nhello\n"
+
+
+def test_exit_codes_tell_failure_from_wrong_usage(plugin_file, capsys):
+    assert main(["--plugin", plugin_file(GREETER), "greet", "--fail"]) == 1
+    assert capsys.readouterr() == ("", "inferloom: error: No greeting today.\n")
+    assert main(["genrate"]) == 2
+    assert "Did you mean 'generate'?" in capsys.readouterr().err
+
+
+def test_the_bare_program_shows_a_first_command(capsys):
+    assert main([]) == 0
+    assert "inferloom chat -m HuggingFaceTB/SmolLM2-135M-Instruct" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("import no_such_module", "ModuleNotFoundError"),
+        ("x = 1", "registers nothing"),
+        ("@inferloom.hookimpl\ndef inferloom_oracles(): return []", "may need a newer one"),
+        ("@inferloom.hookimpl\ndef inferloom_ops(version): return []", "version"),
+        ("@inferloom.hookimpl\ndef inferloom_ops(): return ['x']", "inferloom_ops returned 'x'"),
+    ],
+)
+def test_a_faulty_plugin_file_is_explained(plugin_file, source, message):
+    with pytest.raises(PluginError, match=message):
+        discover([plugin_file(f"import inferloom\n{source}")])
+
+
+def test_a_disputed_name_fails_only_when_it_is_used(plugin_file):
+    def claiming(name):
+        return plugin_file(
+            "import inferloom\n@inferloom.hookimpl\ndef inferloom_architectures():\n"
+            f"    return [inferloom.Architecture(name={name!r}, build=None)]"
+        )
+
+    inferloom.load(tiny_llama(), backend="numpy", plugins=[claiming("bert")]).close()
+    with pytest.raises(PluginError, match=r"'llama' is claimed by llama .* and .*mine\.py"):
+        inferloom.load(tiny_llama(), backend="numpy", plugins=[claiming("llama")])
+
+
+def test_an_installed_plugin_that_fails_is_reported_and_stops_nothing(tmp_path):
+    (tmp_path / "broken.py").write_text("raise RuntimeError('out of order')")
+    metadata = tmp_path / "broken-1.0.dist-info"
+    metadata.mkdir()
+    (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: broken\nVersion: 1.0\n")
+    (metadata / "entry_points.txt").write_text("[inferloom]\nbroken = broken\n")
+
+    done = subprocess.run(
+        [sys.executable, "-m", "inferloom", "plugins"],
+        env=os.environ | {"PYTHONPATH": str(tmp_path)},
+        capture_output=True,
+        text=True,
+    )
+
+    assert "RuntimeError: out of order" in done.stdout
+    assert "llama" in done.stdout
