@@ -4,12 +4,11 @@ Every check raises `AssertionError` on a mismatch, so it fits any test runner.
 """
 
 from collections.abc import Callable, Iterable
-from pathlib import Path
 
 import attrs
 
 from inferloom.backend import Backend
-from inferloom.checkpoint import Checkpoint
+from inferloom.loading import Source
 from inferloom.registry import Registry, discover
 from inferloom.testing import _attention, _blocks, _models, _row_ops, _steps, _weight_types
 from inferloom.testing._trial import Trial
@@ -44,7 +43,7 @@ def cases(*, plugins: Iterable[object] = ()) -> list[Case]:
 
 def check_model(
     backend: str | Backend,
-    source: str | Path | Checkpoint,
+    source: Source,
     *,
     quantize: str | None = None,
     device: str | None = None,

@@ -1,12 +1,11 @@
 """Whole models: every routine of a checkpoint's plan, batched and cached."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 from inferloom import ops
 from inferloom.arrays import Floats
-from inferloom.checkpoint import Checkpoint
 from inferloom.graph import Graph
+from inferloom.loading import Source, build_graph, open_checkpoint
 from inferloom.planning import DECODER, ENCODER, RELEVANCE, make_plan
 from inferloom.testing._driver import Driver
 from inferloom.testing._trial import SIXTEEN_BITS, Trial
@@ -19,9 +18,7 @@ _WHOLE_SEQUENCES = {"a": 35, "b": 1, "c": 6}
 _DECODER_STEPS = ({"a": 20}, {"a": 11, "b": 3}, *[{"c": 1, "a": 1, "b": 1}] * 3, {"b": 1})
 
 
-def check_source(trial: Trial, source: str | Path | Checkpoint, quantize: str | None) -> None:
-    from inferloom.loading import build_graph, open_checkpoint
-
+def check_source(trial: Trial, source: Source, quantize: str | None) -> None:
     checkpoint = open_checkpoint(source, trial.registry, quantize=quantize)
     graph, outputs = build_graph(checkpoint, trial.registry)
     routines = make_plan(graph, outputs).routines

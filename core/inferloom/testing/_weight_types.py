@@ -20,6 +20,7 @@ from inferloom.testing._trial import (
 )
 
 _DISTINCT_BLOCKS = 128
+_ROUNDED_TO_FLOAT16 = 2**-11
 
 
 def _dequantize_triples(raw: Bytes) -> Floats:
@@ -76,7 +77,9 @@ def _columns(weight_type: WeightType, at_least: int) -> int:
 def _lookup(trial: Trial, *, weight_type: WeightType) -> None:
     g = Graph()
     table = random_matrix(trial, weight_type, INPUT_ROWS, _columns(weight_type, 300))
-    trial.compare_rows(g.lookup(g.tokens, table))
+    # A backend may hold a type for which it has no kernels as float16.
+    tolerance = FLOAT32 if weight_type.block_size == 1 else _ROUNDED_TO_FLOAT16
+    trial.compare_rows(g.lookup(g.tokens, table), tolerance)
 
 
 def _linear(trial: Trial, *, weight_type: WeightType) -> None:

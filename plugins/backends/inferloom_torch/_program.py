@@ -1,0 +1,158 @@
+"""Runs a routine one op at a time on a Torch device."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import attrs
+import numpy as np
+import torch
+from torch import Tensor
+
+from inferloom import Value, ops
+from inferloom.backend import Batch, Plan, Program, Readout, Result, Routine, Settings
+from inferloom.backend_parts import check_cache_types, stored_matrices
+from inferloom.errors import BackendError
+from inferloom.graph import Node
+from inferloom_quants import WEIGHT_TYPES
+from inferloom_torch._cache import Rows
+from inferloom_torch._matrices import KNOWN_TYPES, load_matrix
+from inferloom_torch._ops import Binder, Bound
+from inferloom_torch._step import Step
+
+
+@attrs.frozen
+class _Instruction:
+    node: Node
+    run: Bound
+    last_uses: tuple[Value, ...]
+
+
+class TorchProgram(Program):
+    def __init__(self, plan: Plan, settings: Settings):
+        check_cache_types(plan, settings)
+        self._device = device = _open_device(settings.device)
+        self.device = str(device)
+        self._threads = settings.threads
+        self._routines = plan.routines
+        self._instructions: dict[str, list[_Instruction]] = {}
+        stored = stored_matrices(plan, KNOWN_TYPES, WEIGHT_TYPES["F16"])
+        with self._running("loading the weights"):
+            self._binder = Binder(
+                device=device,
+                matrices={tensor: load_matrix(kept, device) for tensor, kept in stored.items()},
+                slots=[
+                    (Rows(slot, settings.key_type, device), Rows(slot, settings.value_type, device))
+                    for slot in plan.slots
+                ],
+            )
+
+    def run(self, routine: str, batch: Batch) -> Result:
+        output = self._routines[routine].output
+        with self._running(f"running a step of {len(batch.tokens):,} tokens"):
+            if routine not in self._instructions:
+                self._instructions[routine] = self._prepare(self._routines[routine])
+            step = Step(batch, self.page_size, self._device)
+            live = _evaluate(self._instructions[routine], step, bool(len(batch.output_rows)))
+            if output is None:
+                return Result()
+            if output not in live:
+                live[output] = torch.empty(
+                    0, output.width, dtype=torch.float32, device=self._device
+                )
+            return _read_out(live[output], batch.readout, step)
+
+    def reserve_pages(self, count: int) -> None:
+        tokens = count * self.page_size
+        with self._running(f"growing the cache to {tokens:,} tokens"):
+            for rows in self._cache():
+                rows.reserve(tokens)
+
+    def copy_pages(self, pairs: Sequence[tuple[int, int]]) -> None:
+        size = self.page_size
+        with self._running("copying pages"):
+            for pair in pairs:
+                source, destination = (slice(page * size, (page + 1) * size) for page in pair)
+                for rows in self._cache():
+                    rows.copy(source, destination)
+
+    def close(self) -> None:
+        self._instructions.clear()
+        self._routines = {}
+        self._binder = attrs.evolve(self._binder, matrices={}, slots=[])
+
+    def _cache(self) -> list[Rows]:
+        return [rows for slot in self._binder.slots for rows in slot]
+
+    def _prepare(self, routine: Routine) -> list[_Instruction]:
+        last_readers = {value: node for node in routine.nodes for value in node.inputs}
+        return [
+            _Instruction(
+                node,
+                self._binder.bind(node),
+                tuple(x for x in {*node.inputs} - {routine.output} if last_readers[x] is node),
+            )
+            for node in routine.nodes
+        ]
+
+    @contextlib.contextmanager
+    def _running(self, activity: str) -> Iterator[None]:
+        # Torch's thread count belongs to the whole process, so ours holds only while we compute.
+        theirs = torch.get_num_threads()
+        ours = self._threads or theirs
+        try:
+            if ours != theirs:
+                torch.set_num_threads(ours)
+            with torch.inference_mode():
+                yield
+        except RuntimeError as error:
+            # Only CUDA and XPU have an exception of their own for this.
+            if "out of memory" not in str(error) and "can't allocate memory" not in str(error):
+                raise
+            raise BackendError(
+                f"{self.device} ran out of memory while {activity}. Quantize the model, or lower "
+                f"cache_tokens or step_tokens. Torch says: {error}"
+            ) from None
+        finally:
+            if ours != theirs:
+                torch.set_num_threads(theirs)
+
+
+def _open_device(name: str | None) -> torch.device:
+    try:
+        probe = torch.zeros(1, device=name or "cpu")
+        probe.cpu()
+    except Exception as error:  # what Torch raises differs from one kind of device to the next
+        reason = str(error).partition("\n")[0]
+        raise BackendError(
+            f"Torch cannot use the device {name!r}: {reason:.300} "
+            "Name one that this build of Torch has, such as 'cpu', 'cuda:0' or 'mps'."
+        ) from None
+    return probe.device
+
+
+def _evaluate(
+    instructions: list[_Instruction], step: Step, has_output_rows: bool
+) -> dict[Value, Tensor]:
+    live: dict[Value, Tensor] = {}
+    for instruction in instructions:
+        node = instruction.node
+        step.check_abort()
+        if not has_output_rows and isinstance(node.op, ops.SelectRows):
+            break
+        results = instruction.run(step, *[live[value] for value in node.inputs])
+        parts = [results] if isinstance(results, Tensor) else results
+        live.update(zip(node.outputs, parts, strict=True))
+        for value in instruction.last_uses:
+            del live[value]
+    return live
+
+
+def _read_out(values: Tensor, readout: Readout, step: Step) -> Result:
+    if readout is Readout.VALUES:
+        return Result(values=values.contiguous().cpu().numpy())
+    peaks, columns = values.max(dim=1)
+    argmax = columns.masked_fill_(peaks.isnan(), -1).cpu().numpy().astype(np.int32)
+    if readout is Readout.ARGMAX:
+        return Result(argmax=argmax)
+    logprobs = values.log_softmax(dim=1).gather(1, step.column("targets")[:, None])
+    return Result(argmax=argmax, logprobs=logprobs[:, 0].cpu().numpy())
