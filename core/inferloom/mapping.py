@@ -1,9 +1,10 @@
-"""A file of weights, mapped so that only the rows in use count as the process's memory."""
+"""Files of weights, mapped so that only the rows in use count as the process's memory."""
 
 import contextlib
 import math
 import mmap
 import os
+import re
 import stat
 import threading
 import weakref
@@ -26,6 +27,15 @@ def existing_path(source: str) -> Path | None:
         return path if source and path.exists() else None
     except (OSError, RuntimeError):  # a name that is too long, or the home of an unknown user
         return None
+
+
+def part_names(name: str) -> list[str]:
+    """The names of all parts, given one like `model-00002-of-00003.gguf`; else just that name."""
+    part = re.fullmatch(r"(.*)-\d{5}-of-(?!00000)(\d{5})(\.\w+)", name)
+    if part is None:
+        return [name]
+    stem, count, suffix = part.groups()
+    return [f"{stem}-{number:05}-of-{count}{suffix}" for number in range(1, int(count) + 1)]
 
 
 class MappedFile:

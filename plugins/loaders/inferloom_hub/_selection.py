@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from inferloom.errors import ModelFileError, suggest
+from inferloom.mapping import part_names
 from inferloom_safetensors import CONFIG, INDEX, check_config, choose_weights, index_shards
 
 Fetch: TypeAlias = Callable[[Collection[str]], Path]
@@ -16,7 +17,6 @@ _SETTINGS = re.compile(
     r"|\d+_\w+/config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab"
     r"|chat_template)\.json|(vocab|merges)\.txt|chat_template\.jinja|[^/]+\.(model|tiktoken)"
 )
-_PART = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
 _TYPE = re.compile(r"(?<![A-Z0-9])(?:(?:UD-)?[IT]?Q\d(?:_[A-Z0-9]+)*|MXFP4\w*|B?FP?(?:16|32))\b")
 
 
@@ -70,7 +70,7 @@ def fetch_gguf(
             f"{repository} has no {wanted!r} file.{suggest(wanted.upper(), choices)} "
             f"It has: {', '.join(choices)}."
         )
-    parts = _parts(matches[0])
+    parts = part_names(matches[0])
     return fetch(parts[:1] if vocabulary_only else parts) / parts[0]
 
 
@@ -78,15 +78,7 @@ def _gguf_models(names: Collection[str]) -> list[str]:
     """The first file of each model. Image projectors and calibration data are not models."""
     ggufs = [name for name in names if name.lower().endswith(".gguf")]
     models = [name for name in ggufs if not re.search(r"mmproj|imatrix\.gguf$", name.lower())]
-    return sorted({_parts(name)[0] for name in models})
-
-
-def _parts(name: str) -> list[str]:
-    part = _PART.fullmatch(name)
-    if part is None:
-        return [name]
-    numbers = range(1, max(1, int(part["count"])) + 1)
-    return [f"{part['stem']}-{number:05}-of-{part['count']}{part['suffix']}" for number in numbers]
+    return sorted({part_names(name)[0] for name in models})
 
 
 def _plain(type_name: str) -> str:

@@ -7,7 +7,7 @@ import attrs
 from inferloom.checkpoint import Checkpoint, Vocabulary
 from inferloom.errors import ModelFileError
 from inferloom.loader import LoadRequest
-from inferloom.mapping import existing_path
+from inferloom.mapping import existing_path, part_names
 from inferloom.tensor import Tensor
 from inferloom_safetensors._file import read_tensors
 from inferloom_safetensors._layout import CONFIG, INDEX, check_config, choose_weights, index_shards
@@ -56,7 +56,7 @@ def _weight_files(path: Path, folder: Path, names: set[str]) -> list[str]:
         return index_shards(folder / INDEX) if files == [INDEX] else files
     # A shard stands for the whole model.
     shards = index_shards(folder / INDEX) if INDEX in names else []
-    return shards if path.name in shards else choose_weights([path.name], str(folder))
+    return shards if path.name in shards else part_names(path.name)
 
 
 def _gather_tensors(paths: list[Path], request: LoadRequest) -> dict[str, Tensor]:

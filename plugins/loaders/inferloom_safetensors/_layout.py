@@ -1,12 +1,12 @@
 """Which files of a Hugging Face model hold its weights, be they in a folder or on the hub."""
 
-import re
 from collections.abc import Collection
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from inferloom.errors import ModelFileError, UnsupportedModel
 from inferloom.files import read_json
+from inferloom.mapping import part_names
 
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
@@ -45,11 +45,8 @@ def choose_weights(names: Collection[str], source: str) -> list[str]:
             f"{source} is an adapter, not a whole model. Merge it into its base model first."
         )
     found = sorted(name for name in names if name.endswith(".safetensors"))
-    if found and (shard := re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.safetensors", found[0])):
-        numbers = range(1, int(shard[2]) + 1)
-        return [f"{shard[1]}-{number:05}-of-{shard[2]}.safetensors" for number in numbers]
-    if len(found) == 1:
-        return found
+    if found and set(found) <= set(shards := part_names(found[0])):
+        return shards
     if choices := found or sorted(name for name in names if name.lower().endswith(".gguf")):
         raise ModelFileError(f"Name one of the files in {source}: {', '.join(choices)}.")
     pickles = [name for name in names if name.endswith(PICKLE_SUFFIXES)]

@@ -17,8 +17,8 @@ def accepts(source: str) -> bool:
 
 def load(request: LoadRequest) -> Checkpoint:
     path = Path(request.source).expanduser()
-    start = MappedFile(path).stream.read(4)
-    if path.suffix in PICKLE_SUFFIXES and start.startswith(_PICKLE_STARTS):
+    file = MappedFile(path)
+    if path.suffix in PICKLE_SUFFIXES and file.stream.read(4).startswith(_PICKLE_STARTS):
         raise UnsupportedModel(f"{path} is a PyTorch pickle. {PICKLE_ADVICE}")
     if not request.vocabulary_only:
         raise ModelFileError(
