@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -59,8 +59,27 @@ class Config:
             raise self._wrong(key, value, "a string")
         return value
 
-    def choice(self, key: str, options: Mapping[Any, Choice], default: object = None) -> Choice:
+    def flag(self, key: str, default: bool) -> bool:
+        value = self.get(key, default)
+        if not isinstance(value, int | np.integer | np.bool_) or value not in (0, 1):
+            raise self._wrong(key, value, "true or false")
+        return bool(value)
+
+    def section(self, key: str) -> "Config":
+        """The settings inside a nested object, which may be absent."""
+        values = self.get(key, {})
+        if not isinstance(values, Mapping):
+            raise self._wrong(key, values, "an object")
+        prefix = f"{self.prefix}{key}."
+        nested = {prefix + name: value for name, value in values.items()}
+        return Config(source=self.source, values=nested, prefix=prefix)
+
+    def choice(
+        self, key: str, options: Mapping[Any, Choice] | Sequence[Choice], default: object = None
+    ) -> Choice:
         """Map a setting to what implements it. One that `options` lacks is refused, not ignored."""
+        if not isinstance(options, Mapping):
+            options = {option: option for option in options}
         value = self.get(key, default)
         if not isinstance(value, Hashable) or value not in options:
             raise UnsupportedModel(

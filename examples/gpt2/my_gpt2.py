@@ -7,20 +7,14 @@ from inferloom import Attention, Checkpoint, Config, Graph, Outputs, Value, Weig
 def build(g: Graph, w: Weights, c: Config) -> Outputs:
     eps = c.number("attention.layer_norm_epsilon")
     heads = c.integer("attention.head_count")
-    positions = w["position_embd"].weight
-    if g.context and g.context > positions.shape[0]:
-        raise inferloom.InferloomError(
-            f"{c.source} has learned only {positions.shape[0]:,} positions, so its context "
-            f"cannot be {g.context:,}."
-        )
 
-    x = g.lookup(g.tokens, w["token_embd"]) + g.lookup(g.positions, positions)
+    x = g.lookup(g.tokens, w["token_embd"]) + g.lookup(g.positions, w["position_embd"])
     attention = Attention(heads=heads, kv_heads=heads, head_size=x.width // heads)
     for layer in range(c.integer("block_count")):
         x = block(g, x, w[f"blk.{layer}"], attention, eps)
     x = g.layer_norm(x, w["output_norm"], eps)
     return Outputs(
-        context_length=positions.shape[0],
+        context_length=c.integer("context_length"),
         logits=g.linear(x, w["output" if "output" in w else "token_embd"]),
         states=x,
         pooling="last",
@@ -50,21 +44,13 @@ NAMES = {
 }
 STORED_MASKS = LAYER + r"attn\.(?:masked_)?bias"
 
-# Other values would change the answers, so they are refused.
-IMPLEMENTED = {
-    "activation_function": "gelu_new",
-    "scale_attn_weights": True,
-    "scale_attn_by_inverse_layer_idx": False,
-}
-
 
 def from_huggingface(checkpoint: Checkpoint) -> Checkpoint:
     c = checkpoint.config
-    for key, value in IMPLEMENTED.items():
-        if c.get(key, value) != value:
-            raise inferloom.InferloomError(
-                f"{c.source} sets {key!r} to {c.get(key)!r}, but only {value!r} is supported."
-            )
+    # Other values would change the answers, so they are refused.
+    c.choice("activation_function", ["gelu_new", "gelu_pytorch_tanh"], "gelu_new")
+    c.choice("scale_attn_weights", [True], True)
+    c.choice("scale_attn_by_inverse_layer_idx", [False], False)
     settings = {
         "context_length": c.integer("n_positions"),
         "embedding_length": c.integer("n_embd"),

@@ -10,12 +10,9 @@ from inferloom import Checkpoint
 from inferloom_settings import (
     ACTIVATION_KEY,
     activation_name,
-    choice,
     embedding_settings,
-    flag,
     folder_config,
     geometry,
-    section,
 )
 
 LAYER = r"encoder\.layer\.(\d+)\."
@@ -48,7 +45,7 @@ _RANK_POOLING = 4
 
 def from_huggingface(checkpoint: Checkpoint) -> Checkpoint:
     c = checkpoint.config
-    choice(c, "position_embedding_type", ["absolute"], "absolute")
+    c.choice("position_embedding_type", ["absolute"], "absolute")
     # RoBERTa counts positions from just after its padding token's id.
     first = 0 if c.get("model_type") == "bert" else c.integer("pad_token_id", 1, minimum=0) + 1
     settings = {
@@ -71,11 +68,11 @@ def translate(
 ) -> Checkpoint:
     """Translate what all descendants of BERT share, along with their own settings and names."""
     c = checkpoint.config
-    choice(c, "add_cross_attention", [False], False)
+    c.choice("add_cross_attention", [False], False)
     keys = {
         **geometry(c),
         "attention.layer_norm_epsilon": c.number("layer_norm_eps", 1e-12),
-        "attention.causal": flag(c, "is_decoder", False),
+        "attention.causal": c.flag("is_decoder", False),
         "tokenizer.ggml.token_type_count": c.integer("type_vocab_size", 2),
         **settings,
         **embedding_settings(checkpoint),
@@ -105,10 +102,10 @@ def _score_activation(checkpoint: Checkpoint) -> str:
     c = checkpoint.config
     places = [
         (folder_config(checkpoint, "config_sentence_transformers.json"), "activation_fn"),
-        (section(c, "sentence_transformers"), "activation_fn"),
+        (c.section("sentence_transformers"), "activation_fn"),
         (c, "sbert_ce_default_activation_function"),
     ]
     for place, key in places:
         if key in place:
-            return _SCORE_ACTIVATIONS[choice(place, key, _SCORE_ACTIVATIONS, "")]
+            return place.choice(key, _SCORE_ACTIVATIONS, "")
     return "identity"

@@ -1,12 +1,11 @@
 """The encoder of "BERT: Pre-training of Deep Bidirectional Transformers" (Devlin et al., 2019)."""
 
 from inferloom import Attention, Config, Graph, Outputs, Value, Weights
-from inferloom.errors import InvalidInput, ModelFileError, UnsupportedModel
-from inferloom_settings import activation, choice, flag, project_qkv, with_embedding_settings
+from inferloom.errors import UnsupportedModel
+from inferloom_settings import activation, project_qkv, with_embedding_settings
 
 
 def build(g: Graph, w: Weights, c: Config) -> Outputs:
-    _check_positions(g, w, c)
     eps = c.number("attention.layer_norm_epsilon")
     attention = read_attention(c)
     gelu = activation(g, c, "gelu_erf")
@@ -40,7 +39,7 @@ def read_attention(c: Config) -> Attention:
         heads=heads,
         kv_heads=heads,
         head_size=head_size,
-        kind="causal" if flag(c, "attention.causal", False) else "bidirectional",
+        kind="causal" if c.flag("attention.causal", False) else "bidirectional",
     )
 
 
@@ -66,19 +65,6 @@ def _relevance(g: Graph, states: Value, w: Weights, c: Config) -> Value:
             f"{c.source} is a classifier with {score.width} labels. Only a reranker, which has "
             "one, is supported."
         )
-    if choice(c, "inferloom.score_activation", ("identity", "sigmoid"), "identity") == "sigmoid":
+    if c.choice("inferloom.score_activation", ("identity", "sigmoid"), "identity") == "sigmoid":
         return g.tanh(score * 0.5) * 0.5 + 0.5
     return score
-
-
-def _check_positions(g: Graph, w: Weights, c: Config) -> None:
-    positions, length = w["position_embd"].weight.row_count, c.integer("context_length")
-    if length > positions:
-        raise ModelFileError(
-            f"{c.source} claims {length:,} positions, but position_embd.weight has {positions:,}."
-        )
-    if g.context and g.context > positions:
-        raise InvalidInput(
-            f"{c.source} has learned only {positions:,} positions, so its context cannot be "
-            f"{g.context:,}."
-        )

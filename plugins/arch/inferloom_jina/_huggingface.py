@@ -4,7 +4,7 @@ import re
 
 from inferloom import Checkpoint, Tensor
 from inferloom_bert import LAYER, translate
-from inferloom_settings import ACTIVATION_KEY, activation_name, choice
+from inferloom_settings import ACTIVATION_KEY, activation_name
 
 _NAMES = {
     LAYER + r"attention\.self\.layer_norm_([qk])": r"blk.\1.attn_\2_norm",
@@ -21,8 +21,8 @@ _MEAN_POOLING = 1
 
 def from_huggingface(checkpoint: Checkpoint) -> Checkpoint:
     c = checkpoint.config
-    choice(c, "emb_pooler", ["mean"], "mean")
-    feed_forward = choice(c, "feed_forward_type", ["original", *_GATES], "original")
+    c.choice("emb_pooler", ["mean"], "mean")
+    feed_forward = c.choice("feed_forward_type", ["original", *_GATES], "original")
     settings = {
         ACTIVATION_KEY: _GATES.get(feed_forward) or activation_name(c, "hidden_act", "gelu"),
         "pooling_type": _MEAN_POOLING,

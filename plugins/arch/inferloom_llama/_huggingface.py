@@ -10,7 +10,7 @@ from inferloom import Checkpoint, Config, Tensor
 from inferloom.errors import ModelFileError
 from inferloom_llama._rope import Pairing
 from inferloom_llama._rope_settings import translate_rope
-from inferloom_settings import choice, embedding_settings, flag, geometry, unsupported
+from inferloom_settings import embedding_settings, geometry, unsupported
 
 # A model saved without its head lacks the prefix.
 _LAYER = r"(?:model\.)?layers\.(\d+)\."
@@ -37,7 +37,7 @@ def from_huggingface(
 ) -> Checkpoint:
     """`settings` are a descendant's own keys."""
     c = checkpoint.config
-    choice(c, "hidden_act", ("silu", "swish"), "silu")
+    c.choice("hidden_act", ("silu", "swish"), "silu")
     heads = c.integer("num_attention_heads")
     head_size = c.integer("head_dim", c.integer("hidden_size") // heads)
     rope_keys, rope_tensors = translate_rope(c, head_size)
@@ -47,7 +47,7 @@ def from_huggingface(
         "attention.key_length": head_size,
         "attention.value_length": head_size,
         "attention.layer_norm_rms_epsilon": c.number("rms_norm_eps", 1e-6),
-        "attention.causal": None if flag(c, "is_causal", True) else False,
+        "attention.causal": None if c.flag("is_causal", True) else False,
         "inferloom.has_head": None if _has_head(checkpoint, tied_by_default) else False,
         **rope_keys,
         **_window(c),
@@ -76,7 +76,7 @@ def _pair_up(tensor: Tensor, head_size: int) -> Tensor:
 def _has_head(checkpoint: Checkpoint, tied_by_default: bool) -> bool:
     """Tell a tied head from none at all, which GGUF's tensors alone cannot."""
     c = checkpoint.config
-    if "lm_head.weight" in checkpoint.tensors or flag(c, "tie_word_embeddings", tied_by_default):
+    if "lm_head.weight" in checkpoint.tensors or c.flag("tie_word_embeddings", tied_by_default):
         return True
     if "ForCausalLM" in str(c.get("architectures")):
         raise ModelFileError(
@@ -89,7 +89,7 @@ def _has_head(checkpoint: Checkpoint, tied_by_default: bool) -> bool:
 def _window(c: Config) -> dict[str, Any]:
     model_type = c.get("model_type")
     is_qwen = model_type in ("qwen2", "qwen3")
-    slides = flag(c, "use_sliding_window", False) if is_qwen else model_type == "mistral"
+    slides = c.flag("use_sliding_window", False) if is_qwen else model_type == "mistral"
     # An absent window is transformers' default, and a null one is none.
     if not slides or c.values.get("sliding_window", 4096) is None:
         return {}

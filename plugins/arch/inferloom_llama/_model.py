@@ -4,7 +4,7 @@ import attrs
 
 from inferloom import Attention, Config, Graph, Outputs, Rope, Value, Weights
 from inferloom_llama._rope import Pairing, read_rope
-from inferloom_settings import flag, numbers, project_qkv, unsupported, with_embedding_settings
+from inferloom_settings import numbers, project_qkv, unsupported, with_embedding_settings
 
 
 @attrs.frozen(kw_only=True)
@@ -41,7 +41,7 @@ def build(
     states = g.rms_norm(x, w["output_norm"], eps)
 
     logits = None
-    if attention.kind == "causal" and flag(c, "inferloom.has_head", True):
+    if attention.kind == "causal" and c.flag("inferloom.has_head", True):
         # Scaling the states instead of the logits saves a pass over the vocabulary.
         logits = g.linear(states * scales.logits, w["output" if "output" in w else "token_embd"])
     outputs = Outputs(
@@ -74,6 +74,6 @@ def _read_attention(c: Config) -> Attention:
         heads=heads,
         kv_heads=c.integer("attention.head_count_kv", heads),
         head_size=c.integer("attention.key_length", c.integer("embedding_length") // heads),
-        kind="causal" if flag(c, "attention.causal", True) else "bidirectional",
+        kind="causal" if c.flag("attention.causal", True) else "bidirectional",
         window=c.integer("attention.sliding_window", 0, minimum=0) or None,
     )

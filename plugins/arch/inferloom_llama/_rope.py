@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from inferloom import Config, Graph, Rope, Weights
 from inferloom.errors import InvalidInput, ModelFileError
-from inferloom_settings import choice, flag, positive, unsupported
+from inferloom_settings import positive, unsupported
 
 Pairing: TypeAlias = Literal["adjacent", "halves"]
 
@@ -18,7 +18,7 @@ _MAX_HEAD_SIZE = 1 << 14
 def read_rope(g: Graph, w: Weights, c: Config, head_size: int, pairing: Pairing) -> Rope:
     trained_length = c.integer("context_length")
     context = g.context or trained_length
-    if context > trained_length and flag(c, "inferloom.dynamic_rope", False):
+    if context > trained_length and c.flag("inferloom.dynamic_rope", False):
         raise InvalidInput(
             f"Past {trained_length:,} tokens {c.source} needs dynamic rope scaling, which is not "
             f"implemented. Set the context to {trained_length:,} or less."
@@ -30,7 +30,7 @@ def read_rope(g: Graph, w: Weights, c: Config, head_size: int, pairing: Pairing)
     factor = c.number("rope.scaling.factor", c.number("rope.scale_linear", 0.0)) or 1.0
     magnitude = c.number("rope.scaling.attn_factor", 1.0)
 
-    match choice(c, "rope.scaling.type", ("none", "linear", "yarn", "longrope"), "linear"):
+    match c.choice("rope.scaling.type", ("none", "linear", "yarn", "longrope"), "linear"):
         case "linear":
             frequencies /= factor
         case "yarn":
@@ -70,7 +70,7 @@ def _yarn_ramp(c: Config, pairs: int, base: float, original_length: int) -> NDAr
 
     low = pair_with(positive(c, "rope.scaling.yarn_beta_fast", 32.0))
     high = pair_with(positive(c, "rope.scaling.yarn_beta_slow", 1.0))
-    if flag(c, "inferloom.yarn_truncate", True):
+    if c.flag("inferloom.yarn_truncate", True):
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, 2 * pairs - 1)
     return np.clip((np.arange(pairs) - low) / (high - low or 0.001), 0, 1)

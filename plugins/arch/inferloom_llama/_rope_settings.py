@@ -7,15 +7,15 @@ import numpy as np
 
 from inferloom import Config, Tensor
 from inferloom_llama._rope import rope_frequencies, yarn_magnitude
-from inferloom_settings import choice, flag, numbers, positive, section, unsupported
+from inferloom_settings import numbers, positive, unsupported
 
 _KINDS = ("default", "linear", "dynamic", "llama3", "yarn", "longrope")
 
 
 def translate_rope(c: Config, head_size: int) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    rope = section(c, "rope_scaling" if c.get("rope_scaling") else "rope_parameters")
+    rope = c.section("rope_scaling" if c.get("rope_scaling") else "rope_parameters")
     for place in (c, rope):
-        choice(place, "partial_rotary_factor", [1.0], 1.0)
+        place.choice("partial_rotary_factor", [1.0], 1.0)
     base = positive(rope, "rope_theta", positive(c, "rope_theta", 10000.0))
     length = c.integer("max_position_embeddings")
     original_key = "original_max_position_embeddings"
@@ -23,7 +23,7 @@ def translate_rope(c: Config, head_size: int) -> tuple[dict[str, Any], dict[str,
 
     settings: dict[str, Any] = {"rope.freq_base": base, "rope.dimension_count": head_size}
     divisors: dict[str, Any] = {}
-    kind = choice(rope, "rope_type" if "rope_type" in rope else "type", _KINDS, "default")
+    kind = rope.choice("rope_type" if "rope_type" in rope else "type", _KINDS, "default")
     match kind:
         case "dynamic":  # which changes nothing within the trained length
             settings["inferloom.dynamic_rope"] = True
@@ -39,7 +39,7 @@ def translate_rope(c: Config, head_size: int) -> tuple[dict[str, Any], dict[str,
             magnitude = math.sqrt(1 + math.log(stretch) / math.log(original_length))
             settings["rope.scaling.attn_factor"] = rope.number("attention_factor", magnitude)
             for name in ("long", "short"):
-                choice(rope, f"{name}_mscale", [None], None)
+                rope.choice(f"{name}_mscale", [None], None)
                 divisors[f"rope_factors_{name}.weight"] = numbers(rope, f"{name}_factor")
     if kind in ("linear", "yarn", "longrope"):
         settings["rope.scaling.type"] = kind
@@ -69,5 +69,5 @@ def _yarn(rope: Config, factor: float) -> dict[str, Any]:
         ),
         "rope.scaling.yarn_beta_fast": rope.number("beta_fast", 0.0) or None,
         "rope.scaling.yarn_beta_slow": rope.number("beta_slow", 0.0) or None,
-        "inferloom.yarn_truncate": flag(rope, "truncate", True),
+        "inferloom.yarn_truncate": rope.flag("truncate", True),
     }

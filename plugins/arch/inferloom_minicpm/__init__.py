@@ -7,7 +7,7 @@ from typing import Any
 
 import inferloom_llama
 from inferloom import Architecture, Checkpoint, Config, Graph, Outputs, Weights, hookimpl
-from inferloom_settings import choice, positive
+from inferloom_settings import positive
 
 logger = logging.getLogger("inferloom.minicpm")
 
@@ -35,8 +35,8 @@ def build(g: Graph, w: Weights, c: Config) -> Outputs:
 
 def from_huggingface(checkpoint: Checkpoint) -> Checkpoint:
     c = checkpoint.config
-    choice(c, "num_experts", [0], 0)
-    choice(c, "sparse_config", [None], None)
+    c.choice("num_experts", [0], 0)
+    c.choice("sparse_config", [None], None)
     scales = {
         "embedding_scale": c.number("scale_emb"),
         "residual_scale": c.number("scale_depth") / math.sqrt(c.integer("num_hidden_layers")),

@@ -4,7 +4,7 @@ A setting that GGUF has no key for goes under `<architecture>.inferloom.`, so th
 file gives the same answers as its folder.
 """
 
-from inferloom_settings._checks import choice, flag, numbers, positive, section, unsupported
+from inferloom_settings._checks import numbers, positive, unsupported
 from inferloom_settings._embedding import embedding_settings, folder_config, with_embedding_settings
 from inferloom_settings._layers import (
     ACTIVATION_KEY,
@@ -18,15 +18,12 @@ __all__ = [
     "ACTIVATION_KEY",
     "activation",
     "activation_name",
-    "choice",
     "embedding_settings",
-    "flag",
     "folder_config",
     "geometry",
     "numbers",
     "positive",
     "project_qkv",
-    "section",
     "unsupported",
     "with_embedding_settings",
 ]

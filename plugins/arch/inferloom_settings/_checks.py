@@ -1,32 +1,17 @@
 """Checked readers for the kinds of value that `Config` has none for."""
 
-from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from inferloom import Config
 from inferloom.errors import ModelFileError, UnsupportedModel
 
-T = TypeVar("T")
-
 
 def unsupported(c: Config, key: str, why: str) -> UnsupportedModel:
     return UnsupportedModel(
         f"{c.source} sets {c.prefix + key!r} to {c.get(key)!r:.80}, which is not supported: {why}."
     )
-
-
-def choice(c: Config, key: str, options: Iterable[T], default: T) -> T:
-    """Read a setting of which only some values are implemented."""
-    value, known = c.get(key, default), list(options)
-    if isinstance(value, np.ndarray) or value not in known:
-        raise unsupported(c, key, f"it must be {' or '.join(map(repr, known))}")
-    return known[known.index(value)]
-
-
-def flag(c: Config, key: str, default: bool) -> bool:
-    return choice(c, key, (True, False), default)
 
 
 def positive(c: Config, key: str, default: float | None = None) -> float:
@@ -41,16 +26,6 @@ def numbers(c: Config, key: str) -> list[float]:
     if not is_list or not all(isinstance(x, int | float | np.generic) for x in values):
         raise _wrong(c, key, "a list of numbers")
     return [float(x) for x in values]
-
-
-def section(c: Config, key: str) -> Config:
-    """Read a nested object, which may be absent."""
-    values = c.get(key, {})
-    if not isinstance(values, dict):
-        raise _wrong(c, key, "an object")
-    prefix = f"{c.prefix}{key}."
-    nested = {prefix + name: value for name, value in values.items()}
-    return Config(source=c.source, values=nested, prefix=prefix)
 
 
 def _wrong(c: Config, key: str, expected: str) -> ModelFileError:

@@ -9,7 +9,7 @@ from inferloom import Checkpoint, Config, Outputs
 from inferloom.architecture import Pooling
 from inferloom.errors import ModelFileError, UnsupportedModel
 from inferloom.files import read_json
-from inferloom_settings._checks import choice, flag, unsupported
+from inferloom_settings._checks import unsupported
 
 _POOLING_TYPES: dict[int, Pooling] = {1: "mean", 2: "cls", 3: "last"}
 _NO_POOLING_TYPES = (0, 4)  # "none" and "rank"
@@ -25,13 +25,13 @@ _PIPELINE = ["Transformer", "Pooling", "Normalize"]
 
 def with_embedding_settings(outputs: Outputs, c: Config) -> Outputs:
     """Replace an architecture's own pooling, normalisation and length by those of the file."""
-    pooling_type = choice(c, "pooling_type", [*_POOLING_TYPES, *_NO_POOLING_TYPES], 0)
+    pooling_type = c.choice("pooling_type", [*_POOLING_TYPES, *_NO_POOLING_TYPES], 0)
     pooling = _POOLING_TYPES.get(pooling_type, outputs.pooling)
     length = c.integer("inferloom.max_length", outputs.context_length)
     return attrs.evolve(
         outputs,
-        pooling=choice(c, "inferloom.pooling", [*_POOLING_TYPES.values(), "max"], pooling),
-        normalize=flag(c, "inferloom.normalize", outputs.normalize),
+        pooling=c.choice("inferloom.pooling", [*_POOLING_TYPES.values(), "max"], pooling),
+        normalize=c.flag("inferloom.normalize", outputs.normalize),
         context_length=min(length, outputs.context_length),
     )
 
@@ -90,7 +90,7 @@ def _modules(path: Path) -> tuple[list[str], list[str]]:
 
 
 def _pooling(c: Config) -> Any:
-    flagged = [key for key in c.values if key.startswith("pooling_mode_") and flag(c, key, False)]
+    flagged = [key for key in c.values if key.startswith("pooling_mode_") and c.flag(key, False)]
     modes = c.get("pooling_mode") or [_MODE_FLAGS.get(key, key) for key in flagged] or "mean"
     mode = modes[0] if isinstance(modes, list) and len(modes) == 1 else modes
     if not isinstance(mode, str) or mode not in _MODES:

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 from inferloom import Attention, Config, Graph, Value, Weights
-from inferloom_settings._checks import choice
 
 ACTIVATION_KEY = "inferloom.activation"
 
@@ -20,11 +19,11 @@ _ACTIVATIONS = {
 
 def activation_name(c: Config, key: str, default: str) -> str:
     """Turn transformers' name for an activation into the value of `ACTIVATION_KEY`."""
-    return _ACTIVATIONS[choice(c, key, _ACTIVATIONS, default)]
+    return c.choice(key, _ACTIVATIONS, default)
 
 
 def activation(g: Graph, c: Config, default: str) -> Callable[[Value], Value]:
-    name = choice(c, ACTIVATION_KEY, dict.fromkeys(_ACTIVATIONS.values()), default)
+    name = c.choice(ACTIVATION_KEY, list(_ACTIVATIONS.values()), default)
     function: Callable[[Value], Value] = getattr(g, name)
     return function
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from inferloom import Checkpoint, Config
 from inferloom.errors import ModelFileError
-from inferloom_settings import ACTIVATION_KEY, activation_name, choice, embedding_settings, flag
+from inferloom_settings import ACTIVATION_KEY, activation_name, embedding_settings
 
 _BLOCK = r"(enc|dec)oder\.block\.(\d+)\.layer\."
 _NAMES = {
@@ -34,7 +34,7 @@ _FEED_FORWARDS = {
 def from_huggingface(checkpoint: Checkpoint) -> Checkpoint:
     c = checkpoint.config
     usual = "relu" if c.get("model_type") == "t5" else "gated-gelu"
-    feed_forward = choice(c, "feed_forward_proj", _FEED_FORWARDS, usual)
+    activation = c.choice("feed_forward_proj", _FEED_FORWARDS, usual)
     eps = c.number("layer_norm_epsilon", 1e-6)
     settings = {
         "context_length": c.integer("n_positions", 512),
@@ -48,7 +48,7 @@ def from_huggingface(checkpoint: Checkpoint) -> Checkpoint:
         "attention.layer_norm_rms_epsilon": eps,
         "attention.relative_buckets_count": c.integer("relative_attention_num_buckets", 32),
         "inferloom.relative_max_distance": c.integer("relative_attention_max_distance", 128),
-        ACTIVATION_KEY: activation_name(c, "dense_act_fn", _FEED_FORWARDS[feed_forward]),
+        ACTIVATION_KEY: activation_name(c, "dense_act_fn", activation),
         **embedding_settings(checkpoint),
     }
     # The three embedding tables are one, and a folder may hold it under any or all of its names.
@@ -56,8 +56,9 @@ def from_huggingface(checkpoint: Checkpoint) -> Checkpoint:
     ignore = [*copies, r".*EncDecAttention\.relative_attention_bias"]
     if not any(name.startswith("decoder.block.") for name in checkpoint.tensors):
         ignore.append("lm_head")
+        settings["attention.causal"] = False  # Without this, llama.cpp masks an encoder's future.
         return checkpoint.translate("t5encoder", settings=settings, names=_NAMES, ignore=ignore)
-    if not flag(c, "tie_word_embeddings", True) and "lm_head.weight" not in checkpoint.tensors:
+    if not c.flag("tie_word_embeddings", True) and "lm_head.weight" not in checkpoint.tensors:
         raise ModelFileError(
             f"{c.source} lacks the tensor 'lm_head.weight', though 'tie_word_embeddings' is false."
         )
@@ -66,10 +67,10 @@ def from_huggingface(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _decoder_settings(c: Config) -> dict[str, Any]:
-    scaled = c.get("model_type") != "mt5" and flag(c, "tie_word_embeddings", True)
+    scaled = c.get("model_type") != "mt5" and c.flag("tie_word_embeddings", True)
     padding = c.integer("pad_token_id", 0, minimum=0)
     return {
         "decoder_block_count": c.integer("num_decoder_layers", c.integer("num_layers")),
         "decoder_start_token_id": c.integer("decoder_start_token_id", padding, minimum=0),
-        "inferloom.scale_decoder_outputs": flag(c, "scale_decoder_outputs", scaled),
+        "inferloom.scale_decoder_outputs": c.flag("scale_decoder_outputs", scaled),
     }

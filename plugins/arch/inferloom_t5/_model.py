@@ -8,7 +8,7 @@ import numpy as np
 from inferloom import Attention, Config, Graph, Outputs, Tensor, Value, Weights
 from inferloom.arrays import Floats
 from inferloom.errors import ModelFileError
-from inferloom_settings import activation, flag, with_embedding_settings
+from inferloom_settings import activation, with_embedding_settings
 
 _MAX_DISTANCE = 1 << 16
 
@@ -25,7 +25,7 @@ def build(g: Graph, w: Weights, c: Config) -> Outputs:
         return attrs.evolve(encoder, ignorable=(r"output\.weight",))
     layers = c.integer("decoder_block_count", c.integer("block_count"))
     x = stack(g, w["token_embd"], w["dec"], c, layers, encoded=encoder.states)
-    if flag(c, "inferloom.scale_decoder_outputs", "output" not in w):
+    if c.flag("inferloom.scale_decoder_outputs", "output" not in w):
         x = x * x.width**-0.5
     return attrs.evolve(
         encoder,

@@ -7,13 +7,13 @@ import numpy as np
 
 from inferloom.arrays import Floats, Ints
 from inferloom.backend import Batch, Settings, Slot
+from inferloom.backend_parts import Q8_0_BLOCK
 from inferloom.errors import BackendError
 
-_Q8_SIZE = 32
 _ELEMENTS: dict[str, np.dtype[Any]] = {
     "f32": np.dtype(np.float32),
     "f16": np.dtype(np.float16),
-    "q8_0": np.dtype([("scale", np.float16), ("codes", np.int8, _Q8_SIZE)]),
+    "q8_0": np.dtype([("scale", np.float16), ("codes", np.int8, Q8_0_BLOCK)]),
 }
 
 
@@ -22,12 +22,7 @@ class _Pages:
 
     def __init__(self, slot: Slot, cache_type: str, page_size: int):
         self._quantized = cache_type == "q8_0"
-        values_per_element = _Q8_SIZE if self._quantized else 1
-        if slot.head_size % values_per_element:
-            raise BackendError(
-                f"A q8_0 cache needs heads of a multiple of {_Q8_SIZE} values, and this model's "
-                f"have {slot.head_size}. Use f16."
-            )
+        values_per_element = Q8_0_BLOCK if self._quantized else 1
         elements = slot.kv_heads * slot.head_size // values_per_element
         self.array = np.zeros((0, page_size, elements), _ELEMENTS[cache_type])
 
@@ -39,7 +34,7 @@ class _Pages:
 
     def write(self, pages: Ints, offsets: Ints, rows: Floats) -> None:
         if self._quantized:
-            blocks = rows.reshape(len(rows), -1, _Q8_SIZE)
+            blocks = rows.reshape(len(rows), -1, Q8_0_BLOCK)
             scales = np.abs(blocks).max(axis=2) / 127
             self.array["scale"][pages, offsets] = scales
             divisors = np.where(scales > 0, scales, 1)[..., None]

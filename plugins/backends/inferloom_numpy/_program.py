@@ -8,7 +8,8 @@ import numpy as np
 from inferloom import ops
 from inferloom.arrays import Floats
 from inferloom.backend import Aborted, Batch, Plan, Program, Readout, Result, Routine, Settings
-from inferloom.errors import BackendError, PluginError
+from inferloom.backend_parts import check_cache_types, run_on_host
+from inferloom.errors import BackendError
 from inferloom.graph import Node, Value
 from inferloom_numpy import _rows
 from inferloom_numpy._attention import attend
@@ -25,6 +26,7 @@ class NumpyProgram(Program):
                 f"The numpy backend runs on 'cpu' only, not on {settings.device!r}. "
                 "Leave the device out, or choose another backend."
             )
+        check_cache_types(plan, settings)
         self._routines = plan.routines
         self._matrices = Matrices()
         self._cache = Cache(plan.slots, settings, self.page_size)
@@ -102,7 +104,7 @@ class NumpyProgram(Program):
             case ops.CachedAttention():
                 return [self._attend_to_cache(op, inputs[0], batch)]
             case ops.Custom():
-                return _run_custom(op, inputs, node.outputs)
+                return run_on_host(op, inputs, node.outputs)
             case _:
                 assert_never(op)
 
@@ -117,18 +119,6 @@ class NumpyProgram(Program):
             batch,
             lambda sequence, _: self._cache.load(op.slot, tables[sequence], lengths[sequence]),
         )
-
-
-def _run_custom(op: ops.Custom, inputs: list[Floats], outputs: Sequence[Value]) -> list[Floats]:
-    # The plugin gets copies, since it may work in place on a value that is needed again.
-    returned = (op.kernel or op.op.compute)(*(x.copy() for x in inputs), **op.settings)
-    parts = returned if isinstance(returned, tuple) else (returned,)
-    results = [np.asarray(part, np.float32) for part in parts]
-    shapes = [result.shape for result in results]
-    expected = [(len(inputs[0]), value.width) for value in outputs]
-    if shapes != expected:
-        raise PluginError(f"The op {op.op.name!r} returned shapes {shapes} instead of {expected}.")
-    return results
 
 
 def _read_out(values: Floats, batch: Batch) -> Result:
