@@ -10,10 +10,11 @@ from typing import Any, ClassVar, NoReturn
 
 import jinja2
 from jinja2 import nodes
+from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context, LoopContext, Macro
-from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError, safe_range
+from jinja2.sandbox import ImmutableSandboxedEnvironment, safe_range
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
@@ -100,7 +101,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     )
 
     @staticmethod
-    def concat(parts: Iterable[Any]) -> str:  # type: ignore[override]
+    def concat(parts: Iterable[Any]) -> str:
         texts = list(budget().each(map(str, parts)))
         return budget().charge(_own_text.join(texts))
 
@@ -121,7 +122,8 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         if isinstance(function, types.BuiltinMethodType | types.MethodType):
             owner, name = function.__self__, function.__name__
         if isinstance(owner, str) and name == "join":
-            return _join(*args, owner)
+            (items,) = args
+            return _join(items, owner)
         if isinstance(owner, str) and name in _TEXT_METHODS:
             method = getattr(str, name)
             return _run_on_text(name, method, owner, *args, **_less_jinja_internals(kwargs))

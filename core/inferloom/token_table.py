@@ -55,6 +55,16 @@ def raw_bytes(piece: str) -> bytes:
     return piece.encode(errors="surrogateescape")
 
 
+def list_merges(ids: Mapping[str, int]) -> list[tuple[str, str]]:
+    """The merges of a BPE that joins whichever two neighbours make the token of lowest id."""
+    merges = []
+    for token in sorted(ids, key=ids.__getitem__):
+        halves = ((token[:cut], token[cut:]) for cut in range(1, len(token)))
+        known = [(left, right) for left, right in halves if left in ids and right in ids]
+        merges += sorted(known, key=lambda pair: (ids[pair[0]], ids[pair[1]]))
+    return merges
+
+
 @attrs.frozen(kw_only=True, slots=False)
 class TokenTable:
     """Checked access to GGUF's `tokenizer.*` keys, with what a folder says beyond them."""
@@ -78,6 +88,10 @@ class TokenTable:
         keyed = {KEY + key: value for key, value in defaults.items()}
         return attrs.evolve(self, metadata=keyed | dict(self.metadata))
 
+    def with_values(self, **values: Any) -> "TokenTable":
+        keyed = {KEY + key: value for key, value in values.items()}
+        return attrs.evolve(self, metadata=dict(self.metadata) | keyed)
+
     @functools.cached_property
     def tokens(self) -> list[str]:
         tokens = self.strings("tokens")
@@ -97,6 +111,9 @@ class TokenTable:
                     types[token] = TokenType.CONTROL
         for spelling in _END_SPELLINGS.intersection(self.tokens):
             types[self.tokens.index(spelling)] = TokenType.CONTROL
+        for added in np.flatnonzero(types == TokenType.ADDED):
+            if self.tokens[added][:2] + self.tokens[added][-2:] in ("<||>", "<｜｜>"):
+                types[added] = TokenType.CONTROL
         return types
 
     def of_type(self, *types: TokenType) -> list[int]:

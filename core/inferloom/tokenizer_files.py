@@ -78,6 +78,12 @@ class TokenizerFiles:
     def steps(self, part: str) -> list[Step]:
         return flatten_steps(self.definition.get(part))
 
+    @property
+    def lowercasing(self) -> list[Step]:
+        """The normalizer, if any, that sentence-transformers puts before the tokenizer's own."""
+        wanted = self.json("sentence_bert_config.json").get("do_lower_case")
+        return [{"type": "Lowercase"}] if wanted else []
+
     @functools.cached_property
     def settings(self) -> Mapping[str, Any]:
         settings = self.json("tokenizer_config.json")
@@ -191,9 +197,7 @@ class TokenizerFiles:
                 is_bert = step["type"] == "BertProcessing"
                 before, after = [step["cls"][1]], [step["sep"][1]]
                 return self._framing_keys(before, after, [] if is_bert else after), is_bert
-        if self.definition.get("post_processor"):
-            return self._framing_keys([], [], []), False
-        flags = ("add_bos_token", "add_eos_token")
+        flags = () if self.definition else ("add_bos_token", "add_eos_token")
         return {flag: self.settings[flag] for flag in flags if flag in self.settings}, False
 
     def _framing_keys(
@@ -224,13 +228,10 @@ def _content(entry: Any) -> Any:
 
 
 def _marker(entry: Mapping[str, Any], token: int) -> Marker:
-    text = entry["content"]
-    # Some publishers forget to call their chat markers special.
-    looks_special = text[:2] + text[-2:] in ("<||>", "<｜｜>")
     return Marker(
-        text=text,
+        text=entry["content"],
         token=token,
-        control=bool(entry.get("special")) or looks_special,
+        control=bool(entry.get("special")),
         strips_left=bool(entry.get("lstrip")),
         strips_right=bool(entry.get("rstrip")),
         whole_word=bool(entry.get("single_word")),
@@ -255,7 +256,7 @@ def _merge_added(
         spellings[token] = marker.text
         if kinds[token] not in (TokenType.UNKNOWN, TokenType.CONTROL):
             kinds[token] = TokenType.CONTROL if marker.control else TokenType.ADDED
-    for token in np.flatnonzero(kinds == TokenType.UNUSED):
+    for token in np.flatnonzero(kinds == TokenType.UNUSED).tolist():
         spellings[token] = spellings[token] or f"[PAD{token}]"
     return spellings, kinds
 

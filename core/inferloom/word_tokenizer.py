@@ -1,12 +1,13 @@
 """Tokenizers that normalize a text, split it into words and encode each word on its own."""
 
+import contextlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
 
-from inferloom.errors import ModelFileError
+from inferloom.errors import InferloomError, ModelFileError
 from inferloom.markers import Marker, Markers
 from inferloom.token_table import TableTokenizer, TokenTable
 
@@ -25,6 +26,17 @@ def flatten_steps(step: Step | None) -> list[Step]:
         return [step]
     (inner,) = (value for value in step.values() if isinstance(value, list))
     return [leaf for item in inner for leaf in flatten_steps(item)]
+
+
+@contextlib.contextmanager
+def building(source: str) -> Iterator[None]:
+    """Name the file when a library refuses what it holds."""
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit, InferloomError):
+        raise
+    except BaseException as error:  # a panic in Rust is not an Exception
+        raise ModelFileError(f"The tokenizer of {source} is damaged: {error!s:.300}") from None
 
 
 class WordTokenizer(TableTokenizer):
@@ -102,11 +114,5 @@ def _build_pipeline(source: str, normalizers: list[Step], splitters: list[Step])
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": splitters},
         "model": {"type": "WordLevel", "vocab": {}, "unk_token": ""},
     }
-    try:
+    with building(source):
         return tokenizers.Tokenizer.from_str(json.dumps(definition))
-    except (KeyboardInterrupt, SystemExit):
-        raise
-    except BaseException as error:  # the library's panics are not Exceptions
-        raise ModelFileError(
-            f"{source} has a normalizer or pre-tokenizer that cannot be built: {error}"
-        ) from None

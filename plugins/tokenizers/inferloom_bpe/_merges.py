@@ -44,16 +44,6 @@ def rank_by_ids(ids: Mapping[str, int]) -> Rank:
     return lambda left, right: ids.get(left + right)
 
 
-def list_merges(ids: Mapping[str, int]) -> list[str]:
-    """Spell `rank_by_ids` out as a list of merges."""
-    merges = []
-    for token in sorted(ids, key=ids.__getitem__):
-        halves = ((token[:cut], token[cut:]) for cut in range(1, len(token)))
-        known = [(left, right) for left, right in halves if left in ids and right in ids]
-        merges += map(" ".join, sorted(known, key=lambda pair: (ids[pair[0]], ids[pair[1]])))
-    return merges
-
-
 def merge(symbols: list[str], rank: Rank) -> list[str]:
     """Join neighbours, lowest rank first and then leftmost first, in O(n log n) time."""
     count = len(symbols)

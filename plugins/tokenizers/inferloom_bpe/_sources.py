@@ -57,7 +57,7 @@ def _from_gguf(table: TokenTable) -> BytePairTokenizer | None:
             table.source,
             _HOW_TO_NAME,
         )
-        table = attrs.evolve(table, metadata={**table.metadata, KEY + "pre": "default"})
+        table = table.with_values(pre="default")
     if table.config.text("pre").startswith(("jina-v2", "roberta")) and "<mask>" in table.tokens:
         mask = Marker(text="<mask>", token=table.tokens.index("<mask>"), strips_left=True)
         table = attrs.evolve(table, markers={mask.token: mask})
@@ -118,6 +118,7 @@ def _from_vocab_and_merges(files: TokenizerFiles) -> BytePairTokenizer:
 def _from_parts(
     files: TokenizerFiles, model: dict[str, Any], normalizers: list[Step], splitters: list[Step]
 ) -> BytePairTokenizer:
+    normalizers = files.lowercasing + normalizers
     whole_words = bool(model.get("ignore_merges"))
     keys: dict[str, Any] = {"model": "gpt2", "pre": recognise(splitters, whole_words)}
     if splitters == [{"type": "Whitespace"}]:

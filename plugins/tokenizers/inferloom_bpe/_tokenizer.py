@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from inferloom.errors import UnsupportedModel
-from inferloom.token_table import KEY, TokenTable, raw_bytes
+from inferloom.token_table import KEY, TokenTable, list_merges, raw_bytes
 from inferloom.word_tokenizer import Step, WordTokenizer
 from inferloom_bpe import _merges
 
@@ -42,7 +42,7 @@ class BytePairTokenizer(WordTokenizer):
             self.warn_unspellable(text, dropped=self._unknown is None)
             if self._unknown is not None:
                 symbols = list(word)
-        tokens = []
+        tokens: list[int | None] = []
         for part in _merges.merge(symbols, self._rank):
             # Merges can reach the spelling of a control token, which must stay text.
             tokens += [ids[part]] if part in ids else [ids.get(s, self._unknown) for s in part]
@@ -63,5 +63,5 @@ class BytePairTokenizer(WordTokenizer):
                 f"all, give it with --override-kv {KEY}pre=NAME."
             )
         if KEY + "merges" not in metadata:
-            metadata[KEY + "merges"] = _merges.list_merges(self._ids)
+            metadata[KEY + "merges"] = list(map(" ".join, list_merges(self._ids)))
         return metadata

@@ -1,0 +1,16 @@
+"""SentencePiece BPE and Unigram, from GGUF metadata, tokenizer.json or a .model file."""
+
+import inferloom
+from inferloom.checkpoint import Vocabulary
+from inferloom.tokenizer import Tokenizer, TokenizerKind
+
+
+def _load(vocabulary: Vocabulary) -> Tokenizer | None:
+    from inferloom_sentencepiece._sources import load
+
+    return load(vocabulary)
+
+
+@inferloom.hookimpl
+def inferloom_tokenizers() -> list[TokenizerKind]:
+    return [TokenizerKind(name="sentencepiece", load=_load)]

@@ -1,0 +1,113 @@
+"""Encoding by the `tokenizers` library, which parts from `sentencepiece` on ties and on spaces."""
+
+import base64
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from inferloom.errors import UnsupportedModel
+from inferloom.token_table import KEY, TokenTable
+from inferloom.word_tokenizer import Step, WordTokenizer, building
+from inferloom_sentencepiece._pieces import SPACE, PieceTokenizer
+
+
+class PipelineTokenizer(PieceTokenizer, WordTokenizer):
+    """`model` is that part of tokenizer.json."""
+
+    def __init__(
+        self,
+        table: TokenTable,
+        normalizers: Sequence[Step],
+        splitters: Sequence[Step],
+        model: Mapping[str, Any],
+    ):
+        super().__init__(table, normalizers, splitters)
+        self._unknown = table.token("unknown")
+        self._is_bpe = "merges" in model
+        with building(table.source):
+            if self._is_bpe:
+                self._model, self._scores = _bpe(table, model)
+            else:
+                self._model, self._scores = _unigram(table, model, self.control_tokens)
+
+    def encode_word(self, word: str) -> list[int]:
+        ids: list[int] = []
+        for token in self._model.tokenize(word):
+            start, end = token.offsets
+            if token.id not in self.control_tokens:
+                ids.append(token.id)
+            elif token.id == self._unknown:
+                self.warn_unspellable(
+                    word.encode()[start:end].decode(errors="ignore"), dropped=False
+                )
+                ids.append(token.id)
+            else:  # merges reached the spelling of a control token, which must stay text
+                ids += [part.id for letter in token.value for part in self._model.tokenize(letter)]
+        return ids
+
+    def gguf_metadata(self) -> dict[str, Any]:
+        keys: dict[str, Any] = {
+            "scores": self._scores,
+            "add_space_prefix": self.adds_leading_space,
+            "remove_extra_whitespaces": False,
+        }
+        for step in [*self.normalizers, *self.splitters]:
+            keys |= self._keys_for(step)
+        return {KEY + key: value for key, value in keys.items()} | super().gguf_metadata()
+
+    def _keys_for(self, step: Step) -> dict[str, Any]:
+        match step:
+            case (
+                {"type": "Metaspace", "replacement": "▁"}
+                | {"type": "Prepend", "prepend": "▁"}
+                | {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+                | {"type": "Split", "pattern": {"String": " "}}  # Gemma's; no space is left by then
+            ):
+                return {}
+            case {"type": "Precompiled", "precompiled_charsmap": stored} if not self._is_bpe:
+                return {"precompiled_charsmap": np.frombuffer(base64.b64decode(stored), np.uint8)}
+            case {"type": "WhitespaceSplit" | "Strip"} | {
+                "type": "Replace",
+                "pattern": {"Regex": " {2,}"},
+            } if not self._is_bpe:
+                return {"remove_extra_whitespaces": True}
+        raise UnsupportedModel(
+            f"GGUF cannot describe the step {step!r:.200} of {self.table.source}, "
+            "so the file would tokenize differently."
+        )
+
+
+def metaspace(scheme: str, *, split: bool) -> Step:
+    return {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": scheme, "split": split}
+
+
+def _bpe(table: TokenTable, model: Mapping[str, Any]) -> tuple[Any, Any]:
+    from tokenizers.models import BPE
+
+    ids = model["vocab"]
+    pairs = (pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"])
+    merges = [(left, right) for left, right in pairs]
+    # GGUF ranks the token that a merge makes rather than the merge.
+    scores = np.full(len(table.tokens), -len(merges), np.float32)
+    made, first = np.unique([ids[left + right] for left, right in merges], return_index=True)
+    scores[made.astype(int)] = -first
+    settings = ("unk_token", "fuse_unk", "byte_fallback", "ignore_merges")
+    return BPE(ids, merges, **{key: model[key] for key in settings if model.get(key)}), scores
+
+
+def _unigram(
+    table: TokenTable, model: Mapping[str, Any], hidden: frozenset[int]
+) -> tuple[Any, Any]:
+    from tokenizers.models import Unigram
+
+    # No word holds a space, so text cannot spell a control token that is renamed with one.
+    vocabulary = [
+        (f" {token}" if token in hidden else piece, score)
+        for token, (piece, score) in enumerate(model["vocab"])
+    ]
+    scores = np.zeros(len(table.tokens), np.float32)
+    scores[: len(vocabulary)] = [score for _, score in vocabulary]
+    if model.get("unk_id") is None:
+        raise ValueError("a Unigram model needs an unk_id")
+    return Unigram(vocabulary, model["unk_id"], bool(model.get("byte_fallback"))), scores
