@@ -12,10 +12,13 @@ if TYPE_CHECKING:
     import click
 
     from inferloom_commands._flags import command, json_flag
+    from inferloom_commands._generation_flags import generation_flags
     from inferloom_commands._model import (
         ModelOptions,
+        chat_template_flag,
         download_bar,
         load_model,
+        many_model_flags,
         model_flags,
         override_flag,
     )
@@ -23,10 +26,13 @@ if TYPE_CHECKING:
 
 __all__ = [
     "ModelOptions",
+    "chat_template_flag",
     "command",
     "download_bar",
+    "generation_flags",
     "json_flag",
     "load_model",
+    "many_model_flags",
     "model_flags",
     "note",
     "override_flag",
@@ -63,7 +69,7 @@ def _build(name: str, registry: Registry) -> "click.Command":
 def __getattr__(name: str) -> Any:
     """Import the shared names on first use, as they bring click with them."""
     if name in __all__:
-        for module_name in ("_flags", "_model", "_output"):
+        for module_name in ("_flags", "_output", "_model", "_generation_flags"):
             module = importlib.import_module(f"{__name__}.{module_name}")
             if hasattr(module, name):
                 return getattr(module, name)

@@ -1,13 +1,13 @@
 """What `generate` and `chat` share: running prompts and printing their answers."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import attrs
 import click
 
-from inferloom import Completion, InferloomError
+from inferloom import Completion, InferloomError, Model
 from inferloom_commands import _bulk
 from inferloom_commands._bulk_flags import BulkOptions
 from inferloom_commands._formats import JsonLines, TextLines
@@ -19,32 +19,27 @@ from inferloom_commands._tokens import note_tokens
 _NOTHING = {"text": "", "tokens": []}
 
 
-def check_output(options: Mapping[str, Any], *, as_json: bool, one_each: bool) -> None:
-    """Refuse options whose results plain text has no room for."""
-    needs = {
-        "--logprobs": "logprobs" in options,
-        "--prompt-logprobs": options.get("prompt_logprobs"),
-        "--n": one_each and options.get("n", 1) > 1,
-    }
-    for flag, needs_json in needs.items():
-        if needs_json and not as_json:
-            raise click.UsageError(f"{flag} needs --json here.")
-
-
 @attrs.frozen(kw_only=True)
 class Answerer:
-    origin: _bulk.Origin
     options: Mapping[str, Any]
+    as_json: bool
+    verbose_prompt: bool
 
-    prompt: Callable[[Item], Any]
-    """An input as `each` and `Model.stream` take it."""
+    opening: list[dict[str, str]] | None = None
+    """The messages that each conversation starts with. None continues plain text."""
 
-    each: Callable[..., Iterable[Completion]]
+    def check_output(self, *, one_each: bool) -> None:
+        """Refuse options whose results plain text has no room for."""
+        needs = {
+            "--logprobs": "logprobs" in self.options,
+            "--prompt-logprobs": self.options.get("prompt_logprobs"),
+            "--n": one_each and self.options.get("n", 1) > 1,
+        }
+        for flag, needs_json in needs.items():
+            if needs_json and not self.as_json:
+                raise click.UsageError(f"{flag} needs --json here.")
 
-    verbose_tokens: Callable[[Any], Sequence[int]] | None
-    """Under --verbose-prompt, a prompt's tokens."""
-
-    def run(self, inputs: Inputs, bulk: BulkOptions, *, as_json: bool) -> None:
+    def run(self, origin: _bulk.Origin, inputs: Inputs, bulk: BulkOptions) -> None:
         job = Job(
             compute=self._records,
             failed={**_NOTHING, "finish_reason": "error"},
@@ -52,31 +47,40 @@ class Answerer:
         )
         if len(inputs.texts) == 1 and bulk.output is None:
             (item,) = inputs.items()
-            self.answer(self.prompt(item), [], as_json=as_json)
-        elif as_json or inputs.path is not None:
-            _bulk.run(job, inputs, bulk, JsonLines() if as_json else TextLines(), self.origin)
+            self.answer(origin.model, self.prompt(item), [])
+        elif self.as_json or inputs.path is not None:
+            _bulk.run(job, inputs, bulk, JsonLines() if self.as_json else TextLines(), origin)
         else:
-            texts = map(self._plain_text, job.records(inputs.items(), strict=True))
+            texts = map(self._plain_text, job.records(origin.model, inputs.items(), strict=True))
             _bulk.write_all(bulk, ("\n\n".join(texts) + "\n").encode())
 
-    def answer(self, prompt: Any, pieces: list[str], *, as_json: bool) -> None:
+    def prompt(self, item: Item) -> Any:
+        """An input as a text or as messages. Its own system message wins over `opening`."""
+        if self.opening is None:
+            return item.text
+        messages = item.messages
+        if messages is None:
+            messages = [{"role": "user", "content": item.text}]
+        has_system = any(isinstance(one, dict) and one.get("role") == "system" for one in messages)
+        return messages if has_system else [*self.opening, *messages]
+
+    def answer(self, model: Model, prompt: Any, pieces: list[str]) -> None:
         """Print one prompt's answer. `pieces` keeps its text, even if it is interrupted."""
-        self._show(prompt)
-        if as_json or self.options.get("n", 1) > 1 or self.options.get("beams", 1) > 1:
-            (done,) = self.each([prompt], errors="return", **self.options)
+        if self.as_json or self.options.get("n", 1) > 1 or "beams" in self.options:
+            (done,) = self._completions(model, [prompt])
             if done.error is not None:
                 raise done.error
             pieces.append(done.text)
             record = {"index": 0, **_record(done)}
-            print_line(json_line(record) if as_json else self._plain_text(record))
+            print_line(json_line(record) if self.as_json else self._plain_text(record))
             _note_timings(done)
         else:
-            self._stream(prompt, pieces)
+            self._stream(model, prompt, pieces)
 
-    def _stream(self, prompt: Any, pieces: list[str]) -> None:
+    def _stream(self, model: Model, prompt: Any, pieces: list[str]) -> None:
         done = None
         try:
-            with contextlib.closing(self.origin.model.stream(prompt, **self.options)) as chunks:
+            with model.stream(self._shown(model, prompt), **self.options) as chunks:
                 for chunk in chunks:
                     pieces.append(chunk.text)
                     print_text(chunk.text)
@@ -92,30 +96,40 @@ class Answerer:
         answers = [record, *record.get("alternatives", ())][: self.options.get("n", 1)]
         return "\n\n".join(answer["text"] for answer in answers)
 
-    def _records(self, items: Iterable[Item]) -> Iterator[Record | InferloomError]:
-        prompts = (self._show(self.prompt(item)) for item in items)
-        for done in self.each(prompts, errors="return", **self.options):
+    def _records(self, model: Model, items: Iterable[Item]) -> Iterator[Record | InferloomError]:
+        for done in self._completions(model, map(self.prompt, items)):
             yield done.error or _record(done)
 
-    def _show(self, prompt: Any) -> Any:
-        if self.verbose_tokens is not None:
-            # A prompt that has no tokens fails again when it is run, and is reported then.
+    def _completions(self, model: Model, prompts: Iterable[Any]) -> Iterator[Completion]:
+        each = model.generate_each if self.opening is None else model.chat_each
+        shown = (self._shown(model, prompt) for prompt in prompts)
+        return each(shown, errors="return", **self.options)
+
+    def _shown(self, model: Model, prompt: Any) -> Any:
+        if self.verbose_prompt:
+            # A prompt that cannot be encoded fails again when it is run, and is reported then.
             with contextlib.suppress(InferloomError):
-                note_tokens(self.origin.model.tokenizer, self.verbose_tokens(prompt))
+                if self.opening is None:
+                    parse_special = self.options.get("parse_special", False)
+                    tokens = model.tokenizer.encode(prompt, parse_special=parse_special)
+                else:
+                    tokens = model.chat_tokens(prompt, **self.options)
+                note_tokens(model.tokenizer, tokens)
         return prompt
 
 
 def _record(done: Completion) -> Record:
     """No timings are in it, so that the same run gives the same bytes."""
+    record: Record = {"text": done.text, "tokens": done.tokens, "finish_reason": done.finish_reason}
     optional = {
         "prompt_tokens": done.usage.prompt_tokens,
         "stop_string": done.stop_string,
         "score": done.score,
-        "logprobs": done.logprobs and list(map(attrs.asdict, done.logprobs)),
-        "prompt_logprobs": done.prompt_logprobs and list(map(attrs.asdict, done.prompt_logprobs)),
         "alternatives": list(map(_record, done.alternatives)) or None,
     }
-    record = {"text": done.text, "tokens": done.tokens, "finish_reason": done.finish_reason}
+    for key, entries in (("logprobs", done.logprobs), ("prompt_logprobs", done.prompt_logprobs)):
+        if entries is not None:
+            optional[key] = [attrs.asdict(entry) for entry in entries]
     return record | {key: value for key, value in optional.items() if value is not None}
 
 

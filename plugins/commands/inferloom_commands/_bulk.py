@@ -72,7 +72,7 @@ class Origin:
 def run(job: Job, inputs: Inputs, bulk: BulkOptions, form: Format, origin: Origin) -> None:
     """Write every input's record. If some of them failed, raise once all are written."""
     if inputs.path is None:
-        records = list(job.records(inputs.items(), strict=True))
+        records = list(job.records(origin.model, inputs.items(), strict=True))
         write_all(bulk, form.header(len(records)) + b"".join(map(form.encode, records)))
         return
 
@@ -84,7 +84,9 @@ def run(job: Job, inputs: Inputs, bulk: BulkOptions, form: Format, origin: Origi
             output = OutputFile(bulk.output, form, described, resume=bulk.resume)
             stack.enter_context(output)
             tally = _Tally(described.count, output.done, len(output.failed))
-            for record in tally.watch(job.records(inputs.items(output.done)), bulk.progress):
+            for record in tally.watch(
+                job.records(origin.model, inputs.items(output.done)), bulk.progress
+            ):
                 output.append(record)
             output.finish()
         else:
@@ -94,7 +96,7 @@ def run(job: Job, inputs: Inputs, bulk: BulkOptions, form: Format, origin: Origi
             # Results on the same terminal would tear the bar, and show the progress anyway.
             shares_terminal = bulk.output is None and sys.stdout.isatty()
             progress = bool(bulk.progress) if shares_terminal else bulk.progress
-            for record in tally.watch(job.records(inputs.items()), progress):
+            for record in tally.watch(job.records(origin.model, inputs.items()), progress):
                 write(form.encode(record))
     tally.conclude()
 

@@ -1,20 +1,18 @@
 """The `chat` command."""
 
-import functools
 from typing import Any
 
 import click
 
-from inferloom import files
 from inferloom.registry import Registry
-from inferloom_commands._answers import Answerer, check_output
+from inferloom_commands._answers import Answerer
 from inferloom_commands._bulk import Origin
 from inferloom_commands._bulk_flags import BulkOptions, bulk_flags
 from inferloom_commands._conversation import Conversation
 from inferloom_commands._flags import command, json_flag
 from inferloom_commands._generation_flags import generation_flags
 from inferloom_commands._inputs import Item
-from inferloom_commands._model import ModelOptions, load_model, model_flags
+from inferloom_commands._model import ModelOptions, chat_template_flag, load_model, model_flags
 from inferloom_commands._text import escape_flag, escaped_text, prompt_flags, read_prompt
 from inferloom_commands._tokens import verbose_prompt_flag
 
@@ -42,9 +40,7 @@ def build(registry: Registry) -> click.Command:
         metavar="FILE",
         help="Read --system from a file.",
     )
-    @click.option(
-        "--chat-template-file", metavar="FILE", help="A Jinja template in place of the model's own."
-    )
+    @chat_template_flag
     @escape_flag
     @json_flag
     @verbose_prompt_flag
@@ -57,7 +53,7 @@ def build(registry: Registry) -> click.Command:
         options: dict[str, Any],
         system: str | None,
         system_file: str | None,
-        chat_template_file: str | None,
+        chat_template: str | None,
         as_json: bool,
         verbose_prompt: bool,
     ) -> None:
@@ -70,41 +66,29 @@ def build(registry: Registry) -> click.Command:
             if system is not None:
                 raise click.UsageError("Give either --system or --system-file, not both.")
             system = read_prompt(system_file)
-        template = None if chat_template_file is None else files.read_text(chat_template_file)
-        opening = [] if system is None else [{"role": "system", "content": system}]
-
         inputs = bulk.inputs(texts, takes_messages=True) if texts or bulk.path else None
         if inputs is None and bulk.output is not None:
             raise click.UsageError("-o needs -p, -f, --lines or --jsonl.")
-        as_json = as_json or bulk.implies_json
-        check_output(options, as_json=as_json, one_each=inputs is None or inputs.path is not None)
+        answerer = Answerer(
+            options=options,
+            as_json=as_json or bulk.implies_json,
+            verbose_prompt=verbose_prompt,
+            opening=[] if system is None else [{"role": "system", "content": system}],
+        )
+        answerer.check_output(one_each=inputs is None or inputs.path is not None)
 
-        with load_model(model_options, registry, chat_template=template) as model:
-            encode = functools.partial(model.chat_tokens, **options)
+        with load_model(model_options, registry, chat_template=chat_template) as model:
             # A missing or broken template should fail once, and before anyone has typed.
-            encode(_messages(opening, Item(index=0, text="Hello")))
+            model.chat_tokens(answerer.prompt(Item(index=0, text="Hello")), **options)
+            if inputs is None:
+                Conversation(answerer, model, bulk.template).run()
+                return
             settings = {
                 "command": "chat",
                 "system": system,
-                "chat_template": template or model.tokenizer.chat_template,
+                "chat_template": chat_template or model.tokenizer.chat_template,
+                **options,
             }
-            answerer = Answerer(
-                origin=Origin(model, model_options, registry, settings | options),
-                options=options,
-                prompt=functools.partial(_messages, opening),
-                each=model.chat_each,
-                verbose_tokens=encode if verbose_prompt else None,
-            )
-            if inputs is None:
-                Conversation(answerer, opening, template=bulk.template, as_json=as_json).run()
-            else:
-                answerer.run(inputs, bulk, as_json=as_json)
+            answerer.run(Origin(model, model_options, registry, settings), inputs, bulk)
 
     return chat
-
-
-def _messages(opening: list[dict[str, str]], item: Item) -> list[Any]:
-    if item.messages is None:
-        return [*opening, {"role": "user", "content": item.text}]
-    has_system = any(isinstance(one, dict) and one.get("role") == "system" for one in item.messages)
-    return item.messages if has_system else [*opening, *item.messages]

@@ -7,8 +7,10 @@ from collections.abc import Iterator
 import attrs
 import click
 
+from inferloom import Model
 from inferloom.errors import ContextOverflow, InvalidInput
 from inferloom_commands._answers import Answerer
+from inferloom_commands._inputs import Item
 from inferloom_commands._output import note
 from inferloom_commands._text import standard_input
 
@@ -21,9 +23,8 @@ _HELP = (
 @attrs.define
 class Conversation:
     answerer: Answerer
-    opening: list[dict[str, str]]
-    template: str = attrs.field(kw_only=True)
-    as_json: bool = attrs.field(kw_only=True)
+    model: Model
+    template: str
     _history: list[dict[str, str]] = attrs.field(factory=list, init=False)
 
     def run(self) -> None:
@@ -62,9 +63,10 @@ class Conversation:
         """Answer with as much of the history as the context has room for."""
         forgotten = 0
         while True:
-            messages = [*self.opening, *self._history[forgotten:], question]
+            messages = [*self._history[forgotten:], question]
             try:
-                self.answerer.answer(messages, pieces, as_json=self.as_json)
+                prompt = self.answerer.prompt(Item(index=0, messages=messages))
+                self.answerer.answer(self.model, prompt, pieces)
                 break
             except ContextOverflow:
                 if forgotten == len(self._history):

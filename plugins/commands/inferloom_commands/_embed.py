@@ -1,5 +1,6 @@
 """The `embed` command."""
 
+import contextlib
 import itertools
 from collections.abc import Iterable, Iterator
 
@@ -7,8 +8,7 @@ import attrs
 import click
 import numpy as np
 
-import inferloom
-from inferloom import InferloomError
+from inferloom import InferloomError, Model
 from inferloom.arrays import Floats
 from inferloom.errors import InvalidInput
 from inferloom.registry import Registry
@@ -21,7 +21,7 @@ from inferloom_commands._job import Job, Record
 from inferloom_commands._model import ModelOptions, load_model, model_flags
 from inferloom_commands._output import json_line, table
 from inferloom_commands._text import escape_flag, escaped_text, prompt_flags
-from inferloom_commands._tokens import note_tokens, truncate_flag, verbose_prompt_flag
+from inferloom_commands._tokens import TRUNCATE, VERBOSE_PROMPT, note_tokens
 
 MAX_COMPARED = 1000
 
@@ -38,16 +38,31 @@ class Embedding:
     norm: int | None
     instruction: str | None
     bidirectional: bool
+    truncate: bool
+    verbose_prompt: bool
 
-    def compute(
-        self, model: inferloom.Model, texts: Iterable[str], truncate: bool
-    ) -> Iterator[Floats | InferloomError]:
+    def records(self, model: Model, items: Iterable[Item]) -> Iterator[Record | InferloomError]:
+        for result in self._vectors(model, (self._shown(model, item.text) for item in items)):
+            yield (
+                result
+                if isinstance(result, InferloomError)
+                else {"embedding": self._scaled(result)}
+            )
+
+    def _shown(self, model: Model, text: str) -> str:
+        if self.verbose_prompt:
+            with contextlib.suppress(InferloomError):  # reported when the text is run
+                note_tokens(
+                    model.tokenizer, model.tokenizer.encode((self.instruction or "") + text)
+                )
+        return text
+
+    def _vectors(self, model: Model, texts: Iterable[str]) -> Iterator[Floats | InferloomError]:
+        shared = {"truncate": self.truncate, "bidirectional": self.bidirectional}
         if self.pooling == "none":
             for text in texts:
                 try:
-                    yield model.token_states(
-                        text, truncate=truncate, bidirectional=self.bidirectional
-                    )
+                    yield model.token_states(text, **shared)
                 except InvalidInput as error:
                     yield error
         else:
@@ -56,12 +71,11 @@ class Embedding:
                 errors="return",
                 normalize=None if self.norm is None else self.norm == _EUCLIDEAN,
                 pooling=self.pooling,
-                truncate=truncate,
                 instruction=self.instruction,
-                bidirectional=self.bidirectional,
+                **shared,
             )
 
-    def scaled(self, vectors: Floats) -> Floats:
+    def _scaled(self, vectors: Floats) -> Floats:
         """Apply those of llama.cpp's norms that the model has not applied already."""
         if self.norm in (None, _NO_NORM) or (self.norm == _EUCLIDEAN and self.pooling != "none"):
             return vectors
@@ -72,8 +86,7 @@ class Embedding:
 
 def _divided(vectors: Floats, norm: float | None) -> Floats:
     lengths = np.linalg.norm(vectors, norm, axis=-1, keepdims=True)
-    result: Floats = vectors / np.where(lengths > 0, lengths, 1)
-    return result
+    return (vectors / np.where(lengths > 0, lengths, 1)).astype(np.float32)
 
 
 _embedding_flags = bundle(
@@ -98,6 +111,8 @@ _embedding_flags = bundle(
         help="Text before each input that is left out of the pooling.",
     ),
     Flag(["--bidirectional"], is_flag=True, help="Let a decoder's tokens see those after them."),
+    TRUNCATE,
+    VERBOSE_PROMPT,
 )
 
 
@@ -110,10 +125,8 @@ def build(registry: Registry) -> click.Command:
     @prompt_flags("text")
     @escape_flag
     @_embedding_flags
-    @truncate_flag
     @click.option("--similarity", is_flag=True, help="Print each pair's cosine, not the vectors.")
     @click.option("--json", "as_json", is_flag=True, help="Print JSON, as vectors are anyway.")
-    @verbose_prompt_flag
     @bulk_flags
     @model_flags
     def embed(
@@ -121,10 +134,8 @@ def build(registry: Registry) -> click.Command:
         texts: list[str],
         bulk: BulkOptions,
         embedding: Embedding,
-        truncate: bool,
         similarity: bool,
         as_json: bool,
-        verbose_prompt: bool,
     ) -> None:
         """Print a JSON line with each text's vector, or write a matrix with -o NAME.npy."""
         inputs = bulk.inputs(texts)
@@ -137,43 +148,28 @@ def build(registry: Registry) -> click.Command:
         if similarity and (as_matrix or bulk.resume):
             raise click.UsageError("--similarity does not go with a .npy file or --resume.")
 
+        job = Job(compute=embedding.records, failed={"embedding": None})
         with load_model(model_options, registry) as model:
-
-            def text_of(item: Item) -> str:
-                if verbose_prompt:
-                    whole = (embedding.instruction or "") + item.text
-                    note_tokens(model.tokenizer, model.tokenizer.encode(whole))
-                return item.text
-
-            def compute(items: Iterable[Item]) -> Iterator[Record | InferloomError]:
-                for result in embedding.compute(model, map(text_of, items), truncate):
-                    if isinstance(result, InferloomError):
-                        yield result
-                    else:
-                        yield {"embedding": embedding.scaled(result)}
-
-            job = Job(compute=compute, failed={"embedding": None})
             if similarity:
-                text = _similarities(job, inputs, as_json=as_json or bulk.implies_json)
+                text = _similarities(job, model, inputs, as_json=as_json or bulk.implies_json)
                 _bulk.write_all(bulk, text.encode())
                 return
             form: Format = NpyRows(model.info.embedding_width or 0) if as_matrix else JsonLines()
-            settings = {"command": "embed", "truncate": truncate, **attrs.asdict(embedding)}
-            _bulk.run(
-                job, inputs, bulk, form, _bulk.Origin(model, model_options, registry, settings)
-            )
+            settings = {"command": "embed", **attrs.asdict(embedding), "verbose_prompt": None}
+            origin = _bulk.Origin(model, model_options, registry, settings)
+            _bulk.run(job, inputs, bulk, form, origin)
 
     return embed
 
 
-def _similarities(job: Job, inputs: Inputs, *, as_json: bool) -> str:
+def _similarities(job: Job, model: Model, inputs: Inputs, *, as_json: bool) -> str:
     items = list(itertools.islice(inputs.items(), MAX_COMPARED + 1))
     if not 0 < len(items) <= MAX_COMPARED:
         raise InvalidInput(
             f"--similarity compares from 1 to {MAX_COMPARED:,} texts. For more, write their "
             "vectors with -o NAME.npy."
         )
-    vectors = [record["embedding"] for record in job.records(items, strict=True)]
+    vectors = [record["embedding"] for record in job.records(model, items, strict=True)]
     units = _divided(np.stack(vectors), _EUCLIDEAN)
     cosines = np.clip(units @ units.T, -1, 1)
     if as_json:

@@ -39,6 +39,12 @@ def bundle(keyword: str, make: Callable[..., Any], *flags: click.Option) -> Deco
     return decorate
 
 
+def single(flag: click.Option) -> Decorator:
+    """Add one flag, whose value the function gets under the flag's own name."""
+    name = str(flag.name)
+    return bundle(name, lambda **values: values[name], flag)
+
+
 def flags_of(function: Callback) -> list[click.Parameter]:
     return list(getattr(function, "__click_params__", ()))
 

@@ -1,12 +1,11 @@
 """The `generate` command."""
 
-import functools
 from typing import Any
 
 import click
 
 from inferloom.registry import Registry
-from inferloom_commands._answers import Answerer, check_output
+from inferloom_commands._answers import Answerer
 from inferloom_commands._bulk import Origin
 from inferloom_commands._bulk_flags import BulkOptions, bulk_flags
 from inferloom_commands._flags import command, json_flag
@@ -39,18 +38,12 @@ def build(registry: Registry) -> click.Command:
     ) -> None:
         """Continue a prompt as it is, with no chat template, and print what follows it."""
         inputs = bulk.inputs(texts)
-        as_json = as_json or bulk.implies_json
-        check_output(options, as_json=as_json, one_each=inputs.path is not None)
+        answerer = Answerer(
+            options=options, as_json=as_json or bulk.implies_json, verbose_prompt=verbose_prompt
+        )
+        answerer.check_output(one_each=inputs.path is not None)
         with load_model(model_options, registry) as model:
-            encode = functools.partial(
-                model.tokenizer.encode, parse_special=options.get("parse_special", False)
-            )
-            Answerer(
-                origin=Origin(model, model_options, registry, {"command": "generate", **options}),
-                options=options,
-                prompt=lambda item: item.text,
-                each=model.generate_each,
-                verbose_tokens=encode if verbose_prompt else None,
-            ).run(inputs, bulk, as_json=as_json)
+            settings = {"command": "generate", **options}
+            answerer.run(Origin(model, model_options, registry, settings), inputs, bulk)
 
     return generate

@@ -23,6 +23,7 @@ _SPELLINGS = {
 _NOT_SET = {"max_tokens": (-1, -2), "seed": (-1,)}
 
 _METAVARS = {int: "N", float: "X"}
+_PARSERS: dict[type, Callable[[str], Any]] = {dict: json.loads, int: int, float: float}
 
 
 def generation_flags(registry: Registry) -> Decorator:
@@ -101,7 +102,7 @@ def _given(declared: Mapping[str, Option], **values: Any) -> dict[str, Any]:
 
 
 def _parsed(option: Option, value: Any, origin: str) -> Any:
-    parse = option.from_text or {dict: json.loads, int: int, float: float}.get(option.type, str)
+    parse = option.from_text or _PARSERS.get(option.type, str)
     try:
         if option.type is list:
             return [parse(text) for text in value]

@@ -114,11 +114,12 @@ class Inputs:
                 f"{', '.join(map(repr, record)) or 'none':.200}. Choose a key with --field."
             )
         content = record[found[0]]
-        if self.takes_messages and isinstance(content, list):
-            if self.template != "{}":
-                raise InvalidInput("--template applies to texts, but this line holds messages.")
-        elif not isinstance(content, str):
+        if isinstance(content, str):
+            return content
+        if not (self.takes_messages and isinstance(content, list)):
             raise InvalidInput(f"The value of {found[0]!r} must be a string.")
+        if self.template != "{}":
+            raise InvalidInput("--template applies to texts, but this line holds messages.")
         return content
 
 

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import attrs
 
-from inferloom import InferloomError
+from inferloom import InferloomError, Model
 from inferloom_commands._inputs import Item
 
 Record: TypeAlias = dict[str, Any]
@@ -20,8 +20,8 @@ _MAX_WAITING = 10_000
 class Job:
     """What a command does with each input."""
 
-    compute: Callable[[Iterable[Item]], Iterable[Record | InferloomError]]
-    """Lazy and in order. An error is one input's own failure."""
+    compute: Callable[[Model, Iterable[Item]], Iterable[Record | InferloomError]]
+    """Lazy, in order, and picklable. An error is one input's own failure."""
 
     failed: Mapping[str, Any]
     """The record of a failure, less its message."""
@@ -29,18 +29,22 @@ class Job:
     blank: Mapping[str, Any] | None = None
     """The record of a blank line, or None to compute it like any other."""
 
-    def records(self, items: Iterable[Item], *, strict: bool = False) -> Iterator[Record]:
+    def records(
+        self, model: Model, items: Iterable[Item], *, strict: bool = False
+    ) -> Iterator[Record]:
         """A failure is raised if `strict`, and else is that input's record."""
         items = iter(items)
         for first in items:
-            for item, outcome in self._outcomes(itertools.chain([first], items)):
+            for item, outcome in self._outcomes(model, itertools.chain([first], items)):
                 if isinstance(outcome, InferloomError):
                     if strict:
                         raise InferloomError(f"Input at index {item.index}: {outcome}")
                     outcome = {**self.failed, "error": str(outcome)}
                 yield {"index": item.index, **item.passed, **outcome}
 
-    def _outcomes(self, items: Iterator[Item]) -> Iterator[tuple[Item, Record | InferloomError]]:
+    def _outcomes(
+        self, model: Model, items: Iterator[Item]
+    ) -> Iterator[tuple[Item, Record | InferloomError]]:
         waiting: collections.deque[Item] = collections.deque()
 
         def to_compute() -> Iterator[Item]:
@@ -55,7 +59,7 @@ class Job:
             while waiting and (known := self._known(waiting[0])) is not None:
                 yield waiting.popleft(), known
 
-        for outcome in self.compute(to_compute()):
+        for outcome in self.compute(model, to_compute()):
             yield from ready()
             yield waiting.popleft(), outcome
         yield from ready()

@@ -10,10 +10,12 @@ import attrs
 import click
 
 import inferloom
+from inferloom import files
 from inferloom.backend import CACHE_TYPES
+from inferloom.errors import InvalidInput
 from inferloom.loader import Progress
 from inferloom.registry import Registry
-from inferloom_commands._flags import Decorator, Flag, bundle
+from inferloom_commands._flags import Flag, bundle, single
 from inferloom_commands._output import progress_bar
 
 if TYPE_CHECKING:
@@ -72,18 +74,27 @@ def download_bar() -> Iterator[Progress]:
         close()
 
 
-def _model_options(model: str | None, hf_repo: str | None, **keywords: Any) -> ModelOptions:
-    if model and hf_repo:
-        raise click.UsageError("Give either -m or -hf, not both.")
-    if hf_repo:
-        model = hf_repo if ":" in hf_repo else f"{hf_repo}:{_DEFAULT_HUB_TYPE}"
-    if not model:
+def _each_model(
+    model: Sequence[str], hf_repo: Sequence[str], **keywords: Any
+) -> list[ModelOptions]:
+    sources = [
+        *model,
+        *(f"{repo}:{_DEFAULT_HUB_TYPE}" if ":" not in repo else repo for repo in hf_repo),
+    ]
+    if not sources:
         raise click.UsageError(
             "There is no model. Give -m a GGUF file, a folder, or a hub id such as "
             "HuggingFaceTB/SmolLM2-135M-Instruct."
         )
     given = {name: value for name, value in keywords.items() if value is not None}
-    return ModelOptions(source=model, keywords=given)
+    return [ModelOptions(source=source, keywords=given) for source in sources]
+
+
+def _one_model(**values: Any) -> ModelOptions:
+    first, *others = _each_model(**values)
+    if others:
+        raise click.UsageError("Give only one model, with either -m or -hf.")
+    return first
 
 
 def _overrides(
@@ -102,6 +113,14 @@ def _overrides(
                 "such as tokenizer.ggml.add_bos_token=bool:false."
             ) from None
     return overrides or None
+
+
+def _template(context: click.Context, flag: click.Parameter, path: str | None) -> str | None:
+    if path is None:
+        return None
+    if not (text := files.read_text(path)).strip():
+        raise InvalidInput(f"{path} is empty, so it is no chat template.")
+    return text
 
 
 def _unless_automatic(
@@ -137,11 +156,13 @@ _OVERRIDES = _flag(
 _SOURCE = (
     _flag(
         ["-m", "--model"],
+        multiple=True,
         metavar="SOURCE",
         help="A GGUF file, a Hugging Face folder, a hub id, or hub-id:TYPE for a GGUF there.",
     ),
     _flag(
         ["-hf", "--hf-repo"],
+        multiple=True,
         metavar="ID[:TYPE]",
         help=f"A GGUF on the hub. TYPE is {_DEFAULT_HUB_TYPE} unless given.",
     ),
@@ -160,9 +181,18 @@ _RUNNING = (
     _cache_type("v", "values"),
 )
 
-override_flag: Decorator = bundle("overrides", lambda overrides: overrides, _OVERRIDES)
+override_flag = single(_OVERRIDES)
+chat_template_flag = single(
+    _flag(
+        ["--chat-template-file", "chat_template"],
+        callback=_template,
+        metavar="FILE",
+        help="A Jinja chat template in place of the model's own.",
+    )
+)
 
-# Each gives the command `model_options`.
-source_flags: Decorator = bundle("model_options", _model_options, *_SOURCE)
-checkpoint_flags: Decorator = bundle("model_options", _model_options, *_SOURCE, _QUANTIZE)
-model_flags: Decorator = bundle("model_options", _model_options, *_SOURCE, _QUANTIZE, *_RUNNING)
+# Each gives the command `model_options`; the last gives a list, those of -m first.
+source_flags = bundle("model_options", _one_model, *_SOURCE)
+checkpoint_flags = bundle("model_options", _one_model, *_SOURCE, _QUANTIZE)
+model_flags = bundle("model_options", _one_model, *_SOURCE, _QUANTIZE, *_RUNNING)
+many_model_flags = bundle("model_options", _each_model, *_SOURCE, _QUANTIZE, *_RUNNING)

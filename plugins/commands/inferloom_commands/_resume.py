@@ -25,6 +25,10 @@ _FINISHED = "finished"
 _START_AGAIN = "To start again, delete the output file."
 
 
+def _as_stored(settings: Mapping[str, Any]) -> Mapping[str, Any]:
+    return dict(json.loads(json.dumps(settings, default=repr)))
+
+
 @attrs.frozen(kw_only=True)
 class Run:
     """All that decides an output file."""
@@ -32,9 +36,7 @@ class Run:
     model: str
     input: str
     count: int
-    settings: Mapping[str, Any] = attrs.field(
-        converter=lambda settings: json.loads(json.dumps(settings, default=repr))
-    )
+    settings: Mapping[str, Any] = attrs.field(converter=_as_stored)
 
     def difference(self, earlier: "Run") -> str | None:
         if self.model != earlier.model:
@@ -157,7 +159,7 @@ class OutputFile:
                 )
             # What follows the last newline is empty, or was torn.
             failed = {int(line) for line in rest[:-1] if line != _FINISHED}
-            return Run(**fields | {"settings": dict(fields["settings"])}), failed
+            return Run(**fields), failed
         except InvalidInput:
             raise
         except (KeyError, TypeError, ValueError, RecursionError):

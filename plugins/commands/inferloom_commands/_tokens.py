@@ -2,18 +2,19 @@
 
 from collections.abc import Iterator, Sequence
 
-import click
-
 from inferloom import Tokenizer
-from inferloom_commands._flags import Decorator
+from inferloom_commands._flags import Flag, single
 from inferloom_commands._output import note, one_line
 
-verbose_prompt_flag: Decorator = click.option(
-    "--verbose-prompt", is_flag=True, help="Show each input's tokens on stderr."
+VERBOSE_PROMPT = Flag(
+    ["--verbose-prompt"], is_flag=True, help="Show each input's tokens on stderr."
 )
-truncate_flag: Decorator = click.option(
-    "--truncate", is_flag=True, help="Cut a text that is too long, where it would be an error."
+TRUNCATE = Flag(
+    ["--truncate"], is_flag=True, help="Cut a text that is too long, where it would be an error."
 )
+
+verbose_prompt_flag = single(VERBOSE_PROMPT)
+truncate_flag = single(TRUNCATE)
 
 
 def _piece(tokenizer: Tokenizer, token: int) -> str:

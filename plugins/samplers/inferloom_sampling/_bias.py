@@ -21,8 +21,6 @@ class LogitBias(ShallowSampler):
     def apply(self, logits: Logits) -> None:
         indices, present = logits.locate(self._tokens)
         logits.values[indices] += self._biases[present]
-        if logits.values.max() == -np.inf:
-            raise InvalidInput("logit_bias bans every token that may come next. Ban fewer.")
 
 
 def _by_token(given: Any) -> dict[int, float]:
