@@ -1,14 +1,13 @@
 """Opens a GGUF file, or all parts of a split one, as a checkpoint."""
 
 import math
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from inferloom.checkpoint import Checkpoint, Config, Vocabulary
 from inferloom.errors import ModelFileError, UnsupportedModel
 from inferloom.loader import LoadRequest
-from inferloom.mapping import MappedFile, existing_path
+from inferloom.mapping import MappedFile, existing_path, part_names
 from inferloom.tensor import Tensor, WeightType
 from inferloom_gguf._format import FORMAT_VERSION, FORMAT_VERSION_KEY, MAGIC
 from inferloom_gguf._header import Header, damaged, read_header
@@ -20,11 +19,20 @@ def accepts(source: str) -> bool:
     path = existing_path(source)
     if path is None or not path.is_file():
         return False
+    return path.suffix.lower() == ".gguf" or has_magic(path)
+
+
+def has_magic(path: Path) -> bool:
     try:
         with path.open("rb") as stream:
-            return path.suffix.lower() == ".gguf" or stream.read(len(MAGIC)) == MAGIC
+            return stream.read(len(MAGIC)) == MAGIC
     except OSError:
-        return True  # `load` says why it cannot be read
+        return False
+
+
+def files_of(path: Path) -> list[Path]:
+    """All parts of the split model that a file is named as a part of, or else the file alone."""
+    return [path.parent / name for name in part_names(path.name)]
 
 
 def load(request: LoadRequest) -> Checkpoint:
@@ -80,14 +88,13 @@ def _open_parts(path: Path) -> Iterator[Part]:
     if count == 1:
         yield given
         return
-    name = re.fullmatch(r"(.*)-\d{5}-of-\d{5}(\.gguf)", path.name, re.IGNORECASE)
-    if name is None:
+    siblings = files_of(path)
+    if len(siblings) != count:
         raise ModelFileError(
             f"{path} is part {given_number} of {count} of a split model. The others can be found "
             f"only if all are named like NAME-{given_number:05}-of-{count:05}.gguf."
         )
-    for number in range(1, count + 1):
-        sibling = path.with_name(f"{name[1]}-{number:05}-of-{count:05}{name[2]}")
+    for number, sibling in enumerate(siblings, 1):
         if not sibling.exists():
             raise ModelFileError(
                 f"{sibling} is missing. It is part {number} of {count} of this model; "

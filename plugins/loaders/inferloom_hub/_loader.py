@@ -46,7 +46,7 @@ def load(request: LoadRequest) -> Checkpoint:
 
     cache = Cache(repository)
     snapshot = cache.current()
-    cached = snapshot and _from_cache(snapshot, select)
+    cached = _from_cache(snapshot, select) if snapshot else None
     # A GGUF's name tells whether all its parts are there. A folder that another program fetched
     # may lack a file, such as its pooling settings, and only the hub's list would show that.
     if snapshot and cached and (wanted or snapshot.listed):

@@ -3,10 +3,10 @@
 import inferloom
 from inferloom.loader import Quantization
 from inferloom.tensor import WeightType
-from inferloom_quants._recipes import QUANTIZATIONS
+from inferloom_quants._recipes import QUANTIZATIONS, widen_small_tensors
 from inferloom_quants._types import WEIGHT_TYPES
 
-__all__ = ["WEIGHT_TYPES"]
+__all__ = ["WEIGHT_TYPES", "widen_small_tensors"]
 
 
 @inferloom.hookimpl

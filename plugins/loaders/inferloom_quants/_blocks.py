@@ -15,7 +15,7 @@ from inferloom_quants._floats import require_finite, to_half
 Encoder: TypeAlias = Callable[[Floats], list[Bytes]]
 """Turns blocks into their fields, in the order in which they are stored."""
 
-_VALUES_AT_ONCE = 1 << 16  # with its temporaries this stays in the second-level cache
+_VALUES_AT_ONCE = 1 << 17  # fewer pay for NumPy's calls; more fall out of the cache
 _SMALLEST_NORMAL = np.finfo(np.float32).smallest_normal
 
 
@@ -35,7 +35,7 @@ def encode_blocks(encode: Encoder, block_size: int, block_bytes: int, values: Fl
 def peaks(columns: Floats) -> Floats:
     """Each column's value of the greatest size, with its sign; the first such, if they tie."""
     highest, lowest = columns.max(axis=0), columns.min(axis=0)
-    found = np.where(highest < -lowest, lowest, highest)
+    found: Floats = np.where(highest < -lowest, lowest, highest)
     (ties,) = np.nonzero(highest == -lowest)
     found[ties] = columns[np.abs(columns[:, ties]).argmax(axis=0), ties]
     return found
@@ -57,7 +57,7 @@ def bit_field(codes: Bytes, *, width: int, span: int, shift: int = 0) -> Bytes:
     above those, and so on until the bytes are full.
     """
     layers = (codes >> shift & (1 << width) - 1).reshape(-1, 8 // width, span, codes.shape[1])
-    packed: Bytes = layers[:, 0]
+    packed = layers[:, 0]
     for layer in range(1, 8 // width):
         packed |= layers[:, layer] * (1 << layer * width)
-    return packed.reshape(-1, codes.shape[1])
+    return np.asarray(packed, np.uint8).reshape(-1, codes.shape[1])

@@ -12,18 +12,18 @@ from inferloom.arrays import Bytes, Floats
 from inferloom_quants._blocks import bit_field, half_field, peaks, reciprocal
 from inferloom_quants._floats import to_half
 
-# How many levels more than there are a group's range is spread over. More clips its extremes.
-_STRETCHES = (-0.9, -0.55, -0.2, 0.15, 0.5, 0.85)
+# By how many steps a group's values may reach below its lowest code and above its highest.
+_OVERHANGS = ((0.0, 0.0), (0.3, -0.3), (-0.3, 0.3), (0.3, 0.3), (-0.3, -0.3))
 # The integer scales that Q6_K tries, counted outwards from the one that just reaches the peak.
 _SCALE_STEPS = (-2, -1, 0, 1, 2, 3, 4, 5, 6, 7)
-_SMALLEST_HALF = np.float32(np.finfo(np.float16).smallest_subnormal)
+_ROUNDING_UP = np.float32(2**-25)  # half of the smallest 16-bit float
 
 
 def centered(blocks: Floats) -> list[Bytes]:
     """Q6_K: sixteen groups, each with a signed 8-bit scale."""
     groups = _Groups(blocks, size=16, lowest_code=-32, highest_code=31)
-    reaching = peaks(groups.values) / -32
-    unit = _unit(peaks(groups.by_block(reaching)) / -(128 - _SCALE_STEPS[-1]))
+    reaching = peaks(groups.values) / np.float32(-32)
+    unit = _unit(peaks(groups.by_block(reaching)) / np.float32(_SCALE_STEPS[-1] - 128))
     units = groups.spread(unit)
     nearest = np.rint(reaching * reciprocal(units))
     trials = ((nearest + step * np.sign(nearest)).clip(-128, 127) for step in _SCALE_STEPS)
@@ -58,7 +58,7 @@ def offset(blocks: Floats, *, bits: int) -> list[Bytes]:
     return [
         half_field(scale_unit),
         half_field(depth_unit),
-        *_six_bit_fields(*(groups.by_block(part).astype(np.uint8) for part in (scales, depths))),
+        _six_bit_field(*(groups.by_block(part).astype(np.uint8) for part in (scales, depths))),
         *high_bits,
         bit_field(codes, width=4, span=32),
     ]
@@ -102,16 +102,16 @@ class _Groups:
         return _dot(np.square(misses, out=misses), self._importance)
 
     def fitted_lines(self) -> Iterable[tuple[Floats, Floats, Floats]]:
-        """For each stretch, round and then regress values on codes: error, scale and depth."""
+        """For each overhang, round and then regress values on codes: error, scale and depth."""
         lowest = np.minimum(self.values.min(axis=0), 0)
         span = self.values.max(axis=0) - lowest
         shares = self._importance * reciprocal(self._importance.sum(axis=0))
         mean = _dot(shares, self.values)
         deviations = shares * (self.values - mean)
         top = self._code_range[1]
-        for stretch in _STRETCHES:
-            step = span / (top + stretch)
-            codes = self.codes(step, -lowest - step * (stretch / 2))
+        for below, above in _OVERHANGS:
+            step = span / (below + top + above)
+            codes = self.codes(step, -lowest - step * below)
             code_mean, covariance = _dot(shares, codes), _dot(deviations, codes)
             variance = _dot(shares, np.square(codes, out=codes)) - code_mean**2
             # Where all codes are alike no line can be fitted, and the step that made them serves.
@@ -121,7 +121,7 @@ class _Groups:
             through_zero = (covariance + mean * code_mean) * reciprocal(variance + code_mean**2)
             scales, depths = np.where(depths < 0, through_zero, scales), np.maximum(depths, 0)
             bias = scales * code_mean - depths - mean
-            # The error less the variance of the values, which is the same for every stretch.
+            # The error less the variance of the values, which is the same for every overhang.
             yield scales * (scales * variance - 2 * covariance) + bias**2, scales, depths
 
 
@@ -139,7 +139,7 @@ def _best(trials: Iterable[tuple[Floats, ...]]) -> tuple[Floats, ...]:
 
 def _unit(wanted: Floats) -> Floats:
     """A block's unit as 16 bits will hold it. Tiny ones round up, lest their multiples run out."""
-    return to_half(wanted + np.sign(wanted) * (_SMALLEST_HALF / 2)).astype(np.float32)
+    return to_half(wanted + np.sign(wanted) * _ROUNDING_UP).astype(np.float32)
 
 
 def _neighbours(wanted: Floats, units: Floats) -> list[Floats]:
@@ -147,10 +147,11 @@ def _neighbours(wanted: Floats, units: Floats) -> list[Floats]:
     return [below, below + 1]
 
 
-def _six_bit_fields(scales: Bytes, depths: Bytes) -> list[Bytes]:
+def _six_bit_field(scales: Bytes, depths: Bytes) -> Bytes:
     """The last four groups keep their top two bits in the bytes of the first four."""
-    return [
+    rows = [
         scales[:4] | scales[4:] >> 4 << 6,
         depths[:4] | depths[4:] >> 4 << 6,
         scales[4:] & 15 | depths[4:] << 4,
     ]
+    return np.concatenate(rows, dtype=np.uint8)

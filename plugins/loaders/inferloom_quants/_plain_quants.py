@@ -22,7 +22,7 @@ def signed_bytes(blocks: Floats) -> list[Bytes]:
 def centered(blocks: Floats, *, bits: int) -> list[Bytes]:
     middle = 1 << bits - 1
     # There is one more level below zero than above, and the peak gets it.
-    scales = peaks(blocks) / -middle
+    scales = peaks(blocks) / np.float32(-middle)
     return [half_field(scales), *_code_fields(blocks * reciprocal(scales) + (middle + 0.5), bits)]
 
 

@@ -16,8 +16,8 @@ from inferloom_quants._types import WEIGHT_TYPES
 _log = logging.getLogger("inferloom.quants")
 
 # Small tables whose errors reach every token. llama.cpp reads most of them only as F32.
-_KEPT_EXACT = re.compile(r"(.*_norm|position_embd|token_types|.*attn_rel_b|.*ffn_gate_inp)\.weight")
-_SENSITIVE_ROLES = (r".*\.(attn_v|attn_qkv)\.weight", r".*\.ffn_down\.weight")
+_SMALL = re.compile(r"(.*_norm|position_embd|token_types|.*attn_rel_b|.*ffn_gate_inp)\.weight")
+_SENSITIVE_ROLES = (r".*attn_(v|qkv)\.weight", r".*\.ffn_down\.weight")
 _FOR_OTHER_WIDTHS = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
 
 
@@ -45,6 +45,12 @@ _RECIPES = (
     _Recipe("Q5_K_M", 17, base="Q5_K", head="Q6_K", sensitive="Q6_K"),
     _Recipe("Q6_K", 18, base="Q6_K", head="Q6_K"),
 )
+
+
+def widen_small_tensors(checkpoint: Checkpoint) -> Checkpoint:
+    """Store as F32 the vectors and small tables that every recipe keeps exact."""
+    small = {name: tensor for name, tensor in checkpoint.tensors.items() if _is_small(tensor)}
+    return checkpoint.with_tensors({name: tensor.converted(F32) for name, tensor in small.items()})
 
 
 def _apply(recipe: _Recipe, checkpoint: Checkpoint) -> Checkpoint:
@@ -89,9 +95,13 @@ def _layer_order(name: str) -> str:
     return re.sub(r"\d+", lambda digits: digits[0].zfill(8), name)
 
 
-def _fitting_type(tensor: Tensor, wish: str) -> WeightType:
+def _is_small(tensor: Tensor) -> bool:
     name = tensor.name
-    if tensor.row_count == 1 or not name.endswith("weight") or _KEPT_EXACT.fullmatch(name):
+    return tensor.row_count == 1 or not name.endswith("weight") or bool(_SMALL.fullmatch(name))
+
+
+def _fitting_type(tensor: Tensor, wish: str) -> WeightType:
+    if _is_small(tensor):
         return F32
     choices = (WEIGHT_TYPES[kind] for kind in (wish, _FOR_OTHER_WIDTHS.get(wish, wish), "F16"))
     return next(kind for kind in choices if tensor.columns % kind.block_size == 0)

@@ -1,0 +1,118 @@
+"""The `convert` command."""
+
+import collections
+import contextlib
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+
+from inferloom.errors import InvalidInput
+from inferloom.files import write_whole
+from inferloom.loading import build_graph, open_checkpoint
+from inferloom.mapping import existing_path
+from inferloom.registry import Registry
+from inferloom_commands import (
+    command,
+    download_bar,
+    json_flag,
+    override_flag,
+    print_json,
+    print_line,
+)
+from inferloom_gguf._export import gguf_metadata
+from inferloom_gguf._loader import files_of, has_magic
+from inferloom_gguf._writer import write_gguf
+from inferloom_quants import widen_small_tensors
+
+# More gain little, as they queue for the interpreter, and each holds its own rows in memory.
+_DEFAULT_THREADS = min(4, os.cpu_count() or 1)
+
+
+def build(registry: Registry) -> click.Command:
+    @command(
+        "convert",
+        "HuggingFaceTB/SmolLM2-135M-Instruct smollm2.gguf --quantize Q4_K_M",
+        "model-f16.gguf model-q8.gguf --quantize Q8_0",
+    )
+    @click.argument("source")
+    @click.argument("output", type=click.Path(path_type=Path, readable=False))
+    @click.option(
+        "--quantize",
+        metavar="TYPE",
+        help=f"One of {', '.join(registry.quantizations)}.  [default: the source's own types]",
+    )
+    @click.option(
+        "-t",
+        "--threads",
+        type=click.IntRange(1, 64),
+        default=_DEFAULT_THREADS,
+        metavar="N",
+        help="How many threads quantize.",
+    )
+    @override_flag
+    @json_flag
+    def convert(
+        source: str,
+        output: Path,
+        quantize: str | None,
+        threads: int,
+        overrides: dict[str, Any] | None,
+        as_json: bool,
+    ) -> None:
+        """Write SOURCE (a Hugging Face folder, a hub id or a GGUF file) as the GGUF file OUTPUT."""
+        _check_output(source, output)
+        with download_bar() as progress:
+            checkpoint = open_checkpoint(
+                source, registry, quantize=quantize, overrides=overrides, progress=progress
+            )
+            checkpoint = widen_small_tensors(checkpoint)
+            build_graph(checkpoint, registry)  # a model that would not load is not worth writing
+            metadata = gguf_metadata(checkpoint, registry)
+            with _unwinding_on_termination(), write_whole(output) as stream:
+                write_gguf(stream, metadata, checkpoint.tensors, threads=threads, progress=progress)
+                size = stream.tell()
+
+        types = collections.Counter(tensor.type.name for tensor in checkpoint.tensors.values())
+        if as_json:
+            print_json({"path": str(output), "bytes": size, "tensor_types": dict(types)})
+        else:
+            counts = ", ".join(f"{count} {name}" for name, count in types.most_common())
+            print_line(f"Wrote {output}: {size:,} bytes, with tensors of {counts}.")
+
+    return convert
+
+
+@contextlib.contextmanager
+def _unwinding_on_termination() -> Iterator[None]:
+    """Let SIGTERM clean up, as Ctrl-C does, where by default it ends the process on the spot."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def _check_output(source: str, output: Path) -> None:
+    if existing_path(str(output)) is None:
+        if existing_path(str(output.parent)) is None:
+            raise InvalidInput(f"Cannot write {output}: the folder {output.parent} does not exist.")
+        return
+    if not output.is_file():
+        raise InvalidInput(f"{output} is not a file. Give the name of the GGUF file to write.")
+    path = existing_path(source)
+    if path and any(file.exists() and output.samefile(file) for file in files_of(path)):
+        raise InvalidInput(f"{output} is the source itself. Give the new file another name.")
+    # This also protects every file of a folder, and a source that was given in the wrong place.
+    if output.stat().st_size and not has_magic(output):
+        raise InvalidInput(
+            f"{output} exists and is not a GGUF file, so it is left alone. Give another name."
+        )

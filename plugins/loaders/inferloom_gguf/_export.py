@@ -1,0 +1,73 @@
+"""The metadata of a GGUF file that holds a checkpoint and its tokenizer."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from inferloom.checkpoint import ARCHITECTURE_KEY, Checkpoint
+from inferloom.loading import open_tokenizer
+from inferloom.registry import Registry
+from inferloom_gguf._format import ALIGNMENT_KEY, FORMAT_VERSION, FORMAT_VERSION_KEY
+
+_TOKENS = "tokenizer.ggml.tokens"
+_UNUSED_TOKEN_TYPE = 5
+_PER_TOKEN_PADDING = {
+    "tokenizer.ggml.scores": -1e4,
+    "tokenizer.ggml.token_type": _UNUSED_TOKEN_TYPE,
+}
+_QUANTIZATION_VERSION = 2  # of the block layouts, unchanged since GGUF began
+
+_log = logging.getLogger("inferloom.gguf")
+
+
+def gguf_metadata(checkpoint: Checkpoint, registry: Registry) -> dict[str, Any]:
+    source = Path(checkpoint.source)
+    metadata = {
+        ARCHITECTURE_KEY: checkpoint.architecture,
+        "general.name": source.absolute().name if checkpoint.folder else source.stem,
+        **_tokenizer_keys(checkpoint, registry),
+        **checkpoint.metadata,
+        "general.quantization_version": _QUANTIZATION_VERSION,
+        FORMAT_VERSION_KEY: FORMAT_VERSION,
+    }
+    metadata.pop(ALIGNMENT_KEY, None)
+    if embedding := checkpoint.tensors.get("token_embd.weight"):
+        metadata |= _one_token_per_row(metadata, embedding.row_count, checkpoint)
+    return metadata
+
+
+def _tokenizer_keys(checkpoint: Checkpoint, registry: Registry) -> dict[str, Any]:
+    vocabulary = checkpoint.vocabulary
+    if vocabulary is None:
+        _log.warning(
+            "%s has no tokenizer, so the file will take only token ids.", checkpoint.source
+        )
+        return {"tokenizer.ggml.model": "none"}
+    if vocabulary.path is None:
+        return dict(vocabulary.metadata)
+    return dict(open_tokenizer(vocabulary, registry).gguf_metadata())
+
+
+def _one_token_per_row(
+    metadata: dict[str, Any], row_count: int, checkpoint: Checkpoint
+) -> dict[str, Any]:
+    """llama.cpp takes the embedding's height from the vocabulary, so spare rows get tokens."""
+    if _TOKENS not in metadata:
+        return {f"{checkpoint.architecture}.vocab_size": row_count}
+    tokens = metadata[_TOKENS]
+    spare = range(len(tokens), row_count)
+    if len(tokens) > row_count:
+        _log.warning(
+            "%s has %d tokens but embeddings for only %d, which llama.cpp will refuse.",
+            checkpoint.source,
+            len(tokens),
+            row_count,
+        )
+    padded = {
+        key: np.pad(metadata[key], (0, len(spare)), constant_values=padding)
+        for key, padding in _PER_TOKEN_PADDING.items()
+        if key in metadata
+    }
+    return {_TOKENS: [*tokens, *(f"[PAD{token}]" for token in spare)], **padded}

@@ -1,0 +1,116 @@
+"""However a header is changed, the file either loads and can be read whole, or is refused.
+
+INFERLOOM_FUZZ_EXAMPLES raises the number of examples and makes them differ from run to run.
+"""
+
+import os
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from inferloom.errors import InferloomError
+from inferloom.loading import build_graph
+from inferloom.registry import discover
+from support.gguf_files import (
+    folder_files,
+    llama_arrays,
+    opened,
+    safetensors_bytes,
+    write_folder,
+)
+from support.tiny_models import tiny_llama, write_gguf
+
+EXAMPLES = os.environ.get("INFERLOOM_FUZZ_EXAMPLES")
+fuzz = settings(max_examples=int(EXAMPLES or 150), derandomize=not EXAMPLES)
+
+HEADER_BYTES = 1400  # a little more than either header
+EDGES = [0, 1, 2, 8, 9, 13, 255, 2**16, 2**31 - 1, 2**31, 2**32 - 1, 2**60, 2**63, 2**64 - 1]
+ARRAYS, CONFIG = llama_arrays()
+
+fields = st.builds(
+    lambda number, size: number.to_bytes(8, "little")[:size],
+    st.sampled_from(EDGES),
+    st.sampled_from([1, 4, 8]),
+)
+edits = st.lists(
+    st.tuples(
+        st.integers(0, HEADER_BYTES),
+        fields | st.binary(min_size=1, max_size=4),
+        st.sampled_from(["overwrite"] * 5 + ["insert", "delete", "cut"]),
+    ),
+    min_size=1,
+    max_size=3,
+)
+scalars = st.sampled_from(
+    [*EDGES, -1, 32, 128, 10**400, 32.0, np.nan, None, True, "F16", "I64", "\ud800", [], {}]
+)
+json_values = scalars | st.lists(scalars, max_size=3)
+
+
+def mutated(data, changes):
+    data = bytearray(data)
+    for place, new, how in changes:
+        stop = {"insert": place, "cut": len(data)}.get(how, place + len(new))
+        data[place:stop] = new if how in ("overwrite", "insert") else b""
+    return data
+
+
+def loads(source):
+    try:
+        checkpoint = opened(source)
+        with np.errstate(all="ignore"):  # bytes read as another type hold NaNs
+            for tensor in checkpoint.tensors.values():
+                assert tensor.to_numpy().shape == tensor.shape
+        build_graph(checkpoint, discover())
+    except InferloomError as error:
+        assert "\n" not in str(error)
+        str(error).encode()  # it can be printed
+        return False
+    return True
+
+
+@pytest.fixture(scope="module")
+def gguf_file(tmp_path_factory):
+    model = tiny_llama(width=32, layers=1, settings={"words": ["a", "bc"], "counts": [1, 2]})
+    path = write_gguf(opened(model, quantize="Q4_0"), tmp_path_factory.mktemp("fuzz") / "a.gguf")
+    assert loads(path)
+    return path, path.read_bytes()
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    path = write_folder(tmp_path_factory.mktemp("fuzz"), folder_files(ARRAYS, CONFIG))
+    assert loads(path)
+    return path
+
+
+@fuzz
+@given(changes=edits)
+def test_gguf_bytes(gguf_file, changes):
+    path, data = gguf_file
+    path.write_bytes(mutated(data, changes))
+
+    assert not (loads(path) and any(how == "cut" for _, _, how in changes))
+
+
+@fuzz
+@given(changes=edits)
+def test_safetensors_bytes(folder, changes):
+    (folder / "model.safetensors").write_bytes(mutated(safetensors_bytes(ARRAYS), changes))
+
+    assert not (loads(folder) and any(how == "cut" for _, _, how in changes))
+
+
+@fuzz
+@given(
+    name=st.sampled_from(list(ARRAYS)),
+    field=st.sampled_from(["dtype", "shape", "data_offsets"]),
+    value=json_values,
+)
+def test_safetensors_fields(folder, name, field, value):
+    data = safetensors_bytes(ARRAYS, edit=lambda table: table[name].update({field: value}))
+    (folder / "model.safetensors").write_bytes(data)
+
+    assert loads(folder) == (data == safetensors_bytes(ARRAYS))

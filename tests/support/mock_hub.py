@@ -1,0 +1,77 @@
+"""The two routes of the Hugging Face hub that a download uses, served on loopback."""
+
+import contextlib
+import hashlib
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+class MockHub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.repositories = {}
+        """From ids to their files, which map names to bytes."""
+        self.gated = {}
+        """From ids to the token that opens them."""
+        self.answer = None
+        """A status and a body to give for every request."""
+        self.requests = []
+        self.downloads = []
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def stop(self):
+        self.shutdown()
+        self.server_close()
+
+    def commit(self, repository):
+        return hashlib.sha1(repr(self.repositories[repository]).encode()).hexdigest()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub = self.server
+        hub.requests.append(self.path)
+        if hub.answer:
+            return self._reply(*hub.answer)
+        listing = re.fullmatch(r"/api/models/([^/]+/[^/?]+)(\?.*)?", self.path)
+        download = re.fullmatch(r"/([^/]+/[^/]+)/resolve/\w+/(.+)", self.path)
+        repository = (route := listing or download) and route[1]
+        if repository not in hub.repositories:
+            return self._reply(401, headers={"X-Error-Code": "RepoNotFound"})
+        return self._list(repository) if listing else self._send(repository, download[2])
+
+    do_HEAD = do_GET
+
+    def _list(self, repository):
+        files = self.server.repositories[repository]
+        siblings = [{"rfilename": name, "size": len(content)} for name, content in files.items()]
+        info = {"id": repository, "sha": self.server.commit(repository), "siblings": siblings}
+        self._reply(200, json.dumps(info).encode())
+
+    def _send(self, repository, name):
+        hub = self.server
+        token = hub.gated.get(repository)
+        if token and self.headers["Authorization"] != f"Bearer {token}":
+            return self._reply(401, headers={"X-Error-Code": "GatedRepo"})
+        content = hub.repositories[repository].get(name)
+        if content is None:
+            return self._reply(404, headers={"X-Error-Code": "EntryNotFound"})
+        if self.command == "GET":
+            hub.downloads.append(name)
+        etag = hashlib.sha256(content).hexdigest()
+        return self._reply(200, content, {"X-Repo-Commit": hub.commit(repository), "ETag": etag})
+
+    def _reply(self, status, body=b"", headers={}):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **headers}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            with contextlib.suppress(ConnectionError):
+                self.wfile.write(body)
+
+    def log_message(self, *arguments):
+        pass
