@@ -247,6 +247,7 @@ def write_gguf(checkpoint, path):
     vocabulary = checkpoint.vocabulary.metadata if checkpoint.vocabulary else {}
     for key, value in {**vocabulary, **checkpoint.metadata}.items():
         if key != "general.architecture":
+            value = value.tolist() if isinstance(value, np.ndarray) else value
             kind = gguf.GGUFValueType.get_type(value)
             writer.add_key_value(key, value, kind.UINT32 if kind == kind.INT32 else kind)
     for name, tensor in checkpoint.tensors.items():

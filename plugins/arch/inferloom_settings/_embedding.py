@@ -48,15 +48,7 @@ def embedding_settings(checkpoint: Checkpoint) -> dict[str, Any]:
             f"{', '.join(_PIPELINE)} can be applied. Without that file, the folder loads as a "
             "bare transformer, whose vectors are not the model's."
         )
-    model = folder_config(checkpoint, "config_sentence_transformers.json")
-    if "default_prompt_name" in model:
-        prompts = model.get("prompts")
-        if not isinstance(prompts, dict) or prompts.get(model.text("default_prompt_name")):
-            why = "remove it, and put the prompt before each text"
-            raise unsupported(model, "default_prompt_name", why)
-    if "truncate_dim" in model:
-        raise unsupported(model, "truncate_dim", "remove it, and cut the vectors yourself")
-
+    _refuse_other_steps(checkpoint)
     settings: dict[str, Any] = {"inferloom.max_length": _max_length(checkpoint)}
     if "Pooling" in kinds:
         pooling = _pooling(_config(folder / paths[1] / "config.json"))
@@ -74,6 +66,21 @@ def folder_config(checkpoint: Checkpoint, name: str) -> Config:
     if checkpoint.folder is None or not (checkpoint.folder / name).exists():
         return Config(source=name, values={})
     return _config(checkpoint.folder / name)
+
+
+def _refuse_other_steps(checkpoint: Checkpoint) -> None:
+    transformer = folder_config(checkpoint, "sentence_bert_config.json")
+    for key in ("processing_kwargs", "query_length", "document_length", "query_expansion"):
+        if transformer.get(key):
+            raise unsupported(transformer, key, "every text is tokenized in the same way")
+    model = folder_config(checkpoint, "config_sentence_transformers.json")
+    if "default_prompt_name" in model:
+        prompts = model.get("prompts")
+        if not isinstance(prompts, dict) or prompts.get(model.text("default_prompt_name")):
+            why = "remove it, and put the prompt before each text"
+            raise unsupported(model, "default_prompt_name", why)
+    if "truncate_dim" in model:
+        raise unsupported(model, "truncate_dim", "remove it, and cut the vectors yourself")
 
 
 def _modules(path: Path) -> tuple[list[str], list[str]]:

@@ -1,0 +1,137 @@
+"""transformers and llama.cpp as oracles for whole models."""
+
+import json
+
+import attrs
+import numpy as np
+import pytest
+
+import inferloom
+from inferloom.checkpoint import Vocabulary
+from inferloom.loading import open_checkpoint
+from inferloom.registry import discover
+from support import assets, llama_cpp, tiny_models
+
+BACKENDS = ("numpy", "cpu")
+on_both_backends = pytest.mark.parametrize("backend", BACKENDS)
+
+# The byte vocabulary has one token for each of these characters.
+BYTE_TEXT = "Sphinx of black quartz, judge my vow; then pack my box with five dozen jugs."
+BYTE_IDS = list(BYTE_TEXT.encode())
+
+
+def load(source, backend="numpy", **options):
+    return inferloom.load(source, backend=backend, threads=1, **options)
+
+
+def load_exact(source, backend="numpy", **options):
+    """Load with a cache that does not round."""
+    return load(source, backend, cache_type_k="f32", cache_type_v="f32", **options)
+
+
+def log_softmax(logits):
+    shifted = np.asarray(logits, np.float64) - np.max(logits, axis=-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+
+
+def mean_kl(expected_logits, actual_logits):
+    expected, actual = log_softmax(expected_logits), log_softmax(actual_logits)
+    return (np.exp(expected) * (expected - actual)).sum(axis=-1).mean()
+
+
+def cosines(expected, actual):
+    norms = np.linalg.norm(expected, axis=-1) * np.linalg.norm(actual, axis=-1)
+    return (np.asarray(expected) * actual).sum(axis=-1) / norms
+
+
+def wikitext_paragraphs():
+    lines = assets.shared_data("wiki.test.raw").read_text(encoding="utf-8").splitlines()
+    return [line.strip() for line in lines if len(line) > 100]
+
+
+def pretrained(class_name, folder):
+    import torch
+    import transformers
+
+    return getattr(transformers, class_name).from_pretrained(folder, dtype=torch.float32).eval()
+
+
+def random_model(class_name, folder, **settings):
+    """Save a transformers model whose every weight matters to the result, and return it."""
+    import torch
+    import transformers
+
+    model_class = getattr(transformers, class_name)
+    model = model_class(model_class.config_class(**settings)).eval()
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in model.named_parameters():
+        values = torch.randn(parameter.shape, generator=generator)
+        if name.endswith(".q.weight"):  # T5 does not scale its scores.
+            values *= 0.3
+        if parameter.ndim == 1:
+            values = 0.3 * values + name.endswith("weight")
+        elif "relative_attention_bias" not in name:
+            values *= 1.5 * parameter.shape[1] ** -0.5
+        parameter.data.copy_(values)
+    model.save_pretrained(folder)
+    return model
+
+
+def forward(model, ids, **inputs):
+    """The first output of a transformers model for one sequence: logits, or else states."""
+    import torch
+
+    with torch.no_grad():
+        tensors = {name: torch.tensor([values]) for name, values in inputs.items()}
+        return model(torch.tensor([ids]), **tensors)[0][0].numpy()
+
+
+def continuation(model, ids, **options):
+    """What transformers generates, less the prompt or start token and the end token."""
+    import torch
+
+    prompt = torch.tensor([ids])
+    mask = torch.ones_like(prompt)
+    tokens = model.generate(prompt, attention_mask=mask, do_sample=False, **options)[0].tolist()
+    tokens = tokens[1 if model.config.is_encoder_decoder else len(ids) :]
+    return tokens[:-1] if tokens[-1] == model.generation_config.eos_token_id else tokens
+
+
+def edit_json(path, remove=(), **changes):
+    values = json.loads(path.read_text()) if path.exists() else {}
+    kept = {key: value for key, value in values.items() if key not in remove}
+    path.write_text(json.dumps(kept | changes))
+
+
+def converted(folder, path, plugins=(), **vocabulary_options):
+    """Write the view that an architecture has of a folder, with the byte vocabulary."""
+    keys = tiny_models.byte_vocabulary(**vocabulary_options)
+    view = open_checkpoint(folder, discover(plugins))
+    vocabulary = Vocabulary(source=view.source, metadata=keys)
+    return tiny_models.write_gguf(attrs.evolve(view, vocabulary=vocabulary), path)
+
+
+def llama_cpp_logits(path, *arguments):
+    """llama.cpp's logits for `BYTE_TEXT`, from a model with the byte vocabulary."""
+    import gguf
+
+    results = path.with_suffix(".results")
+    exact = ["-ctk", "f32", "-ctv", "f32", "-fa", "off"]
+    llama_cpp.run(
+        "llama-results", "-m", path, "-p", BYTE_TEXT, "-o", results, "-t", 1, *exact, *arguments
+    )
+    tensors = {tensor.name: tensor.data for tensor in gguf.GGUFReader(results).tensors}
+    assert tensors["tokens"].tolist() == BYTE_IDS
+    return tensors["logits"].reshape(len(BYTE_IDS), -1)
+
+
+def llama_cpp_embeddings(path, texts, *arguments):
+    """llama.cpp's unit vectors for texts of one line each, of up to 1,024 tokens."""
+    prompt = ["-p", "\n".join(texts), "--embd-output-format", "array"]
+    sizes = ["-c", 1024, "-b", 1024, "-ub", 1024, "-t", 1, "-fa", "off"]
+    # On a busy machine the program can exit before its logging thread has printed everything.
+    for _ in range(20):
+        done = llama_cpp.run("llama-embedding", "-m", path, *prompt, *sizes, *arguments)
+        if done.stdout.rstrip().endswith("]]"):
+            break
+    return np.array(json.loads(done.stdout))
