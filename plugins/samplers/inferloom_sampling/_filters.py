@@ -12,7 +12,7 @@ from inferloom import Logits, Option, Sampler, SamplerContext, SamplerKind
 from inferloom.arrays import Floats
 from inferloom.sampling import largest
 from inferloom_sampling._mass import cheapest_reaching
-from inferloom_sampling._shared import LARGEST_FACTOR, ShallowSampler, drop_banned
+from inferloom_sampling._shared import LARGEST_FACTOR, ShallowSampler, drop_banned, keep_best
 
 # All second differences below this share of the top probability sum to less than twice as much.
 _NEGLIGIBLE = 1e-7
@@ -23,8 +23,7 @@ class TopK(ShallowSampler):
     count: int
 
     def apply(self, logits: Logits) -> None:
-        if self.count < len(logits):
-            logits.keep(largest(logits.values, self.count))
+        keep_best(logits, self.count)
 
 
 @attrs.define
@@ -55,7 +54,7 @@ class TailFree(_Filter):
         curvature = np.abs(np.diff(head.astype(np.float64), 2)).cumsum()
         if len(curvature) > 1 and curvature[-1] > 0:
             cut = int(np.searchsorted(curvature, self.limit * curvature[-1], side="right"))
-            logits.keep(largest(logits.values, max(cut, self.min_keep)))
+            keep_best(logits, max(cut, self.min_keep))
 
 
 class Typical(_Filter):

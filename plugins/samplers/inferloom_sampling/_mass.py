@@ -4,8 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from inferloom.arrays import Floats
-
-_FEW = 2048
+from inferloom_sampling._shared import FEW_TO_SORT
 
 # What is left of a float32 is its exponent and five more bits: 32 buckets for each power of two.
 _BUCKET_SHIFT = 18
@@ -16,7 +15,7 @@ def cheapest_reaching(costs: Floats, probabilities: Floats, mass: float) -> NDAr
 
     No cost may be negative. The indices come in no particular order.
     """
-    if len(costs) <= _FEW:
+    if len(costs) <= FEW_TO_SORT:
         return _by_sorting(costs, probabilities, mass)
     # Floats that are not negative order as their bits do, so only one bucket needs sorting.
     buckets = costs.view(np.int32) >> _BUCKET_SHIFT

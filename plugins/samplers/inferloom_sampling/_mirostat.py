@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from inferloom import Logits, Option, Sampler, SamplerContext, SamplerKind
 from inferloom.arrays import Floats
 from inferloom.sampling import largest
-from inferloom_sampling._shared import LARGEST_FACTOR, ShallowSampler, drop_banned
+from inferloom_sampling._shared import LARGEST_FACTOR, ShallowSampler, drop_banned, keep_best
 
 _RANKS_FITTED = 100
 
@@ -57,7 +57,7 @@ class Mirostat1(_Mirostat):
         scale = excess / -math.expm1(-excess * log_size) if excess else 1 / log_size
         log_count = (math.log(scale) + self.most_surprise * math.log(2)) / exponent
         if log_count < math.log(len(logits)):
-            logits.keep(largest(logits.values, max(1, int(math.exp(log_count)))))
+            keep_best(logits, max(1, int(math.exp(log_count))))
 
 
 class Mirostat2(_Mirostat):

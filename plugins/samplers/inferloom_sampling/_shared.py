@@ -7,10 +7,13 @@ from typing import Self
 import numpy as np
 
 from inferloom import Logits, Sampler
+from inferloom.sampling import largest
 
 # Far beyond any real logit, and far enough below float32's limit that sums stay finite.
 LARGEST_SHIFT = 1e15
 LARGEST_FACTOR = 1e6
+
+FEW_TO_SORT = 2048
 
 
 class ShallowSampler(Sampler):
@@ -35,6 +38,19 @@ def drop_banned(logits: Logits) -> None:
     """Remove the tokens at -inf, which would spoil a count, a mean or an entropy."""
     if logits.values.min() == -np.inf:
         logits.keep(logits.values > -np.inf)
+
+
+def keep_best(logits: Logits, count: int) -> None:
+    """Keep `count` tokens. Among equals, the lower ids stay."""
+    if count >= len(logits):
+        return
+    if count <= FEW_TO_SORT:
+        logits.keep(largest(logits.values, count))
+        return
+    floor = np.partition(logits.values, -count)[-count]
+    stays = logits.values > floor
+    stays[np.flatnonzero(logits.values == floor)[: count - np.count_nonzero(stays)]] = True
+    logits.keep(stays)
 
 
 def entropy(logits: Logits) -> float:
