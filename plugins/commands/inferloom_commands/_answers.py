@@ -28,8 +28,10 @@ class Answerer:
     opening: list[dict[str, str]] | None = None
     """The messages that each conversation starts with. None continues plain text."""
 
-    def check_output(self, *, one_each: bool) -> None:
-        """Refuse options whose results plain text has no room for."""
+    def check_output(self, bulk: BulkOptions, *, one_each: bool) -> None:
+        """Refuse options whose results the output has no room for."""
+        if bulk.suffix == ".npy":
+            raise click.UsageError("Only embed writes .npy files. Give -o a .txt or .jsonl file.")
         needs = {
             "--logprobs": "logprobs" in self.options,
             "--prompt-logprobs": self.options.get("prompt_logprobs"),

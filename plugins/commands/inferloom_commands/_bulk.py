@@ -12,6 +12,7 @@ import attrs
 
 import inferloom
 from inferloom import InferloomError, files
+from inferloom.errors import InvalidInput
 from inferloom.loading import open_checkpoint
 from inferloom.registry import Registry
 from inferloom_commands._bulk_flags import BulkOptions
@@ -23,6 +24,8 @@ from inferloom_commands._output import note, print_bytes, progress_bar
 from inferloom_commands._resume import OutputFile, Run, journal_of, writing
 
 MAX_FAILURES_SHOWN = 10
+
+_CHANGED = "The input file changed while it was being read. Run again once it is complete."
 
 
 @attrs.frozen
@@ -135,6 +138,8 @@ class _Tally:
         first, started = self.done, time.perf_counter()
         with progress_bar(wanted=progress, total=self.total, initial=first, unit=" inputs") as bar:
             for record in records:
+                if self.done == self.total:
+                    raise InvalidInput(_CHANGED)
                 yield record
                 self.done += 1
                 self.failed += "error" in record
@@ -142,6 +147,8 @@ class _Tally:
                     place = f"Input at index {record['index']} (line {record['index'] + 1})"
                     bar.write(f"{place}: {record['error']}", file=sys.stderr)
                 bar.update()
+        if self.total not in (None, self.done):
+            raise InvalidInput(_CHANGED)
         note(f"{self.done - first:,} inputs in {time.perf_counter() - started:.2f} s")
 
     def conclude(self) -> None:

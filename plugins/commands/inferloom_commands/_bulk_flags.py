@@ -32,6 +32,7 @@ class BulkOptions:
             raise click.UsageError("--template needs a {} where each text goes, as in '<2de> {}'.")
         if self.resume and (self.path is None or not self.writes_plain_file):
             raise click.UsageError("--resume needs -o with a file, and --lines or --jsonl.")
+        self._protect_what_is_read()
 
     @property
     def path(self) -> str | None:
@@ -52,6 +53,13 @@ class BulkOptions:
             return False
         return self.output.is_file() or not self.output.exists()
 
+    def _protect_what_is_read(self) -> None:
+        if self.output is not None and self.output.is_file():
+            given = click.get_current_context().params
+            for source in filter(None, [self.path, *given["model"], *given["file"]]):
+                if Path(source).exists() and self.output.samefile(source):
+                    raise click.UsageError(f"-o would overwrite {source}, which this run reads.")
+
     def inputs(self, texts: list[str], *, takes_messages: bool = False) -> Inputs:
         """The lines of the file, or else `texts` from `-p`, `-f` or a pipe."""
         if self.path is None:
@@ -61,14 +69,6 @@ class BulkOptions:
                 "-p and -f do not go with --lines or --jsonl. "
                 "To put text around each line, use --template."
             )
-        source = Path(self.path)
-        if (
-            self.output
-            and self.output.is_file()
-            and source.exists()
-            and self.output.samefile(source)
-        ):
-            raise click.UsageError(f"-o would overwrite the input, {source}.")
         return Inputs(
             path=self.path,
             is_json=self.jsonl is not None,

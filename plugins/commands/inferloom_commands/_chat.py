@@ -75,7 +75,7 @@ def build(registry: Registry) -> click.Command:
             verbose_prompt=verbose_prompt,
             opening=[] if system is None else [{"role": "system", "content": system}],
         )
-        answerer.check_output(one_each=inputs is None or inputs.path is not None)
+        answerer.check_output(bulk, one_each=inputs is None or inputs.path is not None)
 
         with load_model(model_options, registry, chat_template=chat_template) as model:
             # A missing or broken template should fail once, and before anyone has typed.

@@ -41,7 +41,7 @@ def build(registry: Registry) -> click.Command:
         answerer = Answerer(
             options=options, as_json=as_json or bulk.implies_json, verbose_prompt=verbose_prompt
         )
-        answerer.check_output(one_each=inputs.path is not None)
+        answerer.check_output(bulk, one_each=inputs.path is not None)
         with load_model(model_options, registry) as model:
             settings = {"command": "generate", **options}
             answerer.run(Origin(model, model_options, registry, settings), inputs, bulk)
