@@ -1,16 +1,15 @@
 """Cutting a long text into pieces of a bounded number of tokens."""
 
+import functools
 import re
 from collections.abc import Callable
 
 from inferloom.errors import InvalidInput
 
-# Where a piece may end, best first: paragraph, line, sentence, word.
-_BREAKS = tuple(
-    re.compile(pattern)
-    for pattern in (r"\n\r?\n", r"\n", r"[.!?](?=\s)|[。！？]", r"\S(?=\s)|[，、；]")
-)
-_WORD_START = re.compile(r"(?<=\S)\s")
+# Where a piece had better end, best first: paragraph, line, sentence.
+_BREAKS = tuple(map(re.compile, (r"\n\r?\n", r"\n", r"[.!?](?=\s)|[。！？]")))
+_WORD_END = re.compile(r"(?<=\S)\s")
+_LONGEST_WORD = 64
 _CHARACTERS_PER_TOKEN = 4  # only the first guess
 
 
@@ -21,6 +20,7 @@ def split_text(
     specials = len(encode(""))
     room = _room(max_tokens, overlap, specials)
 
+    @functools.lru_cache(maxsize=8)
     def count(piece: str) -> int:
         return len(encode(piece)) - specials
 
@@ -55,27 +55,39 @@ def _room(max_tokens: int, overlap: int, specials: int) -> int:
 
 
 def _piece_end(text: str, start: int, covered: int, count: Callable[[str], int], room: int) -> int:
-    end = start + _longest(lambda size: count(text[start : start + size]), len(text) - start, room)
-    if end == len(text) or end <= covered:
-        return end
-    for pattern in _BREAKS:
-        # A good break is worth a quarter of the new text; a whole word is worth any amount.
-        earliest = covered if pattern is _BREAKS[-1] else end - (end - covered) // 4
-        ends = [found.end() for found in pattern.finditer(text, earliest, end + 1)]
-        best = max((position for position in ends if position <= end), default=None)
-        if best is not None and count(text[start:best]) <= room:
-            return best
+    # Half a word may take more tokens than the whole, so the search keeps to whole words.
+    def end_of(size: int) -> int:
+        end = start + size
+        gaps = _word_ends(text, max(covered + 1, end - _LONGEST_WORD), end)
+        return gaps[-1] if gaps and end < len(text) else end
+
+    end = end_of(_longest(lambda size: count(text[start : end_of(size)]), len(text) - start, room))
+    if covered < end < len(text):
+        for pattern in _BREAKS:
+            # A good break is worth a quarter of the new text.
+            found = pattern.finditer(text, end - (end - covered) // 4, end + 1)
+            best = max((match.end() for match in found if match.end() <= end), default=None)
+            if best is not None and count(text[start:best]) <= room:
+                return best
     return end
 
 
 def _overlap_start(
     text: str, start: int, end: int, count: Callable[[str], int], overlap: int
 ) -> int:
+    def start_of(size: int) -> int:
+        gaps = _word_ends(text, end - size, min(end, end - size + _LONGEST_WORD))
+        return gaps[0] if gaps else end - size
+
     if not overlap:
         return end
-    earliest = end - _longest(lambda size: count(text[end - size : end]), end - start - 1, overlap)
-    word = _WORD_START.search(text, earliest, end)
-    return word.start() if word and count(text[word.start() : end]) <= overlap else earliest
+    return start_of(
+        _longest(lambda size: count(text[start_of(size) : end]), end - start - 1, overlap)
+    )
+
+
+def _word_ends(text: str, first: int, last: int) -> list[int]:
+    return [match.start() for match in _WORD_END.finditer(text, first, last + 1)]
 
 
 def _longest(count: Callable[[int], int], available: int, room: int) -> int:

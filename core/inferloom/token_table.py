@@ -109,7 +109,7 @@ class TokenTable:
                 spelling = self.tokens[token]
                 if spelling[:1] + spelling[-1:] in ("<>", "[]") and types[token] != TokenType.BYTE:
                     types[token] = TokenType.CONTROL
-        for spelling in _END_SPELLINGS.intersection(self.tokens):
+        for spelling in (_END_SPELLINGS | {"<start_of_turn>"}).intersection(self.tokens):
             types[self.tokens.index(spelling)] = TokenType.CONTROL
         for added in np.flatnonzero(types == TokenType.ADDED):
             if self.tokens[added][:2] + self.tokens[added][-2:] in ("<||>", "<｜｜>"):

@@ -16,7 +16,7 @@ from inferloom.markers import Marker
 from inferloom.token_table import KEY, MAX_TOKENS, ROLES, TEMPLATE_KEY, TokenTable, TokenType
 from inferloom.word_tokenizer import Step, flatten_steps
 
-FILE_NAMES = (
+_FILE_NAMES = (
     "tokenizer.json",
     "tokenizer.model",
     "spiece.model",
@@ -40,7 +40,9 @@ class TokenizerFiles:
         if vocabulary.path is None:
             return None
         path = vocabulary.path
-        for file in [path / name for name in FILE_NAMES] if path.is_dir() else [path]:
+        usual = [path / name for name in _FILE_NAMES]
+        others = sorted([*path.glob("*.model"), *path.glob("*.tiktoken")])
+        for file in usual + others if path.is_dir() else [path]:
             if file.is_file():
                 return cls(source=vocabulary.source, path=file, overrides=vocabulary.metadata)
         return None
@@ -134,6 +136,8 @@ class TokenizerFiles:
         if end_tokens is not None and "eos_token_id" in values:
             end_tokens |= {values["eos_token_id"]}
         framing, has_segments = self._framing()
+        if has_segments:
+            framing["add_sep_token"] = True
         metadata = {KEY + key: value for key, value in (values | framing).items()}
         metadata[TEMPLATE_KEY] = self._chat_template()
         overridden = {
@@ -192,7 +196,7 @@ class TokenizerFiles:
                 )
                 # Unless it says something of its own, a pair is just two texts in a row.
                 extra = between[len(after) :] if between[len(after) :] != before else []
-                return self._framing_keys(before, after, extra), has_segments and bool(between)
+                return self._framing_keys(before, after, extra), has_segments and bool(after)
             if step["type"] in ("BertProcessing", "RobertaProcessing"):
                 is_bert = step["type"] == "BertProcessing"
                 before, after = [step["cls"][1]], [step["sep"][1]]
@@ -212,7 +216,7 @@ class TokenizerFiles:
         for role, tokens in (("bos", before), ("eos", after), ("seperator", extra)):
             if tokens:
                 keys[f"{role}_token_id"] = tokens[0]
-        return keys | ({"add_sep_token": True} if extra else {})
+        return keys | {"add_sep_token": bool(extra)}
 
     def _chat_template(self) -> Any:
         if (path := self.path.with_name("chat_template.jinja")).is_file():

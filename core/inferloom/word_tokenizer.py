@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,6 +17,8 @@ Step = Mapping[str, Any]
 
 _CACHED_WORDS = 1 << 15
 _LONGEST_CACHED_WORD = 64
+_STRETCH_CHARACTERS = 1 << 13
+_SPACE_BETWEEN_LETTERS = re.compile("(?<=[a-zа-я]) (?=[a-zа-я])")
 
 
 def flatten_steps(step: Step | None) -> list[Step]:
@@ -48,6 +51,8 @@ class WordTokenizer(TableTokenizer):
         pipeline = _build_pipeline(table.source, self.normalizers, self.splitters)
         self._normalizer, self._splitter = pipeline.normalizer, pipeline.pre_tokenizer
         self._cache: dict[str, list[int]] = {}
+        self.splits_at_spaces = any(map(_splits_at_spaces, splitters[:1]))
+        """Whether a space between two letters always starts a new word."""
 
         # A normalizer prepends its space to any text, a splitter only to text that has none.
         self._always_prepends = any(step["type"] == "Prepend" for step in normalizers)
@@ -82,7 +87,8 @@ class WordTokenizer(TableTokenizer):
         return ids
 
     def _words(self, text: str, leading: bool) -> Iterator[str]:
-        words = (word for word, _ in self._splitter.pre_tokenize_str(text))
+        stretches = _stretches(text) if self.splits_at_spaces else [text]
+        words = (word for part in stretches for word, _ in self._splitter.pre_tokenize_str(part))
         prepended = self._always_prepends or (self._prepends and text[0] not in " ▁")
         if prepended and not leading and (first := next(words, "")[1:]):
             yield first
@@ -98,6 +104,21 @@ class WordTokenizer(TableTokenizer):
 
     def _is_found_late(self, marker: Marker) -> bool:
         return marker.normalized and not marker.control and bool(self.normalizers)
+
+
+def _splits_at_spaces(step: Step) -> bool:
+    if step["type"] == "Metaspace":
+        return bool(step.get("split", True))
+    return step["type"] in ("BertPreTokenizer", "Whitespace", "WhitespaceSplit")
+
+
+def _stretches(text: str) -> Iterator[str]:
+    """The library needs some 150 bytes for each character that it is given at once."""
+    start = 0
+    while gap := _SPACE_BETWEEN_LETTERS.search(text, start + _STRETCH_CHARACTERS):
+        yield text[start : gap.start()]
+        start = gap.start()
+    yield text[start:]
 
 
 def _prepend_scheme(step: Step) -> str:

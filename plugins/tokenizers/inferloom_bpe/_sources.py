@@ -58,7 +58,7 @@ def _from_gguf(table: TokenTable) -> BytePairTokenizer | None:
             _HOW_TO_NAME,
         )
         table = table.with_values(pre="default")
-    if table.config.text("pre").startswith(("jina-v2", "roberta")) and "<mask>" in table.tokens:
+    if table.config.text("pre").startswith("jina-v2") and "<mask>" in table.tokens:
         mask = Marker(text="<mask>", token=table.tokens.index("<mask>"), strips_left=True)
         table = attrs.evolve(table, markers={mask.token: mask})
     return _with_named_splitter(table)

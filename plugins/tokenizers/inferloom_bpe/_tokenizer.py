@@ -22,6 +22,7 @@ class BytePairTokenizer(WordTokenizer):
         unknown: int | None = None,
     ):
         super().__init__(table, normalizers, splitters)
+        self.splits_at_spaces = "pre" in table.config  # true of all that have a name
         self._whole_words = whole_words
         self._unknown = unknown
         self._byte_level = any(step["type"] == "ByteLevel" for step in splitters)

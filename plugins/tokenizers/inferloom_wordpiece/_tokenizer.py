@@ -122,7 +122,7 @@ def _from_files(files: TokenizerFiles) -> WordPieceTokenizer:
     keys |= {f"normalizer.{name}": stated.get(name) for name in ("lowercase", "strip_accents")}
     names = _NAMES | {"unk_token": model.get("unk_token", _NAMES["unk_token"])}
     table = files.table(model["vocab"], keys=keys, names=names)
-    if not any(step["type"] != "ByteLevel" for step in files.steps("post_processor")):
+    if not files.steps("post_processor"):
         table = _framed_as_bert(table)
     return WordPieceTokenizer(
         table,
