@@ -118,16 +118,27 @@ def write_whole(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     target = Path(path)
     partial = target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")
     try:
-        with partial.open("xb") as stream:
+        nameless = _open_nameless(target.parent)
+        with nameless or partial.open("xb") as stream:
             yield stream
             stream.flush()
-            os.fsync(stream.fileno())
+            os.fsync(descriptor := stream.fileno())
+            if nameless:  # giving any `src_dir_fd` makes Python follow the link in /proc
+                os.link(f"/proc/self/fd/{descriptor}", partial, src_dir_fd=descriptor)
         partial.replace(target)
     except OSError as cause:
         raise InferloomError(f"Cannot write {target}: {cause.strerror}.") from cause
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+def _open_nameless(folder: Path) -> BinaryIO | None:
+    """Where Linux allows, open a file of which nothing stays even if the process is killed."""
+    if hasattr(os, "O_TMPFILE") and Path("/proc/self/fd").is_dir():
+        with contextlib.suppress(OSError):
+            return os.fdopen(os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666), "wb")
+    return None
 
 
 def _encoding(start: bytes) -> str:

@@ -3,6 +3,7 @@
 import re
 
 import pytest
+
 from support import assets
 
 PAGES = [assets.ROOT / "README.md", *sorted((assets.ROOT / "docs").rglob("*.md"))]

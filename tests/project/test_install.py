@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+
 from support import assets
 
 pytestmark = [pytest.mark.reference, pytest.mark.slow]
