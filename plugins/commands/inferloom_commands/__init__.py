@@ -11,7 +11,7 @@ from inferloom.registry import Registry
 if TYPE_CHECKING:
     import click
 
-    from inferloom_commands._flags import command, json_flag
+    from inferloom_commands._flags import bundle, command, json_flag
     from inferloom_commands._generation_flags import generation_flags
     from inferloom_commands._model import (
         ModelOptions,
@@ -22,10 +22,12 @@ if TYPE_CHECKING:
         model_flags,
         override_flag,
     )
+    from inferloom_commands._norms import normalized
     from inferloom_commands._output import note, print_json, print_line, progress_bar
 
 __all__ = [
     "ModelOptions",
+    "bundle",
     "chat_template_flag",
     "command",
     "download_bar",
@@ -34,6 +36,7 @@ __all__ = [
     "load_model",
     "many_model_flags",
     "model_flags",
+    "normalized",
     "note",
     "override_flag",
     "print_json",
@@ -69,7 +72,7 @@ def _build(name: str, registry: Registry) -> "click.Command":
 def __getattr__(name: str) -> Any:
     """Import the shared names on first use, as they bring click with them."""
     if name in __all__:
-        for module_name in ("_flags", "_output", "_model", "_generation_flags"):
+        for module_name in ("_norms", "_flags", "_output", "_model", "_generation_flags"):
             module = importlib.import_module(f"{__name__}.{module_name}")
             if hasattr(module, name):
                 return getattr(module, name)

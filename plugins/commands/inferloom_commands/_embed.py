@@ -19,14 +19,13 @@ from inferloom_commands._formats import Format, JsonLines, NpyRows
 from inferloom_commands._inputs import Inputs, Item
 from inferloom_commands._job import Job, Record
 from inferloom_commands._model import ModelOptions, load_model, model_flags
+from inferloom_commands._norms import EUCLIDEAN, NO_NORM, normalized
 from inferloom_commands._output import json_line, table
 from inferloom_commands._text import escape_flag, escaped_text, prompt_flags
 from inferloom_commands._tokens import TRUNCATE, VERBOSE_PROMPT, note_tokens
 
 MAX_COMPARED = 1000
 
-_NO_NORM, _INT16_RANGE, _EUCLIDEAN = -1, 0, 2
-_INT16_PEAK = 32760
 _LABEL_CHARACTERS = 40
 
 
@@ -69,24 +68,17 @@ class Embedding:
             yield from model.embed_each(
                 texts,
                 errors="return",
-                normalize=None if self.norm is None else self.norm == _EUCLIDEAN,
+                normalize=None if self.norm is None else self.norm == EUCLIDEAN,
                 pooling=self.pooling,
                 instruction=self.instruction,
                 **shared,
             )
 
     def _scaled(self, vectors: Floats) -> Floats:
-        """Apply those of llama.cpp's norms that the model has not applied already."""
-        if self.norm in (None, _NO_NORM) or (self.norm == _EUCLIDEAN and self.pooling != "none"):
+        """The model applies the Euclidean norm itself, but only to a pooled vector."""
+        if self.norm is None or (self.norm == EUCLIDEAN and self.pooling != "none"):
             return vectors
-        # Dividing by the peak first keeps high powers within range.
-        vectors = _divided(vectors, np.inf)
-        return vectors * _INT16_PEAK if self.norm == _INT16_RANGE else _divided(vectors, self.norm)
-
-
-def _divided(vectors: Floats, norm: float | None) -> Floats:
-    lengths = np.linalg.norm(vectors, norm, axis=-1, keepdims=True)
-    return (vectors / np.where(lengths > 0, lengths, 1)).astype(np.float32)
+        return normalized(vectors, self.norm)
 
 
 _embedding_flags = bundle(
@@ -99,7 +91,7 @@ _embedding_flags = bundle(
     ),
     Flag(
         ["--embd-normalize", "norm"],
-        type=click.IntRange(min=_NO_NORM),
+        type=click.IntRange(min=NO_NORM),
         metavar="N",
         help="-1 none, 0 to int16's range, 1 taxicab, 2 Euclidean, or a higher p-norm.  "
         "[default: the model's]",
@@ -170,7 +162,7 @@ def _similarities(job: Job, model: Model, inputs: Inputs, *, as_json: bool) -> s
             "vectors with -o NAME.npy."
         )
     vectors = [record["embedding"] for record in job.records(model, items, strict=True)]
-    units = _divided(np.stack(vectors), _EUCLIDEAN)
+    units = normalized(np.stack(vectors), EUCLIDEAN)
     cosines = np.clip(units @ units.T, -1, 1)
     if as_json:
         return "".join(
