@@ -1,0 +1,71 @@
+"""Puts the routes together behind the guard."""
+
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+
+from inferloom import Option
+from inferloom_server import _chat, _completions, _page, _status, _tokenizing, _vectors
+from inferloom_server._bodies import GenerationBody, JsonObject
+from inferloom_server._errors import refusal_for
+from inferloom_server._guard import Guard
+from inferloom_server._options import request_options
+from inferloom_server._service import Service
+
+_JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string"}
+
+
+class _App(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        """Add the generation options, which are known only once a model is loaded."""
+        service: Service = self.state.service
+        options = request_options(service.pick(None, "generate").model)
+        document = super().openapi()
+        for body in GenerationBody.__subclasses__():
+            fields = document["components"]["schemas"][body.__name__]["properties"]
+            fields |= {name: _field_schema(option) for name, option in options.items()}
+        return document
+
+
+def create_app(service: Service) -> FastAPI:
+    settings = service.settings
+    # FastAPI's own documentation pages load scripts from other hosts.
+    app = _App(
+        title="inferloom",
+        version=_status.VERSION,
+        docs_url=None,
+        redoc_url=None,
+        exception_handlers={HTTPException: _refuse, RequestValidationError: _refuse},
+    )
+    app.state.service = service
+    for routes in (_chat, _completions, _vectors, _tokenizing, _status):
+        app.include_router(routes.router)
+    if settings.page:
+        app.include_router(_page.make_router())
+    app.add_middleware(Guard, service=service, open_paths={*_status.HEALTH_PATHS, *_page.FILES})
+    if settings.origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["Retry-After"],
+        )
+    return app
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    return refusal_for(error).response()
+
+
+def _field_schema(option: Option) -> JsonObject:
+    schema = {
+        "description": option.help,
+        "type": _JSON_TYPES.get(option.type),
+        "minimum": option.minimum,
+        "maximum": option.maximum,
+    }
+    return {key: value for key, value in schema.items() if value is not None}

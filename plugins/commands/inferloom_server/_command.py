@@ -1,0 +1,87 @@
+"""The `serve` command. Its `--help` works without the packages of the `server` extra."""
+
+import importlib.util
+from typing import Any
+
+import attrs
+import click
+
+from inferloom import InferloomError
+from inferloom.errors import install_hint
+from inferloom.registry import Registry
+from inferloom_commands import (
+    ModelOptions,
+    chat_template_flag,
+    command,
+    generation_flags,
+    many_model_flags,
+)
+from inferloom_server._flags import settings_flags
+from inferloom_server._ignored_flags import ignored_flags
+from inferloom_server._settings import Settings
+
+_NEEDED = ("fastapi", "uvicorn", "prometheus_client")
+
+
+def build(registry: Registry) -> click.Command:
+    @command(
+        "serve",
+        "-m HuggingFaceTB/SmolLM2-135M-Instruct",
+        "-m google-t5/t5-small -m sentence-transformers/all-MiniLM-L6-v2 -a t5 -a minilm",
+    )
+    @generation_flags(registry)
+    @click.option("--host", default="127.0.0.1", show_default=True, help="0.0.0.0 is everyone.")
+    @click.option(
+        "--port",
+        type=click.IntRange(0, 65535),
+        default=8080,
+        show_default=True,
+        help="0 takes any that is free.",
+    )
+    @click.option(
+        "-a",
+        "--alias",
+        "aliases",
+        multiple=True,
+        metavar="NAME",
+        help="What requests call a model. Repeat it for each -m, in the same order.",
+    )
+    @settings_flags
+    @click.option(
+        "--drain-timeout",
+        type=click.IntRange(0, 86_400),
+        default=25,
+        show_default=True,
+        metavar="SECONDS",
+        help="How long running requests may take after SIGTERM or Ctrl-C.",
+    )
+    @ignored_flags
+    @many_model_flags
+    @chat_template_flag
+    def serve(
+        model_options: list[ModelOptions],
+        aliases: tuple[str, ...],
+        chat_template: str | None,
+        options: dict[str, Any],
+        settings: Settings,
+        host: str,
+        port: int,
+        drain_timeout: int,
+    ) -> None:
+        """Serve models with OpenAI's and llama-server's routes, and a page at /.
+
+        Generation flags set the defaults of requests.
+        """
+        if missing := [name for name in _NEEDED if importlib.util.find_spec(name) is None]:
+            raise InferloomError(f"The server needs {missing[0]}. {install_hint('server')}")
+        from inferloom_server import _models, _running
+
+        with_template = [
+            attrs.evolve(each, keywords={**each.keywords, "chat_template": chat_template})
+            for each in model_options
+        ]
+        models = _models.named(with_template, aliases)
+        settings = attrs.evolve(settings, defaults=options)
+        _running.run(models, settings, registry, host=host, port=port, drain_timeout=drain_timeout)
+
+    return serve

@@ -1,0 +1,79 @@
+"""Every failure as a status and a body in OpenAI's shape."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from inferloom import errors
+from inferloom_server._json import JsonResponse
+
+RETRY_SECONDS = 1
+
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+    500: "server_error",
+    503: "unavailable_error",
+}
+
+_log = logging.getLogger("inferloom.server")
+
+
+class Refusal(HTTPException):
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        *,
+        code: str | None = None,
+        param: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ):
+        if status in (429, 503):
+            headers = {"Retry-After": str(RETRY_SECONDS)}
+        super().__init__(status, message.encode(errors="backslashreplace").decode(), headers)
+        self.code = code
+        self.param = param
+
+    def body(self) -> dict[str, Any]:
+        kind = _TYPES.get(self.status_code, "invalid_request_error")
+        error = {"message": self.detail, "type": kind, "param": self.param, "code": self.code}
+        return {"error": error}
+
+    def response(self) -> JsonResponse:
+        return JsonResponse(self.body(), self.status_code, self.headers)
+
+
+def refusal_for(error: Exception) -> Refusal:
+    match error:
+        case Refusal():
+            return error
+        case HTTPException():
+            return Refusal(error.status_code, f"{error.detail}.", headers=error.headers)
+        case RequestValidationError():
+            return _invalid_field(error)
+        case errors.ContextOverflow():
+            return Refusal(400, str(error), code="context_length_exceeded")
+        case errors.ModelClosed():
+            return Refusal(503, str(error))
+        case errors.BackendError() | errors.PluginError() | errors.ModelFileError():
+            _log.error("A request failed: %s", error)
+            return Refusal(500, str(error))
+        case errors.InferloomError():
+            return Refusal(400, str(error))
+    _log.error("A request met a fault in the server.", exc_info=error)
+    return Refusal(500, "The server met a fault of its own; its log has the details.")
+
+
+def _invalid_field(error: RequestValidationError) -> Refusal:
+    problem = error.errors()[0]
+    field = ".".join(map(str, problem["loc"][1:]))[:200]
+    if not field:
+        return Refusal(400, "The body must be a JSON object.")
+    reason = problem["msg"].removeprefix("Value error, ").rstrip(".")
+    return Refusal(400, f"{field}: {reason}.", param=field)

@@ -1,0 +1,16 @@
+"""JSON as this server writes it: strict, with null for a number that is not finite."""
+
+from typing import Any
+
+import pydantic_core
+from starlette.responses import JSONResponse
+
+
+class JsonResponse(JSONResponse):
+    def render(self, content: Any) -> bytes:
+        return encode(content)
+
+
+def encode(value: Any) -> bytes:
+    # ASCII only, because some clients break a stream's lines at U+0085 and U+2028.
+    return pydantic_core.to_json(value, ensure_ascii=True, inf_nan_mode="null", fallback=repr)

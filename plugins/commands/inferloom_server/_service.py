@@ -1,0 +1,101 @@
+"""What the routes share: the models, the queue, and whether requests are being taken."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Annotated
+
+import attrs
+from fastapi import Depends, Request
+
+from inferloom import Model
+from inferloom.errors import suggest
+from inferloom_server._errors import Refusal
+from inferloom_server._metrics import Metrics
+from inferloom_server._settings import Settings
+
+_MAX_REPORTED_FIELDS = 256
+
+_log = logging.getLogger("inferloom.server")
+
+
+@attrs.frozen(kw_only=True)
+class Served:
+    name: str
+    model: Model
+    created: int = attrs.field(factory=lambda: int(time.time()))
+
+
+class Service:
+    """It starts out loading; `open` gives it its models."""
+
+    def __init__(self, settings: Settings):
+        self.settings = settings
+        self.served: Sequence[Served] = ()
+        self.in_progress = 0
+        self.draining = False
+        self.metrics = Metrics(lambda: {each.name: each.model.stats for each in self.served})
+        self._reported_fields: set[str] = set()
+
+    def open(self, served: Iterable[Served]) -> None:
+        self.served = tuple(served)
+
+    def check_ready(self) -> None:
+        if self.draining:
+            raise Refusal(503, "The server is shutting down.", code="shutting_down")
+        self.check_loaded()
+
+    def check_loaded(self) -> None:
+        if not self.served:
+            raise Refusal(503, "Loading model", code="loading")
+
+    @contextlib.contextmanager
+    def place_in_queue(self) -> Iterator[None]:
+        # Counted before the check, so that the thread that drains never misses a request.
+        self.in_progress += 1
+        try:
+            self.check_ready()
+            if self.in_progress > self.settings.max_requests:
+                raise Refusal(
+                    429,
+                    f"The server is full with {self.settings.max_requests} requests "
+                    "(--max-requests). Try again shortly.",
+                    code="queue_full",
+                )
+            yield
+        finally:
+            self.in_progress -= 1
+
+    def pick(self, name: str | None, job: str | None = None) -> Served:
+        """The model of that name; with no name, the first that can do the job."""
+        self.check_loaded()
+        if len(self.served) == 1 or not name:
+            able = (each for each in self.served if job in each.model.info.jobs)
+            return next(able, self.served[0])
+        by_name = {each.name: each for each in self.served}
+        by_source = {each.model.info.source: each for each in self.served}
+        if found := by_name.get(name) or by_source.get(name):
+            return found
+        raise Refusal(
+            404,
+            f"No model is named {name!r:.100}.{suggest(name[:100], by_name)} "
+            f"This server has: {', '.join(by_name)}.",
+            code="model_not_found",
+            param="model",
+        )
+
+    def report_unknown(self, fields: Iterable[str]) -> None:
+        reported = self._reported_fields
+        for field in (field[:80] for field in fields):
+            if field not in reported and len(reported) < _MAX_REPORTED_FIELDS:
+                reported.add(field)
+                _log.warning("Ignoring the unknown request field %r from now on.", field)
+
+
+async def _of_request(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service
+
+
+TheService = Annotated[Service, Depends(_of_request)]

@@ -1,0 +1,42 @@
+"""What the person who starts a server decides."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, TypeAlias
+
+import attrs
+
+from inferloom.architecture import Pooling
+
+DEFAULT_MAX_REQUESTS = 256
+DEFAULT_MAX_BODY_BYTES = 8 << 20
+DEFAULT_TIMEOUT = 60
+EUCLIDEAN = 2
+
+ServedPooling: TypeAlias = Pooling | Literal["none"]
+
+
+@attrs.frozen(kw_only=True)
+class Settings:
+    api_keys: tuple[str, ...] = attrs.field(default=(), repr=False)
+
+    origins: tuple[str, ...] = ()
+    """Other sites whose pages may call this server; "*" is any."""
+
+    loopback: bool = True
+    """Whether only this machine can connect."""
+
+    max_requests: int = DEFAULT_MAX_REQUESTS
+    """Running and waiting together."""
+
+    max_body_bytes: int = DEFAULT_MAX_BODY_BYTES
+
+    timeout: float = DEFAULT_TIMEOUT
+    """Seconds that a client may take to send its body, or to take a piece of the answer."""
+
+    page: bool = True
+
+    defaults: Mapping[str, Any] = attrs.field(factory=dict)
+    """Generation options for requests that do not give them."""
+
+    pooling: ServedPooling | None = None
+    embd_normalize: int = EUCLIDEAN

@@ -1,0 +1,133 @@
+"""Embeddings, in OpenAI's and in llama-server's form, and reranking."""
+
+import asyncio
+import base64
+from collections.abc import Iterable
+from typing import Any
+
+import attrs
+from fastapi import APIRouter, Response
+
+from inferloom import Model
+from inferloom.arrays import Floats
+from inferloom.errors import ContextOverflow
+from inferloom_commands import normalized
+from inferloom_server import _tokens
+from inferloom_server._bodies import EmbeddingBody, JsonObject, JsonRoute, RerankBody
+from inferloom_server._errors import Refusal
+from inferloom_server._json import JsonResponse
+from inferloom_server._service import Served, Service, TheService
+
+router = APIRouter(route_class=JsonRoute)
+
+
+@attrs.frozen(kw_only=True)
+class _Embedded:
+    vectors: list[Floats]
+    """For each input one vector, or without pooling a row for each token."""
+
+    token_count: int
+
+
+@router.post("/v1/embeddings")
+async def embeddings(body: EmbeddingBody, service: TheService) -> Response:
+    if service.settings.pooling == "none":
+        raise Refusal(400, "With --pooling none there is a vector for each token: use /embedding.")
+    served = _embedder(service, body)
+    embedded = await _embed(service, served.model, body)
+
+    def written(vector: Floats) -> Any:
+        if body.encoding_format == "base64":
+            return base64.b64encode(vector.astype("<f4").tobytes()).decode()
+        return vector.tolist()
+
+    def respond() -> Response:
+        data = [
+            {"object": "embedding", "index": index, "embedding": written(vector)}
+            for index, vector in enumerate(embedded.vectors)
+        ]
+        return JsonResponse(_listing(served, embedded.token_count) | {"data": data})
+
+    return await asyncio.to_thread(respond)
+
+
+@router.post("/embedding")
+@router.post("/embeddings", include_in_schema=False)
+async def native_embedding(body: EmbeddingBody, service: TheService) -> Response:
+    embedded = await _embed(service, _embedder(service, body).model, body)
+    results = (
+        {"index": index, "embedding": rows.reshape(-1, rows.shape[-1]).tolist()}
+        for index, rows in enumerate(embedded.vectors)
+    )
+    return await asyncio.to_thread(lambda: JsonResponse(list(results)))
+
+
+def _embedder(service: Service, body: EmbeddingBody) -> Served:
+    service.report_unknown(body.others)
+    served = service.pick(body.model, "embed")
+    width = served.model.info.embedding_width
+    if width and body.dimensions not in (None, width):
+        reason = f"{served.name} gives vectors of {width} dimensions, and no others."
+        raise Refusal(400, reason, param="dimensions")
+    return served
+
+
+async def _embed(service: Service, model: Model, body: EmbeddingBody) -> _Embedded:
+    given = _tokens.inputs_of(body.input)
+    encoded = await asyncio.to_thread(
+        lambda: [_tokens.encode(model.tokenizer, each, parse_special=False) for each in given]
+    )
+    # The model cuts a text itself, because it has to keep the closing token.
+    inputs: list[Any] = [
+        each if body.truncate and isinstance(each, str) else ids
+        for each, ids in zip(given, encoded, strict=True)
+    ]
+    settings = service.settings
+    if settings.pooling == "none":
+        vectors = [
+            await asyncio.to_thread(model.token_states, each, truncate=body.truncate)
+            for each in inputs
+        ]
+    else:
+        norm = settings.embd_normalize if body.embd_normalize is None else body.embd_normalize
+        pooled = await model.aembed(
+            inputs, normalize=False, pooling=settings.pooling, truncate=body.truncate
+        )
+        vectors = list(normalized(pooled, norm))
+    return _Embedded(vectors=vectors, token_count=_tokens_run(model, encoded))
+
+
+@router.post("/v1/rerank")
+@router.post("/rerank", include_in_schema=False)
+@router.post("/v1/reranking", include_in_schema=False)
+@router.post("/reranking", include_in_schema=False)
+async def rerank(body: RerankBody, service: TheService) -> Response:
+    service.report_unknown(body.others)
+    served = service.pick(body.model, "rerank")
+    model = served.model
+    texts = [each if isinstance(each, str) else each.text for each in body.documents]
+    token_count = await asyncio.to_thread(_pair_tokens, model, body.query, texts)
+    ranked = await model.arerank(body.query, texts, truncate=body.truncate)
+    results = [{"index": each.index, "relevance_score": each.score} for each in ranked]
+    return JsonResponse(_listing(served, token_count) | {"results": results[: body.top_n]})
+
+
+def _pair_tokens(model: Model, query: str, texts: list[str]) -> int:
+    tokenizer = model.tokenizer
+    first = tokenizer.encode(query, add_special=False)
+    if len(first) > model.info.context:
+        # Even with truncation: each document would have all of it tokenized again.
+        raise ContextOverflow(
+            f"The query's {len(first)} tokens exceed the context of {model.info.context}."
+        )
+    seconds = (tokenizer.encode(text, add_special=False) for text in texts)
+    return _tokens_run(model, (tokenizer.encode_pair(first, second)[0] for second in seconds))
+
+
+def _tokens_run(model: Model, inputs: Iterable[list[int]]) -> int:
+    return sum(min(len(ids), model.info.context) for ids in inputs)
+
+
+def _listing(served: Served, token_count: int) -> JsonObject:
+    usage = {"prompt_tokens": token_count, "total_tokens": token_count}
+    return {"object": "list", "model": served.name, "usage": usage}
