@@ -1,0 +1,110 @@
+"""Holds generation to a GBNF grammar, a regex, a JSON Schema or a list of choices."""
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import inferloom
+from inferloom.command import Command
+from inferloom.errors import InvalidInput
+from inferloom.options import Option
+from inferloom.registry import Registry
+from inferloom.sampling import Sampler, SamplerContext, SamplerKind
+from inferloom.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    import click
+
+    from inferloom_grammar._grammar import Grammar
+
+__all__ = ["compile"]
+
+
+def compile(
+    tokenizer: Tokenizer,
+    *,
+    grammar: str | None = None,
+    regex: str | None = None,
+    json_schema: Any = None,
+    choices: Iterable[str] | None = None,
+) -> "Grammar":
+    """Compile one constraint for a tokenizer. `.matcher()` then follows a text through it."""
+    from inferloom_grammar._compiler import compile_source
+    from inferloom_grammar._sources import source_of
+
+    given = {"grammar": grammar, "regex": regex, "json_schema": json_schema, "choices": choices}
+    source = source_of(given)
+    if source is None:
+        raise InvalidInput("compile() needs one of grammar=, regex=, json_schema= or choices=.")
+    return compile_source(tokenizer, source)
+
+
+def _as_tuple(choices: Any) -> Any:
+    """An iterator would be used up by the first prompt. Other mistakes are named later."""
+    return choices if isinstance(choices, str | bytes | Mapping) else tuple(choices)
+
+
+_CONSTRAINTS = (
+    Option(
+        name="grammar",
+        type=str,
+        file_flags=("--grammar-file",),
+        help="Generate only what this GBNF grammar allows.",
+    ),
+    Option(name="regex", type=str, help="Generate only what this regex matches whole."),
+    Option(
+        name="json_schema",
+        type=object,
+        flags=("-j",),
+        file_flags=("-jf", "--json-schema-file"),
+        from_text=str,
+        help="Generate only JSON that this schema allows.",
+    ),
+    Option(name="choices", type=list, convert=_as_tuple, help="Generate one of these texts."),
+)
+_SWITCHES = {
+    "describe_schema": "In a chat, show the schema to the model too.",
+    "finish_json": "Close the document in time, so that max_tokens never cuts it.",
+    "fast_forward": "Add text that the constraint forces without asking the model.",
+}
+
+
+def _create(options: Mapping[str, Any], context: SamplerContext) -> Sampler | None:
+    if not options["finish_json"] and all(options[each.name] is None for each in _CONSTRAINTS):
+        return None
+    from inferloom_grammar._sampler import create
+
+    return create(options, context)
+
+
+def _instructions(options: Mapping[str, Any]) -> str | None:
+    if not options["describe_schema"]:
+        return None
+    from inferloom_grammar._sampler import describe_schema
+
+    return describe_schema(options)
+
+
+def _build_command(registry: Registry) -> "click.Command":
+    from inferloom_grammar._command import build
+
+    return build(registry)
+
+
+@inferloom.hookimpl
+def inferloom_samplers() -> list[SamplerKind]:
+    switches = (Option(name=n, type=bool, default=False, help=h) for n, h in _SWITCHES.items())
+    return [
+        SamplerKind(
+            name="grammar",
+            options=(*_CONSTRAINTS, *switches),
+            create=_create,
+            order=-100,
+            instructions=_instructions,
+        )
+    ]
+
+
+@inferloom.hookimpl
+def inferloom_commands() -> list[Command]:
+    summary = "Check a grammar or a schema, or a text against it."
+    return [Command(name="grammar", summary=summary, build=_build_command)]

@@ -1,0 +1,161 @@
+"""Flattens expressions into the instructions that an automaton is loaded from."""
+
+import array
+import functools
+import re
+
+import attrs
+
+from inferloom_grammar import _utf8
+from inferloom_grammar._expressions import Expr, Op
+from inferloom_grammar._limits import MAX_INSTRUCTIONS, GrammarError
+from inferloom_grammar._ranges import ANY, Ranges, complement
+
+# Deeper bodies stay rules: inlined, every level would cost each new state another node.
+_MAX_INLINED_DEPTH = 12
+_NOT_REGULAR = 1 << 30
+"""The depth of whatever calls a rule."""
+
+
+@attrs.frozen(kw_only=True)
+class TokenSet:
+    """An external rule: the matcher ends it when one of these tokens comes."""
+
+    rule: int
+    ids: Ranges
+    negated: bool
+
+
+@attrs.frozen(kw_only=True)
+class Program:
+    code: bytes
+    """Four int32 to an instruction: its op and operands. The last one is the root."""
+
+    data: bytes
+    byte_classes: bytes
+    rule_count: int
+    token_sets: tuple[TokenSet, ...]
+
+
+def assemble(root: Expr, alphabet: Ranges = ANY) -> Program:
+    """Characters outside `alphabet` are taken out of the language."""
+    return _Assembler(alphabet).assemble(root)
+
+
+@functools.lru_cache(maxsize=16)
+def outside_of(alphabet: Ranges) -> re.Pattern[str]:
+    """Finds a character that is not in the alphabet."""
+    return re.compile(
+        "[" + "".join(f"\\U{a:08x}-\\U{b:08x}" for a, b in complement(alphabet)) + "]"
+    )
+
+
+class _Assembler:
+    def __init__(self, alphabet: Ranges):
+        self.alphabet = alphabet
+        self.find_unspellable = outside_of(alphabet).search
+        self.code: list[int] = []
+        self.depths: list[int] = []
+        self.data = bytearray()
+        self.results: dict[Expr, int] = {}
+        self.rules: dict[Expr, int] = {}
+        self.token_sets: list[TokenSet] = []
+        self.byte_sets: set[int] = set()
+        self.lone_bytes = set(b" ")  # a leading space may be skipped
+
+    def assemble(self, root: Expr) -> Program:
+        last = self.visit(root)
+        self.emit(Op.EITHER, last, last)  # an inlined root may have come earlier
+        return Program(
+            code=array.array("i", self.code).tobytes(),
+            data=bytes(self.data),
+            byte_classes=self.byte_classes(),
+            rule_count=len(self.rules),
+            token_sets=tuple(self.token_sets),
+        )
+
+    def visit(self, root: Expr) -> int:
+        """Write the parts before the whole, without recursion: rules may chain without limit."""
+        results = self.results
+        open_rules: set[Expr] = set()
+        stack = [(root, False)]
+        while stack:
+            expr, has_parts = stack.pop()
+            if has_parts:
+                results[expr] = self.write(expr, [results[part] for part in expr.parts])
+            elif expr in results:
+                continue
+            elif not expr.parts:
+                results[expr] = self.write_leaf(expr)
+            elif expr in open_rules:
+                results[expr] = self.emit(Op.CALL, self.rule_number(expr), depth=_NOT_REGULAR)
+            else:
+                if expr.op == Op.CALL:
+                    open_rules.add(expr)
+                stack.append((expr, True))
+                stack += [(part, False) for part in expr.parts if part not in results]
+        return results[root]
+
+    def emit(self, op: Op, a: int = 0, b: int = 0, c: int = 0, depth: int = 0) -> int:
+        index = len(self.depths)
+        if index >= MAX_INSTRUCTIONS:
+            raise GrammarError(f"The grammar has more than the limit of {index:,} parts.")
+        self.code += (op, a, b, c)
+        self.depths.append(depth)
+        return index
+
+    def rule_number(self, rule: Expr) -> int:
+        return self.rules.setdefault(rule, len(self.rules))
+
+    def write(self, expr: Expr, parts: list[int]) -> int:
+        op, result, depths = expr.op, parts.pop(), self.depths
+        if parts:
+            for part in reversed(parts):
+                result = self.emit(op, part, result, 0, max(depths[part] + 1, depths[result]))
+            return result
+        if op == Op.REPEAT:
+            return self.emit(op, result, *expr.value, depth=depths[result] + 1)
+        if op == Op.WIDE:
+            return self.emit(op, result)
+        if expr.value and depths[result] <= _MAX_INLINED_DEPTH:
+            return result  # a regular rule becomes part of the lexer
+        return self.emit(Op.DEFINE, self.rule_number(expr), result, depth=_NOT_REGULAR)
+
+    def write_leaf(self, expr: Expr) -> int:
+        op, offset = expr.op, len(self.data)
+        if op == Op.TEXT:
+            if self.find_unspellable(expr.value):
+                return self.emit(Op.NOTHING)
+            encoded = expr.value.encode()
+            self.data += encoded
+            self.lone_bytes.update(encoded)
+            return self.emit(op, offset, len(encoded))
+        if op == Op.CHARACTERS:
+            return self.visit(_utf8.encoded(expr.value, self.alphabet))
+        if op == Op.BYTES:
+            self.data += expr.value.to_bytes(32, "little")
+            self.byte_sets.add(expr.value)
+            return self.emit(op, offset)
+        if op == Op.MULTIPLE:
+            self.lone_bytes.update(b"-.0123456789")
+            return self.emit(op, expr.value)
+        if op == Op.EXTERNAL:
+            rule, (ids, negated) = self.rule_number(expr), expr.value
+            self.token_sets.append(TokenSet(rule=rule, ids=ids, negated=negated))
+            return self.emit(op, rule, depth=_NOT_REGULAR)
+        return self.emit(op)
+
+    def byte_classes(self) -> bytes:
+        """Number the bytes so that two have the same number only if nothing tells them apart."""
+        groups = [(1 << 256) - 1 - sum(1 << byte for byte in self.lone_bytes)]
+        for bits in self.byte_sets:
+            groups = [part for group in groups for part in (group & bits, group & ~bits) if part]
+        classes = bytearray(256)
+        for number, group in enumerate(groups):
+            while group:
+                byte = group.bit_length() - 1
+                classes[byte] = number
+                group ^= 1 << byte
+        for number, byte in enumerate(sorted(self.lone_bytes), len(groups)):
+            classes[byte] = number
+        return bytes(classes)

@@ -1,0 +1,110 @@
+"""How JSON writes characters, strings and constants."""
+
+import functools
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from inferloom_grammar._expressions import (
+    NOTHING,
+    Expr,
+    any_of,
+    characters,
+    either,
+    repeat,
+    sequence,
+    text,
+)
+from inferloom_grammar._ranges import (
+    ANY,
+    Ranges,
+    complement,
+    digit_ranges,
+    intersection,
+    of_characters,
+    union,
+)
+
+MAX_WHITESPACE = 24
+
+WHITESPACE = repeat(characters(of_characters(" \t\n\r")), 0, MAX_WHITESPACE)
+QUOTE = text('"')
+COMMA = sequence(text(","), WHITESPACE)
+COLON = sequence(WHITESPACE, text(":"), WHITESPACE)
+
+_UNESCAPED = complement(union([(0, 0x1F), *of_characters('"\\')]))
+_NOT_PRINTABLE_ASCII = intersection(ANY, complement(((0x20, 0x7E),)))
+_SHORT_ESCAPES = dict(zip('"\\\b\f\n\r\t', '"\\bfnrt', strict=True))
+_PLAIN_RUN_OR_ONE = re.compile(r"([ !#-\[\]-~]+)|(.)", re.DOTALL)
+
+
+@functools.cache
+def _hex_digit(low: int, high: int) -> Expr:
+    digits = "0123456789abcdef"[low : high + 1]
+    return characters(of_characters(digits + digits.upper()))
+
+
+def _four_hex_digits(low: int, high: int) -> Expr:
+    blocks = digit_ranges(low, high, 16, 4)
+    return any_of(sequence(*(_hex_digit(*digit) for digit in block)) for block in blocks)
+
+
+def _after_backslash_u(ranges: Ranges) -> Iterator[Expr]:
+    for low, high in intersection(ranges, ((0, 0xFFFF),)):
+        yield _four_hex_digits(low, high)
+    for low, high in intersection(ranges, ((0x10000, 0x10FFFF),)):
+        for (a, b), (c, d) in digit_ranges(low - 0x10000, high - 0x10000, 1024, 2):
+            leading = _four_hex_digits(0xD800 + a, 0xD800 + b)
+            yield sequence(leading, text("\\u"), _four_hex_digits(0xDC00 + c, 0xDC00 + d))
+
+
+def _spellings(ranges: Ranges, by_number: Ranges, short: dict[str, str]) -> Expr:
+    letters = [short[c] for c in short if any(a <= ord(c) <= b for a, b in ranges)]
+    numbered = sequence(text("u"), any_of(_after_backslash_u(intersection(ranges, by_number))))
+    escape = sequence(text("\\"), either(characters(of_characters(letters)), numbered))
+    return either(characters(intersection(ranges, _UNESCAPED)), escape)
+
+
+@functools.lru_cache(maxsize=1024)
+def spelled(ranges: Ranges) -> Expr:
+    """One of these characters inside a string. Printable ASCII has only its usual spelling."""
+    return _spellings(ranges, _NOT_PRINTABLE_ASCII, _SHORT_ESCAPES)
+
+
+ANY_CHARACTER = _spellings(ANY, ANY, {**_SHORT_ESCAPES, "/": "/"})
+"""In every spelling that JSON has, but never half of a surrogate pair."""
+
+ANY_STRING = sequence(QUOTE, repeat(ANY_CHARACTER), QUOTE)
+
+ANY_CONTENT = repeat(spelled(ANY))
+"""Only in the spellings of `spelled`, so that other contents can be taken out of it."""
+
+
+def content(string: str) -> Expr:
+    """What stands between the quotes."""
+    parts = _PLAIN_RUN_OR_ONE.findall(string)
+    return sequence(*(text(run) if run else spelled(of_characters(one)) for run, one in parts))
+
+
+def quoted(string: str) -> Expr:
+    if string.isascii() and string.isprintable():
+        return text(json.dumps(string))
+    return sequence(QUOTE, content(string), QUOTE)
+
+
+def constant(value: Any) -> Expr:
+    if isinstance(value, str):
+        return quoted(value)
+    if isinstance(value, list):
+        return _bracketed("[", [constant(item) for item in value], "]")
+    if isinstance(value, dict):
+        members = [sequence(quoted(key), COLON, constant(item)) for key, item in value.items()]
+        return _bracketed("{", members, "}")
+    is_whole = isinstance(value, float) and value.is_integer()
+    return either(text(json.dumps(value)), text(str(int(value))) if is_whole else NOTHING)
+
+
+def _bracketed(opening: str, items: list[Expr], closing: str) -> Expr:
+    parts = [part for item in items for part in (COMMA, item, WHITESPACE)]
+    return sequence(text(opening), WHITESPACE, *parts[1:], text(closing))

@@ -1,0 +1,117 @@
+"""The four ways to give a constraint, each reduced to text that can key a cache."""
+
+import json
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import attrs
+
+from inferloom.errors import InferloomError
+from inferloom.tokenizer import Tokenizer
+from inferloom_grammar._expressions import Expr, any_of, text
+from inferloom_grammar._gbnf import parse_gbnf
+from inferloom_grammar._limits import MAX_SOURCE_CHARACTERS, GrammarError, check_size
+from inferloom_grammar._regex import parse_regex
+from inferloom_grammar._schema import parse_schema
+
+KINDS = {"grammar": "grammar", "regex": "regex", "json_schema": "schema", "choices": "choices"}
+"""The options, and what messages call each."""
+
+
+@attrs.frozen
+class Source:
+    kind: str
+    text: str
+
+    load: Callable[[str], Any] | None = attrs.field(default=None, eq=False)
+    """Makes a value of a finished text."""
+
+    def expression(self, tokenizer: Tokenizer | None) -> Expr:
+        if self.kind == "grammar":
+            return parse_gbnf(self.text, tokenizer)
+        if self.kind == "regex":
+            return parse_regex(self.text)
+        if self.kind == "choices":
+            return any_of(map(text, json.loads(self.text)))
+        try:
+            schema = json.loads(self.text)
+        except RecursionError:
+            raise GrammarError("The schema nests too deeply to be read.") from None
+        except ValueError as error:
+            raise GrammarError(f"The schema is not valid JSON: {error}.") from None
+        return parse_schema(schema)
+
+    def parse(self, finished: str) -> Any:
+        assert self.load
+        try:
+            return self.load(finished)
+        except (ValueError, RecursionError) as error:  # Pydantic's errors are ValueErrors
+            raise InferloomError(f"The finished text could not be loaded: {error}") from error
+
+
+def source_of(options: Mapping[str, Any]) -> Source | None:
+    given = [kind for kind in KINDS if options.get(kind) is not None]
+    if len(given) > 1:
+        raise GrammarError(f"Give only one of {' and '.join(given)}.")
+    if not given:
+        return None
+    kind, value = given[0], options[given[0]]
+    if kind == "json_schema":
+        source = _schema_source(value)
+    elif kind == "choices":
+        source = Source(kind, json.dumps(_choices(value), ensure_ascii=False))
+    elif isinstance(value, str):
+        source = Source(kind, value)
+    else:
+        raise GrammarError(f"{kind}= takes a string, not {type(value).__name__}.")
+    check_size(source.text, KINDS[kind])
+    return source
+
+
+def _choices(value: Any) -> list[str]:
+    is_list = isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
+    choices = list(value) if is_list else []
+    if not choices or not all(isinstance(choice, str) for choice in choices):
+        raise GrammarError("choices= takes a list of one or more strings.")
+    return choices
+
+
+def _schema_source(value: Any) -> Source:
+    if isinstance(value, str):
+        return Source("json_schema", value, json.loads)
+    if hasattr(value, "model_json_schema") and isinstance(value, type):
+        return _pydantic_source(value.model_json_schema, value.model_validate_json)  # type: ignore[attr-defined]
+    if hasattr(value, "validate_json"):  # a TypeAdapter
+        return _pydantic_source(value.json_schema, value.validate_json)
+    if not isinstance(value, dict | bool):
+        raise GrammarError(
+            f"json_schema= takes a dict, JSON text or a Pydantic class, not {type(value).__name__}."
+        )
+    return Source("json_schema", _dumped(value), json.loads)
+
+
+def _pydantic_source(make_schema: Callable[[], Any], validate: Callable[[str], Any]) -> Source:
+    try:
+        schema = make_schema()
+    except (TypeError, RuntimeError, NameError) as error:  # the bases of Pydantic's own
+        raise GrammarError(f"Pydantic gives no schema for this class: {error}") from error
+    for model in (schema, *schema.get("$defs", {}).values()):
+        if "properties" in model:  # Pydantic would drop other keys, so they only waste tokens
+            model.setdefault("additionalProperties", False)
+    return Source("json_schema", _dumped(schema), validate)
+
+
+def _dumped(schema: Any) -> str:
+    """Piece by piece, since a dict that holds one part many times can be far larger as text."""
+    pieces, size = [], 0
+    try:
+        for piece in json.JSONEncoder(ensure_ascii=False).iterencode(schema):
+            pieces.append(piece)
+            size += len(piece)
+            if size > MAX_SOURCE_CHARACTERS:
+                break
+    except RecursionError:
+        raise GrammarError("The schema nests too deeply to be read.") from None
+    except (TypeError, ValueError) as error:
+        raise GrammarError(f"The schema is not plain JSON: {error}.") from None
+    return "".join(pieces)

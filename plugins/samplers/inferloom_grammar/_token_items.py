@@ -1,0 +1,44 @@
+"""GBNF's token items, which match by id. The automaton knows them only as external rules."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from inferloom_grammar._engine import DEAD, Automaton
+from inferloom_grammar._program import TokenSet
+from inferloom_grammar._vocabulary import Mask, Vocabulary
+
+
+class TokenItems:
+    def __init__(self, sets: tuple[TokenSet, ...], vocabulary: Vocabulary):
+        self._vocabulary = vocabulary
+        self._rules = np.array([token_set.rule for token_set in sets], np.int32)
+        named = np.zeros(vocabulary.size, bool)
+        masks = []
+        for token_set in sets:
+            listed = np.zeros(vocabulary.size, bool)
+            for low, high in token_set.ids:
+                listed[low : high + 1] = named[low : high + 1] = True
+            mask = vocabulary.pack(listed ^ token_set.negated)
+            masks.append(mask & ~vocabulary.end_mask if token_set.negated else mask)
+        self._masks = np.stack(masks)
+        self._named = named
+        self._spelled = vocabulary.pack(~named)
+        """A token that an item names no longer matches by its text."""
+
+    def _rules_of(self, token: int) -> NDArray[np.int32]:
+        return self._rules[self._masks[:, token >> 5] >> (token & 31) & 1 == 1]
+
+    def after(self, automaton: Automaton, state: int, token: int, by_text: int) -> int:
+        """The state after a token, given where its text alone leads."""
+        rules = self._rules_of(token).tobytes()
+        return automaton.resume(state, rules, DEAD if self._named[token] else by_text)
+
+    def mask(self, automaton: Automaton, state: int, by_text: Mask) -> Mask:
+        mask = by_text & self._spelled
+        for rule, members in zip(self._rules, self._masks, strict=True):
+            after = automaton.resume(state, rule.tobytes(), DEAD)
+            if automaton.is_complete(after):
+                mask |= members
+            elif after != DEAD:
+                mask |= members & ~self._vocabulary.end_mask
+        return mask

@@ -1,0 +1,198 @@
+/* Derivatives, and the search that tells whether an intersection or a difference has a match.
+
+   Long sequences and lists of alternatives lean to the right and are followed in a loop, so the
+   recursion is only as deep as the grammar's nesting. */
+#include "lexer.h"
+
+#include <stdlib.h>
+
+static void descend(Lexer *lexer) {
+    if (++lexer->depth > MAX_DEPTH)
+        fail(lexer->budget, TOO_DEEP);
+}
+
+static bool may_start_with(const Node *node, int32_t symbol) {
+    return symbol < FIRST_RULE ? has_byte(&node->first, symbol) : node->starts_with_call;
+}
+
+static int compare_exprs(const void *a, const void *b) {
+    return *(const Expr *)a - *(const Expr *)b;
+}
+
+/* Pops the alternatives above `base` and joins them in a fixed order, without repeats. That is
+   what keeps the number of derivatives finite. */
+static Expr pop_alternatives(Lexer *lexer, int32_t base) {
+    if (lexer->stack.count <= base + 1)
+        return lexer->stack.count == base ? NOTHING : lexer->stack.at[--lexer->stack.count];
+    for (int32_t i = base; i < lexer->stack.count; i++) {
+        const Node *node = node_of(lexer, lexer->stack.at[i]);
+        if (node->op == OP_EITHER) {
+            spend(lexer->budget, 1);
+            lexer->stack.at[i] = node->left;
+            PUSH(lexer->budget, lexer->stack, node->right);
+        }
+    }
+    Expr *parts = lexer->stack.at + base, joined = NOTHING;
+    int32_t count = lexer->stack.count - base;
+    qsort(parts, (size_t)count, sizeof(Expr), compare_exprs);
+    for (int32_t i = 0; i < count; i++)
+        if (i == 0 || parts[i] != parts[i - 1])
+            joined = either(lexer, parts[i], joined);
+    lexer->stack.count = base;
+    return joined;
+}
+
+static Expr derive_list(Lexer *lexer, Expr expr, int32_t symbol) {
+    int32_t base = lexer->stack.count;
+    while (may_start_with(node_of(lexer, expr), symbol)) {
+        spend(lexer->budget, 1);
+        const Node *node = node_of(lexer, expr);
+        Expr left = node->left, right = node->right, part;
+        if (node->op == OP_SEQUENCE) {
+            part = sequence(lexer, derive(lexer, left, symbol), right);
+            expr = is_nullable(lexer, left) ? right : NOTHING;
+        } else if (node->op == OP_EITHER) {
+            part = derive(lexer, left, symbol);
+            expr = right;
+        } else {
+            part = derive(lexer, expr, symbol);
+            expr = NOTHING;
+        }
+        if (part != NOTHING)
+            PUSH(lexer->budget, lexer->stack, part);
+    }
+    return pop_alternatives(lexer, base);
+}
+
+static Expr derive_combination(Lexer *lexer, Expr expr, int32_t byte) {
+    Node node = *node_of(lexer, expr);
+    Expr left = derive(lexer, node.left, byte);
+    return combine(lexer, node.op, left, derive(lexer, node.right, byte));
+}
+
+static Expr derive_anew(Lexer *lexer, Expr expr, int32_t symbol) {
+    Node node = *node_of(lexer, expr);
+    switch (node.op) {
+    case OP_SEQUENCE:
+    case OP_EITHER:
+        return derive_list(lexer, expr, symbol);
+    case OP_REPEAT: {
+        int32_t high = node.high == UNBOUNDED ? UNBOUNDED : node.high - 1;
+        Expr rest = repeat(lexer, node.left, most(node.low - 1, 0), high);
+        return sequence(lexer, derive(lexer, node.left, symbol), rest);
+    }
+    case OP_MULTIPLE:
+        if (symbol < '0')
+            return expr;
+        return multiple(lexer, node.high, (int32_t)((node.low * 10LL + symbol - '0') % node.high));
+    default:
+        return settle(lexer, derive_combination(lexer, expr, symbol));
+    }
+}
+
+Expr derive(Lexer *lexer, Expr expr, int32_t symbol) {
+    const Node *node = node_of(lexer, expr);
+    if (!may_start_with(node, symbol))
+        return NOTHING;
+    if (node->op == OP_BYTES)
+        return EMPTY;
+    if (node->op == OP_CALL)
+        return node->low == symbol - FIRST_RULE ? EMPTY : NOTHING;
+    if (node->op == OP_SEQUENCE && node_of(lexer, node->left)->op == OP_BYTES)
+        return node->right;
+
+    int32_t key[] = {expr, symbol < FIRST_RULE ? lexer->byte_class[symbol] : symbol};
+    int32_t known = find_key(&lexer->derivative_keys, key, WORDS(key));
+    if (known >= 0)
+        return lexer->derivatives.at[known];
+    descend(lexer);
+    Expr derivative = derive_anew(lexer, expr, symbol);
+    lexer->depth--;
+    RESERVE(lexer->budget, lexer->derivatives, 1);
+    /* A search may have come round to this very derivative and stored it already. */
+    if (intern(lexer->budget, &lexer->derivative_keys, key, WORDS(key)) == lexer->derivatives.count)
+        PUSH(lexer->budget, lexer->derivatives, derivative);
+    return derivative;
+}
+
+/* A guess at how far a combination is from a match, to steer the search. */
+static int64_t estimate(const Lexer *lexer, Expr expr) {
+    const Node *node = node_of(lexer, expr);
+    if (node->length != UNSETTLED)
+        return node->length;
+    int64_t right = node->op == OP_WITHOUT ? 0 : node_of(lexer, node->right)->length;
+    return node_of(lexer, node->left)->length + right;
+}
+
+/* The next derivative to try from the end of the path: first those that get nearer, then all. */
+static Expr next_to_try(Lexer *lexer, int32_t visit) {
+    int32_t top = lexer->path.count - 1, classes = lexer->class_count;
+    Expr expr = lexer->path.at[top].expr;
+    while (lexer->path.at[top].tried < 2 * classes) {
+        int32_t tried = lexer->path.at[top].tried++, byte = lexer->class_byte[tried % classes];
+        if (!has_byte(&node_of(lexer, expr)->first, byte))
+            continue;
+        spend(lexer->budget, 1);
+        Expr next = derive_combination(lexer, expr, byte);
+        const Node *node = node_of(lexer, next);
+        if (node->length == NEVER || node->visit == visit)
+            continue;
+        if (tried >= classes || node->length == 0 || estimate(lexer, next) < estimate(lexer, expr))
+            return next;
+    }
+    return NOTHING;
+}
+
+/* Depth first. A match settles the path to it; a failure settles all that was seen. */
+static void search(Lexer *lexer, Expr start) {
+    int32_t visit = ++lexer->visit, path_base = lexer->path.count, seen_base = lexer->stack.count;
+    Expr next = start;
+    do {
+        if (next == NOTHING) {
+            lexer->path.count--;
+        } else {
+            node_of(lexer, next)->visit = visit;
+            PUSH(lexer->budget, lexer->stack, next);
+            PUSH(lexer->budget, lexer->path, (SearchStep){next, 0});
+        }
+        next = lexer->path.count > path_base ? next_to_try(lexer, visit) : NOTHING;
+    } while (lexer->path.count > path_base && node_of(lexer, next)->length < 0);
+
+    if (next == NOTHING)
+        for (int32_t i = seen_base; i < lexer->stack.count; i++)
+            node_of(lexer, lexer->stack.at[i])->length = NEVER;
+    while (lexer->path.count > path_base) {
+        Expr before = lexer->path.at[--lexer->path.count].expr;
+        if (node_of(lexer, before)->length == UNSETTLED)
+            node_of(lexer, before)->length = capped(node_of(lexer, next)->length + 1);
+        next = before;
+    }
+    lexer->stack.count = seen_base;
+}
+
+Expr settle(Lexer *lexer, Expr expr) {
+    if (node_of(lexer, expr)->length == UNSETTLED)
+        search(lexer, expr);
+    return node_of(lexer, expr)->length == NEVER ? NOTHING : expr;
+}
+
+static void visit_first_rules(Lexer *lexer, Expr expr) {
+    descend(lexer);
+    for (Node *node = node_of(lexer, expr); node->starts_with_call && node->visit != lexer->visit;
+         node = node_of(lexer, node->right)) {
+        spend(lexer->budget, 1);
+        node->visit = lexer->visit;
+        if (node->op == OP_CALL)
+            PUSH(lexer->budget, lexer->stack, node->low);
+        else
+            visit_first_rules(lexer, node->left);
+        if (node->op == OP_SEQUENCE && !is_nullable(lexer, node->left))
+            break;
+    }
+    lexer->depth--;
+}
+
+void push_first_rules(Lexer *lexer, Expr expr) {
+    lexer->visit++;
+    visit_first_rules(lexer, expr);
+}

@@ -1,0 +1,19 @@
+/* What the two Python types share. Every call keeps the GIL, which makes them safe in threads. */
+#pragma once
+
+#include <Python.h>
+
+#include "vocabulary.h"
+
+typedef struct {
+    PyObject_HEAD PyObject *sources; /* the bytes objects that the token list points into */
+    Vocabulary vocabulary;
+} TrieObject;
+
+extern PyTypeObject *trie_type;
+extern PyType_Spec automaton_spec;
+
+/* Raises OverflowError with the name of the limit. Returns NULL. */
+PyObject *raise_failure(const Budget *budget);
+
+void free_object(PyObject *self);

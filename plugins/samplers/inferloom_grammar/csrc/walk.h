@@ -1,0 +1,13 @@
+/* Walks of the token trie against the parser's table of transitions. */
+#pragma once
+
+#include "earley.h"
+#include "vocabulary.h"
+
+StateId step(Parser *parser, StateId state, uint8_t byte);
+
+/* Leaves in `vocabulary->mask` the tokens whose text may come next. */
+void find_mask(Parser *parser, Vocabulary *vocabulary, StateId state);
+
+/* Writes the state after each token. Tokens that may not come next are left as they were. */
+void find_successors(Parser *parser, Vocabulary *vocabulary, StateId state, StateId *successors);
