@@ -1,0 +1,72 @@
+"""The C extension. csrc/machine.h explains its terms. Bad arguments raise `ValueError`."""
+
+from collections.abc import Mapping
+from typing import Any, NewType
+
+from numpy.typing import NDArray
+
+Machine = NewType("Machine", object)
+
+TYPES: Mapping[str, int]
+PADDING: int
+PAGE_TOKENS: int
+RUN: int
+RUN_BYTES: int
+
+# Opcodes
+LINEAR: int
+ATTEND: int
+LOOKUP: int
+NORM: int
+ACTIVATE: int
+ADD: int
+MULTIPLY: int
+AFFINE: int
+COPY: int
+SELECT: int
+TURNS: int
+ROTATE: int
+QUANTIZE: int
+STORE: int
+READ_OUT: int
+
+# Spaces and pagings. Columns, readouts and activations are looked up by the core's names.
+WHOLE: int
+BLOCK: int
+THREAD: int
+OWN_PAGES: int
+SOURCE_PAGES: int
+PASSING_PAGES: int
+
+def instruction_sets() -> list[str]:
+    """What this processor can run, best first."""
+
+def create(
+    instruction_set: str,
+    threads: int,
+    matrices: list[tuple[int, int, int]],
+    slots: list[tuple[int, int]],
+    key_type: int,
+    value_type: int,
+    /,
+) -> Machine:
+    """Matrices are (type, rows, columns) and slots (heads, head size). Dropping it frees it."""
+
+def fill(machine: Machine, matrix: int, first: int, count: int, rows: NDArray[Any], /) -> None:
+    """Pack stored rows, from a multiple of `PADDING`. Several threads may do so at once."""
+
+def add_section(
+    machine: Machine, on_outputs: bool, block_rows: int, stages: list[list[dict[str, Any]]], /
+) -> int: ...
+def run(
+    machine: Machine, first: int, end: int, readout: int, arrays: tuple[NDArray[Any], ...], /
+) -> bool:
+    """Run a range of sections without the GIL, and return False if that was aborted.
+
+    `arrays` are the batch's ten, then memory for the argmax, the float results and whole values.
+    """
+
+def reserve_pages(machine: Machine, count: int, /) -> None: ...
+def copy_page(machine: Machine, source: int, destination: int, /) -> None: ...
+def take_times(machine: Machine, keep_timing: bool, /) -> list[tuple[float, int, int]]:
+    """Return and clear the seconds, blocks and rows of every stage."""

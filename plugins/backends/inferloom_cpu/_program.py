@@ -1,0 +1,192 @@
+"""A plan compiled for the C machine."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import attrs
+import numpy as np
+
+from inferloom import ops
+from inferloom.arrays import Floats
+from inferloom.backend import Aborted, Batch, Plan, Program, Readout, Result, Settings
+from inferloom.backend_parts import check_cache_types, run_on_host
+from inferloom.errors import BackendError, InvalidInput, ModelClosed
+from inferloom_cpu import _native
+from inferloom_cpu._lowering import Buffer, Instruction, lower
+from inferloom_cpu._profile import OpTime, sum_times
+from inferloom_cpu._schedule import Schedule, Stage, make_schedule
+from inferloom_cpu._threads import default_threads
+from inferloom_cpu._weights import number_matrices, pack_matrices
+
+_READOUTS = {readout: getattr(_native, readout.name) for readout in Readout}
+_OUT_OF_MEMORY = "Use a smaller quantization, a shorter context or fewer sequences at once."
+
+
+@attrs.frozen(kw_only=True)
+class _Prepared:
+    schedule: Schedule
+    pieces: list[range | Instruction]
+    """Sections of the machine, with plugins' ops between them."""
+    row_floats: int
+    width: int
+
+
+class CpuProgram(Program):
+    page_size = _native.PAGE_TOKENS
+
+    def __init__(self, plan: Plan, settings: Settings):
+        check_cache_types(plan, settings)
+        instruction_set = _instruction_set(settings.device)
+        self.threads = settings.threads or default_threads()
+        self.device = f"{instruction_set}, {self.threads} thread{'s' * (self.threads > 1)}"
+        self._plan = plan
+        self._matrices = number_matrices(plan)
+        self._prepared: dict[str, _Prepared] = {}
+        self._stages: list[Stage] = []
+        self._whole: Floats = np.empty(0, np.float32)
+        held = [matrix for _, matrix in self._matrices.values()]
+        try:
+            machine = _native.create(
+                instruction_set,
+                self.threads,
+                [(_native.TYPES[m.type.name], m.row_count, m.columns) for m in held],
+                [(slot.kv_heads, slot.head_size) for slot in plan.slots],
+                _native.TYPES[settings.key_type.upper()],
+                _native.TYPES[settings.value_type.upper()],
+            )
+        except ValueError as error:
+            raise BackendError(str(error)) from None
+        except MemoryError:
+            size = sum(matrix.nbytes for matrix in held) / 1e9
+            raise BackendError(
+                f"There is no memory for {size:.1f} GB of weights and {self.threads} threads. "
+                "Use a smaller quantization or fewer threads."
+            ) from None
+        pack_matrices(machine, held, self.threads)
+        self._open_machine: _native.Machine | None = machine
+
+    def run(self, routine: str, batch: Batch) -> Result:
+        prepared = self._prepared.get(routine) or self._prepare(routine)
+        try:
+            return self._run(prepared, batch)
+        except MemoryError:
+            rows = len(batch.tokens)
+            message = f"There is no memory for a step of {rows:,} tokens. {_OUT_OF_MEMORY}"
+            raise BackendError(message) from None
+
+    def reserve_pages(self, count: int) -> None:
+        _native.reserve_pages(self._machine, count)
+
+    def copy_pages(self, pairs: Sequence[tuple[int, int]]) -> None:
+        try:
+            for source, destination in pairs:
+                _native.copy_page(self._machine, source, destination)
+        except ValueError as error:
+            raise InvalidInput(str(error)) from None
+        except MemoryError:
+            raise BackendError(f"There is no memory for the cache. {_OUT_OF_MEMORY}") from None
+
+    def close(self) -> None:
+        self._open_machine = None
+        self._whole = np.empty(0, np.float32)
+
+    @contextlib.contextmanager
+    def profile(self) -> Iterator[list[OpTime]]:
+        """Time the steps that run meanwhile. The list is filled on leaving, slowest op first."""
+        times: list[OpTime] = []
+        _native.take_times(self._machine, True)
+        try:
+            yield times
+        finally:
+            times += sum_times(self._stages, _native.take_times(self._machine, False))
+
+    @property
+    def _machine(self) -> "_native.Machine":
+        if self._open_machine is None:
+            raise ModelClosed("The model is closed.")
+        return self._open_machine
+
+    def _prepare(self, name: str) -> _Prepared:
+        routine = self._plan.routines[name]
+        schedule = make_schedule(lower(routine, self._matrices))
+        pieces: list[range | Instruction] = []
+        for section in schedule.sections:
+            first = section[0][0]
+            if first.custom is not None:
+                pieces.append(first)
+                continue
+            stages = [[schedule.describe(op) for op in stage] for stage in section]
+            block_rows = schedule.block_rows(section)
+            number = _native.add_section(self._machine, first.on_outputs, block_rows, stages)
+            self._stages += section
+            if pieces and isinstance(pieces[-1], range):
+                pieces[-1] = range(pieces[-1].start, number + 1)
+            else:
+                pieces.append(range(number, number + 1))
+        self._prepared[name] = _Prepared(
+            schedule=schedule,
+            pieces=pieces,
+            row_floats=schedule.whole_row_bytes // 4,
+            width=routine.output.width if routine.output else 0,
+        )
+        return self._prepared[name]
+
+    def _run(self, prepared: _Prepared, batch: Batch) -> Result:
+        if len(self._whole) < prepared.row_floats * len(batch.tokens):
+            self._whole = _aligned_floats(prepared.row_floats * len(batch.tokens))
+        count = len(batch.output_rows) if prepared.width else 0
+        wants_values = batch.readout is Readout.VALUES
+        floats = np.empty((count, prepared.width) if wants_values else count, np.float32)
+        argmax = np.empty(count, np.int32)
+        arrays = (
+            *(batch.tokens, batch.positions, batch.segments, batch.starts),
+            *(batch.page_tables, batch.source_tables, batch.source_lengths),
+            *(batch.output_rows, batch.targets, batch.abort),
+            *(argmax, floats, self._whole),
+        )
+        readout = _READOUTS[batch.readout]
+        for piece in prepared.pieces:
+            if isinstance(piece, Instruction):
+                self._run_custom(prepared.schedule, piece, batch)
+                continue
+            try:
+                finished = _native.run(self._machine, piece.start, piece.stop, readout, arrays)
+            except ValueError as error:
+                raise InvalidInput(str(error)) from None
+            if not finished:
+                raise Aborted
+        if not prepared.width:
+            return Result()
+        if wants_values:
+            return Result(values=floats)
+        return Result(argmax=argmax, logprobs=floats if batch.readout is Readout.LOGPROBS else None)
+
+    def _run_custom(self, schedule: Schedule, op: Instruction, batch: Batch) -> None:
+        assert op.custom is not None and isinstance(op.custom.op, ops.Custom)
+        rows = len(batch.output_rows if op.on_outputs else batch.tokens)
+
+        def view(buffer: Buffer) -> Floats:
+            _, offset, stride, width = schedule.operands[buffer]
+            start = offset // 4 * len(batch.tokens)
+            return self._whole[start : start + rows * stride // 4].reshape(rows, -1)[:, :width]
+
+        if rows:
+            results = run_on_host(op.custom.op, [view(x) for x in op.inputs], op.custom.outputs)
+            for buffer, result in zip(op.outputs, results, strict=True):
+                view(buffer)[:] = result
+
+
+def _aligned_floats(count: int) -> Floats:
+    memory = np.zeros(count + 16, np.float32)
+    return memory[-memory.ctypes.data % 64 // 4 :]
+
+
+def _instruction_set(device: str | None) -> str:
+    available = _native.instruction_sets()
+    if device in (None, "cpu"):
+        return available[0]
+    if device not in available:
+        raise BackendError(
+            f"The cpu backend cannot run on {device!r} here. Choose from: {', '.join(available)}."
+        )
+    return device

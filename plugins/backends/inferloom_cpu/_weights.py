@@ -1,0 +1,37 @@
+"""Chooses the form in which each matrix is held, and packs it into the machine."""
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from inferloom.backend import Plan
+from inferloom.backend_parts import stored_matrices
+from inferloom.tensor import F32, Tensor
+from inferloom_cpu import _native
+
+# More would only add to the slices that are in memory twice.
+_MOST_PACKING_THREADS = 8
+
+
+def number_matrices(plan: Plan) -> Mapping[Tensor, tuple[int, Tensor]]:
+    stored = stored_matrices(plan, _native.TYPES, F32)
+    return {tensor: (number, held) for number, (tensor, held) in enumerate(stored.items())}
+
+
+def pack_matrices(machine: "_native.Machine", matrices: Sequence[Tensor], threads: int) -> None:
+    def pack(number: int, start: int, stop: int) -> None:
+        rows = np.ascontiguousarray(matrices[number].read(start, stop))
+        _native.fill(machine, number, start, stop - start, rows)
+
+    slices = [
+        (number, *rows)
+        for number, matrix in enumerate(matrices)
+        for rows in matrix.row_ranges(_native.PADDING)
+    ]
+    pool = ThreadPoolExecutor(min(threads, _MOST_PACKING_THREADS), "inferloom-pack")
+    try:
+        for packed in [pool.submit(pack, *piece) for piece in slices]:
+            packed.result()
+    finally:
+        pool.shutdown(cancel_futures=True)

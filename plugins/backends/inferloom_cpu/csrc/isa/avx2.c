@@ -1,0 +1,195 @@
+/* AVX2 with FMA and F16C. Tiles were tuned on AMD Zen 3.
+
+   Its byte product, maddubs, adds pairs of products into 16 bits, and widening them to 32 takes a
+   second multiplication. So weights of up to 6 bits sum a whole scale span in 16 bits and widen
+   once: the sums may wrap on the way, but centered they end within 32,512. Weights of 8 bits widen
+   at once, and the quantizer keeps each pair of activations small enough not to saturate. */
+#include <float.h>
+#include <math.h>
+#include <string.h>
+
+#include "../kernels.h"
+
+#ifdef ARCH_X86
+#include <immintrin.h>
+
+#if defined(__clang__)
+#pragma clang attribute push(__attribute__((target("avx2,fma,f16c"))), apply_to = function)
+#elif defined(__GNUC__)
+#pragma GCC target("avx2,fma,f16c")
+#endif
+
+#define KERNELS avx2_kernels
+#define KERNELS_NAME "avx2"
+#define LANES 8
+#define GROUP_VECTORS 2
+#define QUANTIZED_TOKENS 4
+#define FLOAT_TOKENS 6
+#define BYTE_BIAS 128
+#define NARROW_SUMS 1
+
+typedef __m256 Floats;
+typedef __m256i Ints;
+
+#include "../kernels/vectors.h"
+
+INLINE Floats splat(float value) {
+    return _mm256_set1_ps(value);
+}
+
+INLINE Floats load(const float *from) {
+    return _mm256_loadu_ps(from);
+}
+
+INLINE Floats load_f16(const void *from) {
+    return _mm256_cvtph_ps(_mm_loadu_si128(from));
+}
+
+INLINE Floats load_bf16(const void *from) {
+    return from_bits(shift_left(_mm256_cvtepu16_epi32(_mm_loadu_si128(from)), 16));
+}
+
+INLINE void store(float *to, Floats x) {
+    _mm256_storeu_ps(to, x);
+}
+
+INLINE void store_f16(void *to, Floats x) {
+    _mm_storeu_si128(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+INLINE Floats add(Floats a, Floats b) {
+    return _mm256_add_ps(a, b);
+}
+
+INLINE Floats subtract(Floats a, Floats b) {
+    return _mm256_sub_ps(a, b);
+}
+
+INLINE Floats multiply(Floats a, Floats b) {
+    return _mm256_mul_ps(a, b);
+}
+
+INLINE Floats divide(Floats a, Floats b) {
+    return _mm256_div_ps(a, b);
+}
+
+INLINE Floats multiply_add(Floats a, Floats b, Floats addend) {
+    return _mm256_fmadd_ps(a, b, addend);
+}
+
+INLINE Floats larger(Floats a, Floats b) {
+    return _mm256_max_ps(a, b);
+}
+
+INLINE Floats smaller(Floats a, Floats b) {
+    return _mm256_min_ps(a, b);
+}
+
+INLINE Floats swap_neighbors(Floats x) {
+    return _mm256_permute_ps(x, 0xb1);
+}
+
+INLINE float lane_sum(Floats x) {
+    __m128 four = _mm_add_ps(_mm256_castps256_ps128(x), _mm256_extractf128_ps(x, 1));
+    __m128 two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+    return _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)));
+}
+
+INLINE Ints splat_int(int32_t value) {
+    return _mm256_set1_epi32(value);
+}
+
+INLINE Ints load_ints(const void *from) {
+    return _mm256_loadu_si256(from);
+}
+
+INLINE Ints bits_of(Floats x) {
+    return _mm256_castps_si256(x);
+}
+
+INLINE Floats from_bits(Ints x) {
+    return _mm256_castsi256_ps(x);
+}
+
+INLINE Floats to_floats(Ints x) {
+    return _mm256_cvtepi32_ps(x);
+}
+
+INLINE Ints bit_and(Ints a, Ints b) {
+    return _mm256_and_si256(a, b);
+}
+
+INLINE Ints bit_or(Ints a, Ints b) {
+    return _mm256_or_si256(a, b);
+}
+
+INLINE Ints shift_left(Ints x, int count) {
+    return _mm256_slli_epi32(x, count);
+}
+
+INLINE Ints shift_right(Ints x, int count) {
+    return _mm256_srli_epi32(x, count);
+}
+
+INLINE Ints shift_right_signed(Ints x, int count) {
+    return _mm256_srai_epi32(x, count);
+}
+
+INLINE Ints larger_int(Ints a, Ints b) {
+    return _mm256_max_epi32(a, b);
+}
+
+INLINE int32_t lane_max_int(Ints x) {
+    __m128i four = _mm_max_epi32(_mm256_castsi256_si128(x), _mm256_extracti128_si256(x, 1));
+    __m128i two = _mm_max_epi32(four, _mm_shuffle_epi32(four, 0x4e));
+    return _mm_cvtsi128_si32(_mm_max_epi32(two, _mm_shuffle_epi32(two, 0xb1)));
+}
+
+INLINE void round_run(int8_t *to, const Floats x[RUN / LANES]) {
+    Ints low = _mm256_packs_epi32(_mm256_cvtps_epi32(x[0]), _mm256_cvtps_epi32(x[1]));
+    Ints high = _mm256_packs_epi32(_mm256_cvtps_epi32(x[2]), _mm256_cvtps_epi32(x[3]));
+    Ints order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+    _mm256_storeu_si256((void *)to,
+                        _mm256_permutevar8x32_epi32(_mm256_packs_epi16(low, high), order));
+}
+
+INLINE Ints look_up(Ints indices) {
+    __m128i table = _mm_xor_si128(_mm_loadu_si128((const void *)CODEBOOK), _mm_set1_epi8(-128));
+    return _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(table), indices);
+}
+
+INLINE Ints dot(Ints sums, Ints weights, const int8_t *run, int quad, bool wide) {
+    int32_t four;
+    memcpy(&four, run + 4 * quad, 4);
+    Ints pairs = _mm256_maddubs_epi16(weights, splat_int(four));
+    sums = wide ? _mm256_add_epi32(sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
+                : _mm256_add_epi16(sums, pairs);
+#ifdef __GNUC__
+    /* Or the compiler regroups the additions, and spills the products that wait for them. */
+    __asm__("" : "+x"(sums));
+#endif
+    return sums;
+}
+
+INLINE int32_t dot_start(const int8_t *x, int count, int center, bool wide) {
+    __m128i ones = _mm_set1_epi8(1);
+    __m128i pairs = _mm_maddubs_epi16(ones, _mm_loadu_si128((const void *)x));
+    if (count == RUN)
+        pairs =
+            _mm_add_epi16(pairs, _mm_maddubs_epi16(ones, _mm_loadu_si128((const void *)(x + 16))));
+    pairs = _mm_add_epi16(pairs, _mm_shuffle_epi32(pairs, 0x4e));
+    pairs = _mm_add_epi16(pairs, _mm_shuffle_epi32(pairs, 0xb1));
+    __m128i factor = _mm_set1_epi16((short)-center);
+    return _mm_cvtsi128_si32(wide ? _mm_madd_epi16(pairs, factor) : _mm_mullo_epi16(pairs, factor));
+}
+
+INLINE Ints dot_total(Ints sums, bool wide) {
+    return wide ? sums : _mm256_madd_epi16(sums, _mm256_set1_epi16(1));
+}
+
+#include "../kernels/all.h"
+
+#ifdef __clang__
+#pragma clang attribute pop
+#endif
+#endif

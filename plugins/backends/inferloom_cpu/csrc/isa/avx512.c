@@ -1,0 +1,164 @@
+/* AVX-512 with VNNI. A quantized tile keeps 12 integer and 12 float sums in the 32 registers. */
+#include <float.h>
+#include <math.h>
+#include <string.h>
+
+#include "../kernels.h"
+
+#ifdef ARCH_X86
+#ifdef EMULATE_AVX512
+#include EMULATE_AVX512 /* a header that defines the intrinsics for a processor without them */
+#else
+#include <immintrin.h>
+#if defined(__clang__)
+#pragma clang attribute push(__attribute__((target("avx512f,avx512bw,avx512vnni,fma,f16c"))),      \
+                             apply_to = function)
+#elif defined(__GNUC__)
+#pragma GCC target("avx512f,avx512bw,avx512vnni,fma,f16c")
+#endif
+#endif
+
+#define KERNELS avx512_kernels
+#define KERNELS_NAME "avx512"
+#define LANES 16
+#define GROUP_VECTORS 2
+#define QUANTIZED_TOKENS 6
+#define FLOAT_TOKENS 8
+#define BYTE_BIAS 128
+#define NARROW_SUMS 0
+
+typedef __m512 Floats;
+typedef __m512i Ints;
+
+#include "../kernels/vectors.h"
+
+INLINE Floats splat(float value) {
+    return _mm512_set1_ps(value);
+}
+
+INLINE Floats load(const float *from) {
+    return _mm512_loadu_ps(from);
+}
+
+INLINE Floats load_f16(const void *from) {
+    return _mm512_cvtph_ps(_mm256_loadu_si256(from));
+}
+
+INLINE Floats load_bf16(const void *from) {
+    return from_bits(shift_left(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)), 16));
+}
+
+INLINE void store(float *to, Floats x) {
+    _mm512_storeu_ps(to, x);
+}
+
+INLINE void store_f16(void *to, Floats x) {
+    _mm256_storeu_si256(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+INLINE Floats add(Floats a, Floats b) {
+    return _mm512_add_ps(a, b);
+}
+
+INLINE Floats subtract(Floats a, Floats b) {
+    return _mm512_sub_ps(a, b);
+}
+
+INLINE Floats multiply(Floats a, Floats b) {
+    return _mm512_mul_ps(a, b);
+}
+
+INLINE Floats divide(Floats a, Floats b) {
+    return _mm512_div_ps(a, b);
+}
+
+INLINE Floats multiply_add(Floats a, Floats b, Floats addend) {
+    return _mm512_fmadd_ps(a, b, addend);
+}
+
+INLINE Floats larger(Floats a, Floats b) {
+    return _mm512_max_ps(a, b);
+}
+
+INLINE Floats smaller(Floats a, Floats b) {
+    return _mm512_min_ps(a, b);
+}
+
+INLINE Floats swap_neighbors(Floats x) {
+    return _mm512_permute_ps(x, 0xb1);
+}
+
+INLINE float lane_sum(Floats x) {
+    return _mm512_reduce_add_ps(x);
+}
+
+INLINE Ints splat_int(int32_t value) {
+    return _mm512_set1_epi32(value);
+}
+
+INLINE Ints load_ints(const void *from) {
+    return _mm512_loadu_si512(from);
+}
+
+INLINE Ints bits_of(Floats x) {
+    return _mm512_castps_si512(x);
+}
+
+INLINE Floats from_bits(Ints x) {
+    return _mm512_castsi512_ps(x);
+}
+
+INLINE Floats to_floats(Ints x) {
+    return _mm512_cvtepi32_ps(x);
+}
+
+INLINE Ints bit_and(Ints a, Ints b) {
+    return _mm512_and_si512(a, b);
+}
+
+INLINE Ints bit_or(Ints a, Ints b) {
+    return _mm512_or_si512(a, b);
+}
+
+INLINE Ints shift_left(Ints x, int count) {
+    return _mm512_slli_epi32(x, count);
+}
+
+INLINE Ints shift_right(Ints x, int count) {
+    return _mm512_srli_epi32(x, count);
+}
+
+INLINE Ints shift_right_signed(Ints x, int count) {
+    return _mm512_srai_epi32(x, count);
+}
+
+INLINE Ints larger_int(Ints a, Ints b) {
+    return _mm512_max_epi32(a, b);
+}
+
+INLINE int32_t lane_max_int(Ints x) {
+    return _mm512_reduce_max_epi32(x);
+}
+
+INLINE void round_run(int8_t *to, const Floats x[RUN / LANES]) {
+    for (int i = 0; i < RUN / LANES; i++)
+        _mm_storeu_si128((void *)(to + i * LANES), _mm512_cvtsepi32_epi8(_mm512_cvtps_epi32(x[i])));
+}
+
+INLINE Ints look_up(Ints indices) {
+    __m128i table = _mm_xor_si128(_mm_loadu_si128((const void *)CODEBOOK), _mm_set1_epi8(-128));
+    return _mm512_shuffle_epi8(_mm512_broadcast_i32x4(table), indices);
+}
+
+INLINE Ints dot(Ints sums, Ints weights, const int8_t *run, int quad, bool wide) {
+    int32_t four;
+    memcpy(&four, run + 4 * quad, 4);
+    return _mm512_dpbusd_epi32(sums, weights, splat_int(four));
+}
+
+#include "../kernels/all.h"
+
+#if defined(__clang__) && !defined(EMULATE_AVX512)
+#pragma clang attribute pop
+#endif
+#endif

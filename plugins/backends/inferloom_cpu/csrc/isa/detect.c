@@ -1,0 +1,91 @@
+#include "../kernels.h"
+
+#if defined(ARCH_X86)
+
+#ifdef _MSC_VER
+#include <intrin.h>
+#else
+#include <cpuid.h>
+#endif
+
+typedef struct {
+    unsigned a, b, c, d;
+} Leaf;
+
+static Leaf cpuid(unsigned number) {
+#ifdef _MSC_VER
+    int words[4];
+    __cpuidex(words, (int)number, 0);
+    return (Leaf){words[0], words[1], words[2], words[3]};
+#else
+    Leaf leaf;
+    __cpuid_count(number, 0, leaf.a, leaf.b, leaf.c, leaf.d);
+    return leaf;
+#endif
+}
+
+/* Which registers the operating system keeps over a switch of threads. */
+static unsigned saved_registers(void) {
+#if defined(_MSC_VER) && !defined(__clang__)
+    return (unsigned)_xgetbv(0);
+#else
+    unsigned low, high;
+    __asm__ volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+    return low;
+#endif
+}
+
+static bool has_all(unsigned flags, unsigned wanted) {
+    return (flags & wanted) == wanted;
+}
+
+static bool has_avx2(void) {
+    const unsigned fma = 1u << 12, xsave = 1u << 27, avx = 1u << 28, f16c = 1u << 29;
+    const unsigned avx2 = 1u << 5, ymm_state = 0x6;
+    return cpuid(0).a >= 7 && has_all(cpuid(1).c, fma | xsave | avx | f16c) &&
+           has_all(cpuid(7).b, avx2) && has_all(saved_registers(), ymm_state);
+}
+
+static bool has_avx512(void) {
+#ifdef EMULATE_AVX512
+    return has_avx2();
+#else
+    const unsigned foundation = 1u << 16, bytes_and_words = 1u << 30, vnni = 1u << 11;
+    const unsigned zmm_state = 0xe0;
+    return has_avx2() && has_all(cpuid(7).b, foundation | bytes_and_words) &&
+           has_all(cpuid(7).c, vnni) && has_all(saved_registers(), zmm_state);
+#endif
+}
+
+#elif defined(ARCH_NEON)
+
+#ifdef __linux__
+#include <sys/auxv.h>
+#endif
+
+static bool has_dot_product(void) {
+#if defined(__ARM_FEATURE_DOTPROD)
+    return true;
+#elif defined(__linux__)
+    return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#else
+    return false;
+#endif
+}
+
+#endif
+
+int supported_kernels(const Kernels *found[4]) {
+    int count = 0;
+#if defined(ARCH_X86)
+    if (has_avx512())
+        found[count++] = &avx512_kernels;
+    if (has_avx2())
+        found[count++] = &avx2_kernels;
+#elif defined(ARCH_NEON)
+    if (has_dot_product())
+        found[count++] = &neon_kernels;
+#endif
+    found[count++] = &generic_kernels;
+    return count;
+}

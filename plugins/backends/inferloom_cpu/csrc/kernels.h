@@ -1,0 +1,97 @@
+/* The inner loops, which every instruction set compiles from the same text in kernels/. */
+#pragma once
+
+#include "formats.h"
+
+enum {
+    /* Rows of floats and heads in the cache are padded to this, so that loops need no tail. */
+    PADDING = 32,
+    PAGE_TOKENS = 32,
+    /* Attention takes keys in spans at fixed positions, and merges the spans in order. That is
+       why its result depends neither on the chunks of a prompt nor on the threads. */
+    SPAN = 256,
+    TILE_QUERIES = 96,
+    /* What a thread needs to unpack weights into. */
+    PANEL_BYTES = 1 << 19,
+};
+
+typedef enum { SILU, RELU, TANH, GELU_ERF, GELU_TANH, ACTIVATION_COUNT } Activation;
+
+/* `output = input @ matrix.T + bias`. The input is floats, or runs if the matrix is quantized. */
+typedef struct {
+    const Matrix *matrix;
+    const float *bias;
+    const uint8_t *input;
+    float *output;
+    size_t input_bytes, output_floats; /* from one token to the next */
+    int tokens;
+} Product;
+
+/* Where one layer's keys and values lie in a page. Each head has its keys as [value][position],
+   then its values as [position][value]. Q8_0 has the float16 scales after the integers. */
+typedef struct {
+    Type key_type, value_type;
+    int kv_heads, head_size, padded_size;
+    size_t offset, key_bytes, head_bytes;
+} Slot;
+
+typedef struct {
+    int heads;
+    bool is_causal;
+    int window; /* 0 for none, as with soft_cap */
+    float scale, soft_cap;
+    const float *alibi_slopes, *relative_bias;
+    int bias_radius;
+} Scoring;
+
+/* Queries of one sequence that share a key/value head, numbered by token and then by head. */
+typedef struct {
+    const Scoring *scoring;
+    const Slot *slot;
+    uint8_t *const *pages;
+    const float *input; /* these two and `position` are those of the sequence's first row */
+    float *output;
+    size_t input_floats, output_floats;
+    int position, key_count, kv_head, first, count;
+} QueryTile;
+
+/* A query's softmax so far: the weighted sum of values, then the highest score and the weights'
+   sum. */
+INLINE size_t state_floats(const Slot *slot) {
+    return (size_t)slot->padded_size + 16;
+}
+
+/* Room for a tile's queries, a span's expanded keys and values, and a few scores and states. */
+INLINE size_t attention_scratch_floats(const Slot *slot) {
+    return (TILE_QUERIES + 2 * SPAN + 8) * state_floats(slot) + 8 * SPAN;
+}
+
+typedef struct {
+    const char *name;
+    int group_rows, byte_bias;
+
+    void (*multiply)(const Product *product, int first_group, int end_group, void *panel);
+    void (*quantize)(Type type, QuantizedRun *runs, const float *x, int width);
+    void (*read_row)(const Matrix *matrix, int row, float *out);
+
+    void (*store)(const Slot *slot, uint8_t *page, int place, const float *keys,
+                  const float *values);
+    void (*attend)(const QueryTile *tile, int first_span, int end_span, float *states,
+                   float *scratch);
+    /* Merges `parts` arrays of states, `pitch` floats apart, into the tile's output. */
+    void (*conclude)(const QueryTile *tile, float *states, int parts, size_t pitch);
+
+    void (*normalize)(float *out, const float *x, int size, bool centered, float eps,
+                      const float *weight, const float *bias);
+    void (*activate)(Activation kind, float *out, const float *x, int width);
+    void (*add)(float *out, const float *a, const float *b, int width);
+    void (*scale)(float *out, const float *a, const float *b, int width);
+    void (*rotate)(float *out, const float *x, const float *turns, int pairs, bool adjacent);
+    int (*argmax)(const float *x, int width);
+    float (*log_sum_exp)(const float *x, int width, float highest);
+} Kernels;
+
+extern const Kernels avx512_kernels, avx2_kernels, neon_kernels, generic_kernels;
+
+/* Lists what this processor can run, best first, and returns how many. */
+int supported_kernels(const Kernels *found[4]);

@@ -1,0 +1,30 @@
+/* Compiles every kernel over the vector layer of the file that includes this one. */
+#pragma once
+
+#include "arithmetic.h"
+#include "rows.h"
+#include "tiles.h"
+#include "unpack.h"
+#include "quantize.h"
+#include "linear.h"
+#include "cache.h"
+#include "attention.h"
+
+const Kernels KERNELS = {
+    .name = KERNELS_NAME,
+    .group_rows = GROUP_ROWS,
+    .byte_bias = BYTE_BIAS,
+    .multiply = multiply_groups,
+    .quantize = quantize_row,
+    .read_row = read_row,
+    .store = store_token,
+    .attend = attend,
+    .conclude = conclude,
+    .normalize = normalize,
+    .activate = activate,
+    .add = add_rows,
+    .scale = multiply_rows,
+    .rotate = rotate,
+    .argmax = argmax,
+    .log_sum_exp = log_sum_exp,
+};

@@ -1,0 +1,64 @@
+/* Writes keys and values into pages, and expands those that were quantized. */
+#pragma once
+
+/* Stores a run of a head with `step` elements between its values. `index` counts elements. */
+INLINE void store_run(Type type, uint8_t *head, size_t index, int step, const float *run,
+                      uint16_t *scale) {
+    if (type == F32) {
+        for (int i = 0; i < RUN; i++)
+            ((float *)head)[index + i * step] = run[i];
+    } else if (type == F16) {
+        uint16_t halves[RUN];
+        for (int i = 0; i < RUN; i += LANES)
+            store_f16(halves + i, load(run + i));
+        for (int i = 0; i < RUN; i++)
+            ((uint16_t *)head)[index + i * step] = halves[i];
+    } else {
+        int8_t bytes[RUN];
+        *scale = float_to_half(quantize_run(bytes, run, false));
+        for (int i = 0; i < RUN; i++)
+            ((int8_t *)head)[index + i * step] = bytes[i];
+    }
+}
+
+INLINE void store_head(const Slot *slot, bool is_key, uint8_t *head, int place, const float *x) {
+    const size_t size = slot->padded_size;
+    uint16_t *scales = (uint16_t *)(head + size * PAGE_TOKENS);
+    for (int first = 0; first < slot->head_size; first += RUN) {
+        const float *run = x + first;
+        float padded[RUN];
+        if (slot->head_size - first < RUN) {
+            memset(padded, 0, sizeof padded);
+            run = memcpy(padded, run, (slot->head_size - first) * sizeof(float));
+        }
+        if (is_key)
+            store_run(slot->key_type, head, first * PAGE_TOKENS + place, PAGE_TOKENS, run,
+                      scales + first / RUN * PAGE_TOKENS + place);
+        else
+            store_run(slot->value_type, head, place * size + first, 1, run,
+                      scales + (place * size + first) / RUN);
+    }
+}
+
+static void store_token(const Slot *slot, uint8_t *page, int place, const float *keys,
+                        const float *values) {
+    for (int h = 0; h < slot->kv_heads; h++) {
+        uint8_t *head = page + slot->offset + h * slot->head_bytes;
+        store_head(slot, true, head, place, keys + h * slot->head_size);
+        store_head(slot, false, head + slot->key_bytes, place, values + h * slot->head_size);
+    }
+}
+
+/* Turns one head's Q8_0 keys or values in a page into the layout of F32. */
+static const uint8_t *expand_head(float *restrict to, const uint8_t *head, int size, bool is_key) {
+    _Static_assert((int)PAGE_TOKENS == (int)RUN, "a line of keys and a run of values are as long");
+    const int8_t *bytes = (const int8_t *)head;
+    float scales[RUN];
+    for (int line = 0; line < size; line++) {
+        for (int v = 0; line % RUN == 0 && v < RUN / LANES; v++)
+            store(scales + v * LANES, load_as(F16, head + size * PAGE_TOKENS + 2 * line, v));
+        for (int i = 0; i < RUN; i++)
+            to[line * RUN + i] = bytes[line * RUN + i] * scales[is_key ? i : line % RUN];
+    }
+    return (const uint8_t *)to;
+}

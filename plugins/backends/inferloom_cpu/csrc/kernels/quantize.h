@@ -1,0 +1,50 @@
+/* Rounds activations to bytes, each run of 32 on its own scale. */
+#pragma once
+
+/* Returns the run's scale. With `limit_pairs`, neighbours also sum to at most 128 in size. */
+INLINE float quantize_run(int8_t *to, const float *run, bool limit_pairs) {
+    Floats x[RUN / LANES];
+    Ints most = splat_int(0);
+    UNROLL
+    for (int i = 0; i < RUN / LANES; i++) {
+        x[i] = load(run + i * LANES);
+        most = larger_magnitude(most, x[i]);
+        if (limit_pairs)
+            most = larger_magnitude(most, add(x[i], swap_neighbors(x[i])));
+    }
+    float largest = float_from_bits((uint32_t)lane_max_int(most));
+    Floats factor = splat(largest > 1e-35f ? 127 / largest : 0);
+    UNROLL
+    for (int i = 0; i < RUN / LANES; i++)
+        x[i] = multiply(x[i], factor);
+    round_run(to, x);
+    return largest * (1.0f / 127);
+}
+
+INLINE void quantize_row_for(Type type, QuantizedRun *runs, const float *x, int count) {
+    const int size = FORMATS[type].scale_span;
+    /* In two loops, since short chains of dependent steps overlap better. */
+    for (int i = 0; i < count; i++)
+        runs[i].scale = quantize_run(runs[i].values, x + i * RUN, NARROW_SUMS && is_wide(type));
+    for (QuantizedRun *run = runs; run < runs + count; run++) {
+        for (int span = 0; span < spans_per_run(type); span++) {
+            const int8_t *values = run->values + span * size;
+            if (center_of(type))
+                run->starts[span] = dot_start(values, size, center_of(type), is_wide(type));
+            if (has_minimum(type))
+                run->sums[span] = run->scale * (float)dot_start(values, size, -1, true);
+        }
+    }
+}
+
+static void quantize_row(Type type, QuantizedRun *runs, const float *x, int width) {
+    switch (type) {
+#define QUANTIZE(type)                                                                             \
+    case type:                                                                                     \
+        quantize_row_for(type, runs, x, width / RUN);                                              \
+        break;
+        EACH_QUANTIZED_TYPE(QUANTIZE)
+    default:
+        break;
+    }
+}

@@ -1,0 +1,62 @@
+/* The register tile of floats, which float weights and attention share. */
+#pragma once
+
+/* Calls `CALL(n)` with `count` as a constant, so that each size of tile gets its own code. */
+#define TILE_CASE(n, limit, CALL)                                                                  \
+    case n:                                                                                        \
+        if (n <= (limit))                                                                          \
+            CALL(MIN(n, limit));                                                                   \
+        break;
+/* clang-format off */
+#define WITH_CONSTANT(count, limit, CALL)                                                          \
+    switch (count) {                                                                               \
+        TILE_CASE(1, limit, CALL) TILE_CASE(2, limit, CALL) TILE_CASE(3, limit, CALL)              \
+        TILE_CASE(4, limit, CALL) TILE_CASE(5, limit, CALL) TILE_CASE(6, limit, CALL)              \
+        TILE_CASE(7, limit, CALL) TILE_CASE(8, limit, CALL)                                        \
+    }
+/* clang-format on */
+
+enum { FLOAT_SUMS = FLOAT_TOKENS * GROUP_VECTORS };
+
+INLINE Floats load_as(Type type, const uint8_t *from, int vector) {
+    from += vector * LANES * FORMATS[type].block_bytes;
+    return type == F32 ? load((const float *)from) : type == F16 ? load_f16(from) : load_bf16(from);
+}
+
+INLINE void load_tile(Floats *sums, int tokens, int vectors, const float *from, size_t pitch) {
+    UNROLL
+    for (int t = 0; t < tokens; t++) {
+        UNROLL
+        for (int v = 0; v < vectors; v++)
+            sums[t * vectors + v] = from ? load(from + t * pitch + v * LANES) : splat(0);
+    }
+}
+
+INLINE void store_tile(const Floats *sums, int tokens, int vectors, float *to, size_t pitch) {
+    UNROLL
+    for (int t = 0; t < tokens; t++) {
+        UNROLL
+        for (int v = 0; v < vectors; v++)
+            store(to + t * pitch + v * LANES, sums[t * vectors + v]);
+    }
+}
+
+/* sums[t][v] += x[t][k] * columns[k][v], for k in order, whatever the shape of the tile.
+   Meanwhile it prefetches the columns that lie as far beyond the address `ahead`. */
+INLINE void accumulate(Floats *sums, int tokens, int vectors, const float *x, size_t x_pitch,
+                       Type type, const uint8_t *columns, size_t column_bytes, int depth,
+                       uintptr_t ahead) {
+    for (int k = 0; k < depth; k++, columns += column_bytes, ahead += column_bytes) {
+        UNROLL
+        for (int byte = 0; byte < vectors * LANES * FORMATS[type].block_bytes; byte += CACHE_LINE)
+            PREFETCH(ahead + byte);
+        /* The shorter side of the tile stays in registers while the longer one passes by. */
+        UNROLL
+        for (int i = 0; i < tokens * vectors; i++) {
+            int t = tokens < vectors ? i % tokens : i / vectors;
+            int v = tokens < vectors ? i / tokens : i % vectors;
+            Floats *sum = &sums[t * vectors + v];
+            *sum = multiply_add(splat(x[t * x_pitch + k]), load_as(type, columns, v), *sum);
+        }
+    }
+}

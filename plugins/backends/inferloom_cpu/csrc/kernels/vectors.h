@@ -1,0 +1,63 @@
+/* What an instruction set has to define. `Floats` and `Ints` hold LANES values of 32 bits.
+
+   GROUP_VECTORS     vectors of rows in a group of packed weights
+   QUANTIZED_TOKENS  tokens in a register tile of quantized weights, at most 8
+   FLOAT_TOKENS      the same for float weights and attention
+   BYTE_BIAS         128 if `dot` wants unsigned weights, 0 if it takes signed ones
+   NARROW_SUMS       whether `dot` sums in 16 bits, as isa/avx2.c explains */
+#pragma once
+
+enum { GROUP_ROWS = GROUP_VECTORS * LANES };
+
+INLINE Floats splat(float value);
+INLINE Floats load(const float *from);
+INLINE Floats load_f16(const void *from);
+INLINE Floats load_bf16(const void *from);
+INLINE void store(float *to, Floats x);
+INLINE void store_f16(void *to, Floats x);
+
+INLINE Floats add(Floats a, Floats b);
+INLINE Floats subtract(Floats a, Floats b);
+INLINE Floats multiply(Floats a, Floats b);
+INLINE Floats divide(Floats a, Floats b);
+INLINE Floats multiply_add(Floats a, Floats b, Floats addend);
+INLINE Floats larger(Floats a, Floats b); /* a NaN in `b` comes through, as in `smaller` */
+INLINE Floats smaller(Floats a, Floats b);
+INLINE Floats swap_neighbors(Floats x);
+INLINE float lane_sum(Floats x);
+
+INLINE Ints splat_int(int32_t value);
+INLINE Ints load_ints(const void *from);
+INLINE Ints bits_of(Floats x);
+INLINE Floats from_bits(Ints x);
+INLINE Floats to_floats(Ints x);
+INLINE Ints bit_and(Ints a, Ints b);
+INLINE Ints bit_or(Ints a, Ints b);
+INLINE Ints shift_left(Ints x, int count);
+INLINE Ints shift_right(Ints x, int count);
+INLINE Ints shift_right_signed(Ints x, int count);
+INLINE Ints larger_int(Ints a, Ints b);
+INLINE int32_t lane_max_int(Ints x);
+
+/* Rounds a run of values within +-127 to the nearest integers. */
+INLINE void round_run(int8_t *to, const Floats x[RUN / LANES]);
+
+/* Each byte, which is under 16, becomes its entry of CODEBOOK plus BYTE_BIAS. */
+INLINE Ints look_up(Ints indices);
+
+/* Adds to each lane the product of its four weights with one quad of a run's activations. Sums
+   begin at a splat of `dot_start`, which makes up for `center`, and end in `dot_total`. */
+INLINE Ints dot(Ints sums, Ints weights, const int8_t *run, int quad, bool wide);
+
+#if !NARROW_SUMS
+INLINE int32_t dot_start(const int8_t *x, int count, int center, bool wide) {
+    int32_t sum = 0;
+    for (int i = 0; i < count; i++)
+        sum += x[i];
+    return -center * sum;
+}
+
+INLINE Ints dot_total(Ints sums, bool wide) {
+    return sums;
+}
+#endif

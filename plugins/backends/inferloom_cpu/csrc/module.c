@@ -1,0 +1,236 @@
+/* The Python module. _native.pyi describes it. */
+#include "binding.h"
+
+#define CAPSULE "inferloom_cpu.Machine"
+
+bool get_array(PyObject *object, const char *codes, int flags, Py_buffer *view) {
+    if (PyObject_GetBuffer(object, view, flags | PyBUF_C_CONTIGUOUS | PyBUF_FORMAT) < 0)
+        return false;
+    if (view->itemsize == 4 && strlen(view->format) == 1 && strchr(codes, view->format[0]))
+        return true;
+    PyBuffer_Release(view);
+    return refuse("An array is not of the 32-bit type that it should be.");
+}
+
+static int convert_machine(PyObject *object, void *address) {
+    return (*(Machine **)address = PyCapsule_GetPointer(object, CAPSULE)) != NULL;
+}
+
+static void destroy(PyObject *capsule) {
+    machine_free(PyCapsule_GetPointer(capsule, CAPSULE));
+}
+
+static PyObject *instruction_sets(PyObject *module, PyObject *unused) {
+    const Kernels *found[4];
+    int count = supported_kernels(found);
+    PyObject *sets = PyList_New(count);
+    for (int i = 0; sets && i < count; i++) {
+        PyObject *name = PyUnicode_FromString(found[i]->name);
+        if (!name || PyList_SetItem(sets, i, name) < 0)
+            Py_CLEAR(sets);
+    }
+    return sets;
+}
+
+static PyObject *create(PyObject *module, PyObject *arguments) {
+    Machine *machine = machine_new(arguments);
+    PyObject *capsule = machine ? PyCapsule_New(machine, CAPSULE, destroy) : NULL;
+    if (machine && !capsule)
+        machine_free(machine);
+    return capsule;
+}
+
+static bool fill_rows(const Machine *machine, int index, int first, int count, Py_buffer *rows) {
+    const Kernels *kernels = machine->kernels;
+    if (index < 0 || index >= machine->matrix_count)
+        return refuse("There is no such matrix.");
+    const Matrix *matrix = &machine->matrices[index];
+    const Format *format = &FORMATS[matrix->type];
+    Py_ssize_t row_bytes = matrix->columns / format->block_size * format->block_bytes;
+    if (first < 0 || first % PADDING || count < 0 || count > matrix->rows - first ||
+        rows->len != count * row_bytes)
+        return refuse("Those rows do not fit the matrix.");
+    PyThreadState *state = PyEval_SaveThread();
+    pack_rows(matrix, kernels->group_rows, kernels->byte_bias, first, count, rows->buf);
+    PyEval_RestoreThread(state);
+    return true;
+}
+
+static PyObject *fill(PyObject *module, PyObject *arguments) {
+    Machine *machine;
+    int index, first, count;
+    Py_buffer rows;
+    if (!PyArg_ParseTuple(arguments, "O&iiiy*", convert_machine, &machine, &index, &first, &count,
+                          &rows))
+        return NULL;
+    bool filled = fill_rows(machine, index, first, count, &rows);
+    PyBuffer_Release(&rows);
+    return filled ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *add_section(PyObject *module, PyObject *arguments) {
+    Machine *machine;
+    int on_outputs, block_rows;
+    PyObject *stages;
+    if (!PyArg_ParseTuple(arguments, "O&piO!", convert_machine, &machine, &on_outputs, &block_rows,
+                          &PyList_Type, &stages) ||
+        !machine_add_section(machine, on_outputs, block_rows, stages))
+        return NULL;
+    return PyLong_FromLong(machine->section_count - 1);
+}
+
+enum { COLUMN_ARGUMENTS = 10, RUN_ARRAYS = COLUMN_ARGUMENTS + 3 };
+
+static PyObject *run_step(Step *step, int first, int end, Py_buffer views[RUN_ARRAYS]) {
+    Column32 abort;
+    Column32 *columns[COLUMN_ARGUMENTS] = {&step->ids[TOKENS],
+                                           &step->ids[POSITIONS],
+                                           &step->ids[SEGMENTS],
+                                           &step->starts,
+                                           &step->page_numbers[OWN_PAGES],
+                                           &step->page_numbers[SOURCE_PAGES],
+                                           &step->source_lengths,
+                                           &step->output_rows,
+                                           &step->targets,
+                                           &abort};
+    Region *regions[] = {&step->argmax, &step->floats, &step->whole};
+    for (int i = 0; i < COLUMN_ARGUMENTS; i++)
+        *columns[i] = (Column32){views[i].buf, (size_t)views[i].len / 4};
+    for (int i = COLUMN_ARGUMENTS; i < RUN_ARRAYS; i++)
+        *regions[i - COLUMN_ARGUMENTS] = (Region){views[i].buf, (size_t)views[i].len};
+    char message[MESSAGE_SIZE] = "A batch needs one abort flag.";
+    step->abort = abort.values;
+    PyThreadState *state = PyEval_SaveThread();
+    Outcome outcome = abort.count == 1 ? step_run(step, first, end, message) : INVALID;
+    PyEval_RestoreThread(state);
+    if (!allocated(outcome != NO_MEMORY) || (outcome == INVALID && !refuse(message)))
+        return NULL;
+    return PyBool_FromLong(outcome == DONE);
+}
+
+static PyObject *run(PyObject *module, PyObject *arguments) {
+    Step step = {0};
+    int first, end, readout, held = 0;
+    PyObject *arrays;
+    if (!PyArg_ParseTuple(arguments, "O&iiiO!", convert_machine, &step.machine, &first, &end,
+                          &readout, &PyTuple_Type, &arrays))
+        return NULL;
+    if (first < 0 || first >= end || end > step.machine->section_count || readout < 0 ||
+        readout >= READOUT_COUNT || PyTuple_Size(arrays) != RUN_ARRAYS) {
+        refuse("There are no such sections, or no such readout.");
+        return NULL;
+    }
+    step.readout = readout;
+    Py_buffer views[RUN_ARRAYS];
+    while (held < RUN_ARRAYS &&
+           get_array(PyTuple_GetItem(arrays, held), held <= COLUMN_ARGUMENTS ? "il" : "f",
+                     held < COLUMN_ARGUMENTS ? 0 : PyBUF_WRITABLE, &views[held]))
+        held++;
+    PyObject *finished = held == RUN_ARRAYS ? run_step(&step, first, end, views) : NULL;
+    while (held)
+        PyBuffer_Release(&views[--held]);
+    return finished;
+}
+
+static PyObject *reserve_pages(PyObject *module, PyObject *arguments) {
+    Machine *machine;
+    int count;
+    if (!PyArg_ParseTuple(arguments, "O&i", convert_machine, &machine, &count))
+        return NULL;
+    machine->cache.page_count = MAX(machine->cache.page_count, count);
+    Py_RETURN_NONE;
+}
+
+static PyObject *copy_page(PyObject *module, PyObject *arguments) {
+    Machine *machine;
+    int source, destination;
+    if (!PyArg_ParseTuple(arguments, "O&ii", convert_machine, &machine, &source, &destination))
+        return NULL;
+    Cache *cache = &machine->cache;
+    if (MIN(source, destination) < 0 || MAX(source, destination) >= cache->page_count) {
+        refuse("A page to be copied was never reserved.");
+        return NULL;
+    }
+    uint8_t *from = cache_page(cache, source), *to = cache_page(cache, destination);
+    if (!allocated(from && to))
+        return NULL;
+    memmove(to, from, cache->page_bytes);
+    Py_RETURN_NONE;
+}
+
+static PyObject *take_times(PyObject *module, PyObject *arguments) {
+    Machine *machine;
+    int keep_timing;
+    if (!PyArg_ParseTuple(arguments, "O&p", convert_machine, &machine, &keep_timing))
+        return NULL;
+    machine->is_profiling = keep_timing;
+    PyObject *times = PyList_New(0);
+    for (int s = 0; times && s < machine->section_count; s++) {
+        for (int i = 0; times && i < machine->sections[s].count; i++) {
+            Stage *stage = &machine->sections[s].stages[i];
+            PyObject *entry = Py_BuildValue("dLL", stage->seconds, stage->passes, stage->rows);
+            if (!entry || PyList_Append(times, entry) < 0)
+                Py_CLEAR(times);
+            Py_XDECREF(entry);
+            stage->seconds = 0;
+            stage->passes = stage->rows = 0;
+        }
+    }
+    return times;
+}
+
+static PyMethodDef methods[] = {
+    {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
+    {"create", create, METH_VARARGS, NULL},
+    {"fill", fill, METH_VARARGS, NULL},
+    {"add_section", add_section, METH_VARARGS, NULL},
+    {"run", run, METH_VARARGS, NULL},
+    {"reserve_pages", reserve_pages, METH_VARARGS, NULL},
+    {"copy_page", copy_page, METH_VARARGS, NULL},
+    {"take_times", take_times, METH_VARARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+typedef struct {
+    const char *name;
+    long value;
+} Constant;
+
+#define AS_CONSTANT(name) {#name, name},
+
+static bool add_constants(PyObject *module) {
+    /* clang-format off */
+    static const Constant constants[] = {
+        EACH_OPCODE(AS_CONSTANT)
+        AS_CONSTANT(WHOLE) AS_CONSTANT(BLOCK) AS_CONSTANT(THREAD)
+        AS_CONSTANT(TOKENS) AS_CONSTANT(POSITIONS) AS_CONSTANT(SEGMENTS)
+        AS_CONSTANT(VALUES) AS_CONSTANT(ARGMAX) AS_CONSTANT(LOGPROBS)
+        AS_CONSTANT(OWN_PAGES) AS_CONSTANT(SOURCE_PAGES) AS_CONSTANT(PASSING_PAGES)
+        AS_CONSTANT(SILU) AS_CONSTANT(RELU) AS_CONSTANT(TANH)
+        AS_CONSTANT(GELU_ERF) AS_CONSTANT(GELU_TANH)
+        AS_CONSTANT(PADDING) AS_CONSTANT(PAGE_TOKENS) AS_CONSTANT(RUN)
+        {"RUN_BYTES", sizeof(QuantizedRun)},
+    };
+    /* clang-format on */
+    static const Constant types[] = {EACH_TYPE(AS_CONSTANT)};
+    PyObject *by_name = PyDict_New();
+    bool added = by_name && PyModule_AddObjectRef(module, "TYPES", by_name) == 0;
+    for (int i = 0; added && i < TYPE_COUNT; i++) {
+        PyObject *number = PyLong_FromLong(types[i].value);
+        added = number && PyDict_SetItemString(by_name, types[i].name, number) == 0;
+        Py_XDECREF(number);
+    }
+    Py_XDECREF(by_name);
+    for (size_t i = 0; added && i < sizeof constants / sizeof *constants; i++)
+        added = PyModule_AddIntConstant(module, constants[i].name, constants[i].value) == 0;
+    return added;
+}
+
+PyMODINIT_FUNC PyInit__native(void) {
+    static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_size = -1,
+                                     .m_methods = methods};
+    PyObject *module = PyModule_Create(&definition);
+    if (module && !add_constants(module))
+        Py_CLEAR(module);
+    return module;
+}

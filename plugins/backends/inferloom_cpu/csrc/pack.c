@@ -1,0 +1,81 @@
+/* Turns rows as a file stores them into the layout that formats.h describes. */
+#include <string.h>
+
+#include "formats.h"
+
+#define EVERY_BYTE 0x01010101u
+
+INLINE uint32_t stored_quad(const uint8_t *block, Plane plane, int first) {
+    int per_byte = 8 / plane.bits;
+    int byte = plane.stretch * (first / (plane.stretch * per_byte)) + first % plane.stretch;
+    int shift = plane.bits * (first / plane.stretch % per_byte);
+    if (plane.stretch == 1) {
+        /* Four neighbouring bits; the product moves each to the foot of its own byte. */
+        return (block[plane.at + byte] >> shift & 15u) * 0x00204081u & EVERY_BYTE;
+    }
+    uint32_t word;
+    memcpy(&word, block + plane.at + byte, 4);
+    return word >> shift & ((1u << plane.bits) - 1) * EVERY_BYTE;
+}
+
+INLINE uint8_t *pack_plane(uint8_t *to, size_t pitch, const uint8_t *block, Plane plane, int first,
+                           uint32_t flip) {
+    UNROLL
+    for (int index = 0; index < plane.bits; index++, to += pitch) {
+        uint32_t word = 0;
+        UNROLL
+        for (int quad = index; quad < QUADS; quad += plane.bits)
+            word |= stored_quad(block, plane, first + 4 * quad) << (quad - index);
+        word ^= flip;
+        memcpy(to, &word, 4);
+    }
+    return to;
+}
+
+INLINE void pack_block(Type type, uint8_t *to, size_t group_rows, size_t row, const uint8_t *block,
+                       uint32_t flip) {
+    const Format format = FORMATS[type];
+    if (!is_quantized(type)) {
+        memcpy(to + row * format.block_bytes, block, format.block_bytes);
+        return;
+    }
+    for (int i = 0; i < format.halves.count; i++, to += 2 * group_rows)
+        memcpy(to + 2 * row, block + format.halves.at + 2 * i, 2);
+    to += 4 * row;
+    for (int i = 0; i < format.words.count; i++, to += 4 * group_rows)
+        memcpy(to, block + format.words.at + 4 * i, 4);
+    UNROLL
+    for (int first = 0; first < format.block_size; first += RUN) {
+        to = pack_plane(to, 4 * group_rows, block, format.low, first, type == Q8_0 ? flip : 0);
+        to = pack_plane(to, 4 * group_rows, block, format.high, first, 0);
+    }
+}
+
+INLINE void pack_group(Type type, uint8_t *to, size_t group_rows, size_t rows, size_t blocks,
+                       const uint8_t *stored, uint32_t flip) {
+    size_t block_bytes = FORMATS[type].block_bytes;
+    for (size_t block = 0; block < blocks; block++, to += group_rows * packed_block_bytes(type))
+        for (size_t row = 0; row < rows; row++)
+            pack_block(type, to, group_rows, row, stored + (row * blocks + block) * block_bytes,
+                       flip);
+}
+
+void pack_rows(const Matrix *matrix, int group_rows, int byte_bias, int first, int count,
+               const uint8_t *stored) {
+    const Format *format = &FORMATS[matrix->type];
+    size_t blocks = matrix->columns / format->block_size;
+    for (int done = 0; done < count; done += group_rows) {
+        uint8_t *to = matrix->data + (first + done) / group_rows * matrix->group_bytes;
+        const uint8_t *from = stored + done * blocks * format->block_bytes;
+        int rows = MIN(group_rows, count - done);
+        switch (matrix->type) {
+#define PACK(type)                                                                                 \
+    case type:                                                                                     \
+        pack_group(type, to, group_rows, rows, blocks, from, byte_bias *EVERY_BYTE);               \
+        break;
+            EACH_TYPE(PACK)
+        default:
+            break;
+        }
+    }
+}

@@ -1,0 +1,107 @@
+/* Runs sections, and shares matrix products out among the threads. */
+#include "machine.h"
+
+#ifndef TASK_BYTES
+#define TASK_BYTES (32 << 10)
+#endif
+#ifndef TASK_TOKENS
+#define TASK_TOKENS 264
+#endif
+#ifndef TASK_GROUPS
+#define TASK_GROUPS 4
+#endif
+
+/* Each task takes some groups of rows of one matrix, for one share of the tokens. */
+typedef struct {
+    const Step *step;
+    int share_tokens, share_tasks;
+} Products;
+
+static int group_count(const Step *step, const Matrix *matrix) {
+    return DIVIDE_UP(matrix->rows, step->machine->kernels->group_rows);
+}
+
+static int groups_per_task(const Step *step, const Matrix *matrix) {
+    int fair = DIVIDE_UP(group_count(step, matrix), 8 * step->machine->threads);
+    if (step->row_count > 16)
+        return MIN(fair, TASK_GROUPS);
+    return MIN(fair, (int)DIVIDE_UP(TASK_BYTES, matrix->group_bytes));
+}
+
+static int task_count(const Step *step, const Matrix *matrix) {
+    return DIVIDE_UP(group_count(step, matrix), groups_per_task(step, matrix));
+}
+
+static void multiply_task(void *context, int index, int thread) {
+    const Products *products = context;
+    const Step *step = products->step;
+    const Instruction *op = step->stage->instructions;
+    int skipped = index / products->share_tasks * products->share_tokens;
+    index %= products->share_tasks;
+    for (int count; index >= (count = task_count(step, op->matrix)); op++)
+        index -= count;
+    Product product = {.matrix = op->matrix,
+                       .bias = op->bias.values,
+                       .input = row_of(step, &op->x, step->first_row + skipped, thread),
+                       .output = row_of(step, &op->out, step->first_row + skipped, thread),
+                       .input_bytes = op->x.stride,
+                       .output_floats = op->out.stride / sizeof(float),
+                       .tokens = MIN(products->share_tokens, step->row_count - skipped)};
+    int groups = groups_per_task(step, op->matrix);
+    int end = MIN((index + 1) * groups, group_count(step, op->matrix));
+    step->machine->kernels->multiply(&product, index * groups, end,
+                                     scratch_of(step->machine, thread));
+}
+
+static void run_products(Step *step) {
+    enum { WHOLE_TILES = 24 }; /* tokens that tiles of most sizes divide */
+    Products products = {.step = step};
+    for (int i = 0; i < step->stage->count; i++)
+        products.share_tasks += task_count(step, step->stage->instructions[i].matrix);
+    int shares = MAX(DIVIDE_UP(step->row_count, TASK_TOKENS),
+                     DIVIDE_UP(4 * step->machine->threads, products.share_tasks));
+    products.share_tokens = ROUND_UP(DIVIDE_UP(step->row_count, shares), WHOLE_TILES);
+    shares = DIVIDE_UP(step->row_count, products.share_tokens);
+    pool_run(step->machine->pool, multiply_task, &products, shares * products.share_tasks);
+}
+
+static Outcome run_stage(Step *step, Stage *stage) {
+    double began = step->machine->is_profiling ? clock_seconds() : 0;
+    Opcode opcode = stage->instructions[0].opcode;
+    step->stage = stage;
+    if (opcode == LINEAR)
+        run_products(step);
+    else if (opcode != ATTEND)
+        run_row_ops(step);
+    else if (!run_attention(step))
+        return NO_MEMORY;
+    if (step->machine->is_profiling) {
+        stage->seconds += clock_seconds() - began;
+        stage->passes++;
+        stage->rows += step->row_count;
+    }
+    return *step->abort ? ABORTED : DONE;
+}
+
+static Outcome run_section(Step *step, const Section *section) {
+    int rows = section->on_outputs ? (int)step->output_rows.count : step->rows;
+    step->block_rows = MIN(section->block_rows, rows);
+    if (!region_reserve(&step->machine->block, section->row_bytes[BLOCK] * step->block_rows))
+        return NO_MEMORY;
+    Outcome outcome = DONE;
+    for (step->first_row = 0; step->first_row < rows; step->first_row += step->row_count) {
+        step->row_count = MIN(step->block_rows, rows - step->first_row);
+        for (int i = 0; i < section->count; i++)
+            if ((outcome = run_stage(step, &section->stages[i])) != DONE)
+                return outcome;
+    }
+    return outcome;
+}
+
+Outcome step_run(Step *step, int first_section, int end_section, char message[MESSAGE_SIZE]) {
+    const Section *sections = step->machine->sections + first_section;
+    Outcome outcome = step_prepare(step, sections, end_section - first_section, message);
+    for (int i = 0; i < end_section - first_section && outcome == DONE; i++)
+        outcome = run_section(step, &sections[i]);
+    return outcome;
+}
