@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from inferloom import loading, ops
+from inferloom import loading
 from inferloom._engine import sizing
 from inferloom._engine.engine import Engine
 from inferloom._jobs.setup import Setup
@@ -75,7 +75,7 @@ def load(
     except MemoryError:
         raise BackendError(f"There is not enough memory to load {checkpoint.source}.") from None
     try:
-        token_limit = _table_rows(graph, "tokens") or 1
+        token_limit = graph.table_rows(graph.tokens) or 1
         info = ModelInfo(
             source=checkpoint.source,
             architecture=checkpoint.architecture or "",
@@ -164,20 +164,8 @@ def _best_backend(registry: Registry) -> Backend:
     raise BackendError(f"No backend can run here. {registry.backends.listing()}")
 
 
-def _table_rows(graph: Graph, input_name: str) -> int | None:
-    """The size of the smallest table that an input indexes."""
-    return min(
-        (
-            node.op.table.row_count
-            for node in graph.nodes
-            if isinstance(node.op, ops.Lookup) and node.inputs[0].origin == input_name
-        ),
-        default=None,
-    )
-
-
 def _settle_context(asked: int | None, graph: Graph, outputs: Outputs) -> int:
-    positions = _table_rows(graph, "positions")
+    positions = graph.table_rows(graph.positions)
     if asked is None:
         return min(outputs.context_length, positions or MAX_CONTEXT, MAX_CONTEXT)
     if positions is not None and asked > positions:

@@ -158,6 +158,13 @@ class Graph:
             return self._record(custom, inputs, widths, op.name)
         return self._record_several(custom, inputs, widths, op.name)
 
+    def table_rows(self, ids: Value) -> int | None:
+        """The size of the smallest table that an input indexes, if it indexes any."""
+        lookups = (node.op for node in self.nodes if node.inputs == (ids,))
+        return min(
+            (op.table.row_count for op in lookups if isinstance(op, ops.Lookup)), default=None
+        )
+
     def _input(self, name: Literal["tokens", "positions", "segments"]) -> Value:
         value = Value(graph=self, width=1, origin=name, is_ids=True)
         self.nodes.append(Node(op=ops.Input(name=name), inputs=(), outputs=(value,)))

@@ -12,8 +12,9 @@ from inferloom.loading import Source
 from inferloom.registry import Registry, discover
 from inferloom.testing import _attention, _blocks, _models, _row_ops, _steps, _weight_types
 from inferloom.testing._trial import Trial
+from inferloom.testing._verify import findings, verify
 
-__all__ = ["Case", "cases", "check_model"]
+__all__ = ["Case", "cases", "check_model", "findings", "verify"]
 
 
 @attrs.frozen
