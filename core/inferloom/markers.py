@@ -9,6 +9,8 @@ SpanTest = Callable[[int, int], bool]
 """Is asked about `text[start:end]`."""
 
 _WORD = re.compile(r"\w")
+# Unicode's whitespace, which unlike Python's leaves out the separators U+001C to U+001F.
+_SPACES = "".join(c for c in map(chr, range(0x3001)) if c.isspace() and not "\x1c" <= c <= "\x1f")
 
 
 @attrs.frozen(kw_only=True)
@@ -53,11 +55,15 @@ class Markers:
             if marker is None:
                 position = start + 1
                 continue
-            if before := text[done:start].rstrip() if marker.strips_left else text[done:start]:
+            if (
+                before := text[done:start].rstrip(_SPACES)
+                if marker.strips_left
+                else text[done:start]
+            ):
                 yield before
             yield marker.token
             position = start + len(marker.text)
-            while marker.strips_right and text[position : position + 1].isspace():
+            while marker.strips_right and position < len(text) and text[position] in _SPACES:
                 position += 1
             done = position
         if done < len(text):

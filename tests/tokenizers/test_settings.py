@@ -38,7 +38,7 @@ def write_bpe(folder, **parts):
 
 
 def test_unknown_pre_tokenizer_is_an_error_that_says_how_to_override_it():
-    with pytest.raises(UnsupportedModel, match=rf"'no-such-splitter'.*--override-kv {KEY}pre="):
+    with pytest.raises(UnsupportedModel, match=rf"'no-such-splitter'.*--override-kv {KEY}pre=str:"):
         bytes_with(pre="no-such-splitter")
 
 
@@ -104,6 +104,13 @@ def test_chat_markers_that_a_file_types_as_text_become_control_tokens():
 
     assert tokenizer.encode("<|im_start|><|im_end|></s>") == list(b"<|im_start|><|im_end|></s>")
     assert tokenizer.end_tokens == {EOS, TURN_END}
+
+
+def test_phi3s_markers_take_the_whitespace_after_them_in_a_gguf_too():
+    tokens = ["<unk>", "<s>", "</s>", "▁", "\x1f", "<|assistant|>", "<|placeholder1|>"]
+    tokenizer = from_keys(model="llama", tokens=tokens, token_type=[2, 3, 3, 1, 1, 3, 3])
+
+    assert tokenizer.encode("<|assistant|> \n\x1f", parse_special=True) == [1, 5, 3, 4]
 
 
 def test_merges_that_reach_a_control_token_leave_it_text():

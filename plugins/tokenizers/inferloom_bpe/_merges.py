@@ -7,6 +7,8 @@ own, which for a large vocabulary costs more time and memory than the rest of a 
 import heapq
 from collections.abc import Callable, Mapping
 
+import numpy as np
+
 from inferloom.token_table import raw_bytes
 
 Rank = Callable[[str, str], int | None]
@@ -35,8 +37,21 @@ def to_bytes(symbols: str) -> bytes:
 
 
 def rank_by_merges(merges: list[str]) -> Rank:
-    ranks = dict(zip(merges, range(len(merges)), strict=True))
-    return lambda left, right: ranks.get(f"{left} {right}")
+    """Indexes the list by hash, which is smaller and quicker to build than a dict of all merges."""
+    mask = (2 << len(merges).bit_length()) - 1
+    places = np.fromiter(map(hash, merges), np.int64, len(merges)) & mask
+    ranks = np.arange(len(merges), dtype=np.int32)
+    table = np.full(mask + 1, -1, np.int32)
+    table[places] = ranks
+    displaced = {merges[rank]: rank for rank in np.flatnonzero(table[places] != ranks).tolist()}
+    slots = table.data  # gives plain ints, and quicker than the array
+
+    def rank(left: str, right: str) -> int | None:
+        pair = f"{left} {right}"
+        found: int = slots[hash(pair) & mask]
+        return found if found >= 0 and merges[found] == pair else displaced.get(pair)
+
+    return rank
 
 
 def rank_by_ids(ids: Mapping[str, int]) -> Rank:

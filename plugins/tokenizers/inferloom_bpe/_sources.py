@@ -16,7 +16,7 @@ from inferloom_bpe import _tiktoken
 from inferloom_bpe._splitters import SPLITTERS, Splitter, byte_level, recognise
 from inferloom_bpe._tokenizer import BytePairTokenizer
 
-_HOW_TO_NAME = f'--override-kv {KEY}pre=NAME, or overrides={{"{KEY}pre": NAME}} in Python'
+_HOW_TO_NAME = f'--override-kv {KEY}pre=str:NAME, or overrides={{"{KEY}pre": NAME}} in Python'
 _NORMALIZER_KEYS = {"NFC": "normalizer.nfc", "Lowercase": "normalizer.lowercase"}
 _GPT2_NAMES = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")
 _ROBERTA_NAMES = {
@@ -46,7 +46,8 @@ def _from_gguf(table: TokenTable) -> BytePairTokenizer | None:
     model = table.config.get("model")
     if model not in ("gpt2", "whitespace"):
         return None
-    table.strings("merges")  # without them the ids would be taken for ranks
+    if "merges" not in table.config:
+        raise table.wrong("merges", "given for a BPE vocabulary")
     if model == "whitespace":
         table = table.with_defaults(pre="whitespace")
         return BytePairTokenizer(table, _keyed_normalizers(table), [{"type": "Whitespace"}])

@@ -61,7 +61,7 @@ class BytePairTokenizer(WordTokenizer):
             raise UnsupportedModel(
                 f"GGUF has no name for the way that {self.table.source} splits text, so the file "
                 f"would tokenize differently: {steps!r:.400}. If one of its names is right after "
-                f"all, give it with --override-kv {KEY}pre=NAME."
+                f"all, give it with --override-kv {KEY}pre=str:NAME."
             )
         if KEY + "merges" not in metadata:
             metadata[KEY + "merges"] = list(map(" ".join, list_merges(self._ids)))
