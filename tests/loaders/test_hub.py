@@ -110,6 +110,16 @@ def test_only_the_needed_files_are_fetched_with_progress_and_in_silence(hub, tmp
     assert capfd.readouterr() == ("", "")
 
 
+def test_progress_is_reported_when_a_mirror_lists_no_sizes(hub, ggufs, tmp_path):
+    hub.lists_sizes = False
+    reports = []
+
+    opened("acme/tiny-GGUF:F16", progress=lambda task, *counts: reports.append(counts))
+
+    size = (tmp_path / "tiny-fp16.gguf").stat().st_size
+    assert (reports[0], reports[-1]) == ((0, size), (size, size))
+
+
 def test_a_tokenizer_fetches_no_weights_and_the_model_then_fetches_only_those(hub):
     assert inferloom.load_tokenizer("acme/tiny").encode("abc") == list(b"abc")
     assert sorted(hub.downloads) == sorted([*SETTINGS, "config.json"])

@@ -53,7 +53,7 @@ def test_awkward_blocks_get_the_bytes_that_gguf_gives_them(name, steps, scale):
 
 @pytest.mark.parametrize("name", LOSSY)
 def test_a_row_is_stored_the_same_whatever_rows_come_with_it(name, rng):
-    values = rng.standard_normal((131, 512), np.float32)  # more than is quantized at once
+    values = rng.standard_normal((515, 512), np.float32)  # more than is quantized at once
     quantize = WEIGHT_TYPES[name].quantize
 
     whole = quantize(np.asfortranarray(values))

@@ -18,6 +18,7 @@ class MockHub(ThreadingHTTPServer):
         """From ids to the token that opens them."""
         self.answer = None
         """A status and a body to give for every request."""
+        self.lists_sizes = True
         self.requests = []
         self.downloads = []
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -48,6 +49,8 @@ class _Handler(BaseHTTPRequestHandler):
     def _list(self, repository):
         files = self.server.repositories[repository]
         siblings = [{"rfilename": name, "size": len(content)} for name, content in files.items()]
+        if not self.server.lists_sizes:
+            siblings = [{"rfilename": name} for name in files]
         info = {"id": repository, "sha": self.server.commit(repository), "siblings": siblings}
         self._reply(200, json.dumps(info).encode())
 

@@ -2,12 +2,12 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, Self
 
 from inferloom.errors import ModelFileError, suggest
 from inferloom.loader import Progress
+from inferloom_hub._tally import Tally
 
 _LISTING_SECONDS = 10
 _TOKEN_ADVICE = "set HF_TOKEN to a token from https://huggingface.co/settings/tokens"
@@ -26,7 +26,7 @@ class Remote:
         self._endpoint = constants.ENDPOINT
 
     def list_files(self) -> tuple[str, dict[str, int]]:
-        """The main branch's commit, and the size of each of its files."""
+        """The main branch's commit, and the size of each file: 0 where a mirror omits it."""
         from huggingface_hub import HfApi
 
         with self._explained():
@@ -43,27 +43,17 @@ class Remote:
     def download(self, commit: str, sizes: Mapping[str, int]) -> None:
         from huggingface_hub import hf_hub_download
 
-        total, done, goal = sum(sizes.values()), 0, 0
-
-        def advance(count: int) -> None:
-            nonlocal done
-            done = min(done + count, goal)
-            if self._progress:
-                self._progress(f"Downloading {self._repository}", done, total)
-
-        for name, size in sizes.items():
-            goal += size
-            advance(0)
+        tally = Tally(f"Downloading {self._repository}", sizes, self._progress)
+        for name in sizes:
             with self._explained():
-                hf_hub_download(
+                path = hf_hub_download(
                     self._repository,
                     name,
                     revision=commit,
                     endpoint=self._endpoint,
-                    tqdm_class=_reporting_bar(advance),
+                    tqdm_class=tally.bar_class(name),
                 )
-            if done < goal:  # the cache had these bytes under another commit
-                advance(size)
+            tally.finish(name, Path(path).stat().st_size)
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
@@ -126,25 +116,3 @@ def _suggest_path(repository: str) -> str:
         return suggest(repository, (path.as_posix() for path in Path(repository).parent.iterdir()))
     except OSError:
         return ""
-
-
-def _reporting_bar(advance: Callable[[int], None]) -> Any:
-    """A class to stand in for tqdm, which passes the counts on and draws nothing."""
-
-    class Bar:
-        def __init__(self, *, initial: int = 0, **appearance: object):
-            self.update(initial)
-
-        def __enter__(self) -> Self:
-            return self
-
-        def update(self, count: int) -> None:
-            advance(int(count))
-
-        def _ignore(self, *arguments: object, **keywords: object) -> None:
-            pass
-
-        # With `update_transfer`, huggingface_hub makes no second bar for the same bytes.
-        update_transfer = set_transfer_postfix_str = set_postfix_str = __exit__ = close = _ignore
-
-    return Bar

@@ -15,7 +15,7 @@ from inferloom_quants._floats import require_finite, to_half
 Encoder: TypeAlias = Callable[[Floats], list[Bytes]]
 """Turns blocks into their fields, in the order in which they are stored."""
 
-_VALUES_AT_ONCE = 1 << 17  # fewer pay for NumPy's calls; more fall out of the cache
+_VALUES_AT_ONCE = 1 << 18  # on Zen 3, a quarter of this takes the K-quants 1.5 times as long
 _SMALLEST_NORMAL = np.finfo(np.float32).smallest_normal
 
 

@@ -37,7 +37,12 @@ def _quantize_f16(values: Floats) -> Bytes:
 def _quantize_bf16(values: Floats) -> Bytes:
     require_finite(values)
     bits = np.ascontiguousarray(values, np.float32).view(np.uint32)
-    rounded = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)  # ties go to even
+    sums = bits >> 16
+    sums &= 1  # so that a tie goes to the even side
+    sums += 0x7FFF
+    sums += bits
+    sums >>= 16
+    rounded = sums.astype(np.uint16)
     if _any_special(rounded, _BF16_EXPONENT):
         raise InvalidInput("Its values need more than the range of BF16. Use F32.")
     return rounded.view(np.uint8)

@@ -139,7 +139,8 @@ def _best(trials: Iterable[tuple[Floats, ...]]) -> tuple[Floats, ...]:
 
 def _unit(wanted: Floats) -> Floats:
     """A block's unit as 16 bits will hold it. Tiny ones round up, lest their multiples run out."""
-    return to_half(wanted + np.sign(wanted) * _ROUNDING_UP).astype(np.float32)
+    raised = np.add(wanted, np.sign(wanted) * _ROUNDING_UP)
+    return to_half(raised).astype(np.float32)
 
 
 def _neighbours(wanted: Floats, units: Floats) -> list[Floats]:

@@ -40,11 +40,8 @@ _BLOCK_TYPES: tuple[tuple[str, int, int, int, Encoder | None], ...] = (
 def _dequantize(gguf_id: int, raw: Bytes) -> Floats:
     import gguf
 
-    rows = np.ascontiguousarray(raw)
-    # `gguf` works through 16 rows at a time, which is slow where rows are short.
-    joined = rows.reshape(1, -1)
-    values = gguf.dequantize(joined, gguf.GGMLQuantizationType(gguf_id))
-    return values.astype(np.float32, copy=False).reshape(len(rows), -1)
+    values = gguf.dequantize(np.ascontiguousarray(raw), gguf.GGMLQuantizationType(gguf_id))
+    return values.astype(np.float32, copy=False)
 
 
 def _block_type(

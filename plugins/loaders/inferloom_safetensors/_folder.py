@@ -12,7 +12,7 @@ from inferloom.tensor import Tensor
 from inferloom_safetensors._file import read_tensors
 from inferloom_safetensors._layout import CONFIG, INDEX, check_config, choose_weights, index_shards
 
-_TOKENIZER_FILES = ("tokenizer.json", "vocab.txt", "vocab.json")
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.txt", "vocab.json")
 _TOKENIZER_SUFFIXES = (".model", ".tiktoken")
 
 
