@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -127,6 +127,17 @@ def _large_scores(trial: Trial) -> None:
     trial.compare(g, outputs, script, 20 * FLOAT32, key_type="f32", value_type="f32")
 
 
+def _with_rope(trial: Trial, *, pairing: Literal["adjacent", "halves"], rope_size: int) -> None:
+    """Backends turn queries and keys as they read them, though a rope may span other heads."""
+    g = Graph()
+    frequencies = np.geomspace(1, 0.01, 6, dtype=np.float32)
+    rope = ops.Rope(head_size=rope_size, frequencies=frequencies, pairing=pairing, magnitude=1.1)
+    q, k, v = g.split(trial.random_input(g, 128), [64, 32, 32])
+    attention = ops.Attention(heads=2, kv_heads=1, head_size=32)
+    value = g.attention(g.rope(q, rope), g.rope(k, rope), v, attention)
+    _compare_steps(trial, value, _with_tokens(trial, *_CACHED_STEPS), "f32", "f32")
+
+
 def _two_geometries(trial: Trial) -> Value:
     g = Graph()
     return g.concatenate(_attend(trial, g), _attend(trial, g, heads=1, kv_heads=1, head_size=96))
@@ -183,6 +194,8 @@ CHECKS: dict[str, Check] = {
     },
     "attention/cached/long": _long_context,
     "attention/cached/long_with_window": partial(_long_context, window=70),
+    "attention/cached/rope": partial(_with_rope, pairing="halves", rope_size=32),
+    "attention/cached/rope_of_other_heads": partial(_with_rope, pairing="adjacent", rope_size=16),
     "attention/cached/large_scores": _large_scores,
     **{
         f"cache/{keys}_keys_{values}_values": partial(

@@ -1,0 +1,82 @@
+"""Launches the kernels that store keys and values and attend to them."""
+
+from typing import Any
+
+from inferloom import ops
+from inferloom.errors import BackendError
+from inferloom_cuda._buffers import FLOAT_BYTES, Buffer, Int8Buffer, View
+from inferloom_cuda._cache import SlotLayout
+from inferloom_cuda._device import WARP, Address, divide_up, round_up
+from inferloom_cuda._sources import Module
+from inferloom_cuda._step import Given, Step
+
+LARGEST_HEAD = 256
+
+_KINDS = ("causal", "bidirectional", "cross")
+_WARPS = 4
+_NO_WINDOW = 1 << 30
+_MOST_SHARES = 32
+_BLOCKS_PER_MULTIPROCESSOR = 4
+
+
+def attention_kernels(head_size: int) -> Module:
+    macros = {"HEAD_SIZE": head_size, "WARPS": _WARPS, "QUERIES_PER_WARP": _per_warp(head_size)}
+    return Module("attention.cu", tuple(macros.items()))
+
+
+def check_head_size(head_size: int) -> None:
+    if head_size > LARGEST_HEAD:
+        raise BackendError(
+            f"The cuda backend takes attention heads of up to {LARGEST_HEAD} values, and this "
+            f"model's have {head_size}. Use the backend 'torch'."
+        )
+
+
+def store(
+    step: Step, k: View, v: View, scratch: Buffer | Address, layout: SlotLayout, rope: Any
+) -> None:
+    slot = layout.slot
+    step.launch(
+        attention_kernels(slot.head_size),
+        "store",
+        (step.rows(k), slot.kv_heads),
+        round_up(slot.head_size, WARP),
+        *(Given.ROWS, k, v, scratch, layout.kernel_arguments, rope),
+    )
+
+
+def attend(
+    step: Step,
+    out: View,
+    int8_out: Int8Buffer | Address,
+    q: View,
+    scratch: Buffer | Address,
+    layout: SlotLayout,
+    rope: Any,
+    op: ops.Attention,
+    tables: tuple[Address, Address],
+) -> None:
+    """`tables` are the op's ALiBi slopes and relative bias."""
+    kernels, rows = attention_kernels(op.head_size), step.rows(q)
+    groups = op.kv_heads * divide_up(op.heads // op.kv_heads, _WARPS * _per_warp(op.head_size))
+    # A few rows would leave most of the GPU idle, so their keys are shared out among blocks.
+    wanted_blocks = _BLOCKS_PER_MULTIPROCESSOR * step.device.multiprocessors
+    share_count = min(_MOST_SHARES, divide_up(wanted_blocks, rows * groups))
+    size = rows * op.heads * share_count * (2 + op.head_size) * FLOAT_BYTES
+    shares = step.workspace.area("attention", size)
+    step.launch(
+        kernels,
+        "attend",
+        (rows, groups, share_count),
+        _WARPS * WARP,
+        (Given.ROWS, shares, q, op.heads, float(op.score_scale), _KINDS.index(op.kind)),
+        (min(op.window or _NO_WINDOW, _NO_WINDOW), float(op.soft_cap or 0)),
+        (*tables, 0 if op.relative_bias is None else op.relative_bias.shape[1] // 2),
+        (scratch, layout.kernel_arguments, rope),
+    )
+    step.launch_cells(kernels, "merge", rows, out.width, out, int8_out, shares, share_count)
+
+
+def _per_warp(head_size: int) -> int:
+    """How many queries a warp takes. A block has 48 KiB of shared memory for them and a page."""
+    return 4 if head_size <= 128 else 2

@@ -1,0 +1,81 @@
+"""Finds what keeps the backend from running, trying the cheapest checks first."""
+
+import ctypes
+import functools
+import importlib.util
+import sys
+from collections.abc import Callable
+
+from inferloom.backend import Backend, Plan, Program, Settings
+from inferloom.errors import BackendError, install_hint
+
+_DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+_EXTRAS = f'{install_hint("cuda")}, or ".[cuda13]" for CUDA 13.'
+_GET_DRIVER = "Install it from NVIDIA or your distribution; `nvidia-smi` shows whether it works."
+_CUDA_ERROR_INSUFFICIENT_DRIVER = 35
+_CUDA_ERROR_NO_DEVICE = 100
+
+_SELF_CHECKS = (
+    "block/projections_into_attention/Q5_0+F16+Q8_0",
+    "block/gated_feed_forward/Q4_0",
+    "step/abort",
+    "step/logprobs/5",
+)
+"""Between them they use int8 products, cuBLAS, attention, the cache and a replayed graph."""
+
+
+def find_obstacle(compile_plan: Callable[[Plan, Settings], Program]) -> str | None:
+    if importlib.util.find_spec("cupy") is None:
+        return f"CuPy is not installed. {_EXTRAS}"
+    if not _has_driver():
+        return f"No NVIDIA driver was found. {_GET_DRIVER} A container needs `--gpus all`."
+    try:
+        _check_device()
+        _check_kernels(compile_plan)
+    except BackendError as error:
+        return str(error)
+    except ImportError as error:
+        return f"CuPy or a CUDA library that it needs does not load: {error} {_EXTRAS}"
+    except Exception as error:  # NVRTC, cuBLAS and the driver each have their own
+        return (
+            f"Its kernels failed their self-check against NumPy. {type(error).__name__}: {error} "
+            "Choose another backend, and please report this with the name of your GPU."
+        )
+    return None
+
+
+def _has_driver() -> bool:
+    try:
+        ctypes.CDLL(_DRIVER)
+    except OSError:
+        return False
+    return True
+
+
+def _check_device() -> None:
+    import cupy
+
+    try:
+        count = cupy.cuda.runtime.getDeviceCount()
+    except cupy.cuda.runtime.CUDARuntimeError as error:
+        if error.status == _CUDA_ERROR_INSUFFICIENT_DRIVER:
+            raise BackendError(f"This CuPy needs a newer NVIDIA driver. {_GET_DRIVER}") from None
+        if error.status != _CUDA_ERROR_NO_DEVICE:
+            raise BackendError(
+                f"The NVIDIA driver does not start: {error}. {_GET_DRIVER}"
+            ) from None
+        count = 0
+    if not count:
+        raise BackendError(
+            "No CUDA device was found. Check that `nvidia-smi` lists a GPU, and that "
+            "CUDA_VISIBLE_DEVICES does not hide it."
+        )
+
+
+@functools.cache  # a failure raises, so only success is remembered
+def _check_kernels(compile_plan: Callable[[Plan, Settings], Program]) -> None:
+    from inferloom.testing import cases
+
+    by_name = {case.name: case for case in cases()}
+    for name in _SELF_CHECKS:
+        by_name[name].run(Backend(name="cuda", compile=compile_plan))

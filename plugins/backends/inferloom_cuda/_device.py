@@ -1,0 +1,203 @@
+"""A GPU and one stream on it. All of the backend's work goes through here to CuPy."""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import cupy
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from inferloom.errors import BackendError
+from inferloom_cuda._sources import COMPILER_OPTIONS, Module, source_of
+
+Address: TypeAlias = np.uint64
+"""A type of its own, so that a launch can tell a pointer from a 32-bit number."""
+
+NULL = Address(0)
+WARP = 32
+
+_OLDEST_CAPABILITY = (7, 5)
+_CUDA_ERROR_MEMORY_ALLOCATION = 2
+_ONE_AND_ZERO = np.array([1, 0], np.float32)
+
+
+class Operand(NamedTuple):
+    """A row-major matrix for cuBLAS. The stride counts elements."""
+
+    address: Address
+    rows: int
+    stride: int
+
+
+class Device:
+    """Every method but `close` is called inside `with device.active()`."""
+
+    def __init__(self, name: str | None):
+        self._index = _device_index(name)
+        properties = cupy.cuda.runtime.getDeviceProperties(self._index)
+        self.name = f"cuda:{self._index} ({properties['name'].decode()})"
+        self.multiprocessors: int = properties["multiProcessorCount"]
+        if (properties["major"], properties["minor"]) < _OLDEST_CAPABILITY:
+            raise BackendError(
+                f"{self.name} has compute capability {properties['major']}.{properties['minor']}, "
+                "and the cuda backend needs 7.5 or more. Use the backend 'torch' or 'cpu'."
+            )
+        with cupy.cuda.Device(self._index):
+            self._stream = cupy.cuda.Stream(non_blocking=True)
+        self._allocations: dict[Address, Any] = {}
+        self._modules: dict[Module, Any] = {}
+        self._kernels: dict[tuple[Module, str], Any] = {}
+        self._uploading: list[NDArray[Any]] = []
+        self._cublas_handle: int | None = None
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """Make the device and stream this thread's current ones, and leave no work pending."""
+        with cupy.cuda.Device(self._index), self._stream:
+            try:
+                yield
+            finally:
+                self.synchronize()
+
+    def synchronize(self) -> None:
+        self._stream.synchronize()
+        self._uploading.clear()
+
+    def close(self) -> None:
+        with self.active():
+            self._allocations.clear()
+            if self._cublas_handle is not None:
+                cupy.cuda.cublas.destroy(self._cublas_handle)
+                self._cublas_handle = None
+
+    def require_memory(self, size: int, purpose: str) -> None:
+        if size > cupy.cuda.runtime.memGetInfo()[0]:
+            raise self._out_of_memory(size, purpose)
+
+    def allocate(self, size: int, purpose: str) -> Address:
+        """This bypasses CuPy's pool, which would keep the memory after the model is closed."""
+        try:
+            memory = cupy.cuda.Memory(size)
+        except cupy.cuda.runtime.CUDARuntimeError as error:
+            if error.status != _CUDA_ERROR_MEMORY_ALLOCATION:
+                raise
+            raise self._out_of_memory(size, purpose) from None
+        self._allocations[Address(memory.ptr)] = memory
+        return Address(memory.ptr)
+
+    def free(self, address: Address) -> None:
+        self.synchronize()
+        del self._allocations[address]
+
+    def upload(self, address: Address, array: NDArray[Any]) -> None:
+        """`array` must not change until the next `synchronize`."""
+        array = np.ascontiguousarray(array)
+        self._uploading.append(array)
+        self._copy(address, array.ctypes.data, array.nbytes, cupy.cuda.runtime.memcpyHostToDevice)
+
+    def download(self, address: Address, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+        array = np.empty(shape, dtype)
+        self._copy(array.ctypes.data, address, array.nbytes, cupy.cuda.runtime.memcpyDeviceToHost)
+        self.synchronize()
+        return array
+
+    def copy(self, destination: Address, source: Address, size: int) -> None:
+        self._copy(destination, source, size, cupy.cuda.runtime.memcpyDeviceToDevice)
+
+    def as_array(self, address: Address, rows: int, columns: int) -> Any:
+        """A CuPy view of float32 rows."""
+        memory = cupy.cuda.UnownedMemory(int(address), 4 * rows * columns, self, self._index)
+        return cupy.ndarray((rows, columns), np.float32, cupy.cuda.MemoryPointer(memory, 0))
+
+    def launch(
+        self,
+        module: Module,
+        kernel: str,
+        grid: tuple[int, ...],
+        threads: int,
+        arguments: Sequence[Address | int | float],
+    ) -> None:
+        if (module, kernel) not in self._kernels:
+            if module not in self._modules:
+                code = source_of(module)
+                self._modules[module] = cupy.RawModule(code=code, options=COMPILER_OPTIONS)
+            self._kernels[module, kernel] = self._modules[module].get_function(kernel)
+        self._kernels[module, kernel](grid, (threads,), tuple(map(_as_scalar, arguments)))
+
+    def multiply(
+        self, x: Operand, weights: Operand, out: Operand, columns: int, *, halves: bool
+    ) -> None:
+        """Set float32 `out` to `x @ weights.T`, from float16 or float32, summing in float32."""
+        cublas, runtime = cupy.cuda.cublas, cupy.cuda.runtime
+        if self._cublas_handle is None:
+            self._cublas_handle = cublas.create()
+        element = runtime.CUDA_R_16F if halves else runtime.CUDA_R_32F
+        one = _ONE_AND_ZERO.ctypes.data
+        zero = one + _ONE_AND_ZERO.itemsize
+        # cuBLAS reads by columns, so it sees each matrix transposed: out' = weights @ x'.
+        # CuPy runs it on the current stream, and refuses it while that is being captured.
+        cublas.gemmEx(
+            self._cublas_handle,
+            *(cublas.CUBLAS_OP_T, cublas.CUBLAS_OP_N),
+            *(weights.rows, x.rows, columns),
+            one,
+            *(int(weights.address), element, weights.stride),
+            *(int(x.address), element, x.stride),
+            zero,
+            *(int(out.address), runtime.CUDA_R_32F, out.stride),
+            cublas.CUBLAS_COMPUTE_32F,
+            cublas.CUBLAS_GEMM_DEFAULT,
+        )
+
+    def capture(self, enqueue: Callable[[], None]) -> Any:
+        """Record launches, with their addresses and numbers as they are now, and run none."""
+        self._stream.begin_capture()
+        try:
+            enqueue()
+        finally:
+            graph = self._stream.end_capture()
+        return graph
+
+    def replay(self, graph: Any) -> None:
+        graph.launch(self._stream)
+
+    def _copy(
+        self, destination: Address | int, source: Address | int, size: int, kind: int
+    ) -> None:
+        if size:
+            stream = self._stream.ptr
+            cupy.cuda.runtime.memcpyAsync(int(destination), int(source), size, kind, stream)
+
+    def _out_of_memory(self, size: int, purpose: str) -> BackendError:
+        free, total = cupy.cuda.runtime.memGetInfo()
+        return BackendError(
+            f"{self.name} is out of memory: {size / 2**20:,.1f} MiB are needed for {purpose}, and "
+            f"{free / 2**20:,.1f} of its {total / 2**20:,.0f} MiB are free. Quantize the model, "
+            "or lower cache_tokens or step_tokens."
+        )
+
+
+def _device_index(name: str | None) -> int:
+    count = cupy.cuda.runtime.getDeviceCount()
+    match = re.fullmatch(r"cuda|(?:cuda:)?([0-9]{1,4})", "cuda" if name is None else str(name))
+    if not match or int(match[1] or 0) >= count:
+        known = ", ".join(f"'cuda:{index}'" for index in range(count))
+        raise BackendError(f"The cuda backend has no device {name!r}. It has {known}.")
+    return int(match[1] or 0)
+
+
+def _as_scalar(argument: Address | int | float) -> np.generic:
+    """CuPy would pass Python's numbers as 64 bits, whatever the kernel declares."""
+    if isinstance(argument, Address):
+        return argument
+    return np.float32(argument) if isinstance(argument, float) else np.int32(argument)
+
+
+def round_up(count: int, multiple: int) -> int:
+    return divide_up(count, multiple) * multiple
+
+
+def divide_up(count: int, size: int) -> int:
+    return -(-count // size)

@@ -1,0 +1,266 @@
+"""Turns a routine into launches, as few as it can: a decode step is little else but their cost.
+
+Products of one input become one product. A product, activation or rope with a single reader waits
+for that reader, which may do it on the way. A value is quantized by the kernel that makes it.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar, assert_never, get_args
+
+import attrs
+import numpy as np
+
+from inferloom import Value, ops
+from inferloom.backend import Routine, Slot
+from inferloom.graph import Node
+from inferloom_cuda import _attention, _rows
+from inferloom_cuda._buffers import ALIGNED_FLOATS, Buffer, Int8Buffer, View, place_buffers
+from inferloom_cuda._cache import SlotLayout
+from inferloom_cuda._device import NULL, Address
+from inferloom_cuda._matrices import takes_int8
+from inferloom_cuda._step import NO_VIEW, Given
+from inferloom_cuda._weights import Weights
+
+_Op = TypeVar("_Op", ops.Linear, ops.Activation, ops.Rope)
+
+_NO_ROPE = (NULL, 0, False, 1.0)
+
+
+class Instruction(NamedTuple):
+    """Runs as `function(step, *arguments)`. Its buffers and views are all among the arguments."""
+
+    function: Callable[..., None]
+    arguments: tuple[Any, ...]
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        buffers = [x.buffer if isinstance(x, View) else x for x in self.arguments]
+        return [buffer for buffer in buffers if isinstance(buffer, Buffer)]
+
+    @property
+    def is_for_output_rows(self) -> bool:
+        return any(buffer.selected for buffer in self.buffers)
+
+
+@attrs.frozen(kw_only=True)
+class Lowered:
+    instructions: Sequence[Instruction]
+    instructions_without_output: Sequence[Instruction]
+    output: View | None
+    bytes_per_row: dict[bool, int]
+    can_be_captured: bool
+
+
+def lower(routine: Routine, weights: Weights, slots: Sequence[SlotLayout]) -> Lowered:
+    lowering = _Lowering(routine, weights, slots)
+    for node in routine.nodes:
+        lowering.add(node)
+    output = None if routine.output is None else lowering.view(routine.output)
+    instructions = lowering.instructions
+    uses = [each.buffers for each in instructions] + ([[output.buffer]] if output else [])
+    return Lowered(
+        instructions=instructions,
+        instructions_without_output=[each for each in instructions if not each.is_for_output_rows],
+        output=output,
+        bytes_per_row=place_buffers(uses),
+        can_be_captured=not any(isinstance(node.op, ops.Custom) for node in routine.nodes),
+    )
+
+
+class _Lowering:
+    def __init__(self, routine: Routine, weights: Weights, slots: Sequence[SlotLayout]):
+        self.instructions: list[Instruction] = []
+        self._output = routine.output
+        self._weights = weights
+        self._slots = slots
+        self._views: dict[Value, View] = {}
+        self._int8: dict[Value, Int8Buffer] = {}
+        self._waiting: dict[Value, Node] = {}
+        self._ids: dict[Value, str] = {}
+        self._selected: set[Value] = set()
+        self._readers: defaultdict[Value, list[Node]] = defaultdict(list)
+        for node in routine.nodes:
+            for value in node.inputs:
+                self._readers[value].append(node)
+            if isinstance(node.op, ops.SelectRows) or self._selected.intersection(node.inputs):
+                self._selected.update(node.outputs)
+
+    def add(self, node: Node) -> None:
+        if isinstance(node.op, ops.Linear | ops.Activation | ops.Rope):
+            (result,) = node.outputs
+            if result in self._views:
+                return  # it was joined to an earlier product
+            is_alone = not isinstance(node.op, ops.Linear) or len(self._joined_with(node)) == 1
+            if is_alone and len(self._readers[result]) == 1 and result is not self._output:
+                self._waiting[result] = node
+                return
+        self._lower(node)
+
+    def view(self, value: Value) -> View:
+        if value in self._waiting:
+            self._lower(self._waiting.pop(value))
+        return self._views[value]
+
+    def _lower(self, node: Node) -> None:
+        constant, inputs, outputs = self._weights.constant, node.inputs, node.outputs
+        match op := node.op:
+            case ops.Input():
+                self._ids[outputs[0]] = op.name
+            case ops.Lookup():
+                table = self._weights.matrix([op.table])
+                self._emit(table.look_up, self._fresh(outputs[0]), self._ids[inputs[0]])
+            case ops.Linear():
+                self._products(node)
+            case ops.Norm():
+                x, is_whole_row = self.view(inputs[0]), len(op.weight) == inputs[0].width
+                int8_out = self._int8_out(outputs[0]) if is_whole_row else NULL
+                tables = constant(op.weight), constant(op.bias)
+                self._emit(_rows.normalize, self._fresh(outputs[0]), int8_out, x, op, tables)
+            case ops.Activation():
+                self._activate(outputs[0], op, inputs[0], NO_VIEW)
+            case ops.Add() | ops.Multiply():
+                self._combine(outputs[0], *inputs, is_product=isinstance(op, ops.Multiply))
+            case ops.Affine():
+                rows = constant(op.scale), constant(op.shift)
+                self._each_cell("affine", outputs[0], self.view(inputs[0]), rows)
+            case ops.Slice():
+                columns = self.view(inputs[0]).columns(op.start, op.stop - op.start)
+                if op.start % ALIGNED_FLOATS:
+                    self._each_cell("copy_rows", outputs[0], columns, NULL)
+                else:
+                    self._views[outputs[0]] = columns
+            case ops.Concatenate():
+                out, start = self._fresh(outputs[0]), 0
+                for part in map(self.view, inputs):
+                    place = out.columns(start, part.width)
+                    self._emit(_rows.each_cell, "copy_rows", place, part, NULL)
+                    start += part.width
+            case ops.SelectRows():
+                self._each_cell("copy_rows", outputs[0], self.view(inputs[0]), Given.OUTPUT_ROWS)
+            case ops.Rope():
+                arguments = (Given.ROWS, op.head_size, self._rope_arguments(op))
+                self._each_cell("turn_heads", outputs[0], self.view(inputs[0]), arguments)
+            case ops.Attention():
+                slot = Slot(kv_heads=op.kv_heads, head_size=op.head_size)
+                layout = SlotLayout(slot, "f32", "f32")
+                scratch = Buffer(layout.entry_bytes, selected=False)
+                self._store(inputs[1], inputs[2], scratch, layout)
+                self._attend(outputs[0], inputs[0], op, scratch, layout)
+            case ops.Store():
+                self._store(inputs[0], inputs[1], NULL, self._slots[op.slot])
+            case ops.CachedAttention():
+                self._attend(outputs[0], inputs[0], op.attention, NULL, self._slots[op.slot])
+            case ops.Custom():
+                views = [*map(self.view, inputs), *map(self._fresh, outputs)]
+                self._emit(_rows.custom, op, outputs, *views)
+            case _:
+                assert_never(op)
+
+    def _joined_with(self, node: Node) -> dict[Node, ops.Linear]:
+        """The products that can share one matrix with this one, which is among them."""
+        products = {x: x.op for x in self._readers[node.inputs[0]] if isinstance(x.op, ops.Linear)}
+        own = products[node]
+        alike = {
+            other: op
+            for other, op in products.items()
+            if self._weights.type_of(op.weight) == self._weights.type_of(own.weight)
+            and op.weight.row_count % ALIGNED_FLOATS == 0
+        }
+        return alike if node in alike else {node: own}
+
+    def _products(self, node: Node) -> None:
+        joined = self._joined_with(node)
+        widths = [op.weight.row_count for op in joined.values()]
+        out = View.fresh(sum(widths), node.inputs[0] in self._selected)
+        for index, member in enumerate(joined):
+            self._views[member.outputs[0]] = out.columns(sum(widths[:index]), widths[index])
+        self._multiply(out, list(joined.values()), node.inputs[0], None)
+
+    def _multiply(
+        self, out: View, linears: Sequence[ops.Linear], value: Value, residual: View | None
+    ) -> None:
+        matrix, x = self._weights.matrix([op.weight for op in linears]), self.view(value)
+        if takes_int8(matrix.type) and value not in self._int8:
+            self._int8[value] = x.int8_buffer()
+            self._emit(_rows.quantize, x, self._int8[value])
+        bias = NULL
+        if any(op.bias is not None for op in linears):
+            biases = [
+                np.zeros(op.weight.row_count) if op.bias is None else op.bias for op in linears
+            ]
+            bias = self._weights.constant(np.concatenate(biases, dtype=np.float32))
+        int8_x = self._int8[value] if takes_int8(matrix.type) else None
+        self._emit(matrix.multiply, out, x, int8_x, bias, residual)
+
+    def _combine(self, result: Value, left: Value, right: Value, *, is_product: bool) -> None:
+        for first, other in ((left, right), (right, left)):
+            if is_product and (activation := self._take(first, ops.Activation)):
+                self._activate(result, *activation, self.view(other))
+                return
+            if not is_product and (product := self._take(first, ops.Linear)):
+                self._multiply(self._fresh(result), [product[0]], product[1], self.view(other))
+                return
+        self._each_cell("combine", result, self.view(left), self.view(right), is_product)
+
+    def _activate(self, result: Value, op: ops.Activation, x: Value, factors: Any) -> None:
+        kind = get_args(ops.ActivationKind).index(op.kind)
+        self._each_cell("activate", result, self._int8_out(result), self.view(x), factors, kind)
+
+    def _store(self, k: Value, v: Value, scratch: Buffer | Address, layout: SlotLayout) -> None:
+        _attention.check_head_size(layout.slot.head_size)
+        keys, rope = self._before_rope(k, layout.slot.head_size)
+        self._emit(_attention.store, keys, self.view(v), scratch, layout, rope)
+
+    def _attend(
+        self,
+        result: Value,
+        q: Value,
+        op: ops.Attention,
+        scratch: Buffer | Address,
+        layout: SlotLayout,
+    ) -> None:
+        queries, rope = self._before_rope(q, op.head_size)
+        tables = self._weights.constant(op.alibi_slopes), self._weights.constant(op.relative_bias)
+        outputs = self._fresh(result), self._int8_out(result)
+        self._emit(_attention.attend, *outputs, queries, scratch, layout, rope, op, tables)
+
+    def _before_rope(self, value: Value, head_size: int) -> tuple[View, tuple[Any, ...]]:
+        """The heads to read, and the rope that the reader has yet to apply."""
+        node = self._waiting.get(value)
+        if node and isinstance(node.op, ops.Rope) and node.op.head_size == head_size:
+            del self._waiting[value]
+            return self.view(node.inputs[0]), self._rope_arguments(node.op)
+        return self.view(value), _NO_ROPE
+
+    def _rope_arguments(self, op: ops.Rope) -> tuple[Any, ...]:
+        frequencies = self._weights.constant(op.frequencies)
+        return frequencies, len(op.frequencies), op.pairing == "adjacent", float(op.magnitude)
+
+    def _take(self, value: Value, kind: type[_Op]) -> tuple[_Op, Value] | None:
+        """Take over the op that waits to make `value`, with its input, if it is of this kind."""
+        node = self._waiting.get(value)
+        if node is None or not isinstance(node.op, kind):
+            return None
+        del self._waiting[value]
+        return node.op, node.inputs[0]
+
+    def _int8_out(self, value: Value) -> Int8Buffer | Address:
+        """Where the kernel that makes `value` should also write it quantized, if anywhere."""
+        for node in self._readers[value]:
+            if isinstance(node.op, ops.Linear) and takes_int8(
+                self._weights.type_of(node.op.weight)
+            ):
+                self._int8[value] = View.fresh(value.width, value in self._selected).int8_buffer()
+                return self._int8[value]
+        return NULL
+
+    def _fresh(self, value: Value) -> View:
+        self._views[value] = View.fresh(value.width, value in self._selected)
+        return self._views[value]
+
+    def _each_cell(self, kernel: str, result: Value, *arguments: Any) -> None:
+        self._emit(_rows.each_cell, kernel, self._fresh(result), *arguments)
+
+    def _emit(self, function: Callable[..., None], *arguments: Any) -> None:
+        self.instructions.append(Instruction(function, arguments))

@@ -1,0 +1,121 @@
+"""Runs steps: launch by launch at first, and as a CUDA graph once a small shape comes again."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from inferloom.arrays import Ints
+from inferloom.backend import Aborted, Batch, Plan, Program, Readout, Result, Settings
+from inferloom.backend_parts import check_cache_types
+from inferloom_cuda._buffers import View, Workspace
+from inferloom_cuda._cache import PAGE_SIZE, Cache
+from inferloom_cuda._device import NULL, Address, Device
+from inferloom_cuda._lowering import Lowered, lower
+from inferloom_cuda._sources import ROW_KERNELS
+from inferloom_cuda._step import FEW_ROWS, Given, Step, threads_to_reduce
+from inferloom_cuda._weights import Weights
+
+_CHOICE = np.dtype([("argmax", np.int32), ("logprob", np.float32)])
+_MOST_GRAPHS = 128
+_NEVER_ABORT = np.zeros(1, np.int32)
+
+
+class CudaProgram(Program):
+    page_size = PAGE_SIZE
+    step_tokens = 1024  # a long step shares the cost of dequantizing each matrix for cuBLAS
+
+    def __init__(self, plan: Plan, settings: Settings):
+        check_cache_types(plan, settings)
+        self._device = device = Device(settings.device)
+        self.device = device.name
+        self._cache = Cache(device, plan.slots, settings)
+        self._workspace = Workspace(device)
+        self._graphs: dict[Hashable, Any] = {}
+        """By the shape of the step, oldest first; None for a shape that has run only once."""
+        self._graphs_made_after_moves = 0
+        try:
+            with device.active():
+                weights = Weights(device, plan)
+                self._routines = {
+                    name: lower(routine, weights, self._cache.layouts)
+                    for name, routine in plan.routines.items()
+                }
+        except BaseException:
+            device.close()
+            raise
+
+    def run(self, routine: str, batch: Batch) -> Result:
+        lowered = self._routines[routine]
+        with self._device.active():
+            step = Step(self._device, self._workspace, self._cache, batch, lowered.bytes_per_row)
+            if len(batch.tokens) <= FEW_ROWS and lowered.can_be_captured:
+                self._run_as_graph(routine, step, batch)
+            else:
+                _enqueue(lowered, step, batch, batch.abort)
+            return Result() if lowered.output is None else _fetch(step, lowered.output, batch)
+
+    def reserve_pages(self, count: int) -> None:
+        with self._device.active():
+            self._cache.reserve(count)
+
+    def copy_pages(self, pairs: Sequence[tuple[int, int]]) -> None:
+        with self._device.active():
+            self._cache.copy(pairs)
+
+    def close(self) -> None:
+        self._graphs.clear()
+        self._routines = {}
+        self._device.close()
+
+    def _run_as_graph(self, routine: str, step: Step, batch: Batch) -> None:
+        lowered = self._routines[routine]
+        shape = (routine, len(batch.tokens), len(batch.output_rows), batch.readout)
+        self._drop_stale_graphs()
+        if shape not in self._graphs:
+            # Nothing may be compiled or allocated during a capture, so a plain run comes first.
+            _enqueue(lowered, step, batch, batch.abort)
+            self._drop_stale_graphs()
+            self._graphs[shape] = None
+            if len(self._graphs) > _MOST_GRAPHS:
+                del self._graphs[next(iter(self._graphs))]
+            return
+        if batch.abort[0]:
+            raise Aborted
+        graph = self._graphs.pop(shape)
+        if graph is None:
+            graph = self._device.capture(lambda: _enqueue(lowered, step, batch, _NEVER_ABORT))
+        self._graphs[shape] = graph
+        self._device.replay(graph)
+
+    def _drop_stale_graphs(self) -> None:
+        """A graph holds the addresses that the workspace had when it was captured."""
+        if self._graphs_made_after_moves != self._workspace.moves:
+            self._graphs_made_after_moves = self._workspace.moves
+            self._graphs.clear()
+
+
+def _enqueue(lowered: Lowered, step: Step, batch: Batch, abort: Ints) -> None:
+    has_output = len(batch.output_rows) > 0
+    instructions = lowered.instructions if has_output else lowered.instructions_without_output
+    for function, arguments in instructions:
+        if abort[0]:
+            raise Aborted
+        function(step, *arguments)
+    if (output := lowered.output) and has_output and batch.readout is not Readout.VALUES:
+        targets = Given.TARGETS if batch.readout is Readout.LOGPROBS else NULL
+        arguments = (output.width, output, targets, _choices(step, output))
+        grid = (step.rows(output),)
+        step.launch(ROW_KERNELS, "read_out", grid, threads_to_reduce(output.width), arguments)
+
+
+def _choices(step: Step, output: View) -> Address:
+    return step.workspace.area("the results of a step", step.rows(output) * _CHOICE.itemsize)
+
+
+def _fetch(step: Step, output: View, batch: Batch) -> Result:
+    if batch.readout is Readout.VALUES:
+        return Result(values=step.download(output))
+    choices = step.device.download(_choices(step, output), (step.rows(output),), _CHOICE)
+    logprobs = choices["logprob"].copy() if batch.readout is Readout.LOGPROBS else None
+    return Result(argmax=choices["argmax"].copy(), logprobs=logprobs)

@@ -1,0 +1,38 @@
+"""A plan's matrices and constant rows on the device, sent once for all of its routines."""
+
+from collections.abc import Sequence
+
+from inferloom.arrays import Floats
+from inferloom.backend import Plan
+from inferloom.backend_parts import stored_matrices
+from inferloom.tensor import Tensor, WeightType
+from inferloom_cuda._device import NULL, Address, Device
+from inferloom_cuda._matrices import KNOWN_TYPES, Matrix
+from inferloom_quants import WEIGHT_TYPES
+
+
+class Weights:
+    def __init__(self, device: Device, plan: Plan):
+        self._device = device
+        self._stored = stored_matrices(plan, KNOWN_TYPES, WEIGHT_TYPES["F16"])
+        self._matrices: dict[tuple[Tensor, ...], Matrix] = {}
+        self._constants: dict[bytes, Address] = {}
+        device.require_memory(sum(kept.nbytes for kept in self._stored.values()), "the weights")
+
+    def type_of(self, tensor: Tensor) -> WeightType:
+        return self._stored[tensor].type
+
+    def matrix(self, tensors: Sequence[Tensor]) -> Matrix:
+        key = tuple(tensors)
+        if key not in self._matrices:
+            self._matrices[key] = Matrix(self._device, [self._stored[tensor] for tensor in key])
+        return self._matrices[key]
+
+    def constant(self, values: Floats | None) -> Address:
+        if values is None:
+            return NULL
+        key = values.tobytes()
+        if key not in self._constants:
+            self._constants[key] = self._device.allocate(values.nbytes, "a constant")
+            self._device.upload(self._constants[key], values)
+        return self._constants[key]

@@ -1,0 +1,51 @@
+// The matrix kernels for the block format FORMAT, whose products take int8 activations.
+
+#include "block_formats.cuh"
+#include "int8_rows.cuh"
+
+constexpr int CHUNK = GROUP;
+typedef Group Weights;
+
+struct Inputs {
+    int4 halves[2];
+    float scale;
+    float sums[2];
+};
+
+DEVICE Weights load_weights(const uint8 *row, int columns, int chunk) {
+    const int block = chunk / FORMAT::GROUPS;
+    const uint8 *rests = row + columns / GROUP / FORMAT::GROUPS * FORMAT::BODY_BYTES;
+    Group group = {};
+    FORMAT::unpack(group, row + block * FORMAT::BODY_BYTES, rests + block * FORMAT::REST_BYTES,
+                   chunk % FORMAT::GROUPS);
+    return group;
+}
+
+DEVICE float weight_at(const Weights &weights, int i) {
+    const int code = int8(weights.codes[i / 4] >> i % 4 * 8);
+    return weights.scales[i / 16] * code + weights.offsets[i / 16];
+}
+
+DEVICE Inputs load_inputs(const uint8 *row, int columns, int chunk) {
+    const uint8 *codes = row + chunk * GROUP;
+    const float4 scaling = load<float4>(row + columns + chunk * sizeof(float4));
+    return {{load<int4>(codes), load<int4>(codes + 16)}, scaling.x, {scaling.y, scaling.z}};
+}
+
+DEVICE float dot(const Weights &weights, const Inputs &inputs) {
+    float products = 0;
+    float offsets = 0;
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        const int4 x = inputs.halves[half];
+        int sum = __dp4a(int(weights.codes[4 * half]), x.x, 0);
+        sum = __dp4a(int(weights.codes[4 * half + 1]), x.y, sum);
+        sum = __dp4a(int(weights.codes[4 * half + 2]), x.z, sum);
+        sum = __dp4a(int(weights.codes[4 * half + 3]), x.w, sum);
+        products += weights.scales[half] * sum;
+        offsets += weights.offsets[half] * inputs.sums[half];
+    }
+    return products * inputs.scale + offsets;
+}
+
+#include "matrix.cuh"

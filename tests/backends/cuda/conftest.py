@@ -1,0 +1,30 @@
+import os
+
+import pytest
+
+from backends.cuda.emulation import cupy_double
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """An emulated GPU behind the installed CuPy."""
+    return cupy_double.install(monkeypatch)
+
+
+@pytest.fixture
+def any_gpu(request):
+    """The real GPU if INFERLOOM_TEST_GPU is set, and otherwise an emulated one."""
+    if not os.environ.get("INFERLOOM_TEST_GPU"):
+        request.getfixturevalue("gpu")
+
+
+@pytest.fixture
+def edit_kernels(monkeypatch):
+    """Replace some text in the source of the kernels."""
+    from inferloom_cuda import _device
+
+    def edit(old, new):
+        source_of = _device.source_of
+        monkeypatch.setattr(_device, "source_of", lambda each: source_of(each).replace(old, new))
+
+    return edit

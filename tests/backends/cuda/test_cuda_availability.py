@@ -1,0 +1,96 @@
+"""Asked for by name the backend says what it lacks; `auto` logs that and moves on."""
+
+import importlib.util
+import logging
+import subprocess
+import sys
+
+import pytest
+
+import inferloom
+from inferloom.errors import BackendError
+from inferloom_cuda import _availability
+from support.tiny_models import tiny_llama
+
+
+@pytest.fixture(autouse=True)
+def unchecked():
+    _availability._check_kernels.cache_clear()
+
+
+@pytest.fixture
+def assert_passed_over(caplog):
+    def check(reason):
+        with pytest.raises(BackendError, match=f"(?s)'cuda' cannot run.*{reason}"):
+            inferloom.load(tiny_llama(), backend="cuda")
+        with caplog.at_level(logging.INFO, "inferloom"), inferloom.load(tiny_llama()) as model:
+            assert model.info.backend != "cuda"
+        assert "Not using the backend 'cuda'" in caplog.text
+
+    return check
+
+
+def test_without_cupy(assert_passed_over, monkeypatch):
+    find_spec = importlib.util.find_spec
+    monkeypatch.setattr(
+        importlib.util, "find_spec", lambda name: None if name == "cupy" else find_spec(name)
+    )
+    assert_passed_over(r'CuPy is not installed.*pip install "\.\[cuda\]"')
+
+
+def test_without_a_driver(assert_passed_over, monkeypatch):
+    monkeypatch.setattr(_availability, "_DRIVER", "libno-such-driver.so.1")
+    assert_passed_over("No NVIDIA driver was found. Install it")
+
+
+def test_with_an_old_driver(gpu, assert_passed_over, monkeypatch):
+    import cupy
+
+    def refuse():
+        raise cupy.cuda.runtime.CUDARuntimeError(35)
+
+    monkeypatch.setattr(cupy.cuda.runtime, "getDeviceCount", refuse)
+    assert_passed_over("needs a newer NVIDIA driver")
+
+
+def test_without_a_device(gpu, assert_passed_over):
+    gpu.count = 0
+    assert_passed_over("No CUDA device was found.*CUDA_VISIBLE_DEVICES")
+
+
+def test_with_an_old_gpu(gpu, assert_passed_over):
+    gpu.properties.update(major=6, minor=1)
+    assert_passed_over(r"compute capability 6\.1.*needs 7\.5")
+
+
+def test_without_cublas(gpu, assert_passed_over, monkeypatch):
+    import cupy
+
+    def refuse():
+        raise ImportError("libcublas.so.12: cannot open shared object file")
+
+    monkeypatch.setattr(cupy.cuda.cublas, "create", refuse)
+    assert_passed_over("libcublas.*pip install")
+
+
+def test_with_wrong_kernels(gpu, assert_passed_over, edit_kernels):
+    edit_kernels("-16 * half_at(rest)", "-15 * half_at(rest)")
+    assert_passed_over("failed their self-check against NumPy")
+
+
+def test_the_self_check_covers_each_path_and_runs_once(gpu):
+    inferloom.load(tiny_llama(), backend="cuda").close()
+    assert {"multiply_one", "gemmEx", "attend", "read_out", "graph"} <= set(gpu.calls)
+    gpu.calls.clear()
+    inferloom.load(tiny_llama(), backend="cuda").close()
+    assert not gpu.calls
+
+
+def test_finding_no_driver_imports_no_cupy():
+    script = (
+        "import sys, inferloom_cuda, inferloom_cuda._availability as availability\n"
+        "availability._DRIVER = 'libno-such-driver.so.1'\n"
+        "assert inferloom_cuda.inferloom_backends()[0].unavailable()\n"
+        "assert 'cupy' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)

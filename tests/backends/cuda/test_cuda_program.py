@@ -1,0 +1,92 @@
+"""What the backend asks of the GPU, as an emulated one sees it."""
+
+import gc
+import subprocess
+import sys
+
+import pytest
+
+import inferloom
+from backends.cuda.emulation.gpu import Queue
+from inferloom.errors import BackendError
+from support.conformance import CASES
+from support.tiny_models import tiny_llama, tiny_t5
+
+
+def test_decode_replays_one_graph_while_the_cache_grows(gpu, monkeypatch):
+    monkeypatch.setattr("inferloom_cuda._cache._SMALLEST_ALLOCATION", 1)
+    with inferloom.load(tiny_llama(), backend="cuda", quantize="Q4_0") as model:
+        gpu.calls.clear()
+        model.generate([1], max_tokens=40, temperature=0, ignore_eos=True)
+    # One plain run and one capture, of a lookup, ten launches a layer, and six for the head.
+    replays = gpu.calls.pop("graph")
+    assert replays == 39
+    assert gpu.calls.total() == 2 * (1 + 10 * 2 + 6)
+
+
+def test_prefill_goes_through_cublas(gpu):
+    with inferloom.load(tiny_llama(), backend="cuda", quantize="Q4_0") as model:
+        gpu.calls.clear()
+        model.logits(range(33))
+    assert gpu.calls["gemmEx"] == 4 * 2 + 1
+    assert not gpu.calls["multiply_several"]
+
+
+def test_few_graphs_are_kept(gpu, monkeypatch):
+    monkeypatch.setattr("inferloom_cuda._program._MOST_GRAPHS", 1)
+    CASES["step/long_decode"].run("cuda")
+    assert gpu.calls["graph"]
+
+
+def test_no_count_of_rows_reaches_y_or_z(gpu, monkeypatch):
+    checkpoint = tiny_t5(layers=1, decoder_layers=1, heads=1, context=70_000)
+    options = {"backend": "cuda", "quantize": "Q8_0", "step_tokens": 70_000}
+    with inferloom.load(checkpoint, **options) as model:
+        gpu.grids.clear()
+        # Launches are checked as they are queued, so this many need not be run.
+        monkeypatch.setattr(Queue, "drain", lambda queue: queue.pending.clear())
+        model.logits([0] * 66_000, source=[1] * 66_000)
+    assert max(x for x, _, _ in gpu.grids) > 65_535
+    assert max(max(y, z) for _, y, z in gpu.grids) <= 32
+
+
+def test_weights_stay_quantized_and_closing_frees_everything(gpu):
+    checkpoint = tiny_llama(width=256, feed_forward=512, tied=True)
+    with inferloom.load(checkpoint, backend="cuda", quantize="Q4_0") as model:
+        assert gpu.used_bytes == pytest.approx(model.info.weight_bytes, rel=0.02)
+        model.logits(range(40))
+    assert gpu.used_bytes == 0
+
+
+def test_weights_that_do_not_fit_are_an_error_with_both_sizes(gpu):
+    checkpoint = tiny_llama(vocabulary_size=8192)
+    inferloom.load(checkpoint, backend="cuda").close()
+    gpu.total_bytes = 3 << 20
+    with pytest.raises(BackendError, match=r"4.2 MiB are needed for the weights, and 3.0 of its 3"):
+        inferloom.load(checkpoint, backend="cuda")
+    gc.collect()
+    assert gpu.used_bytes == 0
+
+
+@pytest.mark.parametrize(
+    ("room", "purpose"), [(1 << 20, "growing the cache"), (2100 << 10, "the values of a step")]
+)
+def test_a_step_that_does_not_fit_is_an_error_and_the_next_one_runs(gpu, room, purpose):
+    with inferloom.load(tiny_llama(), backend="cuda") as model:
+        gpu.total_bytes = gpu.used_bytes + room
+        with pytest.raises(BackendError, match=f"out of memory.* needed for {purpose}.* are free"):
+            model.logits(range(100))
+        gpu.total_bytes *= 10
+        assert model.logits(range(100)).shape == (100, 101)
+
+
+def test_another_device_can_be_chosen(gpu):
+    gpu.count = 2
+    CASES["step/changing_threads"].run("cuda", device="cuda:1")
+    with inferloom.load(tiny_llama(), backend="cuda", device="1") as model:
+        assert model.info.device == "cuda:1 (Emulated)"
+
+
+def test_it_imports_nothing_from_torch():
+    script = "import sys, inferloom_cuda._program; assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", script], check=True)
