@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 
 from inferloom.errors import InvalidInput, ModelFileError, UnsupportedJob, UnsupportedModel
 from support import references
-from support.references import BACKENDS, BYTE_IDS, edit_json, forward, load, load_exact
+from support.references import BYTE_IDS, edit_json, forward, load, load_exact
 from support.tiny_models import BYTE_VOCABULARY_SIZE
 
 pytestmark = pytest.mark.reference
@@ -36,6 +36,7 @@ LONGROPE = stretched(
     long_factor=np.linspace(1.5, 9, 8).tolist(),
 )
 WINDOWED = {"use_sliding_window": True, "sliding_window": 9}
+PHI3 = {"pad_token_id": 0, "eos_token_id": 1, "original_max_position_embeddings": 64}
 IN_GGUF = {
     "8 heads on 2": ("Llama", {}),
     "8 heads on 1": ("Llama", {"num_key_value_heads": 1}),
@@ -55,11 +56,15 @@ IN_GGUF = {
     "qwen2 unused window": ("Qwen2", {"sliding_window": 9, "max_window_layers": 0}),
     "qwen2 yarn": ("Qwen2", stretched("yarn", factor=8.0)),
     "qwen3": ("Qwen3", {"head_dim": 32, "tie_word_embeddings": True}),
+    "phi3": ("Phi3", PHI3),
+    "phi3 partial rope": ("Phi3", PHI3 | {"partial_rotary_factor": 0.75}),
+    "phi3 longrope": ("Phi3", PHI3 | LONGROPE),
 }
 BEYOND_LLAMA_CPP = {
     "yarn betas": ("Llama", stretched("yarn", factor=8.0, beta_fast=4.0, beta_slow=2.0)),
     "yarn untruncated": ("Llama", stretched("yarn", factor=8.0, truncate=False)),
     "mistral window": ("Mistral", {"sliding_window": 9}),
+    "phi3 window": ("Phi3", PHI3 | {"sliding_window": 9}),
     "qwen2 window": ("Qwen2", {**WINDOWED, "max_window_layers": 1}),
     "qwen3 window": (
         "Qwen3",
@@ -77,17 +82,7 @@ def random_decoder(folder, family="Llama", head="ForCausalLM", **settings):
 def test_folder_and_its_gguf_match_transformers(variant, tmp_path):
     family, settings = VARIANTS[variant]
     reference = random_decoder(tmp_path, family, **settings)
-    expected = forward(reference, BYTE_IDS)
-    reference.generation_config.eos_token_id = None
-    greedy = references.continuation(reference, BYTE_IDS, max_new_tokens=8)
-    gguf = references.converted(tmp_path, tmp_path / "model.gguf")
-
-    for backend in BACKENDS:
-        with load(tmp_path, backend) as model:
-            assert references.mean_kl(expected, model.logits(BYTE_IDS)) < 1e-4
-            assert model.generate(BYTE_IDS, max_tokens=8, temperature=0).tokens == greedy
-        with load_exact(gguf, backend) as model:
-            assert_allclose(model.logits(BYTE_IDS), expected, atol=1e-3)
+    gguf, expected = references.check_decoder(reference, tmp_path)
     if variant in IN_GGUF:
         assert_allclose(references.llama_cpp_logits(gguf), expected, atol=1e-3)
 
@@ -107,6 +102,15 @@ def test_configs_of_transformers_4_mean_the_same(tmp_path):
         rope_theta=500,
         rope_scaling={"type": "yarn", "factor": 8, "original_max_position_embeddings": 64},
     )
+    with load_exact(tmp_path) as model:
+        assert_allclose(model.logits(BYTE_IDS), expected, atol=1e-3)
+
+
+def test_phi3s_first_name_for_longrope_is_understood(tmp_path):
+    expected = forward(random_decoder(tmp_path, "Phi3", **PHI3 | LONGROPE), BYTE_IDS)
+    factors = {key: LONGROPE["rope_parameters"][key] for key in ("short_factor", "long_factor")}
+    old = {"rope_theta": 500.0, "rope_scaling": {"type": "su", **factors}}
+    edit_json(tmp_path / "config.json", remove=["rope_parameters"], **old)
     with load_exact(tmp_path) as model:
         assert_allclose(model.logits(BYTE_IDS), expected, atol=1e-3)
 
@@ -142,7 +146,7 @@ def test_gritlm_embeds_both_ways_without_the_instruction_and_still_generates(bac
         )
         logits = model.logits(BYTE_IDS)
     assert_allclose(vector, states[20:].mean(axis=0), atol=1e-4)
-    assert references.mean_kl(forward(reference, BYTE_IDS), logits) < 1e-4
+    references.assert_same_distributions(forward(reference, BYTE_IDS), logits)
 
 
 def test_untied_head_that_is_missing_is_not_replaced_by_the_embeddings(tmp_path):

@@ -27,7 +27,7 @@ sample_sizes = pytest.mark.parametrize("count", [40, pytest.param(500, marks=pyt
 
 
 @functools.cache
-def texts_and_vectors(count):
+def texts_and_vectors(count, repository=assets.MINILM):
     """Texts from one word to beyond the model's 256 tokens, and the reference's vectors."""
     from sentence_transformers import SentenceTransformer
 
@@ -36,7 +36,7 @@ def texts_and_vectors(count):
     lengths = [1, 3, 8, 15, 30, 60, 400]
     texts = [" ".join(text.split()[: chance.choice(lengths)]) for text in paragraphs]
     texts += [*ODD_TEXTS, " ".join(paragraphs[:8])]
-    reference = SentenceTransformer(str(assets.hub_folder(assets.MINILM)), device="cpu")
+    reference = SentenceTransformer(str(assets.hub_folder(repository)), device="cpu")
     return texts, reference.encode(texts, batch_size=4)
 
 
@@ -48,7 +48,9 @@ def test_every_vector_matches_sentence_transformers(source, count, backend):
     context = 256 if source is llama_cpp.gguf else None
     with load(source(assets.MINILM), backend, context=context) as model:
         vectors = model.embed(texts, truncate=True)
-    assert cosines(expected, vectors).min() > 0.9999
+    worst = cosines(expected, vectors).min()
+    print(f"worst cosine {worst:.7f}")
+    assert worst > 0.9999
     assert_allclose(vectors, expected, atol=2e-3)
 
 
@@ -57,8 +59,21 @@ def test_quantized_vectors_stay_close(count, backend):
     texts, expected = texts_and_vectors(count)
     with load(assets.hub_folder(assets.MINILM), backend, quantize="Q8_0") as model:
         similarity = cosines(expected, model.embed(texts, truncate=True))
+    print(f"mean cosine {similarity.mean():.5f}, worst {similarity.min():.5f}")
     assert similarity.mean() > 0.999
     assert similarity.min() > 0.997
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "repository",
+    ["sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2", "FacebookAI/xlm-roberta-base"],
+)
+def test_multilingual_encoder_matches_sentence_transformers(repository, backend):
+    texts, expected = texts_and_vectors(40, repository)
+    with load(assets.hub_folder(repository), backend) as model:
+        vectors = model.embed(texts, truncate=True, normalize=False)
+    assert_allclose(vectors, expected, atol=1e-3)
 
 
 def test_reranker_gives_the_scores_of_sentence_transformers(backend):

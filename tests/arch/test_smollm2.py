@@ -7,7 +7,7 @@ from inferloom import Tensor
 from inferloom.loading import open_checkpoint
 from inferloom.registry import discover
 from support import assets, llama_cpp, real_decoders
-from support.references import load, mean_kl, on_both_backends
+from support.references import assert_same_distributions, load, on_both_backends
 
 pytestmark = [pytest.mark.reference, on_both_backends]
 
@@ -39,4 +39,4 @@ def test_as_a_minicpm_with_the_inverse_scales_folded_in(backend):
     expected = real_decoders.expected(assets.SMOLLM2)
     with load(minicpm, backend) as model:
         assert model.info.architecture == "minicpm"
-        assert mean_kl(expected.logits, model.logits(expected.ids)) < 1e-4
+        assert_same_distributions(expected.logits, model.logits(expected.ids))

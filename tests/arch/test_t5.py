@@ -74,7 +74,7 @@ def test_folder_and_its_gguf_match_transformers(variant, rng, tmp_path):
 
     for backend in BACKENDS:
         with load(tmp_path, backend) as model:
-            assert references.mean_kl(logits, model.logits(target, source=source)) < 1e-4
+            references.assert_same_distributions(logits, model.logits(target, source=source))
             assert model.generate(source, max_tokens=5).tokens == greedy
         with load_exact(gguf, backend) as model:
             assert_allclose(model.logits(target, source=source), logits, atol=1e-3)

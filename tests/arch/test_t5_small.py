@@ -3,7 +3,7 @@
 import pytest
 from numpy.testing import assert_allclose
 
-from support import assets, llama_cpp, references
+from support import assets, cli, llama_cpp, references
 from support.references import continuation, cosines, forward, load, on_both_backends
 
 pytestmark = [pytest.mark.reference, on_both_backends]
@@ -55,7 +55,7 @@ def expected(repository):
 def test_logits_states_and_text_match_transformers(repository, expected, source, backend):
     with load(source(repository), backend) as model:
         logits = model.logits(expected["target"], source=expected["source"])
-        assert references.mean_kl(expected["logits"], logits) < 1e-4
+        references.assert_same_distributions(expected["logits"], logits)
 
         states = model.token_states(PROMPTS[2])
         assert cosines(expected["states"], states).min() > 0.9999
@@ -79,3 +79,14 @@ def test_quantized_t5_small_translates_through_every_call(backend):
             model.chat([{"role": "user", "content": prompt}]).text,
         }
     assert texts == {"Das Haus ist wunderbar."}
+
+
+def test_command_and_server_give_the_references_translation(repository, expected, backend):
+    from support import serving
+
+    path, translation = llama_cpp.gguf(repository), expected["greedy"][1]
+    flags = ["--backend", backend, "-t", 1, "-n", MAX_TOKENS, "--json"]
+    (record,) = cli.run("generate", "-m", path, "-p", DOOR, *flags).records
+    with load(path, backend) as model, serving.serve({"t5": model}) as server:
+        answer = server.ok("/v1/completions", prompt=DOOR, max_tokens=MAX_TOKENS)
+    assert record["text"] == answer["choices"][0]["text"] == translation

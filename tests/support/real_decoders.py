@@ -18,7 +18,7 @@ class Expected:
     greedy: list[int]
 
     def check(self, model):
-        assert references.mean_kl(self.logits, model.logits(self.ids)) < 1e-4
+        references.assert_same_distributions(self.logits, model.logits(self.ids))
         done = model.generate(self.prompt, max_tokens=GREEDY_TOKENS, temperature=0)
         assert done.tokens == self.greedy
 

@@ -1,10 +1,12 @@
 """transformers and llama.cpp as oracles for whole models."""
 
+import copy
 import json
 
 import attrs
 import numpy as np
 import pytest
+from numpy.testing import assert_allclose
 
 import inferloom
 from inferloom.checkpoint import Vocabulary
@@ -39,6 +41,12 @@ def mean_kl(expected_logits, actual_logits):
     return (np.exp(expected) * (expected - actual)).sum(axis=-1).mean()
 
 
+def assert_same_distributions(expected_logits, actual_logits):
+    divergence = mean_kl(expected_logits, actual_logits)
+    print(f"KL divergence {divergence:.1e}")
+    assert divergence < 1e-4
+
+
 def cosines(expected, actual):
     norms = np.linalg.norm(expected, axis=-1) * np.linalg.norm(actual, axis=-1)
     return (np.asarray(expected) * actual).sum(axis=-1) / norms
@@ -62,7 +70,7 @@ def random_model(class_name, folder, **settings):
     import transformers
 
     model_class = getattr(transformers, class_name)
-    model = model_class(model_class.config_class(**settings)).eval()
+    model = model_class(model_class.config_class(**copy.deepcopy(settings))).eval()
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
         values = torch.randn(parameter.shape, generator=generator)
@@ -109,6 +117,22 @@ def converted(folder, path, plugins=(), **vocabulary_options):
     view = open_checkpoint(folder, discover(plugins))
     vocabulary = Vocabulary(source=view.source, metadata=keys)
     return tiny_models.write_gguf(attrs.evolve(view, vocabulary=vocabulary), path)
+
+
+def check_decoder(reference, folder):
+    """Compare a saved model and its GGUF with transformers; return that file and the logits."""
+    expected = forward(reference, BYTE_IDS)
+    reference.generation_config.eos_token_id = None
+    greedy = continuation(reference, BYTE_IDS, max_new_tokens=8)
+    gguf = converted(folder, folder / "model.gguf")
+
+    for backend in BACKENDS:
+        with load(folder, backend) as model:
+            assert_same_distributions(expected, model.logits(BYTE_IDS))
+            assert model.generate(BYTE_IDS, max_tokens=8, temperature=0).tokens == greedy
+        with load_exact(gguf, backend) as model:
+            assert_allclose(model.logits(BYTE_IDS), expected, atol=1e-3)
+    return gguf, expected
 
 
 def llama_cpp_logits(path, *arguments):

@@ -3,10 +3,21 @@
 from functools import partial
 
 from inferloom import Architecture, hookimpl
-from inferloom_llama._huggingface import from_huggingface
-from inferloom_llama._model import Scales, build
+from inferloom_llama._huggingface import LAYER, from_huggingface, windowed_layers
+from inferloom_llama._model import Scales, build, read_attention, self_attention
+from inferloom_llama._rope import read_rope, rope_frequencies
 
-__all__ = ["Scales", "build", "from_huggingface"]
+__all__ = [
+    "LAYER",
+    "Scales",
+    "build",
+    "from_huggingface",
+    "read_attention",
+    "read_rope",
+    "rope_frequencies",
+    "self_attention",
+    "windowed_layers",
+]
 
 
 @hookimpl

@@ -13,17 +13,17 @@ from inferloom_llama._rope_settings import translate_rope
 from inferloom_settings import embedding_settings, geometry, unsupported
 
 # A model saved without its head lacks the prefix.
-_LAYER = r"(?:model\.)?layers\.(\d+)\."
+LAYER = r"(?:model\.)?layers\.(\d+)\."
 _NAMES = {
     r"(?:model\.)?embed_tokens": "token_embd",
     r"(?:model\.)?norm": "output_norm",
     "lm_head": "output",
-    _LAYER + "input_layernorm": r"blk.\1.attn_norm",
-    _LAYER + r"self_attn\.([qkv])_proj": r"blk.\1.attn_\2",
-    _LAYER + r"self_attn\.([qk])_norm": r"blk.\1.attn_\2_norm",
-    _LAYER + r"self_attn\.o_proj": r"blk.\1.attn_output",
-    _LAYER + "post_attention_layernorm": r"blk.\1.ffn_norm",
-    _LAYER + r"mlp\.(gate|up|down)_proj": r"blk.\1.ffn_\2",
+    LAYER + "input_layernorm": r"blk.\1.attn_norm",
+    LAYER + r"self_attn\.([qkv])_proj": r"blk.\1.attn_\2",
+    LAYER + r"self_attn\.([qk])_norm": r"blk.\1.attn_\2_norm",
+    LAYER + r"self_attn\.o_proj": r"blk.\1.attn_output",
+    LAYER + "post_attention_layernorm": r"blk.\1.ffn_norm",
+    LAYER + r"mlp\.(gate|up|down)_proj": r"blk.\1.ffn_\2",
 }
 
 
@@ -33,14 +33,16 @@ def from_huggingface(
     architecture: str = "llama",
     pairing: Pairing = "adjacent",
     tied_by_default: bool = False,
+    rotated_share: float = 1.0,
     settings: Mapping[str, Any] = {},
+    names: Mapping[str, str] = {},
 ) -> Checkpoint:
-    """`settings` are a descendant's own keys."""
+    """`settings` and `names` are a descendant's own, and win over LLaMA's."""
     c = checkpoint.config
     c.choice("hidden_act", ("silu", "swish"), "silu")
     heads = c.integer("num_attention_heads")
     head_size = c.integer("head_dim", c.integer("hidden_size") // heads)
-    rope_keys, rope_tensors = translate_rope(c, head_size)
+    rope_keys, rope_tensors = translate_rope(c, head_size, rotated_share)
     keys = {
         **geometry(c),
         "attention.head_count_kv": c.integer("num_key_value_heads", heads),
@@ -55,12 +57,20 @@ def from_huggingface(
         **settings,
     }
     view = checkpoint.translate(
-        architecture, settings=keys, names=_NAMES, ignore=[r".*\.rotary_emb\.inv_freq"]
+        architecture, settings=keys, names={**_NAMES, **names}, ignore=[r".*\.rotary_emb\.inv_freq"]
     ).with_tensors(rope_tensors)
     if pairing == "halves":
         return view
     rotated = [name for name in view.tensors if re.search(r"\.attn_[qk](_norm)?\.", name)]
     return view.with_tensors({name: _pair_up(view.tensors[name], head_size) for name in rotated})
+
+
+def windowed_layers(c: Config) -> list[int]:
+    """The layers to which `layer_types` gives a sliding window."""
+    kinds, known = c.get("layer_types"), ("sliding_attention", "full_attention")
+    if not isinstance(kinds, list) or any(kind not in known for kind in kinds):
+        raise unsupported(c, "layer_types", f"each layer must have {' or '.join(known)}")
+    return [layer for layer, kind in enumerate(kinds) if kind == "sliding_attention"]
 
 
 def _pair_up(tensor: Tensor, head_size: int) -> Tensor:
@@ -96,11 +106,7 @@ def _window(c: Config) -> dict[str, Any]:
     count = c.integer("num_hidden_layers")
     window = {"attention.sliding_window": c.integer("sliding_window", 4096)}
     if "layer_types" in c:
-        kinds = c.get("layer_types")
-        known = ("sliding_attention", "full_attention")
-        if not isinstance(kinds, list) or any(kind not in known for kind in kinds):
-            raise unsupported(c, "layer_types", f"each layer must have {' or '.join(known)}")
-        layers = [layer for layer, kind in enumerate(kinds) if kind == "sliding_attention"]
+        layers = windowed_layers(c)
     elif is_qwen:
         layers = list(range(c.integer("max_window_layers", 28, minimum=0), min(count, 1 << 16)))
     else:

@@ -25,7 +25,7 @@ def build(
     if c.integer("expert_count", 0, minimum=0):
         raise unsupported(c, "expert_count", "mixtures of experts are not implemented")
     eps = c.number("attention.layer_norm_rms_epsilon")
-    attention = _read_attention(c)
+    attention = read_attention(c)
     rope = read_rope(g, w, c, attention.head_size, pairing)
     windowed = numbers(c, "inferloom.window_layers") if "inferloom.window_layers" in c else None
 
@@ -65,10 +65,14 @@ def self_attention(
 
 
 def feed_forward(g: Graph, x: Value, w: Weights) -> Value:
-    return g.linear(g.silu(g.linear(x, w["ffn_gate"])) * g.linear(x, w["ffn_up"]), w["ffn_down"])
+    if "ffn_gate" in w:
+        gate, up = g.linear(x, w["ffn_gate"]), g.linear(x, w["ffn_up"])
+    else:
+        gate, up = g.split(g.linear(x, w["ffn_up"]), [w["ffn_down"].weight.columns] * 2)
+    return g.linear(g.silu(gate) * up, w["ffn_down"])
 
 
-def _read_attention(c: Config) -> Attention:
+def read_attention(c: Config) -> Attention:
     heads = c.integer("attention.head_count")
     return Attention(
         heads=heads,

@@ -12,16 +12,19 @@ from inferloom_settings import numbers, positive, unsupported
 _KINDS = ("default", "linear", "dynamic", "llama3", "yarn", "longrope")
 
 
-def translate_rope(c: Config, head_size: int) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def translate_rope(
+    c: Config, head_size: int, rotated_share: float
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
     rope = c.section("rope_scaling" if c.get("rope_scaling") else "rope_parameters")
     for place in (c, rope):
-        place.choice("partial_rotary_factor", [1.0], 1.0)
+        place.choice("partial_rotary_factor", [rotated_share], rotated_share)
+    size = int(head_size * rotated_share)
     base = positive(rope, "rope_theta", positive(c, "rope_theta", 10000.0))
     length = c.integer("max_position_embeddings")
     original_key = "original_max_position_embeddings"
     original_length = c.integer(original_key, rope.integer(original_key, length), minimum=2)
 
-    settings: dict[str, Any] = {"rope.freq_base": base, "rope.dimension_count": head_size}
+    settings: dict[str, Any] = {"rope.freq_base": base, "rope.dimension_count": size}
     divisors: dict[str, Any] = {}
     kind = rope.choice("rope_type" if "rope_type" in rope else "type", _KINDS, "default")
     match kind:
@@ -30,7 +33,7 @@ def translate_rope(c: Config, head_size: int) -> tuple[dict[str, Any], dict[str,
         case "linear":
             settings["rope.scaling.factor"] = positive(rope, "factor")
         case "llama3":
-            turns = original_length * rope_frequencies(c, base, head_size) / (2 * math.pi)
+            turns = original_length * rope_frequencies(c, base, size) / (2 * math.pi)
             divisors["rope_freqs.weight"] = _llama3_divisors(rope, turns)
         case "yarn":
             settings |= _yarn(rope, positive(rope, "factor", length / original_length))
