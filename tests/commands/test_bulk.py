@@ -157,7 +157,7 @@ def test_order_holds_however_far_the_model_reads_ahead(kinds, ahead, limit):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["out.npy", "out.jsonl"])
-def test_100_000_texts_take_no_more_memory_than_5_000(saved, tmp_path, name):
+def test_100_000_texts_take_no_more_memory_than_35_000(saved, tmp_path, name):
     model = write_gguf(tiny_bert(vocabulary=True, layers=1), tmp_path / "model.gguf")
     out = tmp_path / name
 
@@ -173,9 +173,10 @@ def test_100_000_texts_take_no_more_memory_than_5_000(saved, tmp_path, name):
         assert process.returncode == 0
         return peak / 1024
 
-    few, many = peak_megabytes(5_000), peak_megabytes(100_000)
+    # Each text brings a new word, and the tokenizer's cache of them is full at 32,768.
+    few, many = peak_megabytes(35_000), peak_megabytes(100_000)
 
-    print(f"peak memory: {few:.1f} MB for 5,000 texts, {many:.1f} MB for 100,000")
-    assert 0 < many < few + 5  # the vectors alone would take 24 MB
+    print(f"peak memory: {few:.1f} MB for 35,000 texts, {many:.1f} MB for 100,000")
+    assert 0 < many < few + 5  # the further vectors alone would take 16 MB
     rows = np.load(out) if name.endswith("npy") else out.read_bytes().splitlines()
     assert len(rows) == 100_000

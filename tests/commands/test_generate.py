@@ -119,7 +119,7 @@ def test_grammar_flags(tiny, saved):
     assert text("--grammar-file", saved('root ::= "yes"\r\n'.encode("utf-16"))) == "yes\n"
     assert text("-j", '{"const": 42}').strip() == "42"
     assert text("--json-schema-file", saved('\ufeff{"const": 43}')).strip() == "43"
-    assert "json-schema" in cli.refusal("generate", "-m", tiny.llama, "-p", "a", "-j", "{", code=2)
+    assert "not valid JSON" in cli.refusal("generate", "-m", tiny.llama, "-p", "a", "-j", "{")
 
 
 def test_model_flags_reach_load(tiny, monkeypatch):

@@ -21,9 +21,12 @@ if TYPE_CHECKING:
         many_model_flags,
         model_flags,
         override_flag,
+        running_flags,
     )
     from inferloom_commands._norms import normalized
-    from inferloom_commands._output import note, print_json, print_line, progress_bar
+    from inferloom_commands._output import note, print_json, print_line, progress_bar, table
+    from inferloom_commands._text import standard_input
+    from inferloom_commands._ray import load_anywhere, ray_flags
 
 __all__ = [
     "ModelOptions",
@@ -33,6 +36,7 @@ __all__ = [
     "download_bar",
     "generation_flags",
     "json_flag",
+    "load_anywhere",
     "load_model",
     "many_model_flags",
     "model_flags",
@@ -42,6 +46,10 @@ __all__ = [
     "print_json",
     "print_line",
     "progress_bar",
+    "running_flags",
+    "standard_input",
+    "table",
+    "ray_flags",
 ]
 
 _SUMMARIES = {
@@ -72,7 +80,15 @@ def _build(name: str, registry: Registry) -> "click.Command":
 def __getattr__(name: str) -> Any:
     """Import the shared names on first use, as they bring click with them."""
     if name in __all__:
-        for module_name in ("_norms", "_flags", "_output", "_model", "_generation_flags"):
+        for module_name in (
+            "_norms",
+            "_flags",
+            "_output",
+            "_text",
+            "_model",
+            "_generation_flags",
+            "_ray",
+        ):
             module = importlib.import_module(f"{__name__}.{module_name}")
             if hasattr(module, name):
                 return getattr(module, name)

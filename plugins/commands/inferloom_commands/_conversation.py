@@ -15,7 +15,7 @@ from inferloom_commands._output import note
 from inferloom_commands._text import standard_input
 
 _HELP = (
-    "Ctrl-C stops an answer, /clear forgets the conversation, and /exit or Ctrl-D leaves. "
+    "Ctrl-C stops an answer, /clear forgets the conversation, and /exit or Ctrl-D leaves.\n"
     "End a line with \\ to go on in the next."
 )
 

@@ -86,8 +86,11 @@ def _each_model(
             "There is no model. Give -m a GGUF file, a folder, or a hub id such as "
             "HuggingFaceTB/SmolLM2-135M-Instruct."
         )
-    given = {name: value for name, value in keywords.items() if value is not None}
-    return [ModelOptions(source=source, keywords=given) for source in sources]
+    return [ModelOptions(source=source, keywords=_given(**keywords)) for source in sources]
+
+
+def _given(**keywords: Any) -> dict[str, Any]:
+    return {name: value for name, value in keywords.items() if value is not None}
 
 
 def _one_model(**values: Any) -> ModelOptions:
@@ -190,6 +193,9 @@ chat_template_flag = single(
         help="A Jinja chat template in place of the model's own.",
     )
 )
+
+# For a command that names its models itself: it gets `keywords` for `ModelOptions`.
+running_flags = bundle("keywords", _given, _OVERRIDES, *_RUNNING)
 
 # Each gives the command `model_options`; the last gives a list, those of -m first.
 source_flags = bundle("model_options", _one_model, *_SOURCE)
