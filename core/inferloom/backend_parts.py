@@ -60,7 +60,8 @@ def stored_matrices(
     unknown = {tensor.type.name for tensor in tensors if tensor.type.name not in known_types}
     if unknown:
         _log.warning(
-            "This backend has no kernels for %s, so those weights are held as %s.",
+            "This backend has no kernels for %s, so those weights are held as %s, "
+            "which is slower and takes more memory.",
             ", ".join(sorted(unknown)),
             fallback.name,
         )

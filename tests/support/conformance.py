@@ -2,10 +2,37 @@
 
 from functools import partial
 
+import numpy as np
 import pytest
 
 import inferloom.testing
+from inferloom import Tensor
 from support.tiny_models import tiny_bert, tiny_llama, tiny_t5
+
+
+def tiny_gemma(architecture, **settings):
+    checkpoint = tiny_llama(
+        architecture=architecture, tied=True, settings={"attention.sliding_window": 7, **settings}
+    )
+    return checkpoint.with_tensors(
+        {
+            name.replace(twin, norm): tensor
+            for name, tensor in checkpoint.tensors.items()
+            for twin, norm in (("attn_norm", "post_attention_norm"), ("ffn_norm", "post_ffw_norm"))
+        }
+    )
+
+
+def tiny_phi3():
+    checkpoint = tiny_llama(architecture="phi3", settings={"rope.dimension_count": 12})
+    for block in ("blk.0", "blk.1"):
+        for fused, parts in (("attn_qkv", "attn_q attn_k attn_v"), ("ffn_up", "ffn_gate ffn_up")):
+            names = [f"{block}.{part}.weight" for part in parts.split()]
+            rows = np.vstack([checkpoint.tensors[name].to_numpy() for name in names])
+            joined = {f"{block}.{fused}.weight": Tensor.from_array(fused, rows)}
+            checkpoint = checkpoint.with_tensors(dict.fromkeys(names) | joined)
+    return checkpoint
+
 
 CASES = {case.name: case for case in inferloom.testing.cases()}
 MODELS = {
@@ -13,6 +40,9 @@ MODELS = {
     "qwen2": partial(tiny_llama, architecture="qwen2", tied=True),
     "qwen3": partial(tiny_llama, architecture="qwen3", head_size=32),
     "minicpm": partial(tiny_llama, architecture="minicpm", kv_heads=4, tied=True),
+    "gemma2": partial(tiny_gemma, "gemma2", attn_logit_softcapping=2, final_logit_softcapping=3),
+    "gemma3": partial(tiny_gemma, "gemma3"),
+    "phi3": tiny_phi3,
     "t5": partial(tiny_t5, gated=False, tied=True),
     "t5-gated": tiny_t5,
     "t5encoder": partial(tiny_t5, decoder_layers=0),

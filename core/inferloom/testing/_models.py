@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 from inferloom import ops
 from inferloom.arrays import Floats
-from inferloom.graph import Graph
 from inferloom.loading import Source, build_graph, open_checkpoint
 from inferloom.planning import DECODER, ENCODER, RELEVANCE, make_plan
 from inferloom.testing._driver import Driver
@@ -22,11 +21,12 @@ def check_source(trial: Trial, source: Source, quantize: str | None) -> None:
     checkpoint = open_checkpoint(source, trial.registry, quantize=quantize)
     graph, outputs = build_graph(checkpoint, trial.registry)
     routines = make_plan(graph, outputs).routines
+    token_count, segment_count = (graph.table_rows(x) or 1 for x in (graph.tokens, graph.segments))
     whole, *steps = (
-        {name: trial.tokens(count, _table_rows(graph, "tokens")) for name, count in step.items()}
+        {name: trial.tokens(count, token_count) for name, count in step.items()}
         for step in (_WHOLE_SEQUENCES, *_DECODER_STEPS)
     )
-    segments = trial.tokens(sum(_WHOLE_SEQUENCES.values()), _table_rows(graph, "segments"))
+    segments = trial.tokens(sum(_WHOLE_SEQUENCES.values()), segment_count)
 
     def script(driver: Driver) -> Iterator[Floats]:
         for name in routines:
@@ -43,13 +43,3 @@ def check_source(trial: Trial, source: Source, quantize: str | None) -> None:
     matrices = [node.op.weight for node in graph.nodes if isinstance(node.op, ops.Linear)]
     tolerance = max(SIXTEEN_BITS, *(tolerance_of(matrix.type) for matrix in matrices))
     trial.compare(graph, outputs, script, _LAYERS_OF_ERROR * tolerance)
-
-
-def _table_rows(graph: Graph, column: str) -> int:
-    """How many ids the tables that one of the batch's columns indexes can take."""
-    rows = [
-        node.op.table.row_count
-        for node in graph.nodes
-        if isinstance(node.op, ops.Lookup) and node.inputs[0] is getattr(graph, column)
-    ]
-    return min(rows, default=1)

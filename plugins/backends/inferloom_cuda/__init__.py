@@ -2,6 +2,7 @@
 
 from inferloom import hookimpl
 from inferloom.backend import Backend, Plan, Program, Settings
+from inferloom_cuda._availability import find_missing_software, find_obstacle
 
 
 def _compile(plan: Plan, settings: Settings) -> Program:
@@ -10,12 +11,14 @@ def _compile(plan: Plan, settings: Settings) -> Program:
     return CudaProgram(plan, settings)
 
 
-def _unavailable() -> str | None:
-    from inferloom_cuda._availability import find_obstacle
-
-    return find_obstacle(_compile)
-
-
 @hookimpl
 def inferloom_backends() -> list[Backend]:
-    return [Backend(name="cuda", compile=_compile, unavailable=_unavailable, priority=100)]
+    backend = Backend(
+        name="cuda",
+        compile=_compile,
+        unavailable=lambda: find_obstacle(_compile),
+        priority=100,
+        # Whoever has CuPy and a driver should hear of it if the GPU goes unused.
+        expected=find_missing_software() is None,
+    )
+    return [backend]

@@ -24,11 +24,18 @@ _SELF_CHECKS = (
 """Between them they use int8 products, cuBLAS, attention, the cache and a replayed graph."""
 
 
-def find_obstacle(compile_plan: Callable[[Plan, Settings], Program]) -> str | None:
+def find_missing_software() -> str | None:
+    """This imports nothing, so it is quick."""
     if importlib.util.find_spec("cupy") is None:
         return f"CuPy is not installed. {_EXTRAS}"
     if not _has_driver():
         return f"No NVIDIA driver was found. {_GET_DRIVER} A container needs `--gpus all`."
+    return None
+
+
+def find_obstacle(compile_plan: Callable[[Plan, Settings], Program]) -> str | None:
+    if missing := find_missing_software():
+        return missing
     try:
         _check_device()
         _check_kernels(compile_plan)

@@ -20,6 +20,7 @@ WARP = 32
 
 _OLDEST_CAPABILITY = (7, 5)
 _CUDA_ERROR_MEMORY_ALLOCATION = 2
+_CUBLAS_BYTES = 32 << 20  # the workspace that it allocates for itself on recent GPUs
 _ONE_AND_ZERO = np.array([1, 0], np.float32)
 
 
@@ -132,6 +133,7 @@ class Device:
         """Set float32 `out` to `x @ weights.T`, from float16 or float32, summing in float32."""
         cublas, runtime = cupy.cuda.cublas, cupy.cuda.runtime
         if self._cublas_handle is None:
+            self.require_memory(_CUBLAS_BYTES, "cuBLAS")
             self._cublas_handle = cublas.create()
         element = runtime.CUDA_R_16F if halves else runtime.CUDA_R_32F
         one = _ONE_AND_ZERO.ctypes.data
@@ -175,7 +177,7 @@ class Device:
         return BackendError(
             f"{self.name} is out of memory: {size / 2**20:,.1f} MiB are needed for {purpose}, and "
             f"{free / 2**20:,.1f} of its {total / 2**20:,.0f} MiB are free. Quantize the model, "
-            "or lower cache_tokens or step_tokens."
+            "lower cache_tokens or step_tokens, or use the backend 'cpu'."
         )
 
 
@@ -190,7 +192,7 @@ def _device_index(name: str | None) -> int:
 
 def _as_scalar(argument: Address | int | float) -> np.generic:
     """CuPy would pass Python's numbers as 64 bits, whatever the kernel declares."""
-    if isinstance(argument, Address):
+    if isinstance(argument, np.uint64):
         return argument
     return np.float32(argument) if isinstance(argument, float) else np.int32(argument)
 

@@ -1,5 +1,6 @@
 """Weights on the device, and the products and lookups that read them."""
 
+import math
 from typing import Protocol
 
 import torch
@@ -32,7 +33,7 @@ class FloatMatrix:
     def multiply(self, x: Tensor) -> Tensor:
         dtype = self._values.dtype
         if dtype == torch.float32:
-            return functional.linear(x, self._values)
+            return _product(x, self._values)
         # Rows are scaled to at most 1, since T5's activations and products overflow float16.
         peaks = x.abs().amax(dim=1, keepdim=True).clamp_(min=torch.finfo(x.dtype).tiny)
         return functional.linear((x / peaks).to(dtype), self._values) * peaks
@@ -51,7 +52,7 @@ class QuantizedMatrix:
         self._slices = torch.split(self._rows, max(1, budget // tensor.columns))
 
     def multiply(self, x: Tensor) -> Tensor:
-        parts = [functional.linear(x, self._dequantize(rows)) for rows in self._slices]
+        parts = [_product(x, self._dequantize(rows)) for rows in self._slices]
         return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
 
     def lookup(self, ids: Tensor) -> Tensor:
@@ -67,6 +68,14 @@ def load_matrix(tensor: inferloom.Tensor, device: torch.device) -> Matrix:
         return QuantizedMatrix(tensor, device)
     dtype = _FLOAT_TYPES[tensor.type.name] if _has_fast_halves(device) else torch.float32
     return FloatMatrix(tensor, device, dtype)
+
+
+def _product(x: Tensor, weights: Tensor) -> Tensor:
+    if len(x) > 1 or not x.is_cpu:
+        return functional.linear(x, weights)
+    # MKL gives a matrix-vector product one thread on AMD's processors, but shares out a batch.
+    parts = math.gcd(len(weights), torch.get_num_threads())
+    return torch.bmm(weights.view(parts, -1, x.shape[1]), x.T.expand(parts, -1, 1)).view(1, -1)
 
 
 def _has_fast_halves(device: torch.device) -> bool:

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 import inferloom
+import inferloom_cuda
 from inferloom.errors import BackendError
 from inferloom_cuda import _availability
 from support.tiny_models import tiny_llama
@@ -76,6 +77,12 @@ def test_without_cublas(gpu, assert_passed_over, monkeypatch):
 def test_with_wrong_kernels(gpu, assert_passed_over, edit_kernels):
     edit_kernels("-16 * half_at(rest)", "-15 * half_at(rest)")
     assert_passed_over("failed their self-check against NumPy")
+
+
+def test_it_is_expected_only_with_cupy_and_a_driver(monkeypatch):
+    for has_driver in (False, True):
+        monkeypatch.setattr(_availability, "_has_driver", lambda answer=has_driver: answer)
+        assert inferloom_cuda.inferloom_backends()[0].expected is has_driver
 
 
 def test_the_self_check_covers_each_path_and_runs_once(gpu):

@@ -8,6 +8,7 @@ from inferloom.errors import BackendError
 from inferloom.testing import check_model
 from support import assets, llama_cpp
 from support.conformance import CASES, every_case, every_model
+from support.plugin_ops import TABLE, logits_through, plugin
 from support.tiny_models import tiny_llama, tiny_t5
 
 pytestmark = pytest.mark.usefixtures("any_gpu")
@@ -61,6 +62,13 @@ def test_batches_generate_what_numpy_does():
 
     tokens, expected = on_both(tiny_llama(), job)
     assert tokens == expected
+
+
+def test_a_plugins_kernel_takes_the_place_of_its_op():
+    op = inferloom.Op(name="square", compute=np.negative)
+    kernel = inferloom.Kernel(op="square", backend="cuda", compute=lambda x: x * x)
+    logits = logits_through("square", "cuda", [plugin("inferloom_ops", op, kernel)])
+    np.testing.assert_allclose(logits, TABLE[:, 4:] ** 2, rtol=1e-6)
 
 
 def test_auto_takes_it():

@@ -1,6 +1,7 @@
 """What the backend asks of the GPU, as an emulated one sees it."""
 
 import gc
+import runpy
 import subprocess
 import sys
 
@@ -9,6 +10,7 @@ import pytest
 import inferloom
 from backends.cuda.emulation.gpu import Queue
 from inferloom.errors import BackendError
+from support.assets import ROOT
 from support.conformance import CASES
 from support.tiny_models import tiny_llama, tiny_t5
 
@@ -69,14 +71,15 @@ def test_weights_that_do_not_fit_are_an_error_with_both_sizes(gpu):
 
 
 @pytest.mark.parametrize(
-    ("room", "purpose"), [(1 << 20, "growing the cache"), (2100 << 10, "the values of a step")]
+    ("room", "purpose"),
+    [(1 << 20, "growing the cache"), (2100 << 10, "the values of a step"), (9 << 20, "cuBLAS")],
 )
 def test_a_step_that_does_not_fit_is_an_error_and_the_next_one_runs(gpu, room, purpose):
     with inferloom.load(tiny_llama(), backend="cuda") as model:
         gpu.total_bytes = gpu.used_bytes + room
         with pytest.raises(BackendError, match=f"out of memory.* needed for {purpose}.* are free"):
             model.logits(range(100))
-        gpu.total_bytes *= 10
+        gpu.total_bytes = 1 << 30
         assert model.logits(range(100)).shape == (100, 101)
 
 
@@ -90,3 +93,13 @@ def test_another_device_can_be_chosen(gpu):
 def test_it_imports_nothing_from_torch():
     script = "import sys, inferloom_cuda._program; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_the_benchmark_runs(gpu, capsys):
+    benchmark = runpy.run_path(ROOT / "benchmarks" / "gpu_decode.py")
+    shape = benchmark["Shape"](layers=1, width=64, feed_forward=96, heads=2, kv_heads=1, tokens=50)
+    benchmark["main"](["-p", "40", "-n", "4", "-r", "1", "--batch", "2"], shape)
+    printed = capsys.readouterr().out
+    assert "cuda:0 (Emulated), 64 GB/s" in printed
+    assert "% of the bandwidth" in printed
+    assert gpu.calls["graph"]

@@ -32,6 +32,11 @@ def test_work_that_is_cut_into_many_pieces(name, monkeypatch):
     CASES[name].run("torch")
 
 
+@named("block/gated_feed_forward/")
+def test_products_shared_among_threads(name):
+    CASES[name].run("torch", threads=2)
+
+
 @named("weights/F16/", "weights/BF16/")
 def test_the_16_bit_products_of_an_accelerator(name, monkeypatch):
     monkeypatch.setattr("inferloom_torch._matrices._has_fast_halves", lambda device: True)

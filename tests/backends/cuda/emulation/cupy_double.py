@@ -17,6 +17,7 @@ import numpy as np
 from backends.cuda.emulation.gpu import Gpu, Queue, bytes_at, require, require_allocated
 from backends.cuda.emulation.host_build import find_kernel, machine
 from backends.cuda.emulation.signatures import check_call, parameter_names
+from inferloom.registry import discover
 
 _CUDA_ERROR_MEMORY_ALLOCATION = 2
 _CUDA_ERROR_NO_DEVICE = 100
@@ -26,6 +27,7 @@ def install(monkeypatch):
     import cupy
 
     gpu = Gpu()
+    discover()  # what plugins register is kept, so they must register on the real machine
     monkeypatch.setattr("inferloom_cuda._availability._has_driver", lambda: True)
     monkeypatch.setitem(vars(cupy.cuda), "cublas", _cublas_bindings())
     for owner, doubles in (
@@ -170,7 +172,12 @@ def _runtime(gpu, runtime):
         from_host, to_host = kind == runtime.memcpyHostToDevice, kind == runtime.memcpyDeviceToHost
         gpu.copy(destination, source, size, stream, from_host=from_host, to_host=to_host)
 
+    attributes = {
+        runtime.cudaDevAttrMemoryClockRate: 1_000_000,
+        runtime.cudaDevAttrGlobalMemoryBusWidth: 256,
+    }
     return {
+        "deviceGetAttribute": lambda attribute, device: attributes[attribute],
         "getDeviceCount": device_count,
         "getDeviceProperties": lambda device: gpu.properties,
         "memGetInfo": lambda: (gpu.total_bytes - gpu.used_bytes, gpu.total_bytes),

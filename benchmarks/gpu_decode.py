@@ -1,0 +1,125 @@
+"""The `cuda` backend on the shape of Llama 3 8B, with random weights made on the spot.
+
+Decoding reads every matrix once a token, so it is reported as a share of the card's bandwidth.
+"""
+
+import argparse
+import functools
+import statistics
+import sys
+import time
+from typing import NamedTuple
+
+import numpy as np
+
+import inferloom
+from inferloom_quants import WEIGHT_TYPES
+
+GOAL = 0.70
+DISTINCT_ROWS = 251
+
+
+class Shape(NamedTuple):
+    layers: int = 32
+    width: int = 4096
+    feed_forward: int = 14_336
+    heads: int = 32
+    kv_heads: int = 8
+    tokens: int = 128_256
+
+
+def random_model(shape, weight_type):
+    @functools.cache
+    def pool(columns):
+        values = np.random.default_rng(0).normal(0, columns**-0.5, (DISTINCT_ROWS, columns))
+        return weight_type.quantize(values.astype(np.float32))
+
+    def tensor(name, size):
+        if len(size) == 1:
+            return inferloom.Tensor.from_array(name, np.ones(size))
+        return inferloom.Tensor(
+            name=name,
+            shape=size,
+            type=weight_type,
+            read=lambda start, stop: pool(size[1])[np.arange(start, stop) % DISTINCT_ROWS],
+        )
+
+    width, inner = shape.width, shape.feed_forward
+    sizes = dict.fromkeys(("token_embd", "output"), (shape.tokens, width))
+    sizes["output_norm"] = (width,)
+    for layer in range(shape.layers):
+        for names, size in (
+            ("attn_norm ffn_norm", (width,)),
+            ("attn_q attn_output", (width, width)),
+            ("attn_k attn_v", (width // shape.heads * shape.kv_heads, width)),
+            ("ffn_gate ffn_up", (inner, width)),
+            ("ffn_down", (width, inner)),
+        ):
+            sizes |= {f"blk.{layer}.{name}": size for name in names.split()}
+    settings = {
+        "block_count": shape.layers,
+        "context_length": 8192,
+        "embedding_length": width,
+        "feed_forward_length": inner,
+        "attention.head_count": shape.heads,
+        "attention.head_count_kv": shape.kv_heads,
+        "attention.layer_norm_rms_epsilon": 1e-5,
+    }
+    return inferloom.Checkpoint(
+        source="random weights",
+        metadata={"general.architecture": "llama"} | {f"llama.{k}": v for k, v in settings.items()},
+        tensors={f"{name}.weight": tensor(name, size) for name, size in sizes.items()},
+    )
+
+
+def peak_bytes_per_second(device):
+    from cupy.cuda import runtime
+
+    kilohertz = runtime.deviceGetAttribute(runtime.cudaDevAttrMemoryClockRate, device)
+    bus_bits = runtime.deviceGetAttribute(runtime.cudaDevAttrGlobalMemoryBusWidth, device)
+    return 2 * kilohertz * 1000 * bus_bits / 8  # two transfers to a cycle
+
+
+def seconds_to_generate(model, prompts, count, rounds):
+    seconds = []
+    for _ in range(1 + rounds):  # the first round compiles kernels and captures graphs
+        start = time.perf_counter()
+        model.generate(
+            prompts, max_tokens=count, temperature=0, ignore_eos=True, reuse_prefix=False
+        )
+        seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds[1:])
+
+
+def main(arguments=None, shape=Shape()):  # noqa: B008 (a tuple)
+    writable = [name for name, kind in WEIGHT_TYPES.items() if kind.quantize]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--type", default="Q4_0", choices=writable)
+    parser.add_argument("--device", type=int, default=0)
+    parser.add_argument("--batch", type=int, default=8)
+    parser.add_argument("-p", "--prompt-tokens", type=int, default=512)
+    parser.add_argument("-n", "--tokens", type=int, default=128)
+    parser.add_argument("-r", "--rounds", type=int, default=5)
+    options = parser.parse_args(arguments)
+
+    checkpoint = random_model(shape, WEIGHT_TYPES[options.type])
+    with inferloom.load(checkpoint, backend="cuda", device=f"cuda:{options.device}") as model:
+        seconds = functools.partial(seconds_to_generate, model, rounds=options.rounds)
+        prefill = options.prompt_tokens / seconds([[1] * options.prompt_tokens], 1)
+        decode = options.tokens / seconds([[1]], options.tokens)
+        batched = options.batch * options.tokens / seconds([[1]] * options.batch, options.tokens)
+        info = model.info
+    peak = peak_bytes_per_second(options.device)
+    read = decode * (info.weight_bytes - checkpoint.tensors["token_embd.weight"].nbytes)
+    print(f"{info.device}, {peak / 1e9:,.0f} GB/s; {info.parameters:,} weights as {options.type}")
+    print(f"prefill of {options.prompt_tokens}: {prefill:,.0f} tokens/s")
+    print(f"decode of {options.batch} at once: {batched:,.1f} tokens/s")
+    print(f"decode: {decode:,.1f} tokens/s, {read / 1e9:,.0f} GB/s")
+    print(f"that is {read / peak:.0%} of the bandwidth; the goal at Q4_0 is {GOAL:.0%}")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except inferloom.InferloomError as error:
+        sys.exit(str(error))
