@@ -25,8 +25,8 @@ if TYPE_CHECKING:
     )
     from inferloom_commands._norms import normalized
     from inferloom_commands._output import note, print_json, print_line, progress_bar, table
-    from inferloom_commands._text import standard_input
     from inferloom_commands._ray import load_anywhere, ray_flags
+    from inferloom_commands._text import standard_input
 
 __all__ = [
     "ModelOptions",
@@ -46,10 +46,10 @@ __all__ = [
     "print_json",
     "print_line",
     "progress_bar",
+    "ray_flags",
     "running_flags",
     "standard_input",
     "table",
-    "ray_flags",
 ]
 
 _SUMMARIES = {
