@@ -144,6 +144,8 @@ def _architecture_of_folder(checkpoint: Checkpoint, registry: Registry) -> Archi
     known = registry.architectures.claims()
     claims = [each for each in known if each.recognizes and each.recognizes(config)]
     claims = claims or [each for each in known if model_type in each.model_types]
+    if not claims and model_type is None:
+        raise ModelFileError(f"The config.json of {checkpoint.source} names no 'model_type'.")
     if not claims:
         raise _unknown_architecture(checkpoint, f"the model_type {model_type!r:.80}", registry)
     if len(names := sorted({each.name for each in claims})) > 1:
