@@ -1,0 +1,107 @@
+"""The models of a comparison, all opened and checked before the first of them runs."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from inferloom import Tokenizer, loading
+from inferloom.backend import CACHE_TYPES
+from inferloom.errors import InvalidInput
+from inferloom.registry import Registry, discover
+from inferloom_perplexity._identity import open_weights
+from inferloom_perplexity._perplexity import no_perplexity
+
+
+@attrs.frozen(kw_only=True)
+class Contestant:
+    """The base, or a candidate."""
+
+    name: str
+    source: str
+    load_options: Mapping[str, Any]
+
+
+def list_contestants(
+    sources: Iterable[str | os.PathLike[str]],
+    quantize: Iterable[str],
+    cache_types: Iterable[str],
+    load_options: Mapping[str, Any],
+) -> list[Contestant]:
+    """The base, the other sources, then the base under each `quantize` and cache type."""
+    paths = list(map(_path, sources))
+    short_names = [Path(path).name or path for path in paths]
+    names = short_names if len(set(short_names)) == len(set(paths)) else paths
+    variants = [(name, path, dict[str, Any]()) for name, path in zip(names, paths, strict=True)]
+    quantizations = discover(load_options.get("plugins", ())).quantizations
+    for name in (str(name).upper() for name in quantize):
+        quantizations.require(name, InvalidInput)
+        variants.append((name, paths[0], {"quantize": name}))
+    for name in (str(name).lower() for name in cache_types):
+        variants.append((f"cache {name}", paths[0], _cache_options(name)))
+    if len(variants) < 2:
+        raise InvalidInput(
+            "There is nothing to compare. Give another model, a quantization or a cache type."
+        )
+    return [
+        Contestant(name=name, source=path, load_options={**load_options, **options})
+        for name, path, options in variants
+    ]
+
+
+def _path(source: object) -> str:
+    if not isinstance(source, str | os.PathLike):
+        raise InvalidInput(
+            f"Models are compared one at a time, so give a path or a hub id, not {source!r:.80}."
+        )
+    return str(os.fspath(source))
+
+
+def _cache_options(name: str) -> dict[str, str]:
+    keys, colon, values = name.partition(":")
+    values = values if colon else keys
+    if not {keys, values} <= set(CACHE_TYPES):
+        raise InvalidInput(
+            f"The cache type {name!r} is not TYPE or KEYS:VALUES, of {', '.join(CACHE_TYPES)}."
+        )
+    return {"cache_type_k": keys, "cache_type_v": values}
+
+
+@attrs.frozen
+class Vocabulary:
+    tokenizer: Tokenizer
+    width: int
+
+    def matches(self, other: "Vocabulary") -> bool:
+        # A GGUF file lists the padding rows as tokens, and a folder does not.
+        shared = range(min(len(self.tokenizer), len(other.tokenizer)))
+        ours, theirs = self.tokenizer.token_bytes, other.tokenizer.token_bytes
+        return self.width == other.width and all(ours(token) == theirs(token) for token in shared)
+
+
+def shared_vocabulary(contestants: list[Contestant], context: int) -> Vocabulary:
+    """The base's vocabulary, which each candidate must have too."""
+    base = contestants[0]
+    registry = discover(base.load_options.get("plugins", ()))
+    vocabulary = _vocabulary(base, registry, context)
+    for each in contestants:
+        if each.source != base.source and not vocabulary.matches(
+            _vocabulary(each, registry, context)
+        ):
+            raise InvalidInput(
+                f"{each.source} has another vocabulary than {base.source}, so their predictions "
+                "cannot be compared token by token."
+            )
+    return vocabulary
+
+
+def _vocabulary(contestant: Contestant, registry: Registry, context: int) -> Vocabulary:
+    checkpoint = open_weights(contestant.source, contestant.load_options)
+    _, outputs = loading.build_graph(checkpoint, registry, context=context)
+    if outputs.logits is None or outputs.decoder_start_token is not None:
+        raise no_perplexity(contestant.source)
+    if checkpoint.vocabulary is None:
+        raise InvalidInput(f"{contestant.source} holds no tokenizer.")
+    return Vocabulary(loading.open_tokenizer(checkpoint.vocabulary, registry), outputs.logits.width)

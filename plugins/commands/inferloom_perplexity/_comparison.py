@@ -1,0 +1,89 @@
+"""The result of a comparison."""
+
+import os
+
+import attrs
+import numpy as np
+
+from inferloom_perplexity._candidates import Contestant
+from inferloom_perplexity._estimate import ChunkLoss, ChunkMean, Tally, exp
+from inferloom_perplexity._identity import model_settings
+from inferloom_perplexity._perplexity import Conditions
+from inferloom_perplexity._saved_logits import Divergence
+from inferloom_perplexity._worker import Cost
+
+PERCENTILES = ("1", "10", "50", "90", "99", "99.9", "100")
+
+
+@attrs.frozen(kw_only=True)
+class Row(Cost):
+    """One model. The base has a row too, with no difference or divergence from itself."""
+
+    name: str
+    source: str
+    quantize: str | None
+    cache_type_k: str
+    cache_type_v: str
+    perplexity: float
+    standard_error: float
+    difference: float
+    difference_interval: tuple[float, float] | None
+    kl_mean: float
+    kl_percentiles: dict[str, float]
+    top_token_agreement: float
+    chunk_losses: list[ChunkLoss] = attrs.field(repr=False)
+
+
+@attrs.frozen(kw_only=True)
+class Comparison(Conditions):
+    rows: list[Row]
+    """The base first."""
+
+    def best_within(self, memory_bytes: float) -> Row | None:
+        """Of the models whose peak memory fits, the one that is closest to the base."""
+        fitting = [row for row in self.rows if row.peak_memory_bytes <= memory_bytes]
+        return min(fitting, key=lambda row: row.kl_mean, default=None)
+
+    def plot(self, path: str | os.PathLike[str]) -> None:
+        """Draw quality against size, and the running estimates, into a PNG, SVG or PDF file."""
+        from inferloom_perplexity._plot import draw
+
+        draw(self, path)
+
+
+def make_row(
+    contestant: Contestant,
+    cost: Cost,
+    losses: list[ChunkLoss],
+    base_losses: list[ChunkLoss],
+    divergences: list[Divergence] | None,
+) -> Row:
+    tally, base, paired = Tally(len(losses), None), ChunkMean(), ChunkMean()
+    for loss, base_loss in zip(losses, base_losses, strict=True):
+        tally.add(loss)
+        base.add(base_loss.total, loss.tokens)
+        paired.add(loss.total - base_loss.total, loss.tokens)
+
+    def difference(added_loss: float) -> float:
+        return exp(base.mean + added_loss) - exp(base.mean)
+
+    # No finite-population correction: the question is about such text, not just these chunks.
+    mean, margin = paired.mean, paired.margin()
+    interval = None if margin is None else (difference(mean - margin), difference(mean + margin))
+    kl, same_top = np.zeros(1), base.tokens
+    if divergences is not None:
+        kl = np.concatenate([each.kl for each in divergences], dtype=np.float64)
+        same_top = sum(each.same_top for each in divergences)
+    return Row(
+        **model_settings(contestant.load_options) | attrs.asdict(cost),
+        name=contestant.name,
+        source=contestant.source,
+        perplexity=tally.estimate.perplexity,
+        standard_error=tally.estimate.standard_error,
+        difference=difference(mean),
+        difference_interval=interval,
+        kl_mean=float(kl.mean()),
+        kl_percentiles={at: float(np.percentile(kl, float(at))) for at in PERCENTILES},
+        top_token_agreement=same_top / base.tokens,
+        chunk_losses=losses,
+    )

@@ -1,0 +1,230 @@
+"""One model's perplexity on a text."""
+
+import collections
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+import inferloom
+from inferloom import Model, Option, Tokenizer, files, loading
+from inferloom.errors import ContextOverflow, InvalidInput, UnsupportedJob
+from inferloom.results import ModelInfo
+from inferloom_perplexity._estimate import ChunkLoss, Estimate, Tally
+from inferloom_perplexity._identity import identity, open_weights, weights_hash
+from inferloom_perplexity._journal import Journal, open_journal
+from inferloom_perplexity._protocol import DEFAULT_CONTEXT, Chunk, Chunks, Method
+from inferloom_perplexity._text import Text, opened, tokenized
+
+
+@attrs.frozen(kw_only=True)
+class Conditions:
+    """How a figure was measured. Figures compare only where all of this is the same."""
+
+    protocol: str
+    context: int
+    stride: int | None
+    bos_token: int | None
+    seed: int | None
+    chunks: int
+    total_chunks: int
+    tokens_scored: int
+    text_tokens: int
+    text_sha256: str
+    normalized: tuple[str, ...]
+
+    @staticmethod
+    def values(chunks: Chunks, losses: list[ChunkLoss]) -> dict[str, Any]:
+        return chunks.method.settings | {
+            "bos_token": chunks.bos_token,
+            "chunks": len(losses),
+            "total_chunks": chunks.total,
+            "tokens_scored": sum(loss.tokens for loss in losses),
+            "text_tokens": chunks.text.count,
+            "text_sha256": chunks.text.sha256,
+            "normalized": chunks.text.normalized,
+        }
+
+
+@attrs.frozen(kw_only=True)
+class Report(Conditions):
+    perplexity: float
+    standard_error: float
+    interval: tuple[float, float] | None
+    precision_reached: bool | None
+    model: str
+    backend: str
+    cache_type_k: str
+    cache_type_v: str
+    chunk_losses: list[ChunkLoss] = attrs.field(repr=False)
+
+
+def score_chunks(model: Model, chunks: Iterable[Chunk]) -> Generator[ChunkLoss]:
+    """All of a run's work with the model: lazy, in order, and picklable like its results."""
+    indices: collections.deque[int] = collections.deque()
+
+    def pairs() -> Iterator[tuple[list[int], list[int]]]:
+        for chunk in chunks:
+            indices.append(chunk.index)
+            yield chunk.ids[: chunk.first_scored], chunk.scored
+
+    for score in model.score_each(pairs()):
+        yield ChunkLoss.of(indices.popleft(), score.token_logprobs)
+
+
+@attrs.frozen(kw_only=True)
+class Scorer:
+    """What a run needs of a model, wherever that is loaded."""
+
+    info: ModelInfo
+    tokenizer: Tokenizer
+    score: Callable[[Iterable[Chunk]], Generator[ChunkLoss]]
+
+    @classmethod
+    def of(cls, model: Model) -> "Scorer":
+        score = functools.partial(score_chunks, model)
+        return cls(info=model.info, tokenizer=model.tokenizer, score=score)
+
+
+def perplexity(
+    model: Model | loading.Source,
+    text: Text,
+    *,
+    context: int = DEFAULT_CONTEXT,
+    protocol: str | None = None,
+    stride: int | None = None,
+    chunks: int | None = None,
+    shuffle: bool = False,
+    seed: int | None = None,
+    precision: float | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    on_chunk: Callable[[Estimate], None] | None = None,
+    **load_options: Any,
+) -> Report:
+    """Measure a loaded model, or a source that is loaded with `load_options`.
+
+    `text` is the text itself, or the `Path` of a file.
+    """
+    shuffle = shuffle or precision is not None
+    run = Run(Method.checked(context, protocol, stride, chunks, shuffle, seed), precision, on_chunk)
+    with opened(text) as reader:
+        if isinstance(model, Model):
+            if checkpoint is not None or load_options:
+                raise InvalidInput(
+                    f"{next(iter(load_options), 'checkpoint')}= needs the model's source, such as "
+                    "its path, in place of a loaded model."
+                )
+            return run.measure(Scorer.of(model), reader)
+        saving = None if checkpoint is None else Saving(Path(checkpoint), model, load_options)
+        with inferloom.load(model, **for_chunks(load_options, context)) as loaded:
+            return run.measure(Scorer.of(loaded), reader, saving)
+
+
+def for_chunks(load_options: Mapping[str, Any], context: int) -> dict[str, Any]:
+    # A chunk fills a step by itself. Run alone, it rounds the same way in a resumed run on every
+    # backend, and the cache holds one context.
+    return {"parallel": 1, **load_options, "context": context}
+
+
+def no_perplexity(source: str) -> UnsupportedJob:
+    return UnsupportedJob(
+        f"{source} has no perplexity on plain text: only a decoder-only model predicts each token "
+        "from those before it. For an encoder-decoder such as T5, model.score rates an answer."
+    )
+
+
+def _check_model(info: ModelInfo, context: int) -> None:
+    if "score" not in info.jobs or info.is_encoder_decoder:
+        raise no_perplexity(info.source)
+    if context > info.context:
+        raise ContextOverflow(
+            f"context={context:,} is more than the {info.context:,} that the model is loaded with."
+        )
+
+
+@attrs.frozen
+class Saving:
+    """A checkpoint's path, and how the model that it belongs to is loaded."""
+
+    path: Path
+    source: loading.Source
+    load_options: Mapping[str, Any]
+
+    def journal(
+        self, info: ModelInfo, chunks: Chunks
+    ) -> contextlib.AbstractContextManager[Journal]:
+        weights = weights_hash(open_weights(self.source, self.load_options))
+        options = {**self.load_options, "backend": info.backend}
+        return open_journal(self.path, identity(weights, options, chunks))
+
+
+def _checked_precision(precision: float | None) -> float | None:
+    option = Option(name="precision", help="", type=float, minimum=1e-6, maximum=1.0)
+    return None if precision is None else float(option.checked(precision))
+
+
+@attrs.frozen
+class Run:
+    method: Method
+    precision: float | None = attrs.field(converter=_checked_precision)
+    on_chunk: Callable[[Estimate], None] | None
+
+    def measure(
+        self, scorer: Scorer, reader: files.TextReader, saving: Saving | None = None
+    ) -> Report:
+        info = scorer.info
+        _check_model(info, self.method.context)
+        with contextlib.ExitStack() as stack:
+            text = stack.enter_context(tokenized(reader, scorer.tokenizer))
+            chunks = Chunks(text, scorer.tokenizer, self.method)
+            journal = stack.enter_context(saving.journal(info, chunks)) if saving else Journal()
+            tally = self._tally(scorer, chunks, journal)
+        estimate = tally.estimate
+        is_complete = estimate.chunks == chunks.total
+        return Report(
+            **Conditions.values(chunks, tally.losses),
+            perplexity=estimate.perplexity,
+            standard_error=estimate.standard_error,
+            interval=estimate.interval,
+            precision_reached=None if self.precision is None else tally.is_precise or is_complete,
+            model=info.source,
+            backend=info.backend,
+            cache_type_k=info.cache_type_k,
+            cache_type_v=info.cache_type_v,
+            chunk_losses=tally.losses,
+        )
+
+    def _tally(self, scorer: Scorer, chunks: Chunks, journal: Journal) -> Tally:
+        tally = new_tally(chunks, self.precision)
+        for loss in saved_losses(journal, chunks):
+            tally.add(loss)
+            if tally.is_precise:
+                return tally
+        remaining = (chunks[index] for index in chunks.order[len(tally.losses) :])
+        with contextlib.closing(scorer.score(remaining)) as losses:
+            for loss in losses:
+                journal.add({"loss": attrs.asdict(loss)})
+                tally.add(loss)
+                if self.on_chunk:
+                    self.on_chunk(tally.estimate)
+                if tally.is_precise:
+                    break
+        return tally
+
+
+def new_tally(chunks: Chunks, precision: float | None = None) -> Tally:
+    population = None if chunks.method.seed is None else chunks.total
+    return Tally(len(chunks.order), population, precision)
+
+
+def saved_losses(journal: Journal, chunks: Chunks, start: int = 0) -> list[ChunkLoss]:
+    """The losses that a journal has of the chunks to run, which are always their first."""
+    losses = journal.records(lambda record: ChunkLoss(**record["loss"]), start)
+    for loss, index in zip(losses, chunks.order, strict=False):
+        if (loss.index, loss.tokens) != (index, len(chunks[index].scored)):
+            raise journal.refusal("it is damaged")
+    return losses[: len(chunks.order)]

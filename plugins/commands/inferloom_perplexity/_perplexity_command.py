@@ -1,0 +1,103 @@
+from pathlib import Path
+from typing import Any
+
+import attrs
+import click
+
+from inferloom.registry import Registry
+from inferloom_commands import (
+    ModelOptions,
+    command,
+    json_flag,
+    load_model,
+    model_flags,
+    note,
+    print_json,
+    print_line,
+    table,
+)
+from inferloom_perplexity import _terminal
+from inferloom_perplexity._estimate import MIN_CHUNKS
+from inferloom_perplexity._perplexity import Report, Run, Saving, Scorer, for_chunks
+from inferloom_perplexity._protocol import Method
+from inferloom_perplexity._text import Text, opened
+
+
+def _fraction(text: str) -> float:
+    is_percent = text.strip().endswith("%")
+    try:
+        fraction = float(text.strip().removesuffix("%")) / (100 if is_percent else 1)
+    except ValueError:
+        fraction = 0
+    if not 0 < fraction < 1:
+        raise click.BadParameter(f"{text!r} is not a share below 100%, such as 5% or 0.05.")
+    return fraction
+
+
+def build(registry: Registry) -> click.Command:
+    @command(
+        "perplexity",
+        "-m model.gguf -f wiki.test.raw --checkpoint run.jsonl",
+        "-m model.gguf -f wiki.test.raw --precision 5%",
+    )
+    @_terminal.text_flag
+    @_terminal.method_flags
+    @click.option(
+        "--precision",
+        type=_fraction,
+        metavar="P%",
+        help="Shuffle, and stop once the 95% interval lies within P% of the estimate, but not "
+        f"before {MIN_CHUNKS} chunks.",
+    )
+    @click.option(
+        "--checkpoint",
+        type=Path,
+        metavar="FILE",
+        help="Save each chunk's loss here, and go on from those that it has.",
+    )
+    @_terminal.progress_flag
+    @json_flag
+    @model_flags
+    def perplexity(
+        text: Text,
+        method: dict[str, Any],
+        precision: float | None,
+        checkpoint: Path | None,
+        progress: bool | None,
+        as_json: bool,
+        model_options: ModelOptions,
+    ) -> None:
+        """Measure how well a model predicts a text. Lower is better.
+
+        The default method is llama.cpp's, so the figure compares with its published tables.
+        """
+        keywords = model_options.keywords
+        method["shuffle"] |= precision is not None
+        checked = Method.checked(keywords["context"], **method)
+        options = attrs.evolve(model_options, keywords=for_chunks(keywords, checked.context))
+        loading = {**keywords, "plugins": registry.extras}
+        saving = Saving(checkpoint, options.source, loading) if checkpoint else None
+        with opened(text) as reader, _terminal.bars(progress, checkpoint) as bars:
+            run = Run(checked, precision, lambda estimate: bars.show("perplexity", estimate))
+            with load_model(options, registry) as model:
+                report = run.measure(Scorer.of(model), reader, saving)
+        if as_json:
+            print_json(_terminal.as_record(report))
+        else:
+            print_line(table(_lines(report)).rstrip("\n"))
+        if report.precision_reached is False:
+            note(f"The run ended after {report.chunks:,} chunks, short of that precision.")
+
+    return _terminal.with_window_flag(perplexity)
+
+
+def _lines(report: Report) -> list[tuple[str, str]]:
+    figures = [("perplexity", f"{report.perplexity:.4f} ± {report.standard_error:.5f}")]
+    if report.interval and report.chunks < report.total_chunks:
+        figures.append(("whole text", f"{_terminal.span(report.interval, '.4f')} (95% interval)"))
+    return [
+        *figures,
+        ("model", f"{report.model} on {report.backend}"),
+        ("cache", f"{report.cache_type_k} keys, {report.cache_type_v} values"),
+        *_terminal.condition_lines(report),
+    ]
