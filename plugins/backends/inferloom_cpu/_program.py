@@ -100,6 +100,13 @@ class CpuProgram(Program):
         finally:
             times += sum_times(self._stages, _native.take_times(self._machine, False))
 
+    def read_bandwidth(self) -> float:
+        """Measure the bytes a second that these threads read from memory. It borrows 1 GB."""
+        try:
+            return _native.read_bandwidth(self._machine)
+        except MemoryError:
+            raise BackendError("Measuring the memory's speed needs 1 GB of it free.") from None
+
     @property
     def _machine(self) -> "_native.Machine":
         if self._open_machine is None:

@@ -147,6 +147,9 @@ void section_free(Section *section);
 enum { MESSAGE_SIZE = 160 };
 Outcome step_prepare(Step *step, const Section *sections, int count, char message[MESSAGE_SIZE]);
 
+/* bandwidth.c: bytes a second, or 0 if there is no memory to read. */
+double read_bandwidth(Pool *pool, size_t bytes);
+
 /* run.c, row_ops.c and attend.c */
 Outcome step_run(Step *step, int first_section, int end_section, char message[MESSAGE_SIZE]);
 void run_row_ops(Step *step);

@@ -179,6 +179,17 @@ static PyObject *take_times(PyObject *module, PyObject *arguments) {
     return times;
 }
 
+static PyObject *measure_bandwidth(PyObject *module, PyObject *capsule) {
+    enum { BEYOND_CACHES = 1 << 30 };
+    Machine *machine;
+    if (!convert_machine(capsule, &machine))
+        return NULL;
+    PyThreadState *state = PyEval_SaveThread();
+    double speed = read_bandwidth(machine->pool, BEYOND_CACHES);
+    PyEval_RestoreThread(state);
+    return allocated(speed > 0) ? PyFloat_FromDouble(speed) : NULL;
+}
+
 static PyMethodDef methods[] = {
     {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
     {"create", create, METH_VARARGS, NULL},
@@ -188,6 +199,7 @@ static PyMethodDef methods[] = {
     {"reserve_pages", reserve_pages, METH_VARARGS, NULL},
     {"copy_page", copy_page, METH_VARARGS, NULL},
     {"take_times", take_times, METH_VARARGS, NULL},
+    {"read_bandwidth", measure_bandwidth, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };
 

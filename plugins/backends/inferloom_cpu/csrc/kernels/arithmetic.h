@@ -29,7 +29,7 @@ INLINE Floats polynomial(Floats x, const float *highest_first, int count) {
     return sum;
 }
 
-/* e to the x, for x up to 88. It is exactly 0 from -88 down, which masks rely on. */
+/* e to the x, for x up to 89, where it is infinite. From -88 down it is 0, as masks need. */
 INLINE Floats exponential(Floats x) {
     /* A fit of 2^f for f within +-0.5. */
     static const float series[] = {0.00132647273f, 0.00967151305f, 0.0555073375f,
@@ -42,7 +42,7 @@ INLINE Floats exponential(Floats x) {
 
 /* numerator / (1 + e^x) */
 INLINE Floats over_one_plus_exp(Floats numerator, Floats x) {
-    return divide(numerator, add(splat(1), exponential(smaller(splat(80), x))));
+    return divide(numerator, add(splat(1), exponential(smaller(splat(88.8f), x))));
 }
 
 INLINE Floats hyperbolic_tangent(Floats x) {

@@ -122,7 +122,7 @@ INLINE void multiply_tile(Type type, int tokens, bool from_panel, const Tile *ti
     }
 EACH_TYPE(DEFINE_TILE)
 
-#define NAME_TILE(type) multiply_tile_##type,
+#define NAME_TILE(type) [type] = multiply_tile_##type,
 static void (*const TILE_KERNELS[])(int, bool, const Tile *) = {EACH_TYPE(NAME_TILE)};
 
 /* One group of rows, over some of its columns, times all tokens. */

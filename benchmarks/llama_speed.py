@@ -1,0 +1,126 @@
+"""Prompt and decode speed of LLaMA models: `inferloom bench` beside llama.cpp's own benchmarks."""
+
+import json
+import platform
+from pathlib import Path
+
+import attrs
+
+import inferloom
+from harness import INFERLOOM, Row, llama_program, output_of, print_rows, race, wanted
+from llama_models import QUANTIZED, model_file
+
+LENGTHS = {"prompt": 512, "decode": 64}
+# Neither program warms up, since that would be one more whole run. The best repetition counts.
+REPETITIONS = {"SmolLM2": 3, "1B": 1}
+
+
+@attrs.frozen
+class Job:
+    shape: str
+    quantization: str
+    goals: dict[str, float]
+    """For "prompt", "decode" or both."""
+    depth: int = 0
+    sequences: int = 1
+    bandwidth_goal: float | None = None
+    device: str = "cpu"
+
+    def name(self, test):
+        details = [
+            f" at depth {self.depth:,}" * (self.depth > 0),
+            f" of {self.sequences} sequences" * (self.sequences > 1),
+            ", AVX2 forced" * (self.device == "avx2"),
+        ]
+        return f"{self.shape} {self.quantization} {test}{''.join(details)}"
+
+    def flags(self, path, threads):
+        """Both programs spell these alike."""
+        prompt, decode = (length * (test in self.goals) for test, length in LENGTHS.items())
+        sizes = ["-p", prompt, "-n", decode, "-d", self.depth, "-r", REPETITIONS[self.shape]]
+        return ["-m", path, "-t", threads, *sizes, "--no-warmup"]
+
+
+def jobs(options):
+    for name in QUANTIZED:
+        yield Job("SmolLM2", name, {"prompt": 2.0, "decode": 1.5})
+    for name in QUANTIZED:
+        yield Job("1B", name, {"prompt": 2.0, "decode": 1.05}, bandwidth_goal=0.9)
+    yield Job("SmolLM2", "F16", {"prompt": 1.1, "decode": 1.1})
+    yield Job("SmolLM2", "BF16", {"decode": 1.1})
+    for name in QUANTIZED:
+        yield Job("SmolLM2", name, {"prompt": 1.5, "decode": 1.5}, depth=4096)
+    for name in QUANTIZED:
+        yield Job("SmolLM2", name, {"decode": 2.0}, sequences=8)
+    for name in ("Q2_K", "Q3_K", "IQ4_NL", "IQ4_XS"):
+        yield Job("1B", name, {"prompt": 1.0, "decode": 1.0})
+    if platform.machine() == "x86_64" and avx2_bench(options).exists():
+        for name in QUANTIZED:
+            yield Job("1B", name, {"prompt": 1.2, "decode": 1.0}, device="avx2")
+
+
+def avx2_bench(options):
+    """On a processor with AVX-512, a second build of llama.cpp adds the rows for AVX2."""
+    return options.llama_cpp / "build-avx2" / "bin" / "llama-bench"
+
+
+def our_speeds(job, path, options):
+    choices = ["--parallel", job.sequences, "--backend", "cpu", "--device", job.device, "--json"]
+    report = json.loads(output_of(*INFERLOOM, "bench", *job.flags(path, options.threads), *choices))
+    return {test: max(report[f"{test}_samples"]) for test in job.goals}
+
+
+def their_speeds(job, path, options):
+    program = avx2_bench(options) if job.device == "avx2" else llama_program(options, "llama-bench")
+    tests = json.loads(output_of(program, *job.flags(path, options.threads), "-o", "json"))
+    return {"prompt" if test["n_prompt"] else "decode": max(test["samples_ts"]) for test in tests}
+
+
+def their_batched_speed(job, path, options):
+    repeated = ",".join([str(job.sequences)] * REPETITIONS[job.shape])
+    sizes = ["-c", 2048, "-npp", 1, "-ntg", LENGTHS["decode"], "-npl", repeated]
+    flags = ["-m", path, "-t", options.threads, *sizes, "--output-format", "jsonl"]
+    lines = output_of(llama_program(options, "llama-batched-bench"), *flags).splitlines()
+    return {"decode": max(json.loads(line)["speed_tg"] for line in lines if line.startswith("{"))}
+
+
+def bandwidth_ceiling(path: Path, options):
+    """Tokens a second if each took just as long as reading the weights from memory once."""
+    with inferloom.load(path, backend="cpu", threads=options.threads) as model:
+        return model._engine.program.read_bandwidth() / model.info.weight_bytes
+
+
+def measure(job, options):
+    path = model_file(options, job.shape, job.quantization)
+    peer = their_speeds if job.sequences == 1 else their_batched_speed
+    ours, theirs, ceilings = race(
+        options,
+        lambda: our_speeds(job, path, options),
+        lambda: peer(job, path, options),
+        lambda: job.bandwidth_goal and bandwidth_ceiling(path, options),
+    )
+    for test, goal in job.goals.items():
+        best, their_best = (max(speeds[test] for speeds in runs) for runs in (ours, theirs))
+        row = Row(
+            job=job.name(test),
+            peer="llama.cpp",
+            unit="tokens/s",
+            ours=best,
+            theirs=their_best,
+            goal=goal,
+        )
+        yield row
+        if test == "decode" and job.bandwidth_goal:
+            yield attrs.evolve(
+                row, peer="read bandwidth", theirs=max(ceilings), goal=job.bandwidth_goal
+            )
+
+
+def rows(options):
+    for job in jobs(options):
+        if wanted(options, *map(job.name, job.goals)):
+            yield from measure(job, options)
+
+
+if __name__ == "__main__":
+    print_rows(rows, __doc__)

@@ -1,0 +1,47 @@
+/* Measures how fast the threads can read memory, which is the ceiling of decoding. */
+#include <string.h>
+
+#include "machine.h"
+
+enum { PIECE_BYTES = 4 << 20, PASSES = 4 };
+
+typedef struct {
+    uint8_t *memory;
+    int streams;
+} Sweep;
+
+static void fill_task(void *context, int index, int thread) {
+    const Sweep *sweep = context;
+    memset(sweep->memory + (size_t)index * PIECE_BYTES, 1, PIECE_BYTES);
+}
+
+/* One byte fetches its whole line. */
+static void read_task(void *context, int index, int thread) {
+    const Sweep *sweep = context;
+    const volatile uint8_t *piece = sweep->memory + (size_t)index * PIECE_BYTES;
+    const size_t length = PIECE_BYTES / sweep->streams;
+    for (size_t i = 0; i < length; i += CACHE_LINE)
+        for (size_t at = i; at < PIECE_BYTES; at += length)
+            (void)piece[at];
+}
+
+double read_bandwidth(Pool *pool, size_t bytes) {
+    int pieces = (int)DIVIDE_UP(bytes, PIECE_BYTES);
+    Region memory = {0};
+    if (!region_reserve(&memory, (size_t)pieces * PIECE_BYTES))
+        return 0;
+    Sweep sweep = {memory.data};
+    pool_run(pool, fill_task, &sweep, pieces);
+    double best = 0;
+    /* Processors differ in how many streams at once suit them. */
+    for (sweep.streams = 1; sweep.streams <= 8; sweep.streams *= 2) {
+        for (int pass = 0; pass < PASSES; pass++) {
+            double began = clock_seconds();
+            pool_run(pool, read_task, &sweep, pieces);
+            double speed = (double)memory.size / (clock_seconds() - began);
+            best = MAX(best, speed);
+        }
+    }
+    region_free(&memory);
+    return best;
+}

@@ -1,0 +1,142 @@
+"""Runs the cpu backend's tests on builds other than the installed one. Needs x86-64 Debian.
+
+    python tests/backends/cpu/other_builds.py BUILD... [-- PYTEST_ARGUMENTS]
+
+neon        gcc for Arm, under qemu, with Debian's Arm Python (fetched once)
+no-avx      the ordinary build, under qemu as a processor without AVX
+avx512      the AVX-512 kernels over SIMDe's portable intrinsics, since qemu lacks them
+clang       the ordinary build by clang
+sanitized   under AddressSanitizer and UBSan
+
+Packages: qemu-user gcc-aarch64-linux-gnu libsimde-dev clang
+"""
+
+import importlib.metadata
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+HERE = Path(__file__).parent
+ROOT = HERE.parents[2]
+sys.path.insert(0, str(ROOT / "tests"))
+
+from support.assets import cached  # noqa: E402
+
+PACKAGE = ROOT / "plugins" / "backends" / "inferloom_cpu"
+FLAGS = ["-O3", "-std=gnu11", "-ffp-contract=off", "-fPIC", "-pthread", "-Wall", "-Werror"]
+HEADERS = [f"-I{sysconfig.get_path('include')}"]
+ARITHMETIC = [HERE / "test_cpu_kernels.py", HERE / "test_cpu_conformance.py"]
+ARM_PACKAGES = ["attrs", "gguf", "hypothesis", "numpy", "pluggy", "pytest"]
+
+
+def run(*command, **options):
+    return subprocess.run([str(part) for part in command], check=True, **options)
+
+
+def build(folder, compiler, flags):
+    """Put a copy of the package, with this build of its extension, in `folder`."""
+    copy = shutil.copytree(PACKAGE, folder / PACKAGE.name, ignore=shutil.ignore_patterns("*.so"))
+    common = [compiler, *FLAGS, "-DPy_LIMITED_API=0x030B0000", *flags]
+
+    def compile_one(source):
+        run(*common, "-c", source, "-o", source.with_suffix(".o"))
+        return source.with_suffix(".o")
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        objects = list(pool.map(compile_one, copy.rglob("*.c")))
+    run(*common, "-shared", *objects, "-lm", "-o", copy / "_native.abi3.so")
+
+
+def test(folder, arguments, *, python=(sys.executable,), paths=(), **environment):
+    sources = [folder, ROOT / "core", *(ROOT / "plugins").iterdir(), *paths]
+    environment |= {"PYTHONPATH": os.pathsep.join(map(str, sources))}
+    pytest = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "not reference and not slow"]
+    run(*python, *pytest, *arguments, cwd=ROOT, env=os.environ | environment)
+
+
+def fetch_arm_python(root):
+    """Unpack Debian's packages through an apt state of our own, which leaves the system alone."""
+    state = root.parent
+    for folder in ("lists/partial", "archives/partial"):
+        (state / folder).mkdir(parents=True)
+    (state / "status").touch()
+    settings = {
+        "APT::Architecture": "arm64",
+        "APT::Architectures": "arm64",
+        "Dir::State": state,
+        "Dir::State::status": state / "status",
+        "Dir::Cache": state,
+    }
+    apt = ["apt-get", "-qq", *(f"-o{key}={value}" for key, value in settings.items())]
+    run(*apt, "update")
+    wanted = ["python3", "libpython3-dev", "libstdc++6"]
+    run(*apt, "install", "--download-only", "--no-install-recommends", *wanted)
+    for package in state.glob("archives/*.deb"):
+        run("dpkg-deb", "--extract", package, root)
+    version = (root / "usr/bin/python3").resolve().name.removeprefix("python")
+    platforms = [f"--platform=manylinux{kind}_aarch64" for kind in ("2014", "_2_28")]
+    target = [f"--python-version={version}", "--only-binary=:all:", f"--target={root / 'site'}"]
+    run(sys.executable, "-m", "pip", "install", "--quiet", *platforms, *target, *ARM_PACKAGES)
+
+
+def neon(folder, arguments):
+    root = cached("arm64-python", fetch_arm_python)
+    (headers,) = root.glob("usr/include/python3*")
+    build(folder, "aarch64-linux-gnu-gcc", [f"-I{headers}", f"-idirafter{headers.parent}"])
+    installed = importlib.metadata.distribution("inferloom")
+    (folder / "inferloom-0.dist-info").mkdir()
+    for name in ("METADATA", "entry_points.txt"):
+        (folder / "inferloom-0.dist-info" / name).write_text(installed.read_text(name))
+    python = ["qemu-aarch64", "-cpu", "neoverse-n1", "-L", root, root / "usr/bin/python3"]
+    settings = {"INFERLOOM_EXPECTED_KERNELS": "neon", "PYTHONHOME": str(root / "usr")}
+    test(folder, [*ARITHMETIC, *arguments], python=python, paths=[root / "site"], **settings)
+
+
+def no_avx(folder, arguments):
+    build(folder, "gcc", HEADERS)
+    python = ["qemu-x86_64", "-cpu", "Nehalem", sys.executable]
+    test(folder, [*ARITHMETIC, *arguments], python=python, INFERLOOM_EXPECTED_KERNELS="generic")
+
+
+def avx512(folder, arguments):
+    emulation = [f'-DEMULATE_AVX512="{HERE / "emulated_avx512.h"}"', "-O1", "-Wno-psabi"]
+    build(folder, "gcc", [*HEADERS, *emulation, "-mavx2", "-mfma", "-mf16c"])
+    test(folder, [*ARITHMETIC, *arguments], INFERLOOM_EXPECTED_KERNELS="avx512")
+
+
+def clang(folder, arguments):
+    build(folder, "clang", HEADERS)
+    test(folder, [*ARITHMETIC, *arguments])
+
+
+def sanitized(folder, arguments):
+    checks = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
+    build(folder, "gcc", [*HEADERS, *checks, "-O1", "-g1"])
+    runtime = run("gcc", "-print-file-name=libasan.so", capture_output=True, text=True).stdout
+    # Python leaks on purpose at exit. Without --capture=sys a report would die with its process.
+    options = "detect_leaks=0:allocator_may_return_null=1"
+    arguments = [HERE, "--capture=sys", "-k", "not costs", *arguments]
+    test(folder, arguments, LD_PRELOAD=runtime.strip(), ASAN_OPTIONS=options)
+
+
+BUILDS = {"neon": neon, "no-avx": no_avx, "avx512": avx512, "clang": clang, "sanitized": sanitized}
+
+
+def main(words):
+    split = words.index("--") if "--" in words else len(words)
+    names, arguments = words[:split], words[split + 1 :]
+    if not names or set(names) - set(BUILDS):
+        sys.exit(__doc__)
+    for name in names:
+        print(f"== {name}", flush=True)
+        with tempfile.TemporaryDirectory() as folder:
+            BUILDS[name](Path(folder), arguments)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

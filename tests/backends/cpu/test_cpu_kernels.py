@@ -1,0 +1,192 @@
+"""Every instruction set and weight type against NumPy, at sizes that end each loop awkwardly."""
+
+import math
+
+import numpy as np
+import pytest
+
+from inferloom import ops
+from inferloom.backend import Readout
+from inferloom.graph import Graph
+from inferloom.planning import DECODER, STATES
+from inferloom.registry import discover
+from inferloom.tensor import Tensor
+from support.programs import driving, evaluate, given
+
+# Where a block keeps its float16 fields. All its other bytes may hold anything.
+HALVES = {
+    **dict.fromkeys(["Q4_0", "Q5_0", "Q8_0", "IQ4_NL", "IQ4_XS"], (0,)),
+    **dict.fromkeys(["Q4_1", "Q5_1", "Q4_K", "Q5_K"], (0, 2)),
+    **{"Q2_K": (80, 82), "Q3_K": (108,), "Q6_K": (208,)},
+}
+FLOAT_TYPES = ["F32", "F16", "BF16"]
+every_type = pytest.mark.parametrize("type_name", [*FLOAT_TYPES, *HALVES])
+
+
+def random_matrix(rng, type_name, rows, columns, fill=None):
+    weight_type = discover().weight_types[type_name]
+    if type_name in FLOAT_TYPES:
+        raw = weight_type.quantize(rng.standard_normal((rows, columns), np.float32))
+    else:
+        shape = (rows, columns // weight_type.block_size, weight_type.block_bytes)
+        blocks = rng.integers(256, size=shape, dtype=np.uint8)
+        if fill is not None:
+            blocks[:] = np.resize(fill, rows)[:, None, None]
+        for at in HALVES[type_name]:
+            halves = rng.uniform(-0.01, 0.01, (*shape[:2], 1)).astype(np.float16)
+            blocks[..., at : at + 2] = halves.view(np.uint8)
+        raw = blocks.reshape(rows, -1)
+    return Tensor(name="w", shape=(rows, columns), type=weight_type, read=lambda a, b: raw[a:b])
+
+
+def exactly_quantizable(rng, rows, columns):
+    """Each run of 32 is a power of two times integers, of which 127 is the largest even summed."""
+    runs = rng.integers(-63, 64, (rows, columns // 32, 32)).astype(np.float32)
+    runs[..., 6:8] = (127, -9)
+    return (runs * 2.0 ** rng.integers(-3, 4, (*runs.shape[:2], 1))).reshape(rows, columns)
+
+
+def assert_product(actual, x, matrix, tolerance):
+    weights = matrix.to_numpy().astype(np.float64)
+    error = np.abs(actual - x @ weights.T)
+    assert (error <= tolerance * (np.abs(x) @ np.abs(weights).T) + 1e-30).all()
+
+
+@every_type
+def test_a_product_is_exact_and_the_same_in_every_tile(rng, device, type_name):
+    # 45 rows end inside a group, and 1,280 columns inside a second panel.
+    columns = 1283 if type_name in FLOAT_TYPES else 1280
+    matrix = random_matrix(rng, type_name, 45, columns)
+    x = exactly_quantizable(rng, 43, 1312)[:, :columns]
+    value = given(x)
+    with driving(value.graph.linear(value, matrix), device=device, threads=2) as driver:
+        whole = driver.values(STATES, {"a": np.arange(43)})
+        assert_product(whole, x, matrix, 1e-6)
+        for count in (*range(1, 10), 13, 26):
+            np.testing.assert_array_equal(
+                driver.values(STATES, {"a": np.arange(count)}), whole[:count]
+            )
+
+
+@pytest.mark.parametrize("type_name", HALVES)
+def test_extreme_weights_and_activations_overflow_no_sum(rng, device, type_name):
+    matrix = random_matrix(rng, type_name, 4, 256, fill=[0x00, 0x7F, 0x80, 0xFF])
+    signs = [[1], [-1], [1, -1], [1, 1, -1, -1], [1, 0], [0]]
+    x = np.array([np.resize(signs[row % len(signs)], 256) for row in range(30)], np.float32)
+    value = given(x)
+    product = value.graph.linear(value, matrix)
+    for count in (6, 30):
+        assert_product(evaluate(product, count, device=device), x[:count], matrix, 1e-2)
+
+
+@every_type
+def test_a_lookup_gives_the_dequantized_row(rng, device, type_name):
+    matrix = random_matrix(rng, type_name, 37, 512)
+    graph = Graph()
+    expected = matrix.to_numpy()
+    actual = evaluate(graph.lookup(graph.tokens, matrix), 37, device=device)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=3e-7 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("type_name", ["F16", "Q4_0", "Q8_0"])
+def test_a_nan_reaches_its_own_row_and_no_other(rng, device, type_name):
+    x = rng.standard_normal((5, 64), np.float32)
+    x[2, 40] = np.nan
+    value = given(x)
+    product = value.graph.linear(value, random_matrix(rng, type_name, 9, 64))
+    is_nan = np.isnan(evaluate(product, 5, device=device))
+    assert is_nan[2].all() and is_nan.sum() == 9
+
+
+@pytest.mark.parametrize("kind", ["silu", "relu", "tanh", "gelu_erf", "gelu_tanh"])
+def test_an_activation_holds_over_the_whole_range(device, kind):
+    wide = np.geomspace(1e-30, 1e30, 200)
+    x = np.concatenate([np.linspace(-12, 12, 1001), wide, -wide]).astype(np.float32)
+    exact = x.astype(np.float64)
+    expected = {
+        "silu": exact * (1 + np.tanh(exact / 2)) / 2,
+        "relu": np.maximum(exact, 0),
+        "tanh": np.tanh(exact),
+        "gelu_erf": exact * np.vectorize(math.erfc)(-exact / 2**0.5) / 2,
+        "gelu_tanh": exact * (1 + np.tanh((2 / np.pi) ** 0.5 * (exact + 0.044715 * exact**3))) / 2,
+    }[kind]
+    value = given([x])
+    actual = evaluate(getattr(value.graph, kind)(value), 1, device=device)[0]
+    np.testing.assert_allclose(actual, expected, rtol=1e-6, atol=5e-7)
+
+
+@pytest.mark.parametrize("width", [1, 127, 128, 513, 1100])
+def test_readouts_find_the_first_maximum_wherever_it_lies(rng, device, width):
+    x = rng.standard_normal((7, width), np.float32)
+    x[1, -1] = x[2, 0] = x[3, width // 2] = x[3, -1] = 50
+    x[4, : width - 1] = -np.inf
+    x[5, width // 3] = x[6, -1] = np.nan
+    with driving(given(x), device=device) as driver:
+        targets = np.full(7, width - 1)
+        result = driver.step(STATES, {"a": range(7)}, readout=Readout.LOGPROBS, targets=targets)
+    assert result.argmax.tolist() == [*x[:5].argmax(1), -1, -1]
+    expected = x[:5, -1] - np.logaddexp.reduce(x[:5].astype(np.float64), axis=1)
+    np.testing.assert_allclose(result.logprobs[:5], expected, rtol=1e-6, atol=1e-6)
+
+
+def attention_over(rng, length, heads, kv_heads, head_size, **settings):
+    x = given(rng.standard_normal((length, (heads + 2 * kv_heads) * head_size), np.float32))
+    parts = x.graph.split(x, [count * head_size for count in (heads, kv_heads, kv_heads)])
+    shape = {"heads": heads, "kv_heads": kv_heads, "head_size": head_size}
+    return x.graph.attention(*parts, ops.Attention(**shape, **settings))
+
+
+BIASES = {
+    "alibi_slopes": np.array([0.5, 0.001]),
+    "relative_bias": np.linspace(-2, 2, 2 * 61).reshape(2, 61) ** 3,
+    "soft_cap": 3.0,
+}
+
+
+@pytest.mark.parametrize("kind", ["causal", "bidirectional"])
+@pytest.mark.parametrize("settings", [{}, {"window": 70}, BIASES], ids=["plain", "window", "bias"])
+def test_attention_over_several_spans(rng, device, kind, settings):
+    value = attention_over(rng, 531, 2, 1, 10, kind=kind, **settings)
+    expected = evaluate(value, 531, backend="numpy")
+    np.testing.assert_allclose(evaluate(value, 531, device=device), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("cache", "heads", "head_size", "window", "tolerance"),
+    [
+        (("f32", "f32"), 5, 9, None, 1e-5),
+        (("f16", "f16"), 3, 40, None, 4e-3),
+        (("q8_0", "f16"), 1, 64, 45, 4e-2),
+        (("f32", "q8_0"), 2, 64, 300, 4e-2),
+    ],
+)
+def test_cached_attention_is_the_same_in_any_chunks_on_any_threads(
+    rng, device, cache, heads, head_size, window, tolerance
+):
+    value = attention_over(rng, 530, heads, 1, head_size, window=window)
+    settings = {"output": "logits", "device": device, "key_type": cache[0], "value_type": cache[1]}
+    tokens = np.arange(530)
+    with driving(value, **settings) as driver:
+        whole = driver.values(DECODER, {"a": tokens})
+    np.testing.assert_allclose(whole, evaluate(value, 530, backend="numpy"), atol=tolerance)
+
+    cuts = [1, 3, 31, 33, 253, 255, 256, 257, 261, 510, 511, 514, 515, 520, 529]
+    with driving(value, threads=3, **settings) as driver:
+        for chunk in np.split(tokens, cuts):
+            actual = driver.values(DECODER, {"a": chunk, "other": [7]})[:-1]
+            np.testing.assert_array_equal(actual, whole[chunk])
+
+
+def test_the_f16_cache_rounds_as_numpy_does(device):
+    halves = np.arange(0x7BFF, dtype=np.uint16)[::7].view(np.float16)
+    ties = (halves.astype(np.float32) + np.nextafter(halves, np.float16(np.inf))) / 2
+    values = np.concatenate([halves, ties, -np.nextafter(ties, np.float32(np.inf)), [65519, 7e4]])
+    v = given([values])
+    nothing = v * 0.0
+    single = ops.Attention(heads=1, kv_heads=1, head_size=len(values))
+    with driving(
+        v.graph.attention(nothing, nothing, v, single), output="logits", device=device
+    ) as d:
+        actual = d.values(DECODER, {"a": [0]})[0]
+    with np.errstate(over="ignore"):
+        np.testing.assert_array_equal(actual, values.astype(np.float16))
