@@ -1,5 +1,9 @@
 """The `grammar` command."""
 
+import io
+import sys
+from typing import cast
+
 import click
 
 import inferloom
@@ -83,8 +87,9 @@ def build(registry: Registry) -> click.Command:
 def _read(path: str) -> str:
     if path != "-":
         return files.read_text(path)
-    stream = click.get_binary_stream("stdin")
-    return files.text_reader(stream, "Standard input").read()  # type: ignore[arg-type]
+    if sys.stdin is None:
+        raise InvalidInput("Standard input is closed, so there is nothing to read.")
+    return files.text_reader(cast(io.BufferedReader, sys.stdin.buffer), "Standard input").read()
 
 
 def _check(source: Source, tokenizer: Tokenizer | None, text: str | None, from_file: bool) -> None:

@@ -86,6 +86,9 @@ class Grammar:
 class Matcher:
     """The place that one text has reached. Use it from one thread at a time."""
 
+    _cache: StateCache
+    _state: int
+
     def __init__(self, grammar: Grammar, drops_leading_space: bool):
         self._grammar = grammar
         self._drops_leading_space = drops_leading_space

@@ -6,8 +6,8 @@ MAX_SOURCE_CHARACTERS = 4_000_000
 MAX_NESTING = 64
 MAX_INSTRUCTIONS = 500_000
 
-MAX_WORK = 10_000_000
-"""Steps of the lexer and parser in one call: for loading, for a mask, or for a token."""
+MAX_WORK = 3_000_000
+"""Steps of the lexer and parser for one mask or one token. Loading gets more, by its size."""
 
 MAX_STATE_BYTES = 512 << 20
 """For the states that one text passes through, which cannot be dropped."""

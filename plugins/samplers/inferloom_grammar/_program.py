@@ -114,7 +114,8 @@ class _Assembler:
                 result = self.emit(op, part, result, 0, max(depths[part] + 1, depths[result]))
             return result
         if op == Op.REPEAT:
-            return self.emit(op, result, *expr.value, depth=depths[result] + 1)
+            low, high = expr.value
+            return self.emit(op, result, low, high, depths[result] + 1)
         if op == Op.WIDE:
             return self.emit(op, result)
         if expr.value and depths[result] <= _MAX_INLINED_DEPTH:

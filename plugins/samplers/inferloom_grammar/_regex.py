@@ -10,6 +10,7 @@ from inferloom_grammar._expressions import (
     NOTHING,
     UNBOUNDED,
     Expr,
+    Op,
     both,
     characters,
     either,
@@ -54,6 +55,14 @@ def parse_regex(
 
 def _if_empty(expr: Expr) -> Expr:
     return EMPTY if expr.nullable else NOTHING
+
+
+def _fewest_rounds(item: Anchored) -> Anchored:
+    """Next to any text, further rounds change nothing, and counting them would multiply states."""
+    if item.keys() != {_FREE} or item[_FREE].op != Op.REPEAT:
+        return item
+    (body,), (low, _) = item[_FREE].parts, item[_FREE].value
+    return {_FREE: repeat(body, low, low)}
 
 
 def _alternatives(parts: list[Anchored]) -> Anchored:
@@ -102,7 +111,8 @@ class _Parser(Scanner):
                 condition = self.padded(self.alternatives(), before=False, after=True)
             self.generous = generous
             conditions.append((wanted, condition))
-        expr = self.padded(self.sequence(), before=not at_start, after=self.search)
+        body = self.sequence(open_start=not at_start, open_end=self.search)
+        expr = self.padded(body, before=not at_start, after=self.search)
         for wanted, condition in conditions:
             expr = both(expr, condition) if wanted else without(expr, condition)
         return expr
@@ -125,10 +135,13 @@ class _Parser(Scanner):
             found.append(self.sequence())
         return _alternatives(found)
 
-    def sequence(self) -> Anchored:
+    def sequence(self, *, open_start: bool = False, open_end: bool = False) -> Anchored:
         items = []
         while self.peek() not in ("", "|", ")"):
             items.append(self.repeated(self.item()))
+        for index, is_open in ((0, open_start), (-1, open_end)):
+            if items and is_open:
+                items[index] = _fewest_rounds(items[index])
         joined: Anchored = {_FREE: EMPTY}
         for item in reversed(items):
             joined = _followed(item, joined)

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from inferloom.errors import InvalidInput
 from inferloom.sampling import Logits, Sampler, SamplerContext
@@ -15,6 +14,11 @@ from inferloom_grammar._expressions import UNBOUNDED
 from inferloom_grammar._forcing import forced_tokens
 from inferloom_grammar._limits import GrammarError, explained
 from inferloom_grammar._sources import Source, source_of
+from inferloom_grammar._vocabulary import Mask
+
+# For each byte of a mask, the highest logit that each of its eight tokens may keep.
+_BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
+_CEILINGS = np.where(_BITS, np.inf, -np.inf).astype(np.float32)
 
 
 def create(options: Mapping[str, Any], context: SamplerContext) -> Sampler | None:
@@ -57,30 +61,31 @@ class GrammarSampler(Sampler):
             )
 
     def apply(self, logits: Logits) -> None:
-        allowed = self._allowed()
-        if len(logits) < len(allowed):  # another constraint came first
-            allowed = allowed[logits.tokens]
-        # Few tokens are quicker to keep, and make the later samplers cheap.
-        if 2 * np.count_nonzero(allowed) < len(allowed):
-            logits.keep(allowed)
-        else:
-            logits.values[np.flatnonzero(~allowed)] = -np.inf
+        mask, rows = self._mask(), self._context.vocabulary_size
+        octets = mask.astype("<u4", copy=False).view(np.uint8)
+        if len(logits) == rows and 8 * np.bitwise_count(mask).sum() > rows:
+            ceilings = _CEILINGS.take(octets, axis=0).ravel()[:rows]
+            covered = logits.values[: len(ceilings)]
+            np.minimum(covered, ceilings, out=covered)
+            logits.values[len(ceilings) :] = -np.inf
+        else:  # few tokens are quicker to keep, and make the later samplers cheap
+            allowed = np.unpackbits(octets, count=rows, bitorder="little").view(bool)
+            logits.keep(allowed if len(logits) == rows else allowed[logits.tokens])
 
-    def _allowed(self) -> NDArray[np.bool_]:
+    def _mask(self) -> Mask:
         matcher = self._matcher
-        allowed = self._vocabulary.unpack(matcher.mask(), self._context.vocabulary_size)
-        if self._finishes:
-            with explained():
+        mask = matcher.mask()
+        with explained():
+            if self._finishes:
                 late = matcher._cache.endings.too_late(matcher._state, self._tokens_left - 1)
-            if late is not None:
-                allowed[: len(late)] &= ~late[: len(allowed)]
-        if not allowed.any() and not matcher.is_complete():
-            with explained():
-                wanted = shortest_ending(matcher._cache.automaton, matcher._state, 16)
-            raise GrammarError(
-                f"The grammar goes on with {wanted!r}, but this vocabulary has no token for that."
-            )
-        return allowed
+                if late is not None:
+                    mask &= ~self._vocabulary.pack(late)
+            if mask.any() or matcher.is_complete():
+                return mask
+            wanted = shortest_ending(matcher._cache.automaton, matcher._state, 16)
+        raise GrammarError(
+            f"The grammar goes on with {wanted!r}, but this vocabulary has no token for that."
+        )
 
     def accept(self, token: int) -> None:
         if not self._matcher.accept(token):

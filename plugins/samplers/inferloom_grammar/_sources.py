@@ -98,7 +98,19 @@ def _pydantic_source(make_schema: Callable[[], Any], validate: Callable[[str], A
     for model in (schema, *schema.get("$defs", {}).values()):
         if "properties" in model:  # Pydantic would drop other keys, so they only waste tokens
             model.setdefault("additionalProperties", False)
+    _require_tags(schema)
     return Source("json_schema", _dumped(schema), validate)
+
+
+def _require_tags(part: Any) -> None:
+    """Pydantic needs the tag of a discriminated union even where the tag has a default."""
+    if isinstance(part, dict):
+        if "oneOf" in part and "propertyName" in part.get("discriminator", ()):
+            part["required"] = [part["discriminator"]["propertyName"]]
+        part = list(part.values())
+    if isinstance(part, list):
+        for inner in part:
+            _require_tags(inner)
 
 
 def _dumped(schema: Any) -> str:

@@ -1,7 +1,6 @@
 """GBNF's token items, which match by id. The automaton knows them only as external rules."""
 
 import numpy as np
-from numpy.typing import NDArray
 
 from inferloom_grammar._engine import DEAD, Automaton
 from inferloom_grammar._program import TokenSet
@@ -25,12 +24,9 @@ class TokenItems:
         self._spelled = vocabulary.pack(~named)
         """A token that an item names no longer matches by its text."""
 
-    def _rules_of(self, token: int) -> NDArray[np.int32]:
-        return self._rules[self._masks[:, token >> 5] >> (token & 31) & 1 == 1]
-
     def after(self, automaton: Automaton, state: int, token: int, by_text: int) -> int:
         """The state after a token, given where its text alone leads."""
-        rules = self._rules_of(token).tobytes()
+        rules = self._rules[self._masks[:, token >> 5] >> (token & 31) & 1 == 1].tobytes()
         return automaton.resume(state, rules, DEAD if self._named[token] else by_text)
 
     def mask(self, automaton: Automaton, state: int, by_text: Mask) -> Mask:

@@ -68,11 +68,6 @@ class Vocabulary:
         padded = np.concatenate([allowed, np.zeros(-self.size % 32, bool)])
         return np.packbits(padded, bitorder="little").view("<u4").astype(np.uint32, copy=False)
 
-    def unpack(self, mask: Mask, size: int) -> NDArray[np.bool_]:
-        """A flag for each of `size` tokens, which may be more than the vocabulary has."""
-        octets = mask.astype("<u4", copy=False).view(np.uint8)
-        return np.unpackbits(octets, count=size, bitorder="little").view(bool)
-
     def longest_prefix(self, text: bytes) -> int:
         """The length of the longest token that `text` starts with, or 0."""
         while index := bisect.bisect_right(self._sorted, text):

@@ -11,7 +11,7 @@ from inferloom_grammar._fallback.earley import Item, Parser
 from inferloom_grammar._fallback.lexer import EMPTY, NOTHING, Lexer
 
 _BYTES_PER_ENTRY = 300
-_SLOWNESS = 20
+_SLOWNESS = 5
 """A step here counts as so many in C, so that a limit is still reached quickly."""
 
 

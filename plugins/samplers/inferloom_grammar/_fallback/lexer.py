@@ -7,6 +7,7 @@ from inferloom_grammar._expressions import UNBOUNDED, Op
 
 FAR = 1 << 30
 FIRST_RULE = 256
+_PASSES = 16  # that loading may take, besides the usual budget
 _UNSETTLED, _NEVER = -1, -2
 _NUMBER_BYTES = sum(1 << byte for byte in b"-.0123456789")
 
@@ -55,7 +56,7 @@ class Lexer:
         """Run the instructions until no rule finds a shorter match. Returns the root."""
         words = array.array("i", code)
         instructions = list(zip(*[iter(words)] * 4, strict=True))
-        self.work_left += 4 * len(instructions) + 2 * len(data)  # size has limits of its own
+        self.work_left += _PASSES * (2 * len(instructions) + len(data))
         while True:
             lengths = self._rule_lengths.copy()
             results: list[Node] = []

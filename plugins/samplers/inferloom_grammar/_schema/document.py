@@ -7,7 +7,7 @@ from urllib.parse import unquote, urljoin
 
 from inferloom_grammar._limits import GrammarError
 
-_OLD_DRAFT = re.compile(r"draft-0(\d)")
+_OLD_DRAFT = re.compile(r"draft(?:-0|/(?=2019))(\d+)")
 _DATA_KEYWORDS = frozenset({"enum", "const", "default", "examples"})
 _MAPS = frozenset({"properties", "patternProperties", "definitions", "$defs", "dependentSchemas"})
 _ROOT_URI = "file:///schema"  # only a base for relative ids; nothing is ever opened

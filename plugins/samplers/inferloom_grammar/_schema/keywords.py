@@ -24,6 +24,7 @@ from inferloom_grammar._schema.shapes import (
     String,
     Term,
     exact,
+    joined,
 )
 
 _log = logging.getLogger("inferloom.grammar")
@@ -155,6 +156,9 @@ class Keywords:
             rest_name = "unevaluatedItems"
             if schema.keys() & {"$ref", "allOf", "contains", *_CONDITIONAL}:
                 raise Keyword(place, rest_name).refusal("other subschemas apply to the same array")
+        rest = self.term(place, rest_name)
+        if not is_tuple and self.document.draft < 2020:  # `items` then knew of no prefix
+            prefix = [joined(term, rest) for term in prefix]
         contains = []
         if "contains" in schema:
             contains.append(
@@ -169,7 +173,7 @@ class Keywords:
             low=self._count(place, "minItems", 0),
             high=self._count(place, "maxItems", UNBOUNDED),
             prefix=tuple(prefix),
-            rest=self.term(place, rest_name),
+            rest=rest,
             contains=tuple(contains),
             unique=Keyword(place, "uniqueItems")
             if self.value(place, "uniqueItems", bool)

@@ -12,7 +12,6 @@ from fractions import Fraction
 from inferloom_grammar._expressions import (
     EMPTY,
     NOTHING,
-    UNBOUNDED,
     Expr,
     any_of,
     both,
@@ -30,6 +29,7 @@ from inferloom_grammar._schema.document import Keyword
 from inferloom_grammar._schema.shapes import Bound, Number, exact
 
 _MAX_DECIMALS = 30
+_MAX_DIVISOR_DIGITS = 5  # proving that no multiple is left can take a state for each remainder
 _TINY = Fraction(1, 10**99)
 
 _WHOLE = parse_regex("0|[1-9][0-9]*")
@@ -65,7 +65,7 @@ def number(shape: Number) -> Expr:
     for combine, divisors in ((both, shape.multiples), (without, shape.non_multiples)):
         for divisor, cause in divisors:
             multiples = _multiples(divisor, cause)
-            wholes, decimals = combine(wholes, multiples), combine(decimals, multiples)
+            wholes, decimals = combine(wholes, multiples[0]), combine(decimals, any_of(multiples))
 
     found = _between(wholes, _whole_bound(low, 1), _whole_bound(high, -1))
     if shape.integer:
@@ -149,18 +149,25 @@ def _above(bound: Fraction, *, or_equal: bool) -> Expr:
     return either(sequence(repeat(_digit(), len(whole) + 1), _ANY_FRACTION), rest)
 
 
-def _multiples(divisor: Fraction, cause: Keyword) -> Expr:
-    """For each count of decimals, the digits read as one whole number have a divisor."""
+def _multiples(divisor: Fraction, cause: Keyword) -> list[Expr]:
+    """For each count of decimals from 0 up, the multiples that need no more than that."""
     places = _decimal_places(divisor)
-    scaled = int(divisor * 10**places)
-    if places > _MAX_DECIMALS or scaled >= UNBOUNDED:
-        raise cause.refusal(f"the divisor has over 9 digits or over {_MAX_DECIMALS} decimals")
+    digits = str(int(divisor * 10**places))
+    significant = digits.rstrip("0")
+    if places > _MAX_DECIMALS or len(significant) > _MAX_DIVISOR_DIGITS:
+        raise cause.refusal(
+            f"the divisor has over {_MAX_DIVISOR_DIGITS} significant digits or over "
+            f"{_MAX_DECIMALS} decimals"
+        )
 
-    def with_decimals(count: int) -> Expr:
-        form = sequence(_DIGITS, _POINT, repeat(_digit(), count, count)) if count else _DIGITS
-        whole_divisor = scaled // math.gcd(scaled, 10 ** (places - count))
-        exact_form = both(form, multiple(whole_divisor)) if whole_divisor > 1 else form
-        padding = _ZEROS if count else optional(sequence(_POINT, _ZEROS))
-        return sequence(exact_form, padding)
+    def dividing(form: Expr, count: int) -> Expr:
+        """Read as one whole number, the digits have a whole divisor."""
+        whole = int(significant) // math.gcd(int(significant), 10 ** (places - count))
+        return both(form, multiple(whole)) if whole > 1 else form
 
-    return any_of(map(with_decimals, range(places + 1)))
+    wholes = either(text("0"), sequence(dividing(_DIGITS, 0), text(digits[len(significant) :])))
+    found = [sequence(wholes, optional(sequence(_POINT, _ZEROS)))]
+    for count in range(1, places + 1):
+        form = sequence(_DIGITS, _POINT, repeat(_digit(), count, count))
+        found.append(sequence(dividing(form, count), _ZEROS))
+    return found

@@ -21,7 +21,7 @@ from inferloom_grammar._schema.shapes import (
 )
 
 MAX_ALTERNATIVES = 512
-MAX_COMBINATIONS = 200_000
+MAX_COMBINATIONS = 100_000
 
 _NOT_OBJECTS = [shape for shape in EVERY_VALUE if not isinstance(shape, Object)]
 _DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
@@ -88,9 +88,6 @@ class Reader:
         found = EVERY_VALUE
         for name, part in self._parts_in_order(place):
             found = self._intersect(found, part, Keyword(place, name))
-        if "anyOf" in schema:
-            options = [s for term in keywords.terms(place, "anyOf") for s in self.shapes(term)]
-            found = self._intersect(found, list(dict.fromkeys(options)), Keyword(place, "anyOf"))
         if "oneOf" in schema:
             found = self._exactly_one(found, place)
         if "if" in schema and ("then" in schema or "else" in schema):
@@ -113,21 +110,25 @@ class Reader:
                 yield name, self.shapes((self.document.target(place),))
             elif name == "allOf":
                 yield from ((name, self.shapes(term)) for term in self.keywords.terms(place, name))
+            elif name == "anyOf":
+                options = (
+                    s for term in self.keywords.terms(place, name) for s in self.shapes(term)
+                )
+                yield name, list(dict.fromkeys(options))
             elif name == "const":
                 yield name, [Constants.of([schema[name]])]
             elif name == "enum":
                 yield name, [Constants.of(self.keywords.value(place, name, list))]
 
     def _exactly_one(self, base: list[Shape], place: Place) -> list[Shape]:
-        cause, discriminator = Keyword(place, "oneOf"), place.schema.get("discriminator")
-        tag = discriminator.get("propertyName") if isinstance(discriminator, dict) else None
-        if isinstance(tag, str):  # OpenAPI and Pydantic choose the branch by it
-            base = self._intersect(base, [*_NOT_OBJECTS, Object(required=(tag,))], cause)
+        cause = Keyword(place, "oneOf")
+        declares_first = next(n for n in place.schema if n in ("oneOf", "properties")) == "oneOf"
         branches = [self.shapes(term) for term in self.keywords.terms(place, "oneOf")]
         found: list[Shape] = []
         for index, branch in enumerate(branches):
             others = [s for other in branches[:index] + branches[index + 1 :] for s in other]
-            found += self._subtract(self._intersect(base, branch, cause), others, cause)
+            first, second = (branch, base) if declares_first else (base, branch)
+            found += self._subtract(self._intersect(first, second, cause), others, cause)
         return found
 
     def _conditional(self, base: list[Shape], place: Place) -> list[Shape]:

@@ -1,6 +1,8 @@
 /* Checks and runs the instructions that _program.py writes. */
 #include "lexer.h"
 
+enum { PASSES = 16 }; /* that loading may take, besides the usual budget */
+
 static bool within(int64_t value, int64_t end) {
     return 0 <= value && value < end;
 }
@@ -111,6 +113,8 @@ Expr load_program(Lexer *lexer, const Program *program) {
     }
     for (int32_t rule = 0; rule < program->rule_count; rule++)
         PUSH(lexer->budget, lexer->rules, (Rule){NOTHING, NEVER});
+
+    lexer->budget->work_left += PASSES * (2LL * program->code_count + program->data_size);
 
     /* Rules start out matching nothing, and each pass finds more or shorter matches. So a rule
        that can never end stays NOTHING, and takes with it whatever needs it. */

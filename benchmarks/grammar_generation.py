@@ -1,0 +1,52 @@
+"""Compares the speed of generation with a grammar and without.
+
+    python benchmarks/grammar_generation.py MODEL.gguf right-recursive-json.gbnf
+
+llama_1b_shape.py writes a model for it. The two kinds of run alternate, and each starts with the
+grammar's caches cold.
+"""
+
+import argparse
+import itertools
+import statistics
+import time
+from pathlib import Path
+
+import inferloom
+
+SAMPLING = {"top_k": 1000, "repeat_penalty": 1.2}
+
+
+def step_seconds(model, **options):
+    times = [time.perf_counter() for _ in model.stream("Here is JSON:", **SAMPLING, **options)]
+    return [later - earlier for earlier, later in itertools.pairwise(times)]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("model")
+    parser.add_argument("grammar", type=Path)
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--tokens", type=int, default=48)
+    parser.add_argument("--rounds", type=int, default=10)
+    arguments = parser.parse_args()
+    grammar = arguments.grammar.read_text("utf-8")
+
+    free, held = [], []
+    with inferloom.load(arguments.model, threads=arguments.threads, context=512) as model:
+        step_seconds(model, grammar=grammar, max_tokens=8)  # builds the trie
+        for seed in range(arguments.rounds):
+            common = {"max_tokens": arguments.tokens, "seed": seed}
+            free += step_seconds(model, **common)
+            held += step_seconds(model, grammar=f"{grammar}\n# round {seed}", **common)
+
+    for average in (statistics.mean, statistics.median):
+        without, with_grammar = 1 / average(free), 1 / average(held)
+        print(
+            f"by the {average.__name__} step: {without:.2f} tokens/s free, {with_grammar:.2f} with "
+            f"the grammar ({with_grammar / without:.1%}; {len(free)} and {len(held)} steps)"
+        )
+
+
+if __name__ == "__main__":
+    main()
