@@ -1,11 +1,15 @@
 """Tiny random Gemma models, beside transformers and llama.cpp."""
 
 import json
+import re
 
+import attrs
 import pytest
 from numpy.testing import assert_allclose
 
 from inferloom.errors import UnsupportedModel
+from inferloom.loading import open_checkpoint
+from inferloom.registry import discover
 from support import references
 from support.references import BYTE_IDS, edit_json, forward, load_exact
 from support.tiny_models import BYTE_VOCABULARY_SIZE
@@ -52,6 +56,14 @@ def test_folder_and_its_gguf_match_transformers(variant, tmp_path):
     gguf, expected = references.check_decoder(random_gemma(tmp_path, family, **settings), tmp_path)
     if variant != "own scale":  # llama.cpp goes by the number of layers instead.
         references.assert_same_distributions(expected, references.llama_cpp_logits(gguf))
+
+
+def test_early_gemma2_gguf_without_the_caps_gets_those_of_the_published_models(tmp_path):
+    expected = forward(random_gemma(tmp_path, "Gemma2", sliding_window=4096), BYTE_IDS)
+    view = open_checkpoint(tmp_path, discover())
+    early = {key: value for key, value in view.metadata.items() if not re.search("cap|slid", key)}
+    with load_exact(attrs.evolve(view, metadata=early)) as model:
+        assert_allclose(model.logits(BYTE_IDS), expected, atol=1e-3)
 
 
 def test_text_model_of_a_multimodal_folder_from_transformers_4(tmp_path):

@@ -1,6 +1,7 @@
 """Stored keys keep their meaning, and no setting, however wrong, causes a crash."""
 
 import contextlib
+import math
 from functools import partial
 
 import attrs
@@ -46,7 +47,6 @@ def behaviour(checkpoint):
         (partial(tiny_t5, tied=True), {}, "scale_decoder_outputs", True, False),
         (partial(tiny_bert, reranker=True), {}, "score_activation", "identity", "sigmoid"),
         (tiny_llama, {"attention.sliding_window": 4}, "window_layers", [0, 1], [1]),
-        (tiny_llama, YARN, "yarn_truncate", True, False),
     ],
 )
 def test_our_own_key_is_read_and_has_its_documented_default(make, beside, key, usual, other):
@@ -55,6 +55,14 @@ def test_our_own_key_is_read_and_has_its_documented_default(make, beside, key, u
         for value in (None, usual, other)
     )
     assert absent == stated != changed
+
+
+def test_yarn_magnitude_from_llama_cpps_converter_replaces_the_usual_one():
+    usual, stated, other = (
+        behaviour(tiny_llama(settings=YARN | {"rope.scaling.yarn_attn_factor": magnitude}))
+        for magnitude in (None, 1 + 0.1 * math.log(4), 1.0)
+    )
+    assert usual == stated != other
 
 
 class Asked(dict):

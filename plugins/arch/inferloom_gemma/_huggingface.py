@@ -27,8 +27,8 @@ _SHARED_DEFAULTS = {
 _DEFAULTS = {
     GEMMA2: {
         "max_position_embeddings": 8192,
-        "attn_logit_softcapping": 50.0,
-        "final_logit_softcapping": 30.0,
+        "attn_logit_softcapping": GEMMA2.score_cap,
+        "final_logit_softcapping": GEMMA2.logit_cap,
     },
     GEMMA3: {"max_position_embeddings": 131072, "rope_theta": 1e6},
 }

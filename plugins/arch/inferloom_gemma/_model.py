@@ -16,12 +16,33 @@ class Generation:
     """One layer in this many sees past the window."""
 
     layers_of_27b: int
+    window: int
+    score_cap: float
+    logit_cap: float
+    """For these three, 0 stands for none."""
+
     local_rope_base: float | None
     """Where layers with a window have a rope of their own, which is never stretched."""
 
 
-GEMMA2 = Generation(name="gemma2", period=2, layers_of_27b=46, local_rope_base=None)
-GEMMA3 = Generation(name="gemma3", period=6, layers_of_27b=62, local_rope_base=10000.0)
+GEMMA2 = Generation(
+    name="gemma2",
+    period=2,
+    layers_of_27b=46,
+    window=4096,
+    score_cap=50.0,
+    logit_cap=30.0,
+    local_rope_base=None,
+)
+GEMMA3 = Generation(
+    name="gemma3",
+    period=6,
+    layers_of_27b=62,
+    window=0,
+    score_cap=0.0,
+    logit_cap=0.0,
+    local_rope_base=10000.0,
+)
 
 
 def build(g: Graph, w: Weights, c: Config, *, generation: Generation) -> Outputs:
@@ -34,8 +55,12 @@ def build(g: Graph, w: Weights, c: Config, *, generation: Generation) -> Outputs
     local = read_attention(c)
     # The 27B models scale their scores as if the heads filled the width.
     size = x.width / local.heads if layers == generation.layers_of_27b else local.head_size
-    cap = c.number("attn_logit_softcapping", 0.0) or None
-    local = attrs.evolve(local, scale=positive(c, "attention.scale", size**-0.5), soft_cap=cap)
+    local = attrs.evolve(
+        local,
+        scale=positive(c, "attention.scale", size**-0.5),
+        soft_cap=c.number("attn_logit_softcapping", generation.score_cap) or None,
+        window=c.integer("attention.sliding_window", generation.window, minimum=0) or None,
+    )
     rope = read_rope(g, w, c, local.head_size, "halves")
     local_rope = _local_rope(c, rope, generation)
 
@@ -54,7 +79,7 @@ def build(g: Graph, w: Weights, c: Config, *, generation: Generation) -> Outputs
     logits = None
     if c.flag("inferloom.has_head", True):
         logits = g.linear(states, w["output" if "output" in w else "token_embd"])
-        if limit := c.number("final_logit_softcapping", 0.0):
+        if limit := c.number("final_logit_softcapping", generation.logit_cap):
             logits = g.tanh(logits * (1 / limit)) * limit
     length = c.integer("context_length")
     outputs = Outputs(context_length=length, logits=logits, states=states, pooling="last")

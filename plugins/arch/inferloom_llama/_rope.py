@@ -36,7 +36,7 @@ def read_rope(g: Graph, w: Weights, c: Config, head_size: int, pairing: Pairing)
         case "yarn":
             stretched = _yarn_ramp(c, len(frequencies), base, original_length)
             frequencies *= 1 - stretched + stretched / factor
-            magnitude *= yarn_magnitude(factor)
+            magnitude *= c.number("rope.scaling.yarn_attn_factor", yarn_magnitude(factor))
     if "rope_factors_long" in w:
         # LongRoPE. Cached keys cannot be turned again, so one list serves the whole context.
         short, long = (_divisors(w[f"rope_factors_{n}"], frequencies) for n in ("short", "long"))
@@ -70,7 +70,7 @@ def _yarn_ramp(c: Config, pairs: int, base: float, original_length: int) -> NDAr
 
     low = pair_with(positive(c, "rope.scaling.yarn_beta_fast", 32.0))
     high = pair_with(positive(c, "rope.scaling.yarn_beta_slow", 1.0))
-    if c.flag("inferloom.yarn_truncate", True):
+    if c.flag("rope.scaling.yarn_truncate", True):
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, 2 * pairs - 1)
     return np.clip((np.arange(pairs) - low) / (high - low or 0.001), 0, 1)

@@ -72,5 +72,5 @@ def _yarn(rope: Config, factor: float) -> dict[str, Any]:
         ),
         "rope.scaling.yarn_beta_fast": rope.number("beta_fast", 0.0) or None,
         "rope.scaling.yarn_beta_slow": rope.number("beta_slow", 0.0) or None,
-        "inferloom.yarn_truncate": rope.flag("truncate", True),
+        "rope.scaling.yarn_truncate": rope.flag("truncate", True),
     }
