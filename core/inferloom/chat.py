@@ -6,8 +6,8 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from inferloom import _own_text
-from inferloom._template_budget import OverLimit, fresh_budget
+from inferloom._templates import own_text
+from inferloom._templates.limits import OverLimit, fresh_budget
 from inferloom.errors import InvalidInput, suggest
 from inferloom.tokenizer import Tokenizer, check_text
 
@@ -23,7 +23,7 @@ class ChatTemplate:
     """Safe to use from several threads. Only the template's own text can spell a control token."""
 
     def __init__(self, source: str, tokenizer: Tokenizer):
-        from inferloom._template_sandbox import compile_template
+        from inferloom._templates.sandbox import compile_template
 
         if not isinstance(source, str) or not source.strip():
             raise InvalidInput(f"A chat template is Jinja source, not {source!r:.40}.")
@@ -35,7 +35,7 @@ class ChatTemplate:
         self.source = source
         self._tokenizer = tokenizer
         self._named_tokens = {
-            name: _own_text.own(text) if isinstance(text, str) else list(map(_own_text.own, text))
+            name: own_text.own(text) if isinstance(text, str) else list(map(own_text.own, text))
             for name, text in tokenizer.named_tokens.items()
         }
         with _explained("cannot be compiled"):
@@ -62,7 +62,7 @@ class ChatTemplate:
     ) -> list[int]:
         """The prompt's ids, with the tokenizer's BOS in front unless the template put it there."""
         text = self._render(messages, tools, add_generation_prompt, variables)
-        ids = self._tokenizer.encode_marked(text, functools.partial(_own_text.is_own, text))
+        ids = self._tokenizer.encode_marked(text, functools.partial(own_text.is_own, text))
         prefix = list(self._tokenizer.prefix_tokens)
         return ids if ids[: len(prefix)] == prefix else prefix + ids
 
@@ -76,7 +76,7 @@ class ChatTemplate:
         given = {
             # A role is one of a few known words, and templates build markers out of it.
             "messages": [
-                message | {"role": _own_text.own(message["role"])}
+                message | {"role": own_text.own(message["role"])}
                 for message in check_messages(messages)
             ],
             "tools": None if tools is None else _objects(tools, "tools"),
@@ -176,7 +176,7 @@ def _plain(value: Any, where: str, depth: int = 0) -> Any:
 
 @contextlib.contextmanager
 def _explained(failure: str) -> Iterator[None]:
-    from inferloom._template_sandbox import Refusal
+    from inferloom._templates.sandbox import Refusal
 
     way_out = "Another can be given with --chat-template-file, or chat_template= in Python."
     try:

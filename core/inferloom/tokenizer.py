@@ -8,10 +8,10 @@ from typing import Any
 
 import attrs
 
-from inferloom._split import split_text
 from inferloom.checkpoint import Vocabulary
 from inferloom.errors import InvalidInput, UnsupportedModel
-from inferloom.markers import Marker, Markers, SpanTest
+from inferloom.tokenizer_parts.markers import Marker, Markers, SpanTest
+from inferloom.tokenizer_parts.splitting import split_text
 
 
 class Tokenizer(abc.ABC):

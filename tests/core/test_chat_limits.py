@@ -5,7 +5,7 @@ import tracemalloc
 
 import pytest
 
-from inferloom import _template_budget
+from inferloom._templates import limits
 from inferloom.chat import ChatTemplate
 from inferloom.errors import InvalidInput
 from support.tiny_models import CHAT_TEMPLATE, byte_vocabulary
@@ -58,7 +58,7 @@ def test_template_reaches_nothing_of_python(expression):
     ],
 )
 def test_template_cannot_run_for_ever(source, monkeypatch):
-    monkeypatch.setattr(_template_budget, "MAX_SECONDS", 0.1)
+    monkeypatch.setattr(limits, "MAX_SECONDS", 0.1)
 
     with pytest.raises(InvalidInput, match=r"ran for more than 0\.1 seconds"):
         render(source)

@@ -8,10 +8,10 @@ import attrs
 from inferloom.checkpoint import Vocabulary
 from inferloom.errors import ModelFileError, UnsupportedModel, suggest
 from inferloom.files import read_text
-from inferloom.markers import Marker
-from inferloom.token_table import KEY, TokenTable, TokenType
-from inferloom.tokenizer_files import TokenizerFiles
-from inferloom.word_tokenizer import Step
+from inferloom.tokenizer_parts.files import TokenizerFiles
+from inferloom.tokenizer_parts.markers import Marker
+from inferloom.tokenizer_parts.table import KEY, TokenTable, TokenType
+from inferloom.tokenizer_parts.words import Step
 from inferloom_bpe import _tiktoken
 from inferloom_bpe._splitters import SPLITTERS, Splitter, byte_level, recognise
 from inferloom_bpe._tokenizer import BytePairTokenizer

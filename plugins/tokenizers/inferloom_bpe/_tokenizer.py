@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from inferloom.errors import UnsupportedModel
-from inferloom.token_table import KEY, TokenTable, list_merges, raw_bytes
-from inferloom.word_tokenizer import Step, WordTokenizer
+from inferloom.tokenizer_parts.table import KEY, TokenTable, list_merges, raw_bytes
+from inferloom.tokenizer_parts.words import Step, WordTokenizer
 from inferloom_bpe import _merges
 
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from inferloom.errors import UnsupportedModel
-from inferloom.token_table import KEY, TokenTable
-from inferloom.word_tokenizer import Step, WordTokenizer, building
+from inferloom.tokenizer_parts.table import KEY, TokenTable
+from inferloom.tokenizer_parts.words import Step, WordTokenizer, building
 from inferloom_sentencepiece._pieces import SPACE, PieceTokenizer
 
 

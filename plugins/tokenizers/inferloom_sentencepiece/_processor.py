@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from inferloom.errors import UnsupportedModel
-from inferloom.markers import Marker
-from inferloom.token_table import TokenTable, TokenType
-from inferloom.word_tokenizer import building
+from inferloom.tokenizer_parts.markers import Marker
+from inferloom.tokenizer_parts.table import TokenTable, TokenType
+from inferloom.tokenizer_parts.words import building
 from inferloom_sentencepiece import _proto
 from inferloom_sentencepiece._pieces import BYTE_PIECES, SPACE, PieceTokenizer
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import attrs
 
-from inferloom.token_table import TokenType
+from inferloom.tokenizer_parts.table import TokenType
 
 UNIGRAM, BPE = 1, 2
 

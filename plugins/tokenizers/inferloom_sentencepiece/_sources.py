@@ -10,11 +10,11 @@ import numpy as np
 from inferloom.checkpoint import Vocabulary
 from inferloom.errors import ModelFileError, UnsupportedModel
 from inferloom.files import MAX_TEXT_BYTES
-from inferloom.markers import Marker
-from inferloom.token_table import MAX_TOKENS, TokenTable, TokenType, list_merges
 from inferloom.tokenizer import Tokenizer
-from inferloom.tokenizer_files import TokenizerFiles
-from inferloom.word_tokenizer import Step
+from inferloom.tokenizer_parts.files import TokenizerFiles
+from inferloom.tokenizer_parts.markers import Marker
+from inferloom.tokenizer_parts.table import MAX_TOKENS, TokenTable, TokenType, list_merges
+from inferloom.tokenizer_parts.words import Step
 from inferloom_sentencepiece import _proto
 from inferloom_sentencepiece._pieces import SPACE, with_byte_types
 from inferloom_sentencepiece._pipeline import PipelineTokenizer, metaspace

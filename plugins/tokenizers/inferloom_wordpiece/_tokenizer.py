@@ -8,9 +8,9 @@ import attrs
 from inferloom.checkpoint import Vocabulary
 from inferloom.errors import ModelFileError, UnsupportedModel
 from inferloom.files import read_text
-from inferloom.token_table import KEY, TokenTable, TokenType, raw_bytes
-from inferloom.tokenizer_files import TokenizerFiles
-from inferloom.word_tokenizer import Step, WordTokenizer, building
+from inferloom.tokenizer_parts.files import TokenizerFiles
+from inferloom.tokenizer_parts.table import KEY, TokenTable, TokenType, raw_bytes
+from inferloom.tokenizer_parts.words import Step, WordTokenizer, building
 
 _CONTINUES = "##"
 _GGUF_WORD_START = "▁"

@@ -12,8 +12,8 @@ import numpy.typing as npt
 
 from inferloom.checkpoint import Config
 from inferloom.errors import ModelFileError
-from inferloom.markers import Marker, Markers
 from inferloom.tokenizer import Tokenizer, check_text
+from inferloom.tokenizer_parts.markers import Marker, Markers
 
 KEY = "tokenizer.ggml."
 TEMPLATE_KEY = "tokenizer.chat_template"

@@ -18,8 +18,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment, safe_range
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
-from inferloom import _own_text
-from inferloom._template_budget import ITEM_SIZE, budget
+from inferloom._templates import own_text
+from inferloom._templates.limits import ITEM_SIZE, budget
 
 # Left out are those made for HTML, and those whose cost `Budget.foresee` does not know.
 _TEXT_FILTERS = {"capitalize", "indent", "lower", "replace", "string", "title", "trim", "upper"}
@@ -103,7 +103,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     @staticmethod
     def concat(parts: Iterable[Any]) -> str:
         texts = list(budget().each(map(str, parts)))
-        return budget().charge(_own_text.join(texts))
+        return budget().charge(own_text.join(texts))
 
     def wrap_str_format(self, value: Any) -> None:
         """`Budget.foresee` checks format strings when they are used."""
@@ -146,7 +146,7 @@ def _run_on_text(name: str, operation: Callable[..., Any], /, *args: Any, **kwar
         budget().foresee(name, subject, given, named)
         return budget().charge(operation(subject, *given, **named))
 
-    return _own_text.traced(checked, *args, **kwargs)
+    return own_text.traced(checked, *args, **kwargs)
 
 
 def _join(items: Iterable[Any], d: Any = "", attribute: str | None = None) -> str:
@@ -237,7 +237,7 @@ def _sandbox() -> _Sandbox:
     )
     plain = ImmutableSandboxedEnvironment()
     ours: dict[str, Callable[..., Any]] = {
-        "own text": _own_text.own,
+        "own text": own_text.own,
         "joined text": sandbox.concat,
         "as text": lambda value: budget().charge(str(value)),
         "in budget": lambda value: budget().charge(value),

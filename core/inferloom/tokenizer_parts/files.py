@@ -12,9 +12,16 @@ import numpy as np
 from inferloom.checkpoint import Vocabulary
 from inferloom.errors import InferloomError, ModelFileError, UnsupportedModel
 from inferloom.files import read_json, read_text
-from inferloom.markers import Marker
-from inferloom.token_table import KEY, MAX_TOKENS, ROLES, TEMPLATE_KEY, TokenTable, TokenType
-from inferloom.word_tokenizer import Step, flatten_steps
+from inferloom.tokenizer_parts.markers import Marker
+from inferloom.tokenizer_parts.table import (
+    KEY,
+    MAX_TOKENS,
+    ROLES,
+    TEMPLATE_KEY,
+    TokenTable,
+    TokenType,
+)
+from inferloom.tokenizer_parts.words import Step, flatten_steps
 
 _FILE_NAMES = (
     "tokenizer.json",

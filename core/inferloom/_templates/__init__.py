@@ -1,0 +1,1 @@
+"""Runs an untrusted Jinja template within limits, and tracks which text is its own."""
