@@ -3,37 +3,71 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Why is the sky blue?
+CUDA_EXTRA ?= cuda
 
 C_SOURCES := $(shell find plugins -name '*.c' -o -name '*.h')
-TOX := .venv-tox/bin/tox
+# tox sees only the Pythons on PATH, and pyenv keeps all but one off it.
+PYENV_PATH := $(shell printf ':%s' "$$(pyenv root 2> /dev/null)"/versions/3.1[1-9]*/bin)
+TOX := PATH="$$PATH$(PYENV_PATH)" .venv-tox/bin/tox
+DEV := .venv/bin/python
+GPU := .venv-gpu/bin/python
+OTHER_BUILDS := $(DEV) tests/backends/cpu/other_builds.py
 
-.PHONY: run dev test test-slow clean
+.PHONY: run dev test test-slow test-cross test-sanitize fuzz soak bench test-gpu bench-gpu clean
 
 run: .venv/.installed
 	.venv/bin/inferloom chat -m '$(MODEL)' --quantize q8_0 -n 256 -p '$(PROMPT)'
 
 dev: .venv/.developing
 
-test: $(TOX)
+test: .venv-tox/.installed
 	$(TOX) run
 
-test-slow: $(TOX)
+test-slow: .venv-tox/.installed
 	$(TOX) run -e slow
 
+test-cross: dev
+	$(OTHER_BUILDS) neon no-avx avx512 clang
+
+test-sanitize: dev
+	$(OTHER_BUILDS) sanitized
+
+soak: dev
+	$(DEV) benchmarks/serving_soak.py
+
+bench: dev
+	$(if $(LLAMA_CPP),,$(error Set LLAMA_CPP to a llama.cpp tree with a native build))
+	$(DEV) benchmarks/speed_table.py --llama-cpp '$(LLAMA_CPP)'
+	$(DEV) benchmarks/llama_memory.py --llama-cpp '$(LLAMA_CPP)'
+
+test-gpu: .venv-gpu/.installed
+	INFERLOOM_TEST_GPU=1 $(GPU) -m pytest tests/backends/cuda/test_cuda_conformance.py -m 'not slow'
+
+bench-gpu: .venv-gpu/.installed
+	$(GPU) benchmarks/gpu_decode.py
+
 clean:
-	rm -rf .venv .venv-tox .tox build dist *.egg-info plugins/*/*/_native.*.so
+	rm -rf .venv .venv-* .tox build dist *.egg-info plugins/*/*/_native.*.so
 
 .venv/.installed: pyproject.toml setup.py $(C_SOURCES)
 	$(PYTHON) -m venv .venv
-	.venv/bin/python -m pip install --quiet --editable .
+	$(DEV) -m pip install --quiet --editable .
 	touch $@
 
 .venv/.developing: .venv/.installed
-	.venv/bin/python -m pip install --quiet 'pip>=25.1'
-	.venv/bin/python -m pip install --quiet --editable '.[server,ray,plot]' \
-		$(addprefix --group ,test reference benchmark lint type)
+	$(DEV) -m pip install --quiet 'pip>=25.1'
+	$(DEV) -m pip install --quiet --editable '.[server,ray,plot]' \
+		$(addprefix --group ,test reference emulated-cuda benchmark lint type)
 	touch $@
 
-$(TOX):
+# No dependency on file times, so that a copy of it works on a machine without a network.
+.venv-gpu/.installed:
+	$(PYTHON) -m venv .venv-gpu
+	$(GPU) -m pip install --quiet 'pip>=25.1'
+	$(GPU) -m pip install --quiet --editable '.[$(CUDA_EXTRA)]' --group test
+	touch $@
+
+.venv-tox/.installed:
 	$(PYTHON) -m venv .venv-tox
 	.venv-tox/bin/python -m pip install --quiet 'tox>=4.22'
+	touch $@

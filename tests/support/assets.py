@@ -9,6 +9,7 @@ import tempfile
 import zipfile
 from pathlib import Path
 
+import filelock
 import pytest
 
 ROOT = Path(__file__).parents[2]
@@ -43,11 +44,17 @@ def cached(name, make):
     """Return a path in the cache, which `make(path)` fills on first use."""
     path = CACHE / name
     if not path.exists():
-        CACHE.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
-            make(Path(scratch, name))
-            Path(scratch, name).rename(path)
+        with exclusively(name), tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+            if not path.exists():
+                make(Path(scratch, name))
+                Path(scratch, name).rename(path)
     return path
+
+
+def exclusively(name):
+    """Keeps test processes that run side by side from making the same thing at once."""
+    CACHE.mkdir(parents=True, exist_ok=True)
+    return filelock.FileLock(CACHE / f"{name}.lock")
 
 
 def unpacked_package(requirement):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from support.assets import CACHE, cached, hub_folder, unpacked_package
+from support.assets import CACHE, cached, exclusively, hub_folder, unpacked_package
 
 
 @functools.cache
@@ -25,18 +25,20 @@ def program(name):
         give_up(f"{name} is needed: set LLAMA_CPP_BIN, or install llama.cpp, micromamba or cmake")
     build = CACHE / "llama.cpp-build"
     switched_off = ["LLAMA_OPENSSL", "LLAMA_USE_PREBUILT_UI", "LLAMA_BUILD_TESTS"]
-    _run("cmake", "-S", _source(), "-B", build, *(f"-D{option}=OFF" for option in switched_off))
-    _run("cmake", "--build", build, "--parallel", os.cpu_count(), "--target", name)
+    with exclusively(build.name):
+        _run("cmake", "-S", _source(), "-B", build, *(f"-D{each}=OFF" for each in switched_off))
+        _run("cmake", "--build", build, "--parallel", os.cpu_count(), "--target", name)
     return build / "bin" / name
 
 
 @functools.cache
 def _conda_build():
     prefix = CACHE / "llama.cpp"
-    if not prefix.exists() and shutil.which("micromamba"):
-        # Not every platform has the package; the caller then finds no program here.
-        create = ["micromamba", "create", "-y", "-p", prefix, "-c", "conda-forge", "llama.cpp"]
-        subprocess.run(create, capture_output=True)
+    with exclusively(prefix.name):
+        if not prefix.exists() and shutil.which("micromamba"):
+            # Not every platform has the package; the caller then finds no program here.
+            create = ["micromamba", "create", "-y", "-p", prefix, "-c", "conda-forge", "llama.cpp"]
+            subprocess.run(create, capture_output=True)
     return prefix
 
 
