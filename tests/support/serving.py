@@ -95,7 +95,7 @@ def serve(models, **settings):
     with (
         _listening.bind("127.0.0.1", 0) as listener,
         _listening.serving(create_app(service), listener),
-        Client(_listening.url_of(listener)) as client,
+        Client(_listening.url_of(*listener.getsockname())) as client,
     ):
         client.service = service
         yield client

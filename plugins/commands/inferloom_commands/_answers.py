@@ -47,7 +47,7 @@ class Answerer:
             failed={**_NOTHING, "finish_reason": "error"},
             blank={**_NOTHING, "finish_reason": "stop"},
         )
-        if len(inputs.texts) == 1 and bulk.output is None:
+        if len(inputs.texts) == 1 and bulk.output is None and isinstance(origin.model, Model):
             (item,) = inputs.items()
             self.answer(origin.model, self.prompt(item), [])
         elif self.as_json or inputs.path is not None:

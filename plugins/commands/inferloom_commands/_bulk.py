@@ -10,8 +10,7 @@ from typing import Any
 
 import attrs
 
-import inferloom
-from inferloom import InferloomError, files
+from inferloom import InferloomError, Model, files
 from inferloom.errors import InvalidInput
 from inferloom.loading import open_checkpoint
 from inferloom.registry import Registry
@@ -22,6 +21,7 @@ from inferloom_commands._job import Job, Record
 from inferloom_commands._model import ModelOptions
 from inferloom_commands._output import note, print_bytes, progress_bar
 from inferloom_commands._resume import OutputFile, Run, journal_of, writing
+from inferloom_ray import RemoteModel
 
 MAX_FAILURES_SHOWN = 10
 
@@ -32,7 +32,7 @@ _CHANGED = "The input file changed while it was being read. Run again once it is
 class Origin:
     """The model and the settings that results come from, which a resumed run has to share."""
 
-    model: inferloom.Model
+    model: Model | RemoteModel
     options: ModelOptions
     registry: Registry
     settings: Mapping[str, Any]

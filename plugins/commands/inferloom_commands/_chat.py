@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from inferloom import Model
 from inferloom.registry import Registry
 from inferloom_commands._answers import Answerer
 from inferloom_commands._bulk import Origin
@@ -12,9 +13,11 @@ from inferloom_commands._conversation import Conversation
 from inferloom_commands._flags import command, json_flag
 from inferloom_commands._generation_flags import generation_flags
 from inferloom_commands._inputs import Item
-from inferloom_commands._model import ModelOptions, chat_template_flag, load_model, model_flags
+from inferloom_commands._model import ModelOptions, chat_template_flag, model_flags
+from inferloom_commands._ray import check_bulk, load_anywhere, ray_flags
 from inferloom_commands._text import escape_flag, escaped_text, prompt_flags, read_prompt
 from inferloom_commands._tokens import verbose_prompt_flag
+from inferloom_ray import Cluster
 
 
 def build(registry: Registry) -> click.Command:
@@ -46,10 +49,12 @@ def build(registry: Registry) -> click.Command:
     @verbose_prompt_flag
     @bulk_flags
     @model_flags
+    @ray_flags
     def chat(
         model_options: ModelOptions,
         texts: list[str],
         bulk: BulkOptions,
+        cluster: Cluster | None,
         options: dict[str, Any],
         system: str | None,
         system_file: str | None,
@@ -66,6 +71,7 @@ def build(registry: Registry) -> click.Command:
             if system is not None:
                 raise click.UsageError("Give either --system or --system-file, not both.")
             system = read_prompt(system_file)
+        check_bulk(cluster, bulk, verbose_prompt=verbose_prompt)
         inputs = bulk.inputs(texts, takes_messages=True) if texts or bulk.path else None
         if inputs is None and bulk.output is not None:
             raise click.UsageError("-o needs -p, -f, --lines or --jsonl.")
@@ -77,10 +83,12 @@ def build(registry: Registry) -> click.Command:
         )
         answerer.check_output(bulk, one_each=inputs is None or inputs.path is not None)
 
-        with load_model(model_options, registry, chat_template=chat_template) as model:
-            # A missing or broken template should fail once, and before anyone has typed.
-            model.chat_tokens(answerer.prompt(Item(index=0, text="Hello")), **options)
+        with load_anywhere(cluster, model_options, registry, chat_template=chat_template) as model:
+            if isinstance(model, Model):
+                # A missing or broken template should fail once, and before anyone has typed.
+                model.chat_tokens(answerer.prompt(Item(index=0, text="Hello")), **options)
             if inputs is None:
+                assert isinstance(model, Model)  # --ray needs a file of inputs
                 Conversation(answerer, model, bulk.template).run()
                 return
             settings = {

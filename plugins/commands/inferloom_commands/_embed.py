@@ -18,11 +18,13 @@ from inferloom_commands._flags import Flag, bundle, command
 from inferloom_commands._formats import Format, JsonLines, NpyRows
 from inferloom_commands._inputs import Inputs, Item
 from inferloom_commands._job import Job, Record
-from inferloom_commands._model import ModelOptions, load_model, model_flags
+from inferloom_commands._model import ModelOptions, model_flags
 from inferloom_commands._norms import EUCLIDEAN, NO_NORM, normalized
 from inferloom_commands._output import json_line, table
+from inferloom_commands._ray import check_bulk, load_anywhere, ray_flags
 from inferloom_commands._text import escape_flag, escaped_text, prompt_flags
 from inferloom_commands._tokens import TRUNCATE, VERBOSE_PROMPT, note_tokens
+from inferloom_ray import Cluster, RemoteModel
 
 MAX_COMPARED = 1000
 
@@ -121,15 +123,18 @@ def build(registry: Registry) -> click.Command:
     @click.option("--json", "as_json", is_flag=True, help="Print JSON, as vectors are anyway.")
     @bulk_flags
     @model_flags
+    @ray_flags
     def embed(
         model_options: ModelOptions,
         texts: list[str],
         bulk: BulkOptions,
+        cluster: Cluster | None,
         embedding: Embedding,
         similarity: bool,
         as_json: bool,
     ) -> None:
         """Print a JSON line with each text's vector, or write a matrix with -o NAME.npy."""
+        check_bulk(cluster, bulk, verbose_prompt=embedding.verbose_prompt)
         inputs = bulk.inputs(texts)
         as_matrix = bulk.suffix == ".npy"
         if embedding.pooling == "none" and (as_matrix or similarity or embedding.instruction):
@@ -141,7 +146,7 @@ def build(registry: Registry) -> click.Command:
             raise click.UsageError("--similarity does not go with a .npy file or --resume.")
 
         job = Job(compute=embedding.records, failed={"embedding": None})
-        with load_model(model_options, registry) as model:
+        with load_anywhere(cluster, model_options, registry) as model:
             if similarity:
                 text = _similarities(job, model, inputs, as_json=as_json or bulk.implies_json)
                 _bulk.write_all(bulk, text.encode())
@@ -154,7 +159,7 @@ def build(registry: Registry) -> click.Command:
     return embed
 
 
-def _similarities(job: Job, model: Model, inputs: Inputs, *, as_json: bool) -> str:
+def _similarities(job: Job, model: Model | RemoteModel, inputs: Inputs, *, as_json: bool) -> str:
     items = list(itertools.islice(inputs.items(), MAX_COMPARED + 1))
     if not 0 < len(items) <= MAX_COMPARED:
         raise InvalidInput(

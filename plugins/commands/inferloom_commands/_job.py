@@ -1,6 +1,7 @@
 """Turns inputs into records, one for each and in order, blank and failed ones included."""
 
 import collections
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
@@ -9,6 +10,7 @@ import attrs
 
 from inferloom import InferloomError, Model
 from inferloom_commands._inputs import Item
+from inferloom_ray import RemoteModel
 
 Record: TypeAlias = dict[str, Any]
 
@@ -30,9 +32,12 @@ class Job:
     """The record of a blank line, or None to compute it like any other."""
 
     def records(
-        self, model: Model, items: Iterable[Item], *, strict: bool = False
+        self, model: Model | RemoteModel, items: Iterable[Item], *, strict: bool = False
     ) -> Iterator[Record]:
         """A failure is raised if `strict`, and else is that input's record."""
+        if isinstance(model, RemoteModel):
+            yield from model.each(functools.partial(self.records, strict=strict), items)
+            return
         items = iter(items)
         for first in items:
             for item, outcome in self._outcomes(model, itertools.chain([first], items)):

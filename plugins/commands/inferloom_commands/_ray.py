@@ -8,6 +8,7 @@ import click
 
 from inferloom import Model
 from inferloom.registry import Registry
+from inferloom_commands._bulk_flags import BulkOptions
 from inferloom_commands._flags import Decorator, Flag, bundle
 from inferloom_commands._model import ModelOptions, load_model
 from inferloom_ray import Cluster, RemoteModel
@@ -37,6 +38,13 @@ ray_flags: Decorator = bundle(
         help="How many copies of the model run there.  [default: one for each node or GPU]",
     ),
 )
+
+
+def check_bulk(cluster: Cluster | None, bulk: BulkOptions, *, verbose_prompt: bool) -> None:
+    if cluster is not None and bulk.path is None:
+        raise click.UsageError("--ray needs --lines or --jsonl.")
+    if cluster is not None and verbose_prompt:
+        raise click.UsageError("--verbose-prompt does not go with --ray.")
 
 
 @contextlib.contextmanager

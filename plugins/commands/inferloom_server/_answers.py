@@ -93,7 +93,7 @@ class Answers:
         finally:
             self.close()
         chunks = [as_one_chunk(index, done) for index, done in sorted(self.done.items())]
-        return await asyncio.to_thread(lambda: _json.JsonResponse(render(chunks)))
+        return await _json.respond_off_the_loop(lambda: render(chunks))
 
     def usage(self) -> JsonObject:
         prompts = [done.usage for index, done in self.done.items() if index % self.per_prompt == 0]

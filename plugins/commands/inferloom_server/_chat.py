@@ -4,12 +4,12 @@ import asyncio
 
 from fastapi import APIRouter, Response
 
-from inferloom import Chunk, Tokenizer
+from inferloom import Chunk, Model, Tokenizer
 from inferloom_server import _tokens
 from inferloom_server._answers import Answers, OpenAiShape, openai_response
 from inferloom_server._bodies import ChatBody, JsonObject, JsonRoute
-from inferloom_server._conversation import conversation
-from inferloom_server._json import JsonResponse
+from inferloom_server._conversation import Conversation, conversation
+from inferloom_server._json import respond_off_the_loop
 from inferloom_server._options import generation_options
 from inferloom_server._service import TheService
 from inferloom_server._tool_calls import CallReader, joined
@@ -76,13 +76,16 @@ class _Choice:
 
 
 @router.post("/apply-template")
-def apply_template(body: ChatBody, service: TheService) -> Response:
+async def apply_template(body: ChatBody, service: TheService) -> Response:
     model = service.pick(body.model, "generate").model
-    chat = conversation(model, body, generation_options(service, model, body))
-    ids = model.chat_tokens(chat.messages, **chat.options)
-    if (template := model.chat_template) is None:
-        return JsonResponse({"prompt": model.tokenizer.decode(ids)})
-    tools, variables = chat.options.get("tools"), chat.options.get("template_variables")
-    return JsonResponse(
-        {"prompt": template.render(chat.messages, tools=tools, variables=variables)}
+    options = generation_options(service, model, body)
+    return await respond_off_the_loop(
+        lambda: {"prompt": _prompt_text(model, conversation(model, body, options))}
     )
+
+
+def _prompt_text(model: Model, chat: Conversation) -> str:
+    if (template := model.chat_template) is None:
+        return model.tokenizer.decode(model.chat_tokens(chat.messages))
+    tools, variables = chat.options.get("tools"), chat.options.get("template_variables")
+    return template.render(chat.messages, tools=tools, variables=variables)

@@ -1,5 +1,6 @@
 """The `serve` command. Its `--help` works without the packages of the `server` extra."""
 
+import functools
 import importlib.util
 from typing import Any
 
@@ -15,7 +16,9 @@ from inferloom_commands import (
     command,
     generation_flags,
     many_model_flags,
+    ray_flags,
 )
+from inferloom_ray import Cluster
 from inferloom_server._flags import settings_flags
 from inferloom_server._ignored_flags import ignored_flags
 from inferloom_server._settings import Settings
@@ -58,12 +61,14 @@ def build(registry: Registry) -> click.Command:
     @ignored_flags
     @many_model_flags
     @chat_template_flag
+    @ray_flags
     def serve(
         model_options: list[ModelOptions],
         aliases: tuple[str, ...],
         chat_template: str | None,
         options: dict[str, Any],
         settings: Settings,
+        cluster: Cluster | None,
         host: str,
         port: int,
         drain_timeout: int,
@@ -74,7 +79,7 @@ def build(registry: Registry) -> click.Command:
         """
         if missing := [name for name in _NEEDED if importlib.util.find_spec(name) is None]:
             raise InferloomError(f"The server needs {missing[0]}. {install_hint('server')}")
-        from inferloom_server import _models, _running
+        from inferloom_server import _models, _on_ray, _running
 
         with_template = [
             attrs.evolve(each, keywords={**each.keywords, "chat_template": chat_template})
@@ -82,6 +87,7 @@ def build(registry: Registry) -> click.Command:
         ]
         models = _models.named(with_template, aliases)
         settings = attrs.evolve(settings, defaults=options)
-        _running.run(models, settings, registry, host=host, port=port, drain_timeout=drain_timeout)
+        run = _running.run if cluster is None else functools.partial(_on_ray.run, cluster)
+        run(models, settings, registry, host=host, port=port, drain_timeout=drain_timeout)
 
     return serve

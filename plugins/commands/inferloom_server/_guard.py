@@ -5,9 +5,9 @@ import contextlib
 import hmac
 import ipaddress
 import logging
+import re
 import time
 from collections.abc import Collection
-from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -76,7 +76,8 @@ class Guard:
         host = origin.partition("://")[2]
         is_own_page = host == headers.get("host") or headers.get("sec-fetch-site") == "same-origin"
         # Any site can point its name at 127.0.0.1, and so make this server its own origin.
-        may_be_rebound = settings.loopback and not settings.api_keys and not _is_local(origin)
+        name = re.sub(r":\d+$", "", host).strip("[]")
+        may_be_rebound = settings.loopback and not settings.api_keys and not is_local(name)
         if not is_own_page or may_be_rebound:
             raise Refusal(
                 403,
@@ -158,9 +159,8 @@ class _Reply:
         self.is_whole = message["type"] == "http.response.body" and not message.get("more_body")
 
 
-def _is_local(origin: str) -> bool:
+def is_local(name: str) -> bool:
     try:
-        name = urlsplit(origin).hostname or ""
         return f".{name}".endswith(".localhost") or ipaddress.ip_address(name).is_loopback
     except ValueError:
         return False

@@ -12,7 +12,7 @@ _OPTIONAL_VALUE: dict[str, Any] = {"is_flag": False, "flag_value": "on"}
 
 _ALWAYS_ON = "it is always on"
 _PER_MODEL = "every model serves all the jobs that it can do"
-_IN_MEMORY = "weights are always read into memory"
+_MEMORY = "the backend decides how weights are held"
 _ONE_POOL = "-t sets all threads"
 
 _FLAGS = (
@@ -28,8 +28,9 @@ _FLAGS = (
     ("-kvu --kv-unified", _NO_VALUE, _ALWAYS_ON),
     ("--embedding --embeddings", _NO_VALUE, _PER_MODEL),
     ("--rerank --reranking", _NO_VALUE, _PER_MODEL),
-    ("--mlock", _NO_VALUE, _IN_MEMORY),
-    ("--no-mmap", _NO_VALUE, _IN_MEMORY),
+    ("--mlock", _NO_VALUE, _MEMORY),
+    ("--no-mmap", _NO_VALUE, _MEMORY),
+    ("--log-disable", _NO_VALUE, "INFERLOOM_LOG sets what is logged"),
     ("--no-warmup", _NO_VALUE, "there is no warm-up"),
     ("--no-context-shift", _NO_VALUE, "the context never shifts"),
 )

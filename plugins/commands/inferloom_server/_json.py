@@ -1,5 +1,7 @@
 """JSON as this server writes it: strict, with null for a number that is not finite."""
 
+import asyncio
+from collections.abc import Callable
 from typing import Any
 
 import pydantic_core
@@ -9,6 +11,11 @@ from starlette.responses import JSONResponse
 class JsonResponse(JSONResponse):
     def render(self, content: Any) -> bytes:
         return encode(content)
+
+
+async def respond_off_the_loop(make: Callable[[], Any]) -> JsonResponse:
+    """For work that grows with the request, and so could hold up the streams."""
+    return await asyncio.to_thread(lambda: JsonResponse(make()))
 
 
 def encode(value: Any) -> bytes:

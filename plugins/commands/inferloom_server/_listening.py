@@ -1,7 +1,6 @@
 """An HTTP server on a thread of its own, which leaves the main thread to load and to drain."""
 
 import contextlib
-import ipaddress
 import socket
 import threading
 import time
@@ -32,12 +31,7 @@ def bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-def is_loopback(listener: socket.socket) -> bool:
-    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
-
-
-def url_of(listener: socket.socket) -> str:
-    host, port = listener.getsockname()[:2]
+def url_of(host: str, port: int) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 

@@ -1,9 +1,9 @@
-"""The models that a server is to hold. It is plain data, so a replica can load them too."""
+"""Names and loads the models that a server is to hold."""
 
 import collections
 import contextlib
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,17 +29,18 @@ def named(options: Sequence[ModelOptions], aliases: Sequence[str]) -> dict[str, 
     return dict(zip(names, options, strict=True))
 
 
-@contextlib.contextmanager
-def loaded(
-    models: dict[str, ModelOptions], settings: Settings, registry: Registry
-) -> Iterator[list[Served]]:
-    with contextlib.ExitStack() as stack:
-        served = []
-        for name, options in models.items():
-            model = stack.enter_context(_load(options, registry))
-            _check(model, settings)
-            served.append(Served(name=name, model=model))
-        yield served
+def load_all(
+    models: dict[str, ModelOptions],
+    settings: Settings,
+    registry: Registry,
+    owner: contextlib.ExitStack,
+) -> list[Served]:
+    served = []
+    for name, options in models.items():
+        model = owner.enter_context(_load(options, registry))
+        _check(model, settings)
+        served.append(Served(name=name, model=model))
+    return served
 
 
 def _load(options: ModelOptions, registry: Registry) -> Model:

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import signal
-import socket
 import time
 from collections.abc import Iterable, Iterator
 
@@ -13,6 +12,7 @@ from inferloom.registry import Registry
 from inferloom_commands import ModelOptions, note
 from inferloom_server import _listening, _models
 from inferloom_server._app import create_app
+from inferloom_server._guard import is_local
 from inferloom_server._service import Service
 from inferloom_server._settings import Settings
 
@@ -31,30 +31,28 @@ def run(
     drain_timeout: float,
 ) -> None:
     with _listening.bind(host, port) as listener:
-        service = Service(for_listener(settings, listener))
-        url = _listening.url_of(listener)
+        host, port = listener.getsockname()[:2]
+        service = Service(for_host(settings, host))
         # The models close first, so that a request that outlasts the drain is told why it ends.
-        with (
-            _listening.serving(create_app(service), listener),
-            _models.loaded(models, settings, registry) as served,
-        ):
+        with _listening.serving(create_app(service), listener), contextlib.ExitStack() as owner:
+            served = _models.load_all(models, settings, registry, owner)
             with until_stopped():
                 service.open(served)
-                announce(models, url)
+                announce(models, host, port)
             service.draining = True
             with contextlib.suppress(KeyboardInterrupt), _terminate_as_interrupt():
                 _drain(service, drain_timeout)
 
 
-def for_listener(settings: Settings, listener: socket.socket) -> Settings:
-    loopback = _listening.is_loopback(listener)
+def for_host(settings: Settings, host: str) -> Settings:
+    loopback = is_local(host)
     if not (loopback or settings.api_keys):
         _log.warning("Anyone who reaches this machine can use the server. Consider --api-key.")
     return attrs.evolve(settings, loopback=loopback)
 
 
-def announce(names: Iterable[str], url: str) -> None:
-    note(f"Serving {', '.join(names)} at {url}")
+def announce(names: Iterable[str], host: str, port: int) -> None:
+    note(f"Serving {', '.join(names)} at {_listening.url_of(host, port)}")
 
 
 @contextlib.contextmanager

@@ -46,6 +46,11 @@ class Service:
             raise Refusal(503, "The server is shutting down.", code="shutting_down")
         self.check_loaded()
 
+    def check_health(self) -> None:
+        self.check_ready()
+        if stopped := [each.name for each in self.served if each.model.closed]:
+            raise Refusal(503, f"The engine of {stopped[0]} has stopped. Restart the server.")
+
     def check_loaded(self) -> None:
         if not self.served:
             raise Refusal(503, "Loading model", code="loading")
@@ -71,8 +76,9 @@ class Service:
         """The model of that name; with no name, the first that can do the job."""
         self.check_loaded()
         if len(self.served) == 1 or not name:
-            able = (each for each in self.served if job in each.model.info.jobs)
-            return next(able, self.served[0])
+            able = [each for each in self.served if job in each.model.info.jobs] or self.served
+            # A decoder can embed too, but hardly as well as a model that was made for it.
+            return min(able, key=lambda each: job == "embed" and "generate" in each.model.info.jobs)
         by_name = {each.name: each for each in self.served}
         by_source = {each.model.info.source: each for each in self.served}
         if found := by_name.get(name) or by_source.get(name):

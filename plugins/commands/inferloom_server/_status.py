@@ -6,7 +6,6 @@ import prometheus_client
 from fastapi import APIRouter, Response
 
 from inferloom_server._bodies import JsonObject
-from inferloom_server._errors import Refusal
 from inferloom_server._json import JsonResponse
 from inferloom_server._options import settings_in_force
 from inferloom_server._service import Served, TheService
@@ -20,9 +19,7 @@ router = APIRouter()
 @router.get(HEALTH_PATHS[0])
 @router.get(HEALTH_PATHS[1], include_in_schema=False)
 async def health(service: TheService) -> Response:
-    service.check_ready()
-    if stopped := [each.name for each in service.served if each.model.closed]:
-        raise Refusal(503, f"The engine of {stopped[0]} has stopped. Restart the server.")
+    service.check_health()
     return JsonResponse({"status": "ok"})
 
 

@@ -1,25 +1,31 @@
 """llama-server's `/tokenize` and `/detokenize`."""
 
+from typing import Any
+
 from fastapi import APIRouter, Response
 
 from inferloom import Tokenizer
 from inferloom_server import _tokens
 from inferloom_server._bodies import DetokenizeBody, JsonObject, JsonRoute, TokenizeBody
-from inferloom_server._json import JsonResponse
+from inferloom_server._json import respond_off_the_loop
 from inferloom_server._service import TheService
 
 router = APIRouter(route_class=JsonRoute)
 
 
 @router.post("/tokenize")
-def tokenize(body: TokenizeBody, service: TheService) -> Response:
+async def tokenize(body: TokenizeBody, service: TheService) -> Response:
     service.report_unknown(body.others)
     tokenizer = service.pick(body.model).model.tokenizer
+    return await respond_off_the_loop(lambda: {"tokens": _tokenized(tokenizer, body)})
+
+
+def _tokenized(tokenizer: Tokenizer, body: TokenizeBody) -> list[Any]:
     ids = _tokens.encode(
         tokenizer, body.content, add_special=body.add_special, parse_special=body.parse_special
     )
     shown = {token: _with_piece(tokenizer, tokenizer.check_token(token)) for token in set(ids)}
-    return JsonResponse({"tokens": [shown[token] for token in ids] if body.with_pieces else ids})
+    return [shown[token] for token in ids] if body.with_pieces else ids
 
 
 def _with_piece(tokenizer: Tokenizer, token: int) -> JsonObject:
@@ -31,7 +37,9 @@ def _with_piece(tokenizer: Tokenizer, token: int) -> JsonObject:
 
 
 @router.post("/detokenize")
-def detokenize(body: DetokenizeBody, service: TheService) -> Response:
+async def detokenize(body: DetokenizeBody, service: TheService) -> Response:
     service.report_unknown(body.others)
     tokenizer = service.pick(body.model).model.tokenizer
-    return JsonResponse({"content": tokenizer.decode(body.tokens, show_special=True)})
+    return await respond_off_the_loop(
+        lambda: {"content": tokenizer.decode(body.tokens, show_special=True)}
+    )

@@ -143,10 +143,10 @@ def _schema_rule(schema: object) -> str:
 
 
 def _marker(tokenizer: Tokenizer, text: str) -> str:
-    """A control token has to be named by its id: it matches no characters."""
+    """A control token matches no characters, so it has to be named by its id as well."""
     match tokenizer.encode(text, add_special=False, parse_special=True):
         case [token] if token in tokenizer.control_tokens:
-            return f"<[{token}]>"
+            return f"<[{token}]> | {json.dumps(text)}"
     return json.dumps(text)
 
 

@@ -15,7 +15,7 @@ from inferloom_commands import normalized
 from inferloom_server import _tokens
 from inferloom_server._bodies import EmbeddingBody, JsonObject, JsonRoute, RerankBody
 from inferloom_server._errors import Refusal
-from inferloom_server._json import JsonResponse
+from inferloom_server._json import JsonResponse, respond_off_the_loop
 from inferloom_server._service import Served, Service, TheService
 
 router = APIRouter(route_class=JsonRoute)
@@ -41,14 +41,14 @@ async def embeddings(body: EmbeddingBody, service: TheService) -> Response:
             return base64.b64encode(vector.astype("<f4").tobytes()).decode()
         return vector.tolist()
 
-    def respond() -> Response:
+    def listing() -> JsonObject:
         data = [
             {"object": "embedding", "index": index, "embedding": written(vector)}
             for index, vector in enumerate(embedded.vectors)
         ]
-        return JsonResponse(_listing(served, embedded.token_count) | {"data": data})
+        return _listing(served, embedded.token_count) | {"data": data}
 
-    return await asyncio.to_thread(respond)
+    return await respond_off_the_loop(listing)
 
 
 @router.post("/embedding")
@@ -59,7 +59,7 @@ async def native_embedding(body: EmbeddingBody, service: TheService) -> Response
         {"index": index, "embedding": rows.reshape(-1, rows.shape[-1]).tolist()}
         for index, rows in enumerate(embedded.vectors)
     )
-    return await asyncio.to_thread(lambda: JsonResponse(list(results)))
+    return await respond_off_the_loop(lambda: list(results))
 
 
 def _embedder(service: Service, body: EmbeddingBody) -> Served:

@@ -4,10 +4,11 @@ import os
 
 import hypothesis
 import pytest
-import schemathesis
 from hypothesis import strategies as st
 
 from support import serving
+
+pytestmark = pytest.mark.reference
 
 EXAMPLES = int(os.environ.get("INFERLOOM_FUZZ_EXAMPLES", "12"))
 
@@ -42,6 +43,8 @@ def test_every_route_is_fuzzed_and_plugins_options_are_described(document):
 
 @pytest.mark.parametrize("path", PATHS)
 def test_no_request_gets_a_500(server, document, path):
+    import schemathesis
+
     (operation,) = schemathesis.openapi.from_dict(document)[path].values()
     modes = [operation.as_strategy(generation_mode=schemathesis.GenerationMode.POSITIVE)]
     if PATHS[path]:

@@ -3,12 +3,18 @@ import re
 
 import numpy as np
 import pytest
-from playwright.sync_api import expect
 
 from support import browser, serving
 from support.serving import saying, wait_for
 
-expect.set_options(timeout=30_000)
+pytestmark = pytest.mark.reference
+
+
+def expect(locator):
+    from playwright import sync_api
+
+    sync_api.expect.set_options(timeout=30_000)
+    return sync_api.expect(locator)
 
 
 @pytest.fixture(scope="module")

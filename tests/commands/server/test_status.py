@@ -9,6 +9,7 @@ def test_models_are_listed_and_chosen_by_name(client, server):
     assert [model.id for model in client.models.list()] == ["llama", "t5", "bert", "reranker"]
     assert client.models.retrieve("bert").meta["n_embd"] == 64
     assert server.ok("/completion", model="tiny-t5", prompt="x", n_predict=1)["model"] == "t5"
+    assert server.ok("/v1/embeddings", input="x")["model"] == "bert"
 
 
 @pytest.mark.parametrize("name", ["lama", "/no/such/model.gguf", "owner/repository"])
