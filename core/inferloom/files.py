@@ -6,6 +6,7 @@ import io
 import json
 import os
 import secrets
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -46,8 +47,12 @@ class TextReader:
         return notes + [name for end, name in names.items() if end in ends]
 
     def read(self, size: int = -1) -> str:
+        """Read `size` characters, or else all that is left, which an endless pipe fails."""
         with self._decoding():
-            return self._checked(self._stream.read(size))
+            text = self._stream.read(MAX_TEXT_BYTES + 1 if size < 0 else size)
+        if size < 0 and len(text) > MAX_TEXT_BYTES:
+            raise self._error(_too_large(self.name))
+        return self._checked(text)
 
     def lines(self) -> Iterator[str]:
         """Yield each line without its end."""
@@ -96,7 +101,7 @@ def open_text(
 def read_text(path: str | os.PathLike[str], error: type[InferloomError] = InvalidInput) -> str:
     with open_text(path, error) as reader:
         if Path(path).stat().st_size > MAX_TEXT_BYTES:
-            raise error(f"{path} is larger than the limit of {MAX_TEXT_BYTES:,} bytes.")
+            raise error(_too_large(str(path)))
         return reader.read()
 
 
@@ -114,8 +119,11 @@ def read_json(path: str | os.PathLike[str], error: type[InferloomError] = Invali
 
 @contextlib.contextmanager
 def write_whole(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """Write to a hidden file that takes the name only once the block has ended without error."""
-    target = Path(path)
+    """Write to a hidden file that takes the name only once the block has ended without error.
+
+    As when a file is written in place, a link is followed and the permissions stay.
+    """
+    target = Path(os.path.realpath(path))
     partial = target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")
     try:
         nameless = _open_nameless(target.parent)
@@ -125,12 +133,18 @@ def write_whole(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
             os.fsync(descriptor := stream.fileno())
             if nameless:  # giving any `src_dir_fd` makes Python follow the link in /proc
                 os.link(f"/proc/self/fd/{descriptor}", partial, src_dir_fd=descriptor)
+        with contextlib.suppress(OSError):  # there is no earlier file, or no such thing as a mode
+            partial.chmod(stat.S_IMODE(target.stat().st_mode))
         partial.replace(target)
     except OSError as cause:
-        raise InferloomError(f"Cannot write {target}: {cause.strerror}.") from cause
+        raise InferloomError(f"Cannot write {path}: {cause.strerror}.") from cause
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+def _too_large(name: str) -> str:
+    return f"{name} is larger than the limit of {MAX_TEXT_BYTES:,} bytes."
 
 
 def _open_nameless(folder: Path) -> BinaryIO | None:

@@ -73,6 +73,8 @@ def test_failure(tiny, line, cause):
         ("generate -m {llama} --lines a -o a.npy", "Only embed"),
         ("generate -m {llama} --lines {t5} -o {t5}", "overwrite"),
         ("generate -m {llama} -p a -o {llama}", "overwrite"),
+        ("generate -m {llama} -f - -f -", "Standard input can be read only once"),
+        ("chat -m {llama} --system-file -", "Standard input can be read only once"),
         ("chat -m {llama} -o out.txt", "-o needs"),
         ("chat -m {llama} --system a --system-file b", "either --system"),
         ("embed -m {bert} -p a --pooling none -o a.npy", "each token"),
@@ -84,6 +86,16 @@ def test_failure(tiny, line, cause):
 )
 def test_bad_usage(tiny, line, cause):
     assert re.search(cause, cli.refusal(*split(line, tiny), code=2))
+
+
+@pytest.mark.parametrize("flag", ["--system-file", "--chat-template-file", "--grammar-file"])
+def test_output_overwrites_no_file_that_a_flag_reads(tiny, tmp_path, flag):
+    path = tmp_path / "mine.txt"
+    path.write_text('root ::= "{{ 1 }}"')
+
+    message = cli.refusal("chat", "-m", tiny.llama, "-p", "a", flag, path, "-o", path, code=2)
+
+    assert f"-o would overwrite {path}" in message
 
 
 @pytest.mark.parametrize("command", [["generate", "-p", "a"], ["info"]])

@@ -1,4 +1,5 @@
 import codecs
+import io
 
 import pytest
 
@@ -61,3 +62,25 @@ def test_a_file_is_replaced_whole_or_not_at_all(tmp_path):
 
     assert path.read_bytes() == b"first"
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_replacing_a_file_follows_a_link_and_keeps_the_permissions(tmp_path):
+    private, link = tmp_path / "private", tmp_path / "link"
+    private.touch(mode=0o600)
+    link.symlink_to(private)
+
+    with files.write_whole(link) as stream:
+        stream.write(b"new")
+
+    assert link.is_symlink()
+    assert (private.read_bytes(), private.stat().st_mode & 0o777) == (b"new", 0o600)
+
+
+def test_a_stream_of_unknown_size_is_read_only_up_to_the_limit(monkeypatch):
+    monkeypatch.setattr(files, "MAX_TEXT_BYTES", 1000)
+    stream = io.BufferedReader(io.BytesIO(b"y\n" * 1_000_000))
+    reader = files.text_reader(stream, "The pipe")
+
+    with pytest.raises(InferloomError, match="The pipe is larger than the limit of 1,000 bytes"):
+        reader.read()
+    assert stream.tell() < 100_000

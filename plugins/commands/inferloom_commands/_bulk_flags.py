@@ -1,6 +1,7 @@
 """The flags that say where many inputs come from and where their results go."""
 
 import functools
+from collections.abc import Iterator
 from pathlib import Path
 
 import attrs
@@ -55,8 +56,7 @@ class BulkOptions:
 
     def _protect_what_is_read(self) -> None:
         if self.output is not None and self.output.is_file():
-            given = click.get_current_context().params
-            for source in filter(None, [self.path, *given["model"], *given["file"]]):
+            for source in _files_given(click.get_current_context()):
                 if Path(source).exists() and self.output.samefile(source):
                     raise click.UsageError(f"-o would overwrite {source}, which this run reads.")
 
@@ -76,6 +76,13 @@ class BulkOptions:
             template=self.template,
             takes_messages=takes_messages,
         )
+
+
+def _files_given(context: click.Context) -> Iterator[str]:
+    """The values of every flag that names a file to read, those of plugins included."""
+    for flag in context.command.params:
+        if flag.metavar in ("FILE", "SOURCE") and (value := context.params.get(flag.name or "")):
+            yield from value if flag.multiple else [value]
 
 
 _flag = functools.partial(Flag, section="Many inputs")

@@ -118,8 +118,8 @@ def _overrides(
     return overrides or None
 
 
-def _template(context: click.Context, flag: click.Parameter, path: str | None) -> str | None:
-    if path is None:
+def _template(chat_template_file: str | None) -> str | None:
+    if (path := chat_template_file) is None:
         return None
     if not (text := files.read_text(path)).strip():
         raise InvalidInput(f"{path} is empty, so it is no chat template.")
@@ -185,13 +185,14 @@ _RUNNING = (
 )
 
 override_flag = single(_OVERRIDES)
-chat_template_flag = single(
+chat_template_flag = bundle(
+    "chat_template",
+    _template,
     _flag(
-        ["--chat-template-file", "chat_template"],
-        callback=_template,
+        ["--chat-template-file"],
         metavar="FILE",
         help="A Jinja chat template in place of the model's own.",
-    )
+    ),
 )
 
 # For a command that names its models itself: it gets `keywords` for `ModelOptions`.

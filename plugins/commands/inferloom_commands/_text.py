@@ -3,7 +3,8 @@
 import io
 import re
 import sys
-from collections.abc import Sequence
+import weakref
+from collections.abc import MutableMapping, Sequence
 from typing import cast
 
 import click
@@ -17,6 +18,9 @@ STANDARD_INPUT = "-"
 _ESCAPES_ON = "inferloom.escapes"
 _ESCAPE = re.compile(rb"""\\(?:x([0-9a-fA-F]{2})|([nrt'"\\]))""")
 _LETTERS = {b"n": b"\n", b"r": b"\r", b"t": b"\t"}
+
+# A reader is kept, since dropping it would close the stream beneath it.
+_readers: MutableMapping[object, files.TextReader] = weakref.WeakKeyDictionary()
 
 
 def escaped_text(text: str) -> str:
@@ -48,16 +52,16 @@ escape_flag: Decorator = click.option(
 def standard_input() -> files.TextReader:
     if sys.stdin is None:
         raise InvalidInput("Standard input is closed, so there is nothing to read.")
-    return files.text_reader(cast(io.BufferedReader, sys.stdin.buffer), "Standard input")
+    if sys.stdin in _readers:
+        raise click.UsageError("Standard input can be read only once. Put one text in a file.")
+    stream = cast(io.BufferedReader, sys.stdin.buffer)
+    _readers[sys.stdin] = files.text_reader(stream, "Standard input")
+    return _readers[sys.stdin]
 
 
 def read_prompt(path: str) -> str:
     """A file's text less the one newline that an editor ends it with."""
-    if path != STANDARD_INPUT:
-        return files.read_text(path).removesuffix("\n")
-    text = standard_input().read(files.MAX_TEXT_BYTES + 1)
-    if len(text) > files.MAX_TEXT_BYTES:
-        raise InvalidInput(f"Standard input is over the limit of {files.MAX_TEXT_BYTES:,} bytes.")
+    text = standard_input().read() if path == STANDARD_INPUT else files.read_text(path)
     return text.removesuffix("\n")
 
 
