@@ -25,12 +25,16 @@ class ChatTemplate:
     def __init__(self, source: str, tokenizer: Tokenizer):
         from inferloom._templates.sandbox import compile_template
 
-        if not isinstance(source, str) or not source.strip():
-            raise InvalidInput(f"A chat template is Jinja source, not {source!r:.40}.")
-        if len(source) > MAX_TEMPLATE_CHARACTERS:
+        if isinstance(source, str) and len(source) > MAX_TEMPLATE_CHARACTERS:
             raise InvalidInput(
                 f"The chat template has {len(source):,} characters; "
                 f"the limit is {MAX_TEMPLATE_CHARACTERS:,}."
+            )
+        # A template's name or path is valid Jinja too, and would take the place of every prompt.
+        if not isinstance(source, str) or not ("{{" in source or "{%" in source):
+            raise InvalidInput(
+                f"A chat template is Jinja source, not {source!r:.40}. "
+                "Give the template's text, not its name or its path."
             )
         self.source = source
         self._tokenizer = tokenizer

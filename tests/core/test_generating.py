@@ -269,3 +269,19 @@ def test_a_missing_ability_is_explained(load):
         load(tiny_llama(vocabulary=True, chat_template=None)).chat(hello)
     with pytest.raises(UnsupportedJob, match="without a tokenizer"):
         load(tiny_llama()).generate("text")
+    with pytest.raises(UnsupportedJob, match=r"It can generate, score and embed\."):
+        load().rerank("query", ["document"])
+
+
+def test_nothing_of_a_conversation_is_dropped_in_silence(load):
+    hello = [{"role": "user", "content": "Hi"}]
+    tools = [{"type": "function", "function": {"name": "add"}}]
+    with pytest.raises(InvalidInput, match="Jinja source, not 'chatml'"):
+        load(chat_template="chatml").chat(hello)
+    with pytest.raises(InvalidInput, match="template knows no tools"):
+        load().chat(hello, tools=tools)
+    with pytest.raises(InvalidInput, match="Messages go to chat"):
+        load().generate(hello)
+
+    knowing = load(chat_template="{{ tools[0].function.name }}")
+    assert knowing.chat_tokens(hello, tools=tools) == list(b"add")

@@ -77,6 +77,11 @@ class Generator:
             raise InvalidInput(
                 "tools and template_variables need a chat template, which this model does not use."
             )
+        if self._tools and self._setup.template and "tools" not in self._setup.template.source:
+            raise InvalidInput(
+                "This model's chat template knows no tools, so the model would never see them. "
+                "Describe them in a message, or give a template that lays them out."
+            )
 
     def _instructions(self) -> list[str]:
         kinds = self._setup.samplers.values()

@@ -78,9 +78,10 @@ class Setup:
     def require(self, job: str) -> None:
         if job not in self.info.jobs:
             lack = {"embed": "gives no token states", "rerank": "has no relevance head"}
+            jobs = " and ".join(", ".join(self.info.jobs).rsplit(", ", 1))
             raise UnsupportedJob(
                 f"{self.info.source} ({self.info.architecture}) cannot {job}: it "
-                f"{lack.get(job, 'has no decoder')}. It can {' and '.join(self.info.jobs)}."
+                f"{lack.get(job, 'has no decoder')}. It can {jobs}."
             )
 
     def tokens(self, prompt: Prompt, *, parse_special: bool = False) -> list[int]:
@@ -100,7 +101,8 @@ class Setup:
         if isinstance(given, np.ndarray):
             given = given.tolist()
         if isinstance(given, bytes | bytearray | Mapping | set) or not isinstance(given, Iterable):
-            raise InvalidInput(f"An input is text or a list of token ids, not {given!r:.80}.")
+            hint = " Messages go to chat, as a list." * isinstance(given, Mapping)
+            raise InvalidInput(f"An input is text or a list of token ids, not {given!r:.80}.{hint}")
         ids = list(given)
         if not set(map(type, ids)) <= {int}:
             ids = [_token_id(item) for item in ids]
