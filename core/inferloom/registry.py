@@ -108,7 +108,8 @@ def discover(plugins: Iterable[object] = ()) -> Registry:
 
     An installed plugin that fails is only marked so; one that was asked for by name is an error.
     """
-    given = [plugins] if isinstance(plugins, str | os.PathLike) else plugins
+    is_one = isinstance(plugins, str) or not isinstance(plugins, Iterable)
+    given = [plugins] if is_one else plugins
     extras = tuple(
         _import_file(Path(item)) if isinstance(item, str | os.PathLike) else item for item in given
     )
@@ -146,7 +147,7 @@ def _installed() -> tuple[Plugin, ...]:
 def _load(name: str, origin: str, import_plugin: Callable[[], object]) -> Plugin:
     try:
         return Plugin(name=name, origin=origin, records=tuple(_records(import_plugin())))
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         return Plugin(name=name, origin=origin, error=f"{type(error).__name__}: {error}")
 
 
@@ -178,7 +179,7 @@ def _import_file(path: Path) -> object:
     sys.modules[spec.name] = module  # dataclasses and pickle look a class's module up there
     try:
         spec.loader.exec_module(module)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         del sys.modules[spec.name]
         raise PluginError(
             f"The plugin {path} failed to load: {type(error).__name__}: {error}"

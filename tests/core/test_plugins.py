@@ -7,7 +7,9 @@ import pytest
 import inferloom
 from inferloom._cli import main
 from inferloom.errors import PluginError
+from inferloom.generation import declared_options
 from inferloom.registry import discover
+from support.scripted import ScriptPlugin
 from support.tiny_models import tiny_llama
 
 GREETER = """
@@ -68,6 +70,7 @@ def test_the_bare_program_shows_a_first_command(capsys):
     ("source", "message"),
     [
         ("import no_such_module", "ModuleNotFoundError"),
+        ("raise SystemExit('needs a licence')", "failed to load: SystemExit: needs a licence"),
         ("x = 1", "registers nothing"),
         ("@inferloom.hookimpl\ndef inferloom_oracles(): return []", "may need a newer one"),
         ("@inferloom.hookimpl\ndef inferloom_ops(version): return []", "version"),
@@ -91,8 +94,13 @@ def test_a_disputed_name_fails_only_when_it_is_used(plugin_file):
         inferloom.load(tiny_llama(), backend="numpy", plugins=[claiming("llama")])
 
 
-def test_an_installed_plugin_that_fails_is_reported_and_stops_nothing(tmp_path):
-    (tmp_path / "broken.py").write_text("raise RuntimeError('out of order')")
+def test_one_plugin_needs_no_list():
+    assert "script" in declared_options(discover(ScriptPlugin()))
+
+
+@pytest.mark.parametrize("error", ["RuntimeError", "SystemExit"])
+def test_an_installed_plugin_that_fails_is_reported_and_stops_nothing(tmp_path, error):
+    (tmp_path / "broken.py").write_text(f"raise {error}('out of order')")
     metadata = tmp_path / "broken-1.0.dist-info"
     metadata.mkdir()
     (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: broken\nVersion: 1.0\n")
@@ -105,5 +113,5 @@ def test_an_installed_plugin_that_fails_is_reported_and_stops_nothing(tmp_path):
         text=True,
     )
 
-    assert "RuntimeError: out of order" in done.stdout
+    assert f"{error}: out of order" in done.stdout
     assert "llama" in done.stdout
