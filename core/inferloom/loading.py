@@ -58,7 +58,7 @@ def open_vocabulary(
 
 def open_tokenizer(vocabulary: Vocabulary, registry: Registry) -> Tokenizer:
     for kind in registry.tokenizers.values():
-        if (tokenizer := kind.load(vocabulary)) is not None:
+        if (tokenizer := kind.open(vocabulary)) is not None:
             return tokenizer
     declared = vocabulary.metadata.get("tokenizer.ggml.model")
     which = "" if declared is None else f" {declared!r:.80}"

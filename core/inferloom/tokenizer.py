@@ -4,7 +4,7 @@ import abc
 import functools
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self, SupportsIndex
 
 import attrs
 
@@ -38,6 +38,19 @@ class Tokenizer(abc.ABC):
     """Whether `encode` puts a space before a text, which `decode` takes off again."""
 
     chat_template: str | None = None
+
+    _origin: "tuple[TokenizerKind, Vocabulary] | None" = None
+
+    def __deepcopy__(self, memo: object) -> Self:
+        """It never changes, so a sampler that holds it can be forked without copying it."""
+        return self
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """Another process builds it anew, as its tables may hold hashes and native objects."""
+        if self._origin is None:
+            return super().__reduce_ex__(protocol)
+        kind, vocabulary = self._origin
+        return kind.open, (vocabulary,)
 
     @abc.abstractmethod
     def __len__(self) -> int: ...
@@ -141,3 +154,9 @@ class TokenizerKind:
 
     load: Callable[[Vocabulary], Tokenizer | None]
     """Returns None for a vocabulary of another kind."""
+
+    def open(self, vocabulary: Vocabulary) -> Tokenizer | None:
+        """`load`, with a result that can be pickled."""
+        if (tokenizer := self.load(vocabulary)) is not None:
+            tokenizer._origin = self, vocabulary
+        return tokenizer

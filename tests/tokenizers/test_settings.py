@@ -1,7 +1,9 @@
 """Keys, settings files and overrides, sound and damaged."""
 
 import base64
+import copy
 import json
+import pickle
 
 import numpy as np
 import pytest
@@ -161,23 +163,36 @@ def test_files_are_read_however_they_were_saved(encoding, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("repository", "text", "fate"),
+    ("repository", "lacking", "fate"),
     [
-        (assets.SMOLLM2, "a\x04b", "is left out"),
-        (assets.T5_SMALL, "a {b", "becomes the unknown token"),
-        (assets.MINILM, "a 🚀", "becomes the unknown token"),
+        (assets.SMOLLM2, "\x04\x06", "is left out"),
+        (assets.T5_SMALL, "{}", "becomes the unknown token"),
+        (assets.MINILM, "🚀🐘", "becomes the unknown token"),
     ],
 )
-def test_text_that_cannot_be_spelled_is_logged_once(repository, text, fate, caplog):
+def test_text_that_cannot_be_spelled_warns_once(repository, lacking, fate, caplog):
+    caplog.set_level("DEBUG", "inferloom.tokenizer")
     loaded = inferloom.load_tokenizer(hub_files(repository))
     for tokenizer in (loaded, from_metadata(loaded.gguf_metadata())):
         caplog.clear()
-        tokenizer.encode("All of this can be spelled.")
-        tokenizer.encode(text)
-        tokenizer.encode(text)
+        for text in ("All of this can be spelled.", *lacking):
+            tokenizer.encode(f"a\n{text}\nb")
 
-        (record,) = caplog.records
-        assert fate in record.getMessage() and repr(text[-2:].strip(" b")) in record.getMessage()
+        assert [record.levelname for record in caplog.records] == ["WARNING", "DEBUG"]
+        for record, character in zip(caplog.records, lacking, strict=True):
+            assert fate in record.getMessage() and repr(character) in record.getMessage()
+
+
+@pytest.mark.parametrize("repository", [assets.SMOLLM2, assets.T5_SMALL, assets.MINILM])
+def test_tokenizer_survives_pickling_and_is_shared_by_deep_copies(repository):
+    overrides = {"tokenizer.ggml.add_bos_token": True, "tokenizer.ggml.bos_token_id": 1}
+    tokenizer = inferloom.load_tokenizer(hub_files(repository), overrides=overrides)
+    text = "Weaving 12 threads"
+
+    again = pickle.loads(pickle.dumps(pickle.loads(pickle.dumps(tokenizer))))
+
+    assert again.encode(text) == [1, *tokenizer.encode(text)[1:]]
+    assert copy.deepcopy([tokenizer])[0] is tokenizer
 
 
 @pytest.mark.parametrize("name", ["gpt-2", "llama-spm", "bert-bge"])

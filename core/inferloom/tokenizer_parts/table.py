@@ -36,7 +36,6 @@ _END_SPELLINGS = frozenset(
         *("<|endoftext|>", "<|end|>", "<end_of_turn>", "<EOT>", "<｜end▁of▁sentence｜>"),
     }
 )
-_MAX_WARNINGS = 20
 
 _log = logging.getLogger("inferloom.tokenizer")
 
@@ -140,10 +139,7 @@ class TokenTable:
         return token
 
     def flag(self, key: str, default: bool = False) -> bool:
-        value = self.config.get(key, default)
-        if not isinstance(value, int | np.integer | np.bool_) or value not in (0, 1):
-            raise self.wrong(key, f"true or false, not {value!r:.40}")
-        return bool(value)
+        return self.config.flag(key, default)
 
     def strings(self, key: str) -> list[str]:
         values = self.config.get(key)
@@ -175,7 +171,7 @@ class TableTokenizer(Tokenizer):
         self.table = table
         self._pieces = table.tokens
         self._added = frozenset(table.of_type(TokenType.ADDED))
-        self._unspellable: set[str] = set()
+        self._has_warned = False
         self.control_tokens = frozenset(
             table.of_type(TokenType.UNKNOWN, TokenType.CONTROL, TokenType.UNUSED)
         )
@@ -260,17 +256,15 @@ class TableTokenizer(Tokenizer):
         return named | dict(self.table.named_tokens)
 
     def warn_unspellable(self, text: str, *, dropped: bool) -> None:
-        """Say that text was lost: once for each such text, and not without end in a bulk job."""
-        text = text[:40]
-        if text in self._unspellable or len(self._unspellable) >= _MAX_WARNINGS:
-            return
-        self._unspellable.add(text)
-        _log.warning(
+        """Say that text was lost. Only the first case is a warning, as a bulk job meets many."""
+        is_first, self._has_warned = not self._has_warned, True
+        _log.log(
+            logging.WARNING if is_first else logging.DEBUG,
             "The vocabulary of %s cannot spell all of %r; what it lacks %s.%s",
             self.table.source,
-            text,
+            text[:40],
             "is left out" if dropped else "becomes the unknown token",
-            " Further cases are not logged." if len(self._unspellable) == _MAX_WARNINGS else "",
+            " Further cases are logged at the level debug." if is_first else "",
         )
 
     def _if_added(self, role: str) -> tuple[int, ...]:
