@@ -11,11 +11,11 @@ from inferloom._jobs.setup import Setup
 from inferloom._model import Model
 from inferloom.architecture import Outputs
 from inferloom.backend import CACHE_TYPES, Backend, Settings
-from inferloom.errors import BackendError, ContextOverflow, InvalidInput
+from inferloom.errors import BackendError, ContextOverflow, InvalidInput, PluginError
 from inferloom.generation import declared_options
 from inferloom.graph import Graph
 from inferloom.loader import Progress
-from inferloom.options import Option
+from inferloom.options import Option, resolve
 from inferloom.planning import ENCODER, make_plan
 from inferloom.registry import Registry, discover
 from inferloom.results import ModelInfo
@@ -111,7 +111,7 @@ def load(
             pooling=outputs.pooling,
             normalize=outputs.normalize,
             options=options,
-            defaults=dict(outputs.defaults),
+            defaults=_checked_defaults(outputs, options, info.architecture),
             samplers=registry.samplers,
             found_tokenizer=tokenizer,
             template_source=chat_template,
@@ -138,6 +138,13 @@ def load_tokenizer(
 def _count(name: str, value: int | None, maximum: int | None = None) -> int | None:
     option = Option(name=name, help="", type=int, minimum=1, maximum=maximum)
     return None if value is None else int(option.checked(value))
+
+
+def _checked_defaults(outputs: Outputs, options: Mapping[str, Option], name: str) -> dict[str, Any]:
+    try:
+        return resolve(options, outputs.defaults)
+    except InvalidInput as error:
+        raise PluginError(f"The defaults of the architecture {name!r}: {error}") from None
 
 
 def _cache_type(name: str, value: str) -> str:

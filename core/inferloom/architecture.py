@@ -5,6 +5,7 @@ from typing import Any, Literal, TypeAlias
 
 import attrs
 
+from inferloom._fields import is_listed, strings
 from inferloom.checkpoint import Checkpoint, Config
 from inferloom.graph import Graph, Value
 from inferloom.weights import Weights
@@ -31,7 +32,7 @@ class Outputs:
     decoder_start_token: int | None = None
     """Needed where `logits` depend on cross attention."""
 
-    pooling: Pooling = "mean"
+    pooling: Pooling = attrs.field(default="mean", validator=is_listed)
 
     normalize: bool = True
     """Whether `embed` gives unit vectors unless told otherwise."""
@@ -39,7 +40,7 @@ class Outputs:
     defaults: Mapping[str, Any] = attrs.field(factory=dict)
     """Generation options whose default differs for this model."""
 
-    ignorable: tuple[str, ...] = ()
+    ignorable: tuple[str, ...] = attrs.field(default=(), converter=strings)
     """Regular expressions for the tensors that may go unused."""
 
     @property
@@ -60,7 +61,7 @@ class Architecture:
 
     build: Callable[[Graph, Weights, Config], Outputs]
 
-    model_types: tuple[str, ...] = ()
+    model_types: tuple[str, ...] = attrs.field(default=(), converter=strings)
     """The values of `model_type` in `config.json` that this architecture serves."""
 
     from_huggingface: Callable[[Checkpoint], Checkpoint] | None = None

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import attrs
 import numpy as np
 
+from inferloom._fields import strings
 from inferloom.errors import ModelFileError, UnsupportedModel
 from inferloom.tensor import Tensor
 
@@ -147,7 +148,7 @@ class Checkpoint:
                 shared = key.startswith(("general.", "tokenizer."))
                 metadata[key if shared else f"{architecture}.{key}"] = value
 
-        ignored = list(ignore)
+        ignored = strings(ignore)
         tensors: dict[str, Tensor] = {}
         for name, tensor in self.tensors.items():
             stem, suffix = _split_suffix(name)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import attrs
 import numpy as np
@@ -14,13 +14,15 @@ from inferloom.errors import ModelFileError, PluginError, suggest
 from inferloom.tensor import Tensor
 from inferloom.weights import Weights
 
+Constant: TypeAlias = Tensor | ArrayLike
+
 
 @attrs.frozen(kw_only=True, eq=False)
 class Value:
     """A `[tokens, width]` array that will exist when the graph runs.
 
-    `+` and `*` take another value, a number or a constant row. `origin` names the tensor that the
-    value last went through, for messages.
+    `+` and `*` take another value, a number or a constant row, which may be a tensor. `origin`
+    names the tensor that the value last went through, for messages.
     """
 
     graph: "Graph" = attrs.field(repr=False)
@@ -30,12 +32,12 @@ class Value:
 
     __array_ufunc__ = None  # so that `array * value` reaches __rmul__
 
-    def __add__(self, other: "Value | ArrayLike") -> "Value":
+    def __add__(self, other: "Value | Constant") -> "Value":
         if isinstance(other, Value):
             return self.graph._elementwise(ops.Add(), self, other)
         return self.graph._affine(self, scale=1.0, shift=other)
 
-    def __mul__(self, other: "Value | ArrayLike") -> "Value":
+    def __mul__(self, other: "Value | Constant") -> "Value":
         if isinstance(other, Value):
             return self.graph._elementwise(ops.Multiply(), self, other)
         return self.graph._affine(self, scale=other, shift=0.0)
@@ -141,6 +143,8 @@ class Graph:
             raise ModelFileError(f"{heads} heads cannot take ALiBi slopes {list(slopes.shape)}.")
         if bias is not None and (bias.ndim != 2 or len(bias) != heads or bias.shape[1] % 2 == 0):
             raise ModelFileError(f"{heads} heads cannot take a relative bias {list(bias.shape)}.")
+        if attention.window is not None and attention.window < 1:
+            raise ModelFileError(f"An attention window of {attention.window} hides every token.")
         if attention.kind == "cross" and (attention.window or not (slopes is bias is None)):
             raise PluginError("Cross attention takes no window, ALiBi or relative bias.")
         op = attrs.evolve(attention, alibi_slopes=slopes, relative_bias=bias)
@@ -192,8 +196,8 @@ class Graph:
         _expect_width(right, left.width, f"combining it with the result of {left.origin}")
         return self._record(op, [left, right], left.width, right.origin)
 
-    def _affine(self, x: Value, *, scale: ArrayLike, shift: ArrayLike) -> Value:
-        rows = [np.asarray(row, np.float32).reshape(-1) for row in (scale, shift)]
+    def _affine(self, x: Value, *, scale: Constant, shift: Constant) -> Value:
+        rows = [_row(constant) for constant in (scale, shift)]
         for row in rows:
             if len(row) != 1:
                 _expect_width(x, len(row), "a constant row")
@@ -227,6 +231,11 @@ def _vector(tensor: Tensor, size: int) -> Floats:
     if tensor.shape != (size,):
         raise ModelFileError(f"{tensor.name} has shape {list(tensor.shape)}; [{size}] is needed.")
     return tensor.to_numpy()
+
+
+def _row(constant: Constant) -> Floats:
+    values = constant.to_numpy() if isinstance(constant, Tensor) else constant
+    return np.asarray(values, np.float32).reshape(-1)
 
 
 def _bias(weights: Weights | Tensor, size: int) -> Floats | None:

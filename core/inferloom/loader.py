@@ -46,7 +46,7 @@ class Loader:
 class Quantization:
     """A value of `quantize=`: a recipe that gives each tensor a type."""
 
-    name: str
+    name: str = attrs.field(converter=str.upper)
 
     apply: Callable[[Checkpoint], Checkpoint]
     """Returns a lazy view of a checkpoint that has GGUF's names."""

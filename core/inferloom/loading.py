@@ -11,7 +11,7 @@ import attrs
 
 from inferloom.architecture import Architecture, Outputs
 from inferloom.checkpoint import Checkpoint, Vocabulary
-from inferloom.errors import InvalidInput, ModelFileError, UnsupportedModel
+from inferloom.errors import InvalidInput, ModelFileError, PluginError, UnsupportedModel
 from inferloom.graph import Graph
 from inferloom.loader import LoadRequest, Progress
 from inferloom.registry import Registry
@@ -80,6 +80,11 @@ def build_graph(
     graph = Graph(context=context, plugin_ops=registry.ops)
     weights = Weights(checkpoint)
     outputs = registry.architectures[name].build(graph, weights, checkpoint.config)
+    if not (isinstance(outputs, Outputs) and outputs.jobs and outputs.context_length > 0):
+        raise PluginError(
+            f"The build function of {name!r} must return Outputs with a context_length and one of "
+            f"logits, states and relevance, not {outputs!r:.80}."
+        )
     unused = [
         tensor
         for tensor in weights.unused()
@@ -135,7 +140,12 @@ def _translate(checkpoint: Checkpoint, registry: Registry) -> Checkpoint:
         raise UnsupportedModel(
             f"The architecture {architecture.name!r} loads only from GGUF, not from a folder."
         )
-    return architecture.from_huggingface(checkpoint)
+    view = architecture.from_huggingface(checkpoint)
+    if not isinstance(view, Checkpoint) or view.architecture is None:
+        raise PluginError(
+            f"from_huggingface of {architecture.name!r} must return what translate(...) gives."
+        )
+    return view
 
 
 def _architecture_of_folder(checkpoint: Checkpoint, registry: Registry) -> Architecture:

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeAlias
 
 import attrs
 
+from inferloom._fields import is_listed
 from inferloom.arrays import Floats
 from inferloom.tensor import Tensor
 
@@ -98,7 +99,7 @@ class Rope:
 
     head_size: int
     frequencies: Floats
-    pairing: Literal["adjacent", "halves"]
+    pairing: Literal["adjacent", "halves"] = attrs.field(validator=is_listed)
     magnitude: float = 1.0
 
 
@@ -121,7 +122,9 @@ class Attention:
     heads: int
     kv_heads: int
     head_size: int
-    kind: Literal["causal", "bidirectional", "cross"] = "causal"
+    kind: Literal["causal", "bidirectional", "cross"] = attrs.field(
+        default="causal", validator=is_listed
+    )
     scale: float | None = None
     soft_cap: float | None = None
     window: int | None = None

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from inferloom.arrays import Floats
+from inferloom.errors import PluginError
 from inferloom.options import Option
 from inferloom.tokenizer import Tokenizer
 
@@ -45,9 +46,18 @@ class Logits:
         present = self._tokens[indices] == wanted
         return indices[present], present
 
-    def keep(self, which: NDArray[Any]) -> None:
+    def keep(self, which: ArrayLike) -> None:
         """Keep only some entries, given as distinct indices into `values` or as a boolean mask."""
-        indices = np.flatnonzero(which) if which.dtype == np.bool_ else np.sort(which)
+        given = np.asarray(which)
+        if given.dtype != np.bool_:
+            indices = np.sort(given.astype(np.intp, copy=False))
+        elif len(given) == len(self):
+            indices = np.flatnonzero(given)
+        else:
+            raise PluginError(
+                f"A sampler's mask has {len(given)} entries, but {len(self)} tokens are left. "
+                "Index a mask over the whole vocabulary by logits.tokens."
+            )
         self.values = self.values[indices]
         self._tokens = indices if self._tokens is None else self._tokens[indices]
 

@@ -56,7 +56,9 @@ class Chain:
         logits = Logits(values)
         for index, sampler in enumerate(self.samplers):
             sampler.apply(logits)
-            if index < self.constraint_count and logits.values.max(initial=-np.inf) == -np.inf:
+            if not len(logits) or (
+                index < self.constraint_count and logits.values.max() == -np.inf
+            ):
                 break
         return logits
 
