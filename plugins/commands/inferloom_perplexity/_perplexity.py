@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import functools
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any
 import attrs
 
 import inferloom
-from inferloom import Model, Option, Tokenizer, files, loading
+from inferloom import Model, Option, files, loading
 from inferloom.errors import ContextOverflow, InvalidInput, UnsupportedJob
 from inferloom.results import ModelInfo
 from inferloom_perplexity._estimate import ChunkLoss, Estimate, Tally
@@ -19,6 +18,9 @@ from inferloom_perplexity._identity import identity, open_weights, weights_hash
 from inferloom_perplexity._journal import Journal, open_journal
 from inferloom_perplexity._protocol import DEFAULT_CONTEXT, Chunk, Chunks, Method
 from inferloom_perplexity._text import Text, opened, tokenized
+from inferloom_ray import RemoteModel
+
+_REMOTE_BLOCK_CHUNKS = 4  # few, so that a kill or an early stop loses little
 
 
 @attrs.frozen(kw_only=True)
@@ -63,7 +65,7 @@ class Report(Conditions):
     chunk_losses: list[ChunkLoss] = attrs.field(repr=False)
 
 
-def score_chunks(model: Model, chunks: Iterable[Chunk]) -> Generator[ChunkLoss]:
+def score_chunks(model: Model, chunks: Iterable[Chunk]) -> Iterator[ChunkLoss]:
     """All of a run's work with the model: lazy, in order, and picklable like its results."""
     indices: collections.deque[int] = collections.deque()
 
@@ -76,18 +78,11 @@ def score_chunks(model: Model, chunks: Iterable[Chunk]) -> Generator[ChunkLoss]:
         yield ChunkLoss.of(indices.popleft(), score.token_logprobs)
 
 
-@attrs.frozen(kw_only=True)
-class Scorer:
-    """What a run needs of a model, wherever that is loaded."""
-
-    info: ModelInfo
-    tokenizer: Tokenizer
-    score: Callable[[Iterable[Chunk]], Generator[ChunkLoss]]
-
-    @classmethod
-    def of(cls, model: Model) -> "Scorer":
-        score = functools.partial(score_chunks, model)
-        return cls(info=model.info, tokenizer=model.tokenizer, score=score)
+def _losses(model: Model | RemoteModel, chunks: Iterable[Chunk]) -> Generator[ChunkLoss]:
+    if isinstance(model, RemoteModel):
+        yield from model.each(score_chunks, chunks, block_items=_REMOTE_BLOCK_CHUNKS)
+    else:
+        yield from score_chunks(model, chunks)
 
 
 def perplexity(
@@ -118,10 +113,10 @@ def perplexity(
                     f"{next(iter(load_options), 'checkpoint')}= needs the model's source, such as "
                     "its path, in place of a loaded model."
                 )
-            return run.measure(Scorer.of(model), reader)
+            return run.measure(model, reader)
         saving = None if checkpoint is None else Saving(Path(checkpoint), model, load_options)
         with inferloom.load(model, **for_chunks(load_options, context)) as loaded:
-            return run.measure(Scorer.of(loaded), reader, saving)
+            return run.measure(loaded, reader, saving)
 
 
 def for_chunks(load_options: Mapping[str, Any], context: int) -> dict[str, Any]:
@@ -174,15 +169,15 @@ class Run:
     on_chunk: Callable[[Estimate], None] | None
 
     def measure(
-        self, scorer: Scorer, reader: files.TextReader, saving: Saving | None = None
+        self, model: Model | RemoteModel, reader: files.TextReader, saving: Saving | None = None
     ) -> Report:
-        info = scorer.info
+        info = model.info
         _check_model(info, self.method.context)
         with contextlib.ExitStack() as stack:
-            text = stack.enter_context(tokenized(reader, scorer.tokenizer))
-            chunks = Chunks(text, scorer.tokenizer, self.method)
+            text = stack.enter_context(tokenized(reader, model.tokenizer))
+            chunks = Chunks(text, model.tokenizer, self.method)
             journal = stack.enter_context(saving.journal(info, chunks)) if saving else Journal()
-            tally = self._tally(scorer, chunks, journal)
+            tally = self._tally(model, chunks, journal)
         estimate = tally.estimate
         is_complete = estimate.chunks == chunks.total
         return Report(
@@ -198,14 +193,14 @@ class Run:
             chunk_losses=tally.losses,
         )
 
-    def _tally(self, scorer: Scorer, chunks: Chunks, journal: Journal) -> Tally:
+    def _tally(self, model: Model | RemoteModel, chunks: Chunks, journal: Journal) -> Tally:
         tally = new_tally(chunks, self.precision)
         for loss in saved_losses(journal, chunks):
             tally.add(loss)
             if tally.is_precise:
                 return tally
         remaining = (chunks[index] for index in chunks.order[len(tally.losses) :])
-        with contextlib.closing(scorer.score(remaining)) as losses:
+        with contextlib.closing(_losses(model, remaining)) as losses:
             for loss in losses:
                 journal.add({"loss": attrs.asdict(loss)})
                 tally.add(loss)

@@ -9,18 +9,20 @@ from inferloom_commands import (
     ModelOptions,
     command,
     json_flag,
-    load_model,
+    load_anywhere,
     model_flags,
     note,
     print_json,
     print_line,
+    ray_flags,
     table,
 )
 from inferloom_perplexity import _terminal
 from inferloom_perplexity._estimate import MIN_CHUNKS
-from inferloom_perplexity._perplexity import Report, Run, Saving, Scorer, for_chunks
+from inferloom_perplexity._perplexity import Report, Run, Saving, for_chunks
 from inferloom_perplexity._protocol import Method
 from inferloom_perplexity._text import Text, opened
+from inferloom_ray import Cluster
 
 
 def _fraction(text: str) -> float:
@@ -58,6 +60,7 @@ def build(registry: Registry) -> click.Command:
     @_terminal.progress_flag
     @json_flag
     @model_flags
+    @ray_flags
     def perplexity(
         text: Text,
         method: dict[str, Any],
@@ -66,6 +69,7 @@ def build(registry: Registry) -> click.Command:
         progress: bool | None,
         as_json: bool,
         model_options: ModelOptions,
+        cluster: Cluster | None,
     ) -> None:
         """Measure how well a model predicts a text. Lower is better.
 
@@ -79,8 +83,8 @@ def build(registry: Registry) -> click.Command:
         saving = Saving(checkpoint, options.source, loading) if checkpoint else None
         with opened(text) as reader, _terminal.bars(progress, checkpoint) as bars:
             run = Run(checked, precision, lambda estimate: bars.show("perplexity", estimate))
-            with load_model(options, registry) as model:
-                report = run.measure(Scorer.of(model), reader, saving)
+            with load_anywhere(cluster, options, registry) as model:
+                report = run.measure(model, reader, saving)
         if as_json:
             print_json(_terminal.as_record(report))
         else:

@@ -9,7 +9,7 @@ import attrs
 import click
 
 from inferloom_commands import bundle, note, progress_bar, standard_input
-from inferloom_perplexity._estimate import ChunkLoss, Estimate
+from inferloom_perplexity._estimate import Estimate
 from inferloom_perplexity._perplexity import Conditions
 from inferloom_perplexity._protocol import DEFAULT_CONTEXT, MIN_CONTEXT, PROTOCOLS
 from inferloom_perplexity._text import Text
@@ -150,9 +150,11 @@ def condition_lines(run: Conditions) -> list[tuple[str, str]]:
 
 
 def as_record(result: Conditions) -> dict[str, Any]:
-    def plain(owner: object, field: object, value: Any) -> Any:
-        if isinstance(value, ChunkLoss):
-            return {"index": value.index, "tokens": value.tokens, "loss": value.loss}
+    def plain(owner: object, field: Any, value: Any) -> Any:
+        if field is not None and field.name == "chunk_losses":
+            return [
+                {"index": each.index, "tokens": each.tokens, "loss": each.loss} for each in value
+            ]
         return value
 
     return attrs.asdict(result, value_serializer=plain)

@@ -31,7 +31,14 @@ from inferloom_perplexity._protocol import Chunk
 _TIMED_ROUNDS = 3
 _ENOUGH_SECONDS = 3.0
 _DECODED_TOKENS = 32
-_START = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as worker; worker.serve()"
+# Ctrl-C is left to the caller, who then ends the worker.
+_START = f"""
+import signal, sys
+signal.signal(signal.SIGINT, signal.SIG_IGN)
+sys.path[:] = sys.argv[1:]
+from {__name__} import serve
+serve()
+"""
 
 
 @attrs.frozen(kw_only=True)
@@ -60,12 +67,10 @@ class Worker:
             ) from None
 
     def __enter__(self) -> Self:
-        # In a session of its own Ctrl-C reaches only the caller, who then ends the worker.
         self._process = subprocess.Popen(
-            [sys.executable, "-c", _START, *sys.path],
+            [sys.executable, "-P", "-c", _START, *sys.path],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            start_new_session=True,
         )
         self._send(self._loading)
         return self

@@ -123,8 +123,7 @@ class InferloomLM(TemplateLM):  # type: ignore[misc]
         room = limit if self.model.info.is_encoder_decoder else limit - reserved
         if room < 1:
             raise ContextOverflow(
-                f"A task's answer alone fills the context of {limit:,}. Raise context=, or lower "
-                "max_gen_toks."
+                f"An answer alone fills the context of {limit:,}. Raise context=."
             )
         if len(context) > room and not self._has_warned_of_cuts:
             self._has_warned_of_cuts = True
