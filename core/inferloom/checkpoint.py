@@ -45,32 +45,32 @@ class Config:
     def integer(self, key: str, default: int | None = None, *, minimum: int = 1) -> int:
         value = self._required(key, default)
         if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < minimum:
-            raise self._wrong(key, value, f"a whole number of at least {minimum}")
+            raise self.wrong(key, f"a whole number of at least {minimum}")
         return int(value)
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self._required(key, default)
         if not isinstance(value, int | float | np.number) or not math.isfinite(value):
-            raise self._wrong(key, value, "a finite number")
+            raise self.wrong(key, "a finite number")
         return float(value)
 
     def text(self, key: str, default: str | None = None) -> str:
         value = self._required(key, default)
         if not isinstance(value, str):
-            raise self._wrong(key, value, "a string")
+            raise self.wrong(key, "a string")
         return value
 
     def flag(self, key: str, default: bool) -> bool:
         value = self.get(key, default)
         if not isinstance(value, int | np.integer | np.bool_) or value not in (0, 1):
-            raise self._wrong(key, value, "true or false")
+            raise self.wrong(key, "true or false")
         return bool(value)
 
     def section(self, key: str) -> "Config":
         """The settings inside a nested object, which may be absent."""
         values = self.get(key, {})
         if not isinstance(values, Mapping):
-            raise self._wrong(key, values, "an object")
+            raise self.wrong(key, "an object")
         prefix = f"{self.prefix}{key}."
         nested = {prefix + name: value for name, value in values.items()}
         return Config(source=self.source, values=nested, prefix=prefix)
@@ -89,16 +89,17 @@ class Config:
             )
         return options[value]
 
+    def wrong(self, key: str, expected: str) -> ModelFileError:
+        found = self.get(key)
+        return ModelFileError(
+            f"{self.source}: {self.prefix + key!r} is {found!r:.80}, but must be {expected}."
+        )
+
     def _required(self, key: str, default: object) -> Any:
         value = self.get(key, default)
         if value is None:
             raise ModelFileError(f"{self.source} lacks the setting {self.prefix + key!r}.")
         return value
-
-    def _wrong(self, key: str, value: object, expected: str) -> ModelFileError:
-        return ModelFileError(
-            f"{self.source}: {self.prefix + key!r} is {value!r:.80}, but must be {expected}."
-        )
 
 
 @attrs.frozen(kw_only=True)

@@ -117,6 +117,15 @@ def read_json(path: str | os.PathLike[str], error: type[InferloomError] = Invali
         raise error(f"{path} is not valid JSON: {cause}.") from None
 
 
+def read_json_object(
+    path: str | os.PathLike[str], error: type[InferloomError] = InvalidInput
+) -> dict[str, Any]:
+    content = read_json(path, error)
+    if not isinstance(content, dict):
+        raise error(f"{path} must hold a JSON object.")
+    return content
+
+
 @contextlib.contextmanager
 def write_whole(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """Write to a hidden file that takes the name only once the block has ended without error.

@@ -11,7 +11,7 @@ import numpy as np
 
 from inferloom.checkpoint import Vocabulary
 from inferloom.errors import InferloomError, ModelFileError, UnsupportedModel
-from inferloom.files import read_json, read_text
+from inferloom.files import read_json_object, read_text
 from inferloom.tokenizer_parts.markers import Marker
 from inferloom.tokenizer_parts.table import (
     KEY,
@@ -109,10 +109,7 @@ class TokenizerFiles:
 
     def json(self, name: str) -> dict[str, Any]:
         path = self.path.with_name(name)
-        content = read_json(path, ModelFileError) if path.is_file() else {}
-        if not isinstance(content, dict):
-            raise ModelFileError(f"{path} must hold a JSON object.")
-        return content
+        return read_json_object(path, ModelFileError) if path.is_file() else {}
 
     def table(
         self,

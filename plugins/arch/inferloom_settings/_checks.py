@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from inferloom import Config
-from inferloom.errors import ModelFileError, UnsupportedModel
+from inferloom.errors import UnsupportedModel
 
 
 def unsupported(c: Config, key: str, why: str) -> UnsupportedModel:
@@ -16,7 +16,7 @@ def unsupported(c: Config, key: str, why: str) -> UnsupportedModel:
 
 def positive(c: Config, key: str, default: float | None = None) -> float:
     if (value := c.number(key, default)) <= 0:
-        raise _wrong(c, key, "above 0")
+        raise c.wrong(key, "above 0")
     return value
 
 
@@ -24,11 +24,5 @@ def numbers(c: Config, key: str) -> list[float]:
     values: Any = c.get(key)
     is_list = isinstance(values, list | tuple | np.ndarray) and len(values) > 0
     if not is_list or not all(isinstance(x, int | float | np.generic) for x in values):
-        raise _wrong(c, key, "a list of numbers")
+        raise c.wrong(key, "a list of numbers")
     return [float(x) for x in values]
-
-
-def _wrong(c: Config, key: str, expected: str) -> ModelFileError:
-    return ModelFileError(
-        f"{c.source}: {c.prefix + key!r} is {c.get(key)!r:.80}, but must be {expected}."
-    )

@@ -8,7 +8,7 @@ import attrs
 from inferloom import Checkpoint, Config, Outputs
 from inferloom.architecture import Pooling
 from inferloom.errors import ModelFileError, UnsupportedModel
-from inferloom.files import read_json
+from inferloom.files import read_json, read_json_object
 from inferloom_settings._checks import unsupported
 
 _POOLING_TYPES: dict[int, Pooling] = {1: "mean", 2: "cls", 3: "last"}
@@ -120,7 +120,4 @@ def _max_length(checkpoint: Checkpoint) -> int | None:
 
 
 def _config(path: Path) -> Config:
-    values = read_json(path, ModelFileError)
-    if not isinstance(values, dict):
-        raise ModelFileError(f"{path} must hold an object.")
-    return Config(source=str(path), values=values)
+    return Config(source=str(path), values=read_json_object(path, ModelFileError))

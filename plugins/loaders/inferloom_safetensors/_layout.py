@@ -5,7 +5,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from inferloom.errors import ModelFileError, UnsupportedModel
-from inferloom.files import read_json
+from inferloom.files import read_json, read_json_object
 from inferloom.mapping import part_names
 
 CONFIG = "config.json"
@@ -19,9 +19,7 @@ PICKLE_ADVICE = (
 
 def check_config(path: Path, source: str) -> dict[str, Any]:
     """Read `config.json`, and refuse a model whose weights another tool has packed."""
-    config = read_json(path, ModelFileError)
-    if not isinstance(config, dict):
-        raise ModelFileError(f"{path} must hold a JSON object.")
+    config = read_json_object(path, ModelFileError)
     if packing := config.get("quantization_config"):
         method = packing.get("quant_method") if isinstance(packing, dict) else None
         raise packed_weights(source, f"with {method!r:.40}" if method else "by another tool")
