@@ -140,3 +140,10 @@ def test_weights_that_give_nan_are_an_error_not_an_answer(load, job):
 
     with pytest.raises(BackendError, match="not finite"):
         job(model)
+
+
+def test_an_embedding_option_that_is_unknown_or_of_the_wrong_type_is_named(model):
+    with pytest.raises(InvalidInput, match="Did you mean 'normalize'"):
+        model.embed_each(["tea"], normalise=True)
+    with pytest.raises(InvalidInput, match="truncate='no' is not valid"):
+        model.embed(["tea"], truncate="no")

@@ -2,7 +2,7 @@
 
 import typing
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -13,11 +13,20 @@ from inferloom.architecture import Pooling
 from inferloom.arrays import Floats
 from inferloom.backend import Result
 from inferloom.errors import InvalidInput
+from inferloom.options import Option, resolve
 from inferloom.planning import BIDIRECTIONAL_STATES, RELEVANCE, STATES
 
 Outcome = TypeVar("Outcome")
 
 _TOO_LONG = "Shorten the text, split it, or ask for truncation (truncate=True, --truncate)."
+_OPTIONS = {
+    name: Option(name=name, help="", type=kind)
+    for kind, names in (
+        (bool, ("normalize", "truncate", "bidirectional")),
+        (str, ("pooling", "instruction")),
+    )
+    for name in names
+}
 
 
 class Encoding(Task[Outcome]):
@@ -52,28 +61,21 @@ class Encoding(Task[Outcome]):
 class Embedder:
     """Makes tasks for any number of texts under one set of options."""
 
-    def __init__(
-        self,
-        setup: Setup,
-        *,
-        normalize: bool | None = None,
-        pooling: Pooling | None = None,
-        truncate: bool = False,
-        instruction: str | None = None,
-        bidirectional: bool = False,
-    ):
+    def __init__(self, setup: Setup, **given: Any):
         setup.require("embed")
-        if pooling is not None and pooling not in typing.get_args(Pooling):
+        options = resolve(_OPTIONS, given, {"normalize": setup.normalize, "pooling": setup.pooling})
+        pooling, instruction = options["pooling"], options["instruction"]
+        if pooling not in typing.get_args(Pooling):
             raise InvalidInput(
                 f"pooling={pooling!r} is not one of {', '.join(typing.get_args(Pooling))}."
             )
         self._setup = setup
-        self._normalize = setup.normalize if normalize is None else normalize
-        self._pooling = pooling or setup.pooling
-        self._truncate = truncate
+        self._normalize = options["normalize"]
+        self._pooling = pooling
+        self._truncate = options["truncate"]
         self._instruction = instruction or ""
         self._instruction_tokens = setup.tokens(instruction) if instruction else []
-        unmasked = bidirectional and BIDIRECTIONAL_STATES in setup.routines
+        unmasked = options["bidirectional"] and BIDIRECTIONAL_STATES in setup.routines
         self._routine = BIDIRECTIONAL_STATES if unmasked else STATES
 
     def for_embedding(self, text: Prompt) -> Encoding[Floats]:
