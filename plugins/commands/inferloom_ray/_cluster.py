@@ -67,11 +67,10 @@ class Cluster:
             _manners.keep_to_this_machine()
         elif self.address != "auto":
             _check_reachable(self.address)
+        # Ray Data sets off a false alarm in Ray's core on every run.
+        os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
         import ray
 
-        # Ray Data sets off a false alarm in Ray's core on every run. Set before the import, this
-        # would be announced.
-        os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
         with contextlib.redirect_stdout(_manners.ResultsOnly()), contextlib.ExitStack() as stack:
             stack.callback(ray.shutdown)
             with explained():

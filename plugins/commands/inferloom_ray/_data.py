@@ -6,7 +6,10 @@ import logging
 import math
 import pickle
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
+
+import attrs
 
 import inferloom
 from inferloom import InferloomError, Model, Tokenizer
@@ -38,7 +41,8 @@ class RemoteModel:
             inferloom.load_tokenizer, source, overrides=keywords.get("overrides"), plugins=plugins
         )
         # One worker loads it first, so that a model is fetched once, and a fault is told once.
-        self.info = workers.call(functools.partial(_info, self._load))
+        info = workers.call(functools.partial(_info, self._load))
+        self.info = attrs.evolve(info, source=source) if Path(source).exists() else info
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
@@ -52,25 +56,22 @@ class RemoteModel:
         block_items: int = BLOCK_ITEMS,
     ) -> Generator[Outcome]:
         """Yield what `job(model, items)` would. An item's result must not depend on the others."""
-        import pyarrow  # type: ignore[import-untyped]
         import ray.data
 
-        # Pickled whole, so that Arrow converts nothing. The object store spills to disk.
-        stored: list[Any] = [
-            ray.put(pyarrow.table({"items": [pickle.dumps(block)]}))
-            for block in _blocks(items, block_items, self._workers.count)
-        ]
-        if not stored:
+        # Pickled whole, so that Arrow converts nothing.
+        blocks = _blocks(items, block_items, self._workers.count)
+        rows = [{"items": pickle.dumps(block)} for block in blocks]
+        if not rows:
             return
         logging.getLogger("ray.data").setLevel(logging.CRITICAL)
         with explained():
-            dataset = ray.data.from_arrow_refs(stored)
+            dataset = ray.data.from_items(rows, override_num_blocks=len(rows))
             dataset.context.execution_options.preserve_order = True
             dataset.context.enable_progress_bars = False
             results = dataset.map(
                 _Worker,
                 fn_constructor_args=(self._load, job),
-                compute=ray.data.ActorPoolStrategy(size=min(self._workers.count, len(stored))),
+                compute=ray.data.ActorPoolStrategy(size=min(self._workers.count, len(rows))),
                 **self._workers.resources,
             )
             for row in results.iter_rows():
