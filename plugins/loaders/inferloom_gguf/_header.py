@@ -16,6 +16,7 @@ from inferloom_gguf._format import (
     NUMBER_FORMATS,
     STRING,
 )
+from inferloom_gguf._strings import leading_strings
 
 MAX_HEADER_BYTES = 1 << 28
 MAX_ENTRIES = 1 << 16
@@ -23,6 +24,9 @@ MAX_STRINGS = 1 << 22
 MAX_NAME_BYTES = (1 << 16) - 1
 MAX_RANK = 4
 MAX_DIMENSION = (1 << 31) - 1
+
+_WINDOW_BYTES = 1 << 18
+_LEAST_PER_WINDOW = 1024  # with fewer, reading them one by one is quicker
 
 _LENGTH = struct.Struct("<Q")
 _GGML_MAGICS = (b"lmgg", b"fmgg", b"tjgg")
@@ -122,9 +126,24 @@ class _Reader:
         return np.frombuffer(self.take(count * element.itemsize, field), element)
 
     def _strings(self, count: int, field: str) -> list[str]:
-        # A vocabulary with its merges is half a million strings, so this is `string` inlined.
+        stream, end = self.file.stream, min(self.file.size, MAX_HEADER_BYTES)
+        strings: list[str] = []
+        while count - len(strings) >= _LEAST_PER_WINDOW:
+            window = stream.read(min(_WINDOW_BYTES, end - self.position))
+            found, size = leading_strings(window, count - len(strings))
+            strings += found
+            self.position = stream.seek(self.position + size)
+            if len(found) < _LEAST_PER_WINDOW:
+                break
+        strings += self._strings_in_turn(count - len(strings), end)
+        if len(strings) < count:
+            self.string(f"item {len(strings):,} of {field}")  # fails, and says why
+        return strings
+
+    def _strings_in_turn(self, count: int, end: int) -> list[str]:
+        """`string` inlined. It stops before one that would pass `end`."""
         read, unpack = self.file.stream.read, _LENGTH.unpack
-        position, end = self.position, min(self.file.size, MAX_HEADER_BYTES)
+        position = self.position
         strings = []
         for _ in range(count):
             size = unpack(read(8))[0] if position + 8 <= end else 0
@@ -133,8 +152,6 @@ class _Reader:
             position += 8 + size
             strings.append(read(size).decode("utf-8", "surrogateescape"))
         self.position = self.file.stream.seek(position)
-        if len(strings) < count:
-            self.string(f"item {len(strings):,} of {field}")  # fails, and says why
         return strings
 
     def _layout(self, kind: int, field: str) -> str:
