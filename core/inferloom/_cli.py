@@ -1,6 +1,5 @@
 """The `inferloom` program: finds the commands that plugins register, and reports failures."""
 
-import importlib.metadata
 import logging
 import os
 import sys
@@ -32,8 +31,7 @@ class _Commands(click.Group):
             expose_value=False,
             help="Load a plugin from a Python file. Repeatable, anywhere on the line.",
         )(self)
-        version = importlib.metadata.version("inferloom")
-        click.version_option(version, message="%(prog)s %(version)s")(self)
+        click.version_option(package_name="inferloom", message="%(prog)s %(version)s")(self)
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return sorted(self._registry.commands)

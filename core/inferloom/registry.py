@@ -136,10 +136,10 @@ def _same(module: object) -> object:
 @functools.cache
 def _installed() -> tuple[Plugin, ...]:
     entries = importlib.metadata.entry_points(group="inferloom")
+    # Once for each distribution, since every look at its name parses all of its description.
+    origins = {dist: f"{dist.name} {dist.version}" for dist in {e.dist for e in entries} if dist}
     return tuple(
-        _load(
-            entry.name, f"{entry.dist.name} {entry.dist.version}" if entry.dist else "", entry.load
-        )
+        _load(entry.name, origins[entry.dist] if entry.dist else "", entry.load)
         for entry in sorted(entries, key=lambda entry: entry.name)
     )
 
