@@ -21,6 +21,7 @@ from inferloom._streams import AsyncStream, Stream
 from inferloom._waiting import Errors
 from inferloom.architecture import Pooling
 from inferloom.arrays import Floats
+from inferloom.backend import Program
 from inferloom.errors import InferloomError, InvalidInput, UnsupportedJob
 from inferloom.options import Option, resolve
 from inferloom.results import Completion, ModelInfo, Ranked, Score, Stats
@@ -84,6 +85,11 @@ class Model:
     @property
     def stats(self) -> Stats:
         return self._engine.stats
+
+    @property
+    def program(self) -> Program:
+        """Not public. For `profile` and `read_bandwidth`, and only while no job is running."""
+        return self._engine.program
 
     @property
     def options(self) -> Mapping[str, Option]:

@@ -3,11 +3,13 @@
 import abc
 import enum
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 
 import attrs
 import numpy as np
 
 from inferloom.arrays import Floats, Ints
+from inferloom.errors import BackendError
 from inferloom.graph import Node, Value
 
 CACHE_TYPES = ("f32", "f16", "q8_0")
@@ -112,6 +114,18 @@ class Result:
     """For `LOGPROBS`: the row's log-softmax at its target."""
 
 
+@attrs.define(kw_only=True)
+class OpTime:
+    """All the calls of one kind. Bytes and operations are counted for matrix products only."""
+
+    name: str
+    seconds: float = 0.0
+    calls: int = 0
+    weight_bytes: int = 0
+    operations: int = 0
+    """A multiplication and an addition count as two."""
+
+
 class Aborted(Exception):
     """Raised by `Program.run` when it sees the batch's abort flag between ops."""
 
@@ -145,6 +159,14 @@ class Program(abc.ABC):
     @abc.abstractmethod
     def close(self) -> None:
         """Free memory and stop threads."""
+
+    def profile(self) -> AbstractContextManager[list[OpTime]]:
+        """Time the steps that run meanwhile. The list is filled on leaving, slowest op first."""
+        raise BackendError("This backend cannot time its ops. Choose another, or do not profile.")
+
+    def read_bandwidth(self) -> float | None:
+        """Measure the bytes a second that the device reads from its memory, if that is possible."""
+        return None
 
 
 @attrs.frozen(kw_only=True)

@@ -2,22 +2,9 @@
 
 from collections.abc import Sequence
 
-import attrs
-
+from inferloom.backend import OpTime
 from inferloom_cpu import _native
 from inferloom_cpu._schedule import Stage
-
-
-@attrs.define(kw_only=True)
-class OpTime:
-    """All the stages of one kind. Bytes and operations are counted for matrix products only."""
-
-    name: str
-    seconds: float = 0.0
-    calls: int = 0
-    weight_bytes: int = 0
-    operations: int = 0
-    """A multiplication and an addition count as two."""
 
 
 def sum_times(stages: Sequence[Stage], times: Sequence[tuple[float, int, int]]) -> list[OpTime]:

@@ -8,12 +8,12 @@ import numpy as np
 
 from inferloom import ops
 from inferloom.arrays import Floats
-from inferloom.backend import Aborted, Batch, Plan, Program, Readout, Result, Settings
+from inferloom.backend import Aborted, Batch, OpTime, Plan, Program, Readout, Result, Settings
 from inferloom.backend_parts import check_cache_types, run_on_host
 from inferloom.errors import BackendError, InvalidInput, ModelClosed
 from inferloom_cpu import _native
 from inferloom_cpu._lowering import Buffer, Instruction, lower
-from inferloom_cpu._profile import OpTime, sum_times
+from inferloom_cpu._profile import sum_times
 from inferloom_cpu._schedule import Schedule, Stage, make_schedule
 from inferloom_cpu._threads import default_threads
 from inferloom_cpu._weights import number_matrices, pack_matrices
@@ -92,7 +92,6 @@ class CpuProgram(Program):
 
     @contextlib.contextmanager
     def profile(self) -> Iterator[list[OpTime]]:
-        """Time the steps that run meanwhile. The list is filled on leaving, slowest op first."""
         times: list[OpTime] = []
         _native.take_times(self._machine, True)
         try:

@@ -1,5 +1,6 @@
 """The `bench` command: llama-bench's method, through the public API."""
 
+import functools
 import statistics
 import time
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from inferloom.registry import Registry
 from inferloom_commands._flags import Decorator, command, json_flag
 from inferloom_commands._model import ModelOptions, load_model, model_flags
 from inferloom_commands._output import print_json, print_text, progress_bar, table
+from inferloom_commands._profile import check_can_profile, take_profiles
 
 _WARM_UP_STEPS = 2
 
@@ -78,6 +80,7 @@ def build(registry: Registry) -> click.Command:
     @_count("-d", "--depth", "--n-depth", default=0, help="Tokens in the cache before each test.")
     @_count("-r", "--repetitions", default=5, minimum=1, help="Timed runs of each test.")
     @click.option("--warmup/--no-warmup", default=True, help="Run each test first, untimed.")
+    @click.option("--profile", is_flag=True, help="Run each test once more, and time every op.")
     @json_flag
     @model_flags
     def bench(
@@ -87,6 +90,7 @@ def build(registry: Registry) -> click.Command:
         depth: int,
         repetitions: int,
         warmup: bool,
+        profile: bool,
         as_json: bool,
     ) -> None:
         """Measure tokens a second on random token ids, as llama-bench does.
@@ -101,6 +105,8 @@ def build(registry: Registry) -> click.Command:
             info = model.info
             n_gen = n_gen if "generate" in info.jobs else 0
             _check_fit(model, n_prompt, n_gen, depth)
+            if profile:
+                check_can_profile(model)
             runner = Bench(model, sequences, depth)
 
             def measure(test: Callable[[int], float], count: int, warm_up: int) -> list[float]:
@@ -111,6 +117,12 @@ def build(registry: Registry) -> click.Command:
 
             prompt = measure(runner.prompt_speed, n_prompt, n_prompt)
             decode = measure(runner.decode_speed, n_gen, min(n_gen, _WARM_UP_STEPS))
+            tests = [
+                ("prompt", runner.prompt_speed, n_prompt),
+                ("decode", runner.decode_speed, n_gen),
+            ]
+            runs = {name: functools.partial(test, count) for name, test, count in tests if count}
+            profiles = take_profiles(model, runs) if profile else None
 
         if as_json:
             setting = {
@@ -121,9 +133,8 @@ def build(registry: Registry) -> click.Command:
                 "parallel": sequences,
                 "depth": depth,
             }
-            print_json(
-                setting | _figures("prompt", n_prompt, prompt) | _figures("decode", n_gen, decode)
-            )
+            figures = _figures("prompt", n_prompt, prompt) | _figures("decode", n_gen, decode)
+            print_json(setting | figures | (profiles.record() if profiles else {}))
             return
         suffix = f" at depth {depth}" * (depth > 0) + f" x {sequences}" * (sequences > 1)
         rows = [
@@ -132,6 +143,8 @@ def build(registry: Registry) -> click.Command:
             if speeds
         ]
         print_text(table([["test", "backend", "device", "tokens a second"], *rows]))
+        if profiles:
+            print_text(profiles.text())
 
     return bench
 
