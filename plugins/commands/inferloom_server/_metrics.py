@@ -78,6 +78,7 @@ class Metrics(Collector):
 
         counters = {
             "prompt_tokens": ("Prompt tokens computed.", self._prompt_tokens),
+            "prompt_tokens_cached": ("Prompt tokens found in the cache.", total("cached_tokens")),
             "prompt_seconds": ("Time until first tokens.", self._prompt_seconds),
             "tokens_predicted": ("Tokens generated.", self.predicted_tokens),
             "tokens_predicted_seconds": ("Time after first tokens.", self._predicted_seconds),
