@@ -55,6 +55,8 @@ def test_failure(tiny, line, cause):
     ("line", "cause"),
     [
         ("generate -p a", "no model"),
+        ("generate -m {llama} -p Once upon", "'upon' belongs to no flag.*in quotes, after -p"),
+        ("plugins all", r"'all' belongs to no flag\.$"),
         ("generate -m a -m b -p a", "only one model"),
         ("generate -m {llama}", "no text"),
         ("generate -m {llama} -p a -f b", "either -p or -f"),

@@ -64,6 +64,8 @@ def command(name: str, *examples: str) -> Callable[[Callback], click.Command]:
 
 
 class _Command(click.Command):
+    allow_extra_args = True  # to be refused below, with the way out
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """Refuse the unknown `-ngl` or `-fa`, which click would read as `-n gl` and `-f a`."""
         takes_value = {
@@ -80,7 +82,11 @@ class _Command(click.Command):
                 next(remaining, None)
             elif argument not in takes_value and re.fullmatch(r"-[a-z][a-z-]+", argument):
                 raise click.NoSuchOption(argument, ctx=ctx)
-        return super().parse_args(ctx, args)
+        if super().parse_args(ctx, args) and not ctx.resilient_parsing:
+            hint = " The model goes after -m, and text, in quotes, after -p."
+            takes_text = "--prompt" in takes_value and "-m" in takes_value
+            ctx.fail(f"The argument {ctx.args[0]!r:.80} belongs to no flag.{hint * takes_text}")
+        return ctx.args
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
