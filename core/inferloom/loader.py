@@ -42,11 +42,15 @@ class Loader:
     """Loaders with a higher one are asked first."""
 
 
+def _upper(name: str) -> str:
+    return name.upper()
+
+
 @attrs.frozen(kw_only=True)
 class Quantization:
     """A value of `quantize=`: a recipe that gives each tensor a type."""
 
-    name: str = attrs.field(converter=str.upper)
+    name: str = attrs.field(converter=_upper)
 
     apply: Callable[[Checkpoint], Checkpoint]
     """Returns a lazy view of a checkpoint that has GGUF's names."""

@@ -1,7 +1,7 @@
 """Checks a prompt or a conversation, and makes the task that generates from it."""
 
 import random
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from inferloom._jobs.answer import Answer, Generation
@@ -14,7 +14,7 @@ from inferloom.errors import ContextOverflow, InvalidInput
 from inferloom.options import resolve
 from inferloom.sampling import SamplerContext
 
-Messages: TypeAlias = Iterable[Mapping[str, Any]]
+Messages: TypeAlias = Sequence[Mapping[str, Any]]
 Tools: TypeAlias = list[Mapping[str, Any]] | None
 
 
@@ -52,7 +52,7 @@ class Generator:
 
         setup = self._setup
         self._check_chat()
-        checked = [dict(message) for message in check_messages(messages)]
+        checked = check_messages(messages)
         for instruction in self._instructions():
             _last_user_message(checked)["content"] += f"\n\n{instruction}"
         if setup.template is None:
