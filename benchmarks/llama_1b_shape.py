@@ -4,6 +4,7 @@ import argparse
 import functools
 from pathlib import Path
 
+import attrs
 import gguf
 import numpy as np
 
@@ -52,7 +53,11 @@ def settings():
 
 @functools.cache
 def distinct_rows(weight_type, columns):
-    values = np.random.default_rng(0).standard_normal((DISTINCT_ROWS, columns), np.float32)
+    rng = np.random.default_rng(0)
+    if weight_type.quantize is None:
+        # Any two of these bytes make a small, finite float16, wherever the type keeps its scales.
+        return rng.integers(4, 12, (DISTINCT_ROWS, weight_type.row_bytes(columns)), np.uint8)
+    values = rng.standard_normal((DISTINCT_ROWS, columns), np.float32)
     return weight_type.quantize(values * np.float32(columns**-0.5))
 
 
@@ -73,7 +78,11 @@ def write(path, quantization, llama_cpp):
         for name, shape in shapes().items()
     }
     checkpoint = Checkpoint(source=str(path), metadata=settings(), tensors=blank)
-    tensors = registry.quantizations[quantization].apply(checkpoint).tensors
+    if quantization in registry.quantizations:
+        tensors = registry.quantizations[quantization].apply(checkpoint).tensors
+    else:  # a type that inferloom reads but cannot write, for every matrix
+        only = registry.weight_types[quantization]
+        tensors = {k: attrs.evolve(t, type=only) if t.shape[1:] else t for k, t in blank.items()}
     vocabulary = open_vocabulary(llama_cpp, registry)
 
     partial = path.with_suffix(".partial")

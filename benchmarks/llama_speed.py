@@ -2,7 +2,6 @@
 
 import json
 import platform
-from pathlib import Path
 
 import attrs
 
@@ -84,10 +83,10 @@ def their_batched_speed(job, path, options):
     return {"decode": max(json.loads(line)["speed_tg"] for line in lines if line.startswith("{"))}
 
 
-def bandwidth_ceiling(path: Path, options):
+def bandwidth_ceiling(path, options):
     """Tokens a second if each took just as long as reading the weights from memory once."""
     with inferloom.load(path, backend="cpu", threads=options.threads) as model:
-        return model._engine.program.read_bandwidth() / model.info.weight_bytes
+        return model.program.read_bandwidth() / model.info.weight_bytes
 
 
 def measure(job, options):

@@ -51,4 +51,5 @@ typedef union {
 
 #define SUM(a, b) ((a) + (b))
 #define _mm512_reduce_add_ps(x) REDUCE(floats, float_lanes, x, SUM)
+#define _mm512_reduce_max_ps(x) REDUCE(floats, float_lanes, x, MAX)
 #define _mm512_reduce_max_epi32(x) REDUCE(ints, int_lanes, x, MAX)

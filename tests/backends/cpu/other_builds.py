@@ -120,7 +120,7 @@ def sanitized(folder, arguments):
     runtime = run("gcc", "-print-file-name=libasan.so", capture_output=True, text=True).stdout
     # Python leaks on purpose at exit. Without --capture=sys a report would die with its process.
     options = "detect_leaks=0:allocator_may_return_null=1"
-    arguments = [HERE, "--capture=sys", "-k", "not costs", *arguments]
+    arguments = [HERE, "--capture=sys", "-k", "not until_it_is_used", *arguments]
     test(folder, arguments, LD_PRELOAD=runtime.strip(), ASAN_OPTIONS=options)
 
 

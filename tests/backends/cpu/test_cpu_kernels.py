@@ -54,18 +54,32 @@ def assert_product(actual, x, matrix, tolerance):
 
 @every_type
 def test_a_product_is_exact_and_the_same_in_every_tile(rng, device, type_name):
-    # 45 rows end inside a group, and 1,280 columns inside a second panel.
-    columns = 1283 if type_name in FLOAT_TYPES else 1280
+    # 45 rows end inside a group, and 2,304 columns inside a second panel.
+    columns = 2307 if type_name in FLOAT_TYPES else 2304
     matrix = random_matrix(rng, type_name, 45, columns)
-    x = exactly_quantizable(rng, 43, 1312)[:, :columns]
+    x = exactly_quantizable(rng, 43, 2336)[:, :columns]
     value = given(x)
     with driving(value.graph.linear(value, matrix), device=device, threads=2) as driver:
         whole = driver.values(STATES, {"a": np.arange(43)})
-        assert_product(whole, x, matrix, 1e-6)
+        # With 8-bit weights AVX2 may be off by 8 * 7 in a run whose terms add up to about 65,000.
+        drops_bits = device == "avx2" and type_name in ("Q8_0", "IQ4_NL", "IQ4_XS")
+        assert_product(whole, x, matrix, 1e-3 if drops_bits else 1e-6)
         for count in (*range(1, 10), 13, 26):
             np.testing.assert_array_equal(
                 driver.values(STATES, {"a": np.arange(count)}), whole[:count]
             )
+
+
+def test_8_bit_products_lose_little_more_than_plain_rounding_and_lean_no_way(rng, device):
+    x = rng.standard_normal((40, 4096), np.float32)
+    q8_0 = discover().weight_types["Q8_0"]
+    matrix = Tensor.from_array("w", rng.standard_normal((64, 4096))).converted(q8_0)
+    weights = matrix.to_numpy().astype(np.float64).T
+    value = given(x)
+    error = evaluate(value.graph.linear(value, matrix), 40, device=device) - x @ weights
+    plain = (q8_0.dequantize(q8_0.quantize(x)) - x) @ weights
+    assert error.std() < (1.4 if device == "avx2" else 1.05) * plain.std()
+    assert abs(error.mean()) < 0.08 * error.std()
 
 
 @pytest.mark.parametrize("type_name", HALVES)

@@ -17,6 +17,8 @@ typedef struct {
     int parts;         /* spans that a tile is split into */
     size_t pitch;      /* floats between two partial results */
     int tiles_at_once; /* in a task that merges them */
+    /* Tiles in a row share the keys of a long sequence's head, or the rows of a short one. */
+    bool by_head;
 } Job;
 
 static int key_count(const Step *step, const Instruction *op, int sequence) {
@@ -29,7 +31,7 @@ static QueryTile tile_at(const Job *job, int index) {
     const Step *step = job->step;
     const Instruction *op = job->op;
     const PageTable *table = &step->tables[op->kind];
-    Queries queries = job->queries[index % job->count];
+    Queries queries = job->queries[job->by_head ? index % job->count : index / op->slot.kv_heads];
     int row = step->starts.values[queries.sequence];
     return (QueryTile){.scoring = &op->scoring,
                        .slot = &op->slot,
@@ -40,7 +42,7 @@ static QueryTile tile_at(const Job *job, int index) {
                        .output_floats = op->out.stride / sizeof(float),
                        .position = step->ids[POSITIONS].values[row],
                        .key_count = key_count(step, op, queries.sequence),
-                       .kv_head = index / job->count,
+                       .kv_head = job->by_head ? index / job->count : index % op->slot.kv_heads,
                        .first = queries.first,
                        .count = queries.count};
 }
@@ -96,6 +98,7 @@ bool run_attention(Step *step) {
         widest = MAX(widest, total);
         job.parts = MAX(job.parts, DIVIDE_UP(key_count(step, op, s), SPAN));
     }
+    job.by_head = widest > TILE_QUERIES;
     int tiles = job.count * op->slot.kv_heads;
     if (job.parts == 1 || machine->threads == 1 || tiles >= 8 * machine->threads ||
         widest > MOST_SPLIT_QUERIES) {

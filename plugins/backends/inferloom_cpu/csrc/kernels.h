@@ -12,7 +12,7 @@ enum {
     SPAN = 256,
     TILE_QUERIES = 96,
     /* What a thread needs to unpack weights into. */
-    PANEL_BYTES = 1 << 19,
+    PANEL_BYTES = 96 << 10,
 };
 
 typedef enum { SILU, RELU, TANH, GELU_ERF, GELU_TANH, ACTIVATION_COUNT } Activation;
@@ -27,8 +27,9 @@ typedef struct {
     int tokens;
 } Product;
 
-/* Where one layer's keys and values lie in a page. Each head has its keys as [value][position],
-   then its values as [position][value]. Q8_0 has the float16 scales after the integers. */
+/* Where one layer's keys and values lie in a page. Each head has its keys as [vector of
+   positions][value][lane], then its values as [position][value]. Q8_0 has the float16 scales after
+   the integers. */
 typedef struct {
     Type key_type, value_type;
     int kv_heads, head_size, padded_size;
@@ -63,7 +64,7 @@ INLINE size_t state_floats(const Slot *slot) {
 
 /* Room for a tile's queries, a span's expanded keys and values, and a few scores and states. */
 INLINE size_t attention_scratch_floats(const Slot *slot) {
-    return (TILE_QUERIES + 2 * SPAN + 8) * state_floats(slot) + 8 * SPAN;
+    return (TILE_QUERIES + 2 * SPAN + 8) * state_floats(slot) + 9 * SPAN;
 }
 
 typedef struct {

@@ -1,15 +1,14 @@
 /* Runs sections, and shares matrix products out among the threads. */
 #include "machine.h"
 
-#ifndef TASK_BYTES
-#define TASK_BYTES (32 << 10)
-#endif
-#ifndef TASK_TOKENS
-#define TASK_TOKENS 264
-#endif
-#ifndef TASK_GROUPS
-#define TASK_GROUPS 4
-#endif
+enum {
+    /* With few tokens a task reads this much of the weights. */
+    FEW_TOKENS = 16,
+    TASK_BYTES = 32 << 10,
+    /* With many, its activations stay in the second-level cache while its groups pass by. */
+    TASK_TOKENS = 144,
+    TASK_GROUPS = 8,
+};
 
 /* Each task takes some groups of rows of one matrix, for one share of the tokens. */
 typedef struct {
@@ -23,7 +22,7 @@ static int group_count(const Step *step, const Matrix *matrix) {
 
 static int groups_per_task(const Step *step, const Matrix *matrix) {
     int fair = DIVIDE_UP(group_count(step, matrix), 8 * step->machine->threads);
-    if (step->row_count > 16)
+    if (step->row_count > FEW_TOKENS)
         return MIN(fair, TASK_GROUPS);
     return MIN(fair, (int)DIVIDE_UP(TASK_BYTES, matrix->group_bytes));
 }

@@ -1,9 +1,13 @@
 /* AVX2 with FMA and F16C. Tiles were tuned on AMD Zen 3.
 
    Its byte product, maddubs, adds pairs of products into 16 bits, and widening them to 32 takes a
-   second multiplication. So weights of up to 6 bits sum a whole scale span in 16 bits and widen
-   once: the sums may wrap on the way, but centered they end within 32,512. Weights of 8 bits widen
-   at once, and the quantizer keeps each pair of activations small enough not to saturate. */
+   second multiplication, of which there are only two a cycle. So a whole scale span is summed in
+   16 bits and widened once. The sums may wrap on the way, but centered they end within 32,520.
+
+   For weights of 8 bits that takes two more measures. The quantizer keeps each pair of activations
+   small enough not to saturate. And each pair's sum drops its low three bits, an error of about a
+   ninth of what rounding the activations costs. Odd quads are stored negated and subtracted, so
+   that half of those errors go up and half go down. */
 #include <float.h>
 #include <math.h>
 #include <string.h>
@@ -26,7 +30,7 @@
 #define QUANTIZED_TOKENS 4
 #define FLOAT_TOKENS 6
 #define BYTE_BIAS 128
-#define NARROW_SUMS 1
+#define WIDE_SHIFT 3
 
 typedef __m256 Floats;
 typedef __m256i Ints;
@@ -93,6 +97,12 @@ INLINE float lane_sum(Floats x) {
     __m128 four = _mm_add_ps(_mm256_castps256_ps128(x), _mm256_extractf128_ps(x, 1));
     __m128 two = _mm_add_ps(four, _mm_movehl_ps(four, four));
     return _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)));
+}
+
+INLINE float lane_max(Floats x) {
+    __m128 four = _mm_max_ps(_mm256_castps256_ps128(x), _mm256_extractf128_ps(x, 1));
+    __m128 two = _mm_max_ps(four, _mm_movehl_ps(four, four));
+    return _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)));
 }
 
 INLINE Ints splat_int(int32_t value) {
@@ -162,8 +172,9 @@ INLINE Ints dot(Ints sums, Ints weights, const int8_t *run, int quad, bool wide)
     int32_t four;
     memcpy(&four, run + 4 * quad, 4);
     Ints pairs = _mm256_maddubs_epi16(weights, splat_int(four));
-    sums = wide ? _mm256_add_epi32(sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
-                : _mm256_add_epi16(sums, pairs);
+    if (wide)
+        pairs = _mm256_srai_epi16(pairs, WIDE_SHIFT);
+    sums = wide && quad % 2 ? _mm256_sub_epi16(sums, pairs) : _mm256_add_epi16(sums, pairs);
 #ifdef __GNUC__
     /* Or the compiler regroups the additions, and spills the products that wait for them. */
     __asm__("" : "+x"(sums));
@@ -171,20 +182,22 @@ INLINE Ints dot(Ints sums, Ints weights, const int8_t *run, int quad, bool wide)
     return sums;
 }
 
-INLINE int32_t dot_start(const int8_t *x, int count, int center, bool wide) {
-    __m128i ones = _mm_set1_epi8(1);
-    __m128i pairs = _mm_maddubs_epi16(ones, _mm_loadu_si128((const void *)x));
-    if (count == RUN)
-        pairs =
-            _mm_add_epi16(pairs, _mm_maddubs_epi16(ones, _mm_loadu_si128((const void *)(x + 16))));
+INLINE int32_t dot_prepare(int8_t *x, int count, int center, bool wide) {
+    __m128i pairs = _mm_setzero_si128(), signs = _mm_setr_epi32(0x01010101, -1, 0x01010101, -1);
+    for (int i = 0; i < count; i += 16) {
+        __m128i bytes = _mm_loadu_si128((const void *)(x + i));
+        pairs = _mm_add_epi16(pairs, _mm_maddubs_epi16(_mm_set1_epi8(1), bytes));
+        if (wide)
+            _mm_storeu_si128((void *)(x + i), _mm_sign_epi8(bytes, signs));
+    }
     pairs = _mm_add_epi16(pairs, _mm_shuffle_epi32(pairs, 0x4e));
     pairs = _mm_add_epi16(pairs, _mm_shuffle_epi32(pairs, 0xb1));
-    __m128i factor = _mm_set1_epi16((short)-center);
-    return _mm_cvtsi128_si32(wide ? _mm_madd_epi16(pairs, factor) : _mm_mullo_epi16(pairs, factor));
+    __m128i factor = _mm_set1_epi16((short)-(center >> (wide ? WIDE_SHIFT : 0)));
+    return _mm_cvtsi128_si32(_mm_mullo_epi16(pairs, factor));
 }
 
-INLINE Ints dot_total(Ints sums, bool wide) {
-    return wide ? sums : _mm256_madd_epi16(sums, _mm256_set1_epi16(1));
+INLINE Ints dot_total(Ints sums) {
+    return _mm256_madd_epi16(sums, _mm256_set1_epi16(1));
 }
 
 #include "../kernels/all.h"

@@ -25,7 +25,7 @@
 #define QUANTIZED_TOKENS 6
 #define FLOAT_TOKENS 8
 #define BYTE_BIAS 128
-#define NARROW_SUMS 0
+#define WIDE_SHIFT 0
 
 typedef __m512 Floats;
 typedef __m512i Ints;
@@ -90,6 +90,10 @@ INLINE Floats swap_neighbors(Floats x) {
 
 INLINE float lane_sum(Floats x) {
     return _mm512_reduce_add_ps(x);
+}
+
+INLINE float lane_max(Floats x) {
+    return _mm512_reduce_max_ps(x);
 }
 
 INLINE Ints splat_int(int32_t value) {

@@ -17,7 +17,7 @@
 #define QUANTIZED_TOKENS 1
 #define FLOAT_TOKENS 2
 #define BYTE_BIAS 0
-#define NARROW_SUMS 0
+#define WIDE_SHIFT 0
 
 typedef struct {
     float lane[LANES];
@@ -97,6 +97,13 @@ INLINE float lane_sum(Floats x) {
     for (int i = 0; i < LANES; i++)
         sum += x.lane[i];
     return sum;
+}
+
+INLINE float lane_max(Floats x) {
+    float most = x.lane[0];
+    for (int i = 1; i < LANES; i++)
+        most = MAX(most, x.lane[i]);
+    return most;
 }
 
 INLINE Ints splat_int(int32_t value) {

@@ -22,7 +22,7 @@
 #define QUANTIZED_TOKENS 4
 #define FLOAT_TOKENS 5
 #define BYTE_BIAS 0
-#define NARROW_SUMS 0
+#define WIDE_SHIFT 0
 
 typedef float32x4_t Floats;
 typedef int32x4_t Ints;
@@ -87,6 +87,10 @@ INLINE Floats swap_neighbors(Floats x) {
 
 INLINE float lane_sum(Floats x) {
     return vaddvq_f32(x);
+}
+
+INLINE float lane_max(Floats x) {
+    return vmaxvq_f32(x);
 }
 
 INLINE Ints splat_int(int32_t value) {

@@ -8,6 +8,7 @@
 #include "quantize.h"
 #include "linear.h"
 #include "cache.h"
+#include "scores.h"
 #include "attention.h"
 
 const Kernels KERNELS = {

@@ -12,15 +12,6 @@ INLINE Ints larger_magnitude(Ints most, Floats x) {
     return larger_int(most, bits_of(magnitude(x)));
 }
 
-INLINE float lane_max(Floats x) {
-    float lanes[LANES];
-    store(lanes, x);
-    for (int count = LANES / 2; count; count /= 2)
-        for (int i = 0; i < count; i++)
-            lanes[i] = MAX(lanes[i], lanes[i + count]);
-    return lanes[0];
-}
-
 INLINE Floats polynomial(Floats x, const float *highest_first, int count) {
     Floats sum = splat(highest_first[0]);
     UNROLL

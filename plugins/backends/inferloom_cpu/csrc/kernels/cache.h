@@ -32,8 +32,8 @@ INLINE void store_head(const Slot *slot, bool is_key, uint8_t *head, int place, 
             run = memcpy(padded, run, (slot->head_size - first) * sizeof(float));
         }
         if (is_key)
-            store_run(slot->key_type, head, first * PAGE_TOKENS + place, PAGE_TOKENS, run,
-                      scales + first / RUN * PAGE_TOKENS + place);
+            store_run(slot->key_type, head, (place / LANES * size + first) * LANES + place % LANES,
+                      LANES, run, scales + first / RUN * PAGE_TOKENS + place);
         else
             store_run(slot->value_type, head, place * size + first, 1, run,
                       scales + (place * size + first) / RUN);
@@ -49,16 +49,29 @@ static void store_token(const Slot *slot, uint8_t *page, int place, const float 
     }
 }
 
-/* Turns one head's Q8_0 keys or values in a page into the layout of F32. */
-static const uint8_t *expand_head(float *restrict to, const uint8_t *head, int size, bool is_key) {
-    _Static_assert((int)PAGE_TOKENS == (int)RUN, "a line of keys and a run of values are as long");
-    const int8_t *bytes = (const int8_t *)head;
-    float scales[RUN];
-    for (int line = 0; line < size; line++) {
-        for (int v = 0; line % RUN == 0 && v < RUN / LANES; v++)
-            store(scales + v * LANES, load_as(F16, head + size * PAGE_TOKENS + 2 * line, v));
-        for (int i = 0; i < RUN; i++)
-            to[line * RUN + i] = bytes[line * RUN + i] * scales[is_key ? i : line % RUN];
+/* These two turn one head's Q8_0 integers and scales in a page into the layout of F32. */
+static const uint8_t *expand_keys(float *restrict to, const uint8_t *head, int size) {
+    const uint8_t *scales = head + size * PAGE_TOKENS;
+    for (int i = 0; i < size * PAGE_TOKENS; i++)
+        to[i] = ((const int8_t *)head)[i];
+    float *line = to;
+    for (int v = 0; v < PAGE_TOKENS / LANES; v++) {
+        for (int first = 0; first < size; first += RUN) {
+            Floats scale = load_as(F16, scales + 2 * (first / RUN * PAGE_TOKENS), v);
+            for (int i = 0; i < RUN; i++, line += LANES)
+                store(line, multiply(load(line), scale));
+        }
+    }
+    return (const uint8_t *)to;
+}
+
+static const uint8_t *expand_values(float *restrict to, const uint8_t *head, int size) {
+    for (int first = 0; first < size * PAGE_TOKENS; first += LANES * RUN) {
+        float scales[LANES];
+        store(scales, load_f16(head + size * PAGE_TOKENS + 2 * (first / RUN)));
+        for (int run = 0; run < LANES; run++)
+            for (int i = first + run * RUN; i < first + (run + 1) * RUN; i++)
+                to[i] = ((const int8_t *)head)[i] * scales[run];
     }
     return (const uint8_t *)to;
 }

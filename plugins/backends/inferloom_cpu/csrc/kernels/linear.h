@@ -2,15 +2,14 @@
    in a tile of any size, from packed weights or from a panel. */
 #pragma once
 
-#ifndef PREFETCH_BYTES
-#define PREFETCH_BYTES 2048
-#endif
-#ifndef PANEL_COLUMNS
-#define PANEL_COLUMNS 1024
-#endif
-#ifndef PANEL_TOKENS
-#define PANEL_TOKENS (4 * QUANTIZED_TOKENS)
-#endif
+enum {
+    PREFETCH_BYTES = 2048,
+    /* From this many tokens on, weights are unpacked once, into a panel of this many columns. */
+    PANEL_TOKENS = 4 * QUANTIZED_TOKENS,
+    PANEL_COLUMNS = 2048,
+};
+_Static_assert(PANEL_COLUMNS / RUN * (sizeof(PanelRun) + 2 * sizeof(Factors)) <= PANEL_BYTES,
+               "a panel fits its thread's scratch");
 
 /* One group of rows, over some of its columns, times a few tokens. */
 typedef struct {
@@ -31,6 +30,11 @@ INLINE void multiply_run(Type type, int tokens, bool from_panel, Floats *totals,
     for (int span = 0; span < spans_per_run(type); span++) {
         Ints sums[QUANTIZED_TOKENS][GROUP_VECTORS];
         UNROLL
+        for (int i = 0; i < tokens * GROUP_VECTORS; i++) {
+            int t = i / GROUP_VECTORS, v = i % GROUP_VECTORS;
+            sums[t][v] = splat_int(center_of(type) ? X(t)->starts[span] : 0);
+        }
+        UNROLL
         for (int quad = span * quads; quad < (span + 1) * quads; quad++) {
             Ints bytes[GROUP_VECTORS];
             UNROLL
@@ -40,8 +44,6 @@ INLINE void multiply_run(Type type, int tokens, bool from_panel, Floats *totals,
             UNROLL
             for (int i = 0; i < tokens * GROUP_VECTORS; i++) {
                 int t = i / GROUP_VECTORS, v = i % GROUP_VECTORS;
-                if (quad == span * quads)
-                    sums[t][v] = splat_int(center_of(type) ? X(t)->starts[span] : 0);
                 sums[t][v] = dot(sums[t][v], bytes[v], X(t)->values, quad, wide);
             }
         }
@@ -49,7 +51,7 @@ INLINE void multiply_run(Type type, int tokens, bool from_panel, Floats *totals,
         for (int i = 0; i < tokens * GROUP_VECTORS; i++) {
             int t = i / GROUP_VECTORS, v = i % GROUP_VECTORS;
             Floats scale = multiply(factors[span].scale[v], splat(X(t)->scale));
-            Floats total = multiply_add(to_floats(dot_total(sums[t][v], wide)), scale, totals[i]);
+            Floats total = multiply_add(to_floats(dot_total(sums[t][v])), scale, totals[i]);
             if (has_minimum(type))
                 total = multiply_add(factors[span].minimum[v], splat(X(t)->sums[span]), total);
             totals[i] = total;
@@ -100,7 +102,8 @@ INLINE void multiply_floats(Type type, int tokens, const Tile *tile) {
     Floats totals[FLOAT_SUMS];
     load_tile(totals, tokens, GROUP_VECTORS, tile->initial, tile->initial_floats);
     accumulate(totals, tokens, GROUP_VECTORS, (const float *)tile->input, tile->input_bytes / 4,
-               type, tile->weights, GROUP_ROWS * FORMATS[type].block_bytes, tile->columns,
+               type, tile->weights, GROUP_ROWS * FORMATS[type].block_bytes,
+               LANES * FORMATS[type].block_bytes, tile->columns,
                (uintptr_t)tile->weights + PREFETCH_BYTES);
     store_tile(totals, tokens, GROUP_VECTORS, tile->output, tile->output_floats);
 }
@@ -116,56 +119,59 @@ INLINE void multiply_tile(Type type, int tokens, bool from_panel, const Tile *ti
         WITH_CONSTANT(tokens, QUANTIZED_TOKENS, PACKED)
 }
 
-#define DEFINE_TILE(type)                                                                          \
-    static void multiply_tile_##type(int tokens, bool from_panel, const Tile *tile) {              \
-        multiply_tile(type, tokens, from_panel, tile);                                             \
-    }
-EACH_TYPE(DEFINE_TILE)
-
-#define NAME_TILE(type) [type] = multiply_tile_##type,
-static void (*const TILE_KERNELS[])(int, bool, const Tile *) = {EACH_TYPE(NAME_TILE)};
-
 /* One group of rows, over some of its columns, times all tokens. */
-static void multiply_group(const Product *product, int group, int column, int columns,
+INLINE void multiply_group(Type type, const Product *product, int group, int column, int columns,
                            uint8_t *panel) {
     const Matrix *matrix = product->matrix;
-    const Type type = matrix->type;
     const int most = is_quantized(type) ? QUANTIZED_TOKENS : FLOAT_TOKENS;
-    const uint8_t *packed = matrix->data + group * matrix->group_bytes;
-    Tile tile = {.input = product->input,
-                 .output = product->output + group * GROUP_ROWS,
-                 .input_bytes = product->input_bytes,
-                 .output_floats = product->output_floats,
-                 .initial = product->bias ? product->bias + group * GROUP_ROWS : NULL,
-                 .columns = columns};
-    if (column) {
-        packed +=
-            (size_t)(column / FORMATS[type].block_size) * packed_block_bytes(type) * GROUP_ROWS;
-        tile.input += is_quantized(type) ? column / RUN * sizeof(QuantizedRun) : column * 4u;
-        tile.initial_floats = tile.output_floats;
-    }
+    const size_t blocks = column / FORMATS[type].block_size;
+    const uint8_t *packed =
+        matrix->data + group * matrix->group_bytes + blocks * packed_block_bytes(type) * GROUP_ROWS;
+    const uint8_t *input =
+        product->input +
+        (is_quantized(type) ? column / RUN * sizeof(QuantizedRun) : column * sizeof(float));
+    const float *bias = product->bias ? product->bias + group * GROUP_ROWS : NULL;
+    const size_t pitch = product->output_floats;
     if (panel)
         unpack_panel(type, panel, packed, columns);
-    for (int left = product->tokens; left > 0; left -= most) {
-        bool from_panel = panel && left >= most;
-        tile.weights = from_panel ? panel : packed;
-        if (column)
-            tile.initial = tile.output;
-        TILE_KERNELS[type](MIN(left, most), from_panel, &tile);
-        if (left > most) {
-            tile.input += most * tile.input_bytes;
-            tile.output += most * tile.output_floats;
-        }
+    for (int token = 0; token < product->tokens; token += most) {
+        const int tokens = MIN(most, product->tokens - token);
+        const bool from_panel = panel && tokens == most;
+        float *output = product->output + token * pitch + group * GROUP_ROWS;
+        Tile tile = {.weights = from_panel ? panel : packed,
+                     .input = input + token * product->input_bytes,
+                     .initial = column ? output : bias,
+                     .output = output,
+                     .input_bytes = product->input_bytes,
+                     .initial_floats = column ? pitch : 0,
+                     .output_floats = pitch,
+                     .columns = columns};
+        for (int t = most; t < 2 * most; t++)
+            PREFETCH((uintptr_t)output + t * pitch * sizeof(float));
+        multiply_tile(type, tokens, from_panel, &tile);
     }
 }
 
-static void multiply_groups(const Product *product, int first, int end, void *panel) {
-    const Matrix *matrix = product->matrix;
+INLINE void multiply_groups_of(Type type, const Product *product, int first, int end,
+                               uint8_t *panel) {
+    const int columns = product->matrix->columns;
     const bool many = product->tokens >= PANEL_TOKENS;
-    const int stretch = many ? PANEL_COLUMNS : matrix->columns;
-    if (!many || !is_quantized(matrix->type))
-        panel = NULL;
-    for (int column = 0; column < matrix->columns; column += stretch)
+    const int stretch = many ? PANEL_COLUMNS : columns;
+    for (int column = 0; column < columns; column += stretch)
         for (int group = first; group < end; group++)
-            multiply_group(product, group, column, MIN(stretch, matrix->columns - column), panel);
+            multiply_group(type, product, group, column, MIN(stretch, columns - column),
+                           many && is_quantized(type) ? panel : NULL);
+}
+
+/* A function for each type, which keeps each small enough for the register allocator. */
+#define DEFINE_PRODUCT(type)                                                                       \
+    static void multiply_##type(const Product *product, int first, int end, void *panel) {         \
+        multiply_groups_of(type, product, first, end, panel);                                      \
+    }
+EACH_TYPE(DEFINE_PRODUCT)
+
+static void multiply_groups(const Product *product, int first, int end, void *panel) {
+#define NAME_PRODUCT(type) [type] = multiply_##type,
+    static void (*const by_type[])(const Product *, int, int, void *) = {EACH_TYPE(NAME_PRODUCT)};
+    by_type[product->matrix->type](product, first, end, panel);
 }

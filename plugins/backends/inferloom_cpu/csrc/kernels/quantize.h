@@ -22,17 +22,17 @@ INLINE float quantize_run(int8_t *to, const float *run, bool limit_pairs) {
 }
 
 INLINE void quantize_row_for(Type type, QuantizedRun *runs, const float *x, int count) {
-    const int size = FORMATS[type].scale_span;
+    const int size = FORMATS[type].scale_span, shift = is_wide(type) ? WIDE_SHIFT : 0;
     /* In two loops, since short chains of dependent steps overlap better. */
     for (int i = 0; i < count; i++)
-        runs[i].scale = quantize_run(runs[i].values, x + i * RUN, NARROW_SUMS && is_wide(type));
+        runs[i].scale = quantize_run(runs[i].values, x + i * RUN, shift > 0) * (1 << shift);
     for (QuantizedRun *run = runs; run < runs + count; run++) {
         for (int span = 0; span < spans_per_run(type); span++) {
-            const int8_t *values = run->values + span * size;
-            if (center_of(type))
-                run->starts[span] = dot_start(values, size, center_of(type), is_wide(type));
+            int8_t *values = run->values + span * size;
             if (has_minimum(type))
-                run->sums[span] = run->scale * (float)dot_start(values, size, -1, true);
+                run->sums[span] = run->scale * (float)byte_sum(values, size);
+            if (center_of(type))
+                run->starts[span] = dot_prepare(values, size, center_of(type), is_wide(type));
         }
     }
 }

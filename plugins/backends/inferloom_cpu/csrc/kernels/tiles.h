@@ -42,13 +42,14 @@ INLINE void store_tile(const Floats *sums, int tokens, int vectors, float *to, s
 }
 
 /* sums[t][v] += x[t][k] * columns[k][v], for k in order, whatever the shape of the tile.
-   Meanwhile it prefetches the columns that lie as far beyond the address `ahead`. */
+   Meanwhile it prefetches as many bytes as it reads, from the address `ahead` on. */
 INLINE void accumulate(Floats *sums, int tokens, int vectors, const float *x, size_t x_pitch,
-                       Type type, const uint8_t *columns, size_t column_bytes, int depth,
+                       Type type, const uint8_t *columns, size_t k_bytes, size_t v_bytes, int depth,
                        uintptr_t ahead) {
-    for (int k = 0; k < depth; k++, columns += column_bytes, ahead += column_bytes) {
+    const int step_bytes = vectors * LANES * FORMATS[type].block_bytes;
+    for (int k = 0; k < depth; k++, columns += k_bytes, ahead += step_bytes) {
         UNROLL
-        for (int byte = 0; byte < vectors * LANES * FORMATS[type].block_bytes; byte += CACHE_LINE)
+        for (int byte = 0; byte < step_bytes; byte += CACHE_LINE)
             PREFETCH(ahead + byte);
         /* The shorter side of the tile stays in registers while the longer one passes by. */
         UNROLL
@@ -56,7 +57,8 @@ INLINE void accumulate(Floats *sums, int tokens, int vectors, const float *x, si
             int t = tokens < vectors ? i % tokens : i / vectors;
             int v = tokens < vectors ? i / tokens : i % vectors;
             Floats *sum = &sums[t * vectors + v];
-            *sum = multiply_add(splat(x[t * x_pitch + k]), load_as(type, columns, v), *sum);
+            Floats column = load_as(type, columns + v * v_bytes, 0);
+            *sum = multiply_add(splat(x[t * x_pitch + k]), column, *sum);
         }
     }
 }

@@ -4,7 +4,7 @@
    QUANTIZED_TOKENS  tokens in a register tile of quantized weights, at most 8
    FLOAT_TOKENS      the same for float weights and attention
    BYTE_BIAS         128 if `dot` wants unsigned weights, 0 if it takes signed ones
-   NARROW_SUMS       whether `dot` sums in 16 bits, as isa/avx2.c explains */
+   WIDE_SHIFT        0 unless `dot` sums in 16 bits, as isa/avx2.c explains */
 #pragma once
 
 enum { GROUP_ROWS = GROUP_VECTORS * LANES };
@@ -25,6 +25,7 @@ INLINE Floats larger(Floats a, Floats b); /* a NaN in `b` comes through, as in `
 INLINE Floats smaller(Floats a, Floats b);
 INLINE Floats swap_neighbors(Floats x);
 INLINE float lane_sum(Floats x);
+INLINE float lane_max(Floats x);
 
 INLINE Ints splat_int(int32_t value);
 INLINE Ints load_ints(const void *from);
@@ -46,18 +47,23 @@ INLINE void round_run(int8_t *to, const Floats x[RUN / LANES]);
 INLINE Ints look_up(Ints indices);
 
 /* Adds to each lane the product of its four weights with one quad of a run's activations. Sums
-   begin at a splat of `dot_start`, which makes up for `center`, and end in `dot_total`. */
+   begin at a splat of `dot_prepare`, which makes up for `center`, and end in `dot_total`. */
 INLINE Ints dot(Ints sums, Ints weights, const int8_t *run, int quad, bool wide);
 
-#if !NARROW_SUMS
-INLINE int32_t dot_start(const int8_t *x, int count, int center, bool wide) {
-    int32_t sum = 0;
+INLINE int32_t byte_sum(const int8_t *x, int count) {
+    int16_t sum = 0;
+    ROLLED
     for (int i = 0; i < count; i++)
         sum += x[i];
-    return -center * sum;
+    return sum;
 }
 
-INLINE Ints dot_total(Ints sums, bool wide) {
+#if !WIDE_SHIFT
+INLINE int32_t dot_prepare(int8_t *x, int count, int center, bool wide) {
+    return -center * byte_sum(x, count);
+}
+
+INLINE Ints dot_total(Ints sums) {
     return sums;
 }
 #endif

@@ -1,0 +1,136 @@
+/* The three steps of attention for a few queries over one span: scores, weights and values. */
+#pragma once
+
+/* Rows of scores have room to spare, so that masking can write whole vectors. */
+enum { SPAN_PAGES = SPAN / PAGE_TOKENS, SCORE_PITCH = SPAN + 16 };
+
+typedef struct {
+    int first, end;
+} Range;
+
+/* One head's keys or values in the pages of a span, and after them what will be read next. */
+typedef struct {
+    Type type;
+    const uint8_t *pages[SPAN_PAGES + 1];
+} SpanHead;
+
+/* Few queries leave registers for a whole page of keys, or 32 values. */
+INLINE int tile_vectors(int queries) {
+    return queries * (PADDING / LANES) <= FLOAT_SUMS ? PADDING / LANES : GROUP_VECTORS;
+}
+
+INLINE void score_keys(Type type, int queries, float *scores, const float *q, const Slot *slot,
+                       const SpanHead *keys, Range range) {
+    const int vectors = tile_vectors(queries), width = vectors * LANES;
+    const size_t bytes = FORMATS[type].block_bytes, size = slot->padded_size;
+    for (int key = range.first / width * width; key < range.end; key += width) {
+        Floats sums[FLOAT_SUMS];
+        size_t page = (size_t)key / PAGE_TOKENS, skip = (size_t)key % PAGE_TOKENS * size * bytes;
+        load_tile(sums, queries, vectors, NULL, 0);
+        accumulate(sums, queries, vectors, q, size, type, keys->pages[page] + skip, LANES * bytes,
+                   LANES * size * bytes, slot->head_size, (uintptr_t)keys->pages[page + 1] + skip);
+        store_tile(sums, queries, vectors, scores + key, SCORE_PITCH);
+    }
+}
+
+INLINE void weigh_values(Type type, int queries, float *states, const float *weights,
+                         const Slot *slot, const SpanHead *values, Range range) {
+    const int vectors = tile_vectors(queries);
+    const size_t bytes = FORMATS[type].block_bytes, size = slot->padded_size;
+    for (size_t column = 0; column < size; column += vectors * LANES) {
+        Floats sums[FLOAT_SUMS];
+        load_tile(sums, queries, vectors, NULL, 0);
+        for (size_t key = range.first, end; key < (size_t)range.end; key = end) {
+            size_t page = key / PAGE_TOKENS, skip = (key % PAGE_TOKENS * size + column) * bytes;
+            end = MIN((size_t)range.end, (page + 1) * PAGE_TOKENS);
+            accumulate(sums, queries, vectors, weights + key, SCORE_PITCH, type,
+                       values->pages[page] + skip, size * bytes, LANES * bytes, (int)(end - key),
+                       (uintptr_t)values->pages[page + 1] + column * PAGE_TOKENS * bytes);
+        }
+        store_tile(sums, queries, vectors, states + column, state_floats(slot));
+    }
+}
+
+NOINLINE void score_span(int queries, float *scores, const float *q, const Slot *slot,
+                         const SpanHead *keys, Range range){
+#define SCORE(n)                                                                                   \
+    (keys->type == F16 ? score_keys(F16, n, scores, q, slot, keys, range)                          \
+                       : score_keys(F32, n, scores, q, slot, keys, range))
+    WITH_CONSTANT(queries, FLOAT_TOKENS, SCORE)}
+
+NOINLINE void weigh_span(int queries, float *states, const float *weights, const Slot *slot,
+                         const SpanHead *values, Range range){
+#define WEIGH(n)                                                                                   \
+    (values->type == F16 ? weigh_values(F16, n, states, weights, slot, values, range)              \
+                         : weigh_values(F32, n, states, weights, slot, values, range))
+    WITH_CONSTANT(queries, FLOAT_TOKENS, WEIGH)}
+
+/* `distance` is the position of the span's first key less the query's. */
+INLINE void adjust_scores(float *restrict scores, const Scoring *scoring, int head, int distance,
+                          Range range) {
+    if (scoring->soft_cap) {
+        Floats cap = splat(scoring->soft_cap);
+        for (int i = range.first / LANES * LANES; i < range.end; i += LANES)
+            store(scores + i, multiply(cap, hyperbolic_tangent(divide(load(scores + i), cap))));
+    }
+    if (scoring->alibi_slopes) {
+        float slope = scoring->alibi_slopes[head];
+        for (int i = range.first; i < range.end; i++)
+            scores[i] -= slope * fabsf((float)(distance + i));
+    }
+    if (scoring->relative_bias) {
+        int radius = scoring->bias_radius, i = range.first;
+        const float *bias = scoring->relative_bias + (size_t)head * (2 * radius + 1) + radius;
+        for (int end = MIN(range.end, -radius - distance); i < end; i++)
+            scores[i] += bias[-radius];
+        for (int end = MIN(range.end, radius - distance); i < end; i++)
+            scores[i] += bias[distance + i];
+        for (; i < range.end; i++)
+            scores[i] += bias[radius];
+    }
+}
+
+/* Hides the scores outside `seen` in all the vectors that `all` touches. */
+INLINE void mask_scores(float *scores, Range seen, Range all) {
+    for (int i = all.first / LANES * LANES; i < seen.first; i++)
+        scores[i] = -INFINITY;
+    for (int i = seen.end; i < ROUND_UP(all.end, LANES); i += LANES)
+        store(scores + i, splat(-INFINITY));
+}
+
+/* The queries go side by side, so that none waits for its own previous step. */
+INLINE void soften(int queries, float *scores, Range range, float *statistics, size_t pitch) {
+    const int first = range.first / LANES * LANES;
+    Floats highest[FLOAT_TOKENS], sums[FLOAT_TOKENS];
+    UNROLL
+    for (int q = 0; q < queries; q++) {
+        highest[q] = splat(-FLT_MAX);
+        sums[q] = splat(0);
+    }
+    for (int i = first; i < range.end; i += LANES) {
+        UNROLL
+        for (int q = 0; q < queries; q++)
+            highest[q] = larger(highest[q], load(scores + q * SCORE_PITCH + i));
+    }
+    UNROLL
+    for (int q = 0; q < queries; q++)
+        highest[q] = splat(statistics[q * pitch] = lane_max(highest[q]));
+    for (int i = first; i < range.end; i += LANES) {
+        UNROLL
+        for (int q = 0; q < queries; q++) {
+            Floats weights = exponential(subtract(load(scores + q * SCORE_PITCH + i), highest[q]));
+            store(scores + q * SCORE_PITCH + i, weights);
+            sums[q] = add(sums[q], weights);
+        }
+    }
+    UNROLL
+    for (int q = 0; q < queries; q++)
+        statistics[q * pitch + 1] = lane_sum(sums[q]);
+}
+
+/* Turns scores into weights, and puts the highest score and the weights' sum in each state. */
+NOINLINE void soften_span(int queries, float *states, float *scores, const Slot *slot,
+                          Range range) {
+#define SOFTEN(n) soften(n, scores, range, states + slot->padded_size, state_floats(slot))
+    WITH_CONSTANT(queries, FLOAT_TOKENS, SOFTEN)
+}
