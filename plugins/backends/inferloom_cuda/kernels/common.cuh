@@ -9,7 +9,8 @@ typedef unsigned short uint16;
 typedef unsigned int uint32;
 typedef long long int64;
 
-#define KERNEL(max_threads) extern "C" __global__ void __launch_bounds__(max_threads)
+// Takes the most threads in a block and, optionally, the blocks that a multiprocessor should hold.
+#define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
 #define DEVICE __device__ __forceinline__
 
 constexpr int WARP = 32;

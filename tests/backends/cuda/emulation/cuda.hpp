@@ -5,7 +5,7 @@
 #define __global__
 #define __device__
 #define __forceinline__ inline
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __shared__ static __attribute__((section("shared_memory")))
 #define threadIdx (thread_index())
 #define blockIdx (block_index())
@@ -117,7 +117,7 @@ template <typename... Parameters, void (*kernel)(Parameters...)> struct Caller<k
     }
 };
 
-#define DESCRIBE(kernel, max_threads)                                                              \
+#define DESCRIBE(kernel, max_threads, ...)                                                         \
     extern "C" const Kernel about_##kernel = {Caller<kernel>::call<>, Caller<kernel>::types,       \
                                               max_threads, __start_shared_memory,                  \
                                               __stop_shared_memory};
