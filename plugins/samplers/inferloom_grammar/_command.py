@@ -29,12 +29,16 @@ def build(registry: Registry) -> click.Command:
         "--regex '[0-9]{4}' -p 2026",
     )
     @click.argument("path", required=False, metavar="[FILE]")
-    @click.option("--grammar", "grammar_text", metavar="GBNF", help="A grammar.")
+    @click.option("--grammar", "grammar_text", type=_utf8, metavar="GBNF", help="A grammar.")
     @click.option("--grammar-file", metavar="FILE", help="Read the grammar from a file.")
-    @click.option("-j", "--json-schema", metavar="JSON", help="A JSON Schema.")
+    @click.option("-j", "--json-schema", type=_utf8, metavar="JSON", help="A JSON Schema.")
     @click.option("-jf", "--json-schema-file", metavar="FILE", help="Read the schema from a file.")
-    @click.option("--regex", metavar="REGEX", help="A regex that the whole text must match.")
-    @click.option("-p", "--prompt", "--text", "text", metavar="TEXT", help="A text to check.")
+    @click.option(
+        "--regex", type=_utf8, metavar="REGEX", help="A regex that the whole text must match."
+    )
+    @click.option(
+        "-p", "--prompt", "--text", "text", type=_utf8, metavar="TEXT", help="A text to check."
+    )
     @click.option("-f", "--file", metavar="FILE", help="A file that holds the text; - is stdin.")
     @click.option("-m", "--model", metavar="SOURCE", help="Check against this vocabulary too.")
     @json_flag
@@ -84,6 +88,14 @@ def build(registry: Registry) -> click.Command:
     return grammar
 
 
+def _utf8(argument: str) -> str:
+    """Whatever the locale says."""
+    try:
+        return argument.encode(errors="surrogateescape").decode()
+    except UnicodeError:
+        raise click.BadParameter("it is not UTF-8 text.") from None
+
+
 def _read(path: str) -> str:
     if path != "-":
         return files.read_text(path)
@@ -108,7 +120,7 @@ def _check(source: Source, tokenizer: Tokenizer | None, text: str | None, from_f
 def _mismatch(recognizer: Recognizer, text: str) -> str | None:
     automaton, state = recognizer.automaton, recognizer.start
     for offset, character in enumerate(text):
-        after = automaton.step(state, character.encode(errors="surrogatepass"))
+        after = automaton.step(state, character.encode())
         if after == DEAD:
             expected = _expected(recognizer, state)
             return f"{line_and_column(text, offset)}: found {character!r}, expected {expected}"

@@ -73,9 +73,7 @@ class _Parser(Scanner):
     def definition(self) -> None:
         name = self.match(_NAME)
         if not name:
-            hint = "; a line cannot start with it, so end the one before with it" * (
-                self.peek() == "|"
-            )
+            hint = "; move it to the end of the line before" if self.peek() == "|" else ""
             raise self.error(f"expected the name of a rule but found {self.peek()!r}{hint}")
         rule = self.rule(name)
         self.defined.add(name[0])

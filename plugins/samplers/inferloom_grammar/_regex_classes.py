@@ -72,8 +72,8 @@ def character_class(listed: Ranges, shorthands: str, negated: bool, generous: bo
             in_python = _PYTHON_SPACE
         elif negated or inverted:
             in_python = _in_python(letter)
-        else:  # too much will do here, and saves a scan of all Unicode
-            in_python = _ECMASCRIPT[letter] + BEYOND_ASCII
+        else:  # erring to the safe side saves a scan of all Unicode
+            in_python = _ECMASCRIPT[letter] + (BEYOND_ASCII if generous else ())
         ecmascript += complement(_ECMASCRIPT[letter]) if inverted else _ECMASCRIPT[letter]
         python += complement(in_python) if inverted else in_python
     a, b = union(ecmascript), union(python)

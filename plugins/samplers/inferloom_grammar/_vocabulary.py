@@ -90,6 +90,9 @@ _lock = threading.Lock()
 
 
 def vocabulary_of(tokenizer: Tokenizer) -> Vocabulary:
+    if not isinstance(tokenizer, Tokenizer):
+        kind = type(tokenizer).__name__
+        raise GrammarError(f"A grammar is compiled for model.tokenizer, not for a {kind}.")
     key = id(tokenizer)  # a tokenizer need not be hashable
     with _lock:
         if key not in _vocabularies:

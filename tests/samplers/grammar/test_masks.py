@@ -147,12 +147,17 @@ classes = st.sampled_from(
     ["[a-z]", "[a-zA-Z0-9]", '[^"]', ".", r"[^\n-]", "[a-z-]", "[A-Z]", "-", "a", "[a-zé]", " "]
 )
 counts = st.sampled_from(["", "?", "*", "+", "{3}", "{0,4}", "{2,24}", "{0,25}", "{26,}", "{0,90}"])
-run_regexes = st.recursive(
-    st.tuples(classes, counts).map("".join),
-    lambda parts: st.tuples(
-        parts, st.sampled_from(["", "", "|"]), parts, st.sampled_from(["", "?", "*", "{2}"])
-    ).map(lambda found: "({}{}{}){}".format(*found)),
-    max_leaves=4,
+runs = st.tuples(classes, counts).map("".join)
+run_regexes = (
+    st.tuples(
+        runs,
+        st.sampled_from(["", "|"]),
+        runs,
+        st.sampled_from(["", "?", "{2}", "-*"]),
+        runs | st.just(""),
+    ).map(lambda found: "({}{}{}){}{}".format(*found))
+    | runs.map("({}-)*".format)
+    | runs
 )
 lengths = st.sampled_from([0, 1, 3, 5, 24, 25, 27, 40, 90])
 run_strings = st.fixed_dictionaries(
@@ -211,9 +216,10 @@ def test_slices_and_far_bounds_change_no_mask(constraint, seed):
     choose = random.Random(seed).choice
     for _ in range(8):
         tokens = allowed(fast)
-        assert tokens == allowed(plain)
         token = choose([t for t in tokens if t >= 256] or tokens)
-        assert fast.accept(token) and plain.accept(token)
+        assert fast.accept(token)
+        with using("python"):
+            assert allowed(plain) == tokens and plain.accept(token)
 
 
 @pytest.mark.parametrize("name", ["llama-spm", "gpt-2", "bert-bge"])

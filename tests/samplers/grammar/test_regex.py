@@ -51,6 +51,7 @@ def test_regexes_match_as_in_python(engine, lookahead, body):
         (r"(?<a>x)(?P<b>y){a}", ["xy{a}"], ["xy"]),
         (r"\p{Lu}\P{L}[\p{Nd}x]", ["É!٣", "A1x"], ["é!3", "Aéx"]),
         (r"[\s\S]\D\S", ["\n\né", "éé!"], ["a1a", "a٣a", "aa\x85", "aa\ufeff"]),
+        (r"[\w\s]", ["a", "\u3000"], ["\ufeff", "é"]),
         (r"\A\d\W\Z", ["1→"], ["٣!", "1é"]),
     ],
 )

@@ -101,6 +101,10 @@ def test_a_schema_allows_this_and_not_that(engine, schema, inside, outside):
         ({"items": {"pattern": r"(a)\1"}}, "'pattern' at #/items cannot"),
         ({"format": "regex"}, "'format' at # cannot"),
         ({"minProperties": 2}, "'minProperties' at # cannot"),
+        (
+            {"items": {"required": list(map(str, range(200))), "maxProperties": 200}},
+            "'maxProperties' at #/items",
+        ),
         ({"multipleOf": 1234567}, "'multipleOf' at # cannot"),
         ({"$dynamicRef": "#a"}, "'$dynamicRef' at # cannot"),
         ({"anyOf": [{}], "unevaluatedProperties": False}, "'unevaluatedProperties' at # cannot"),

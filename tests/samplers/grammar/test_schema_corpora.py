@@ -36,6 +36,8 @@ def outcomes(cases, draws):
         valid = [test["valid"] for test in case["tests"]]
         assert not any(a and not v for a, v in zip(accepted, valid, strict=True)), case["name"]
         found["right"] += accepted == valid
+        if r"\\p{" in json.dumps(case["schema"]):
+            continue  # jsonschema cannot judge a draw: Python's `re` has no \p
         for text in filter(None, (draw(grammar, source) for _ in range(draws))):
             assert is_valid(case["schema"], text), (case["name"], text)
             found["drawn"] += 1
@@ -43,13 +45,8 @@ def outcomes(cases, draws):
     return found
 
 
-def suite_cases():
-    # Python's `re`, which jsonschema uses, has no \p.
-    return [case for case in shared_cases("json-schema-suite") if r"\\p{" not in json.dumps(case)]
-
-
 def test_the_suite_has_no_invalid_instance_accepted_or_drawn():
-    found = outcomes(suite_cases(), draws=5)
+    found = outcomes(shared_cases("json-schema-suite"), draws=5)
     assert found["right"] >= 255 and found["drawn"] > 1000
 
 
@@ -61,4 +58,4 @@ def test_real_schemas_have_no_invalid_instance_accepted_or_drawn():
 @pytest.mark.slow
 def test_all_real_schemas_and_many_draws():
     assert outcomes(shared_cases("maskbench-sample"), draws=10)["right"] >= 950
-    assert outcomes(suite_cases(), draws=100)["drawn"] > 20_000
+    assert outcomes(shared_cases("json-schema-suite"), draws=100)["drawn"] > 20_000

@@ -68,6 +68,7 @@ def meet(a: Shape, b: Shape) -> Shape | None:
         witnesses=_merged(a.witnesses, b.witnesses),
         keys=joined(a.keys, b.keys),
         low_cause=a.low_cause if a.low > b.low else b.low_cause,
+        high_cause=a.high_cause if a.high < b.high else b.high_cause,
     )
 
 
@@ -162,7 +163,7 @@ def _other_objects(shape: Object, cause: Keyword) -> Iterator[Shape]:
     if shape.keys:
         raise cause.refusal("it asks for objects that break 'propertyNames'")
     for low, high in _other_counts(shape.low, shape.high):
-        yield Object(low=low, high=high, low_cause=cause)
+        yield Object(low=low, high=high, low_cause=cause, high_cause=cause)
     for key in dict.fromkeys([*shape.required, *shape.members]):
         failing = negated(shape.members.get(key, ()), cause)
         if key in shape.required:

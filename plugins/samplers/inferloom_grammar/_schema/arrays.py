@@ -14,9 +14,8 @@ from inferloom_grammar._expressions import (
     sequence,
     text,
 )
-from inferloom_grammar._schema.patterns import Verdict
 from inferloom_grammar._schema.reader import Reader
-from inferloom_grammar._schema.shapes import Array, Constants, Term, joined, negated
+from inferloom_grammar._schema.shapes import Array, Constants, Term, identity, joined, negated
 from inferloom_grammar._schema.spelling import COMMA, WHITESPACE, constant
 
 MAX_UNIQUE_VALUES = 10
@@ -50,13 +49,11 @@ def _close_if(condition: bool) -> Expr:
 def _distinct(shape: Array, reader: Reader) -> Expr:
     """Items from a short list can be kept apart by remembering which were used."""
     assert shape.unique
-    values = {}
+    values: dict[Hashable, Expr] = {}
     for option in reader.shapes(shape.rest):
         if not isinstance(option, Constants) or shape.prefix or shape.contains:
-            raise shape.unique.refusal("that takes items from an 'enum', and no other keyword")
-        for key, (value, verdict) in option.values.items():
-            if verdict == Verdict.YES:
-                values[key] = sequence(constant(value), WHITESPACE)
+            raise shape.unique.refusal("only items from one short 'enum' can be kept distinct")
+        values |= {identity(v): sequence(constant(v), WHITESPACE) for v in option.certain()}
     if len(values) > MAX_UNIQUE_VALUES:
         raise shape.unique.refusal(f"the items have more than {MAX_UNIQUE_VALUES} values")
 

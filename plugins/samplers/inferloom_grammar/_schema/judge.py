@@ -109,11 +109,7 @@ class Judge:
         return False
 
     def _has_no_witness(self, shape: Object, witness: KeyRule) -> bool:
-        is_closed = any(
-            rule.term == NO_VALUE and not rule.pattern and not rule.except_patterns
-            for rule in shape.rules
-        )
-        return is_closed and all(
+        return shape.is_closed() and all(
             self._has_no_value(joined(shape.member(key), witness.term))
             for key in shape.names()
             if witness.covers(key)

@@ -37,7 +37,8 @@ _JSON_NAMES: dict[type, str] = {dict: "an object", list: "an array", str: "a str
 class Keywords:
     def __init__(self, document: Document):
         self.document = document
-        self._patterns: dict[tuple[str, str], Pattern | None] = {}
+        self._patterns: dict[str, Pattern] = {}
+        self._formats: dict[str, Pattern | None] = {}
 
     def value(self, place: Place, name: str, kind: type) -> Any:
         """A keyword that must be of one JSON type; empty if it is absent."""
@@ -50,13 +51,9 @@ class Keywords:
         if steps[0] not in place.schema:
             return ANYTHING
         child = self.document.child(place, *steps)
-        return (
-            NO_VALUE
-            if child.schema is False
-            else (child,)
-            if child.schema not in ({}, True)
-            else ()
-        )
+        if child.schema is False:
+            return NO_VALUE
+        return ANYTHING if child.schema in ({}, True) else (child,)
 
     def terms(self, place: Place, name: str) -> list[Term]:
         return [self.term(place, name, i) for i in range(len(self.value(place, name, list)))]
@@ -113,24 +110,22 @@ class Keywords:
         )
 
     def _pattern(self, keyword: Keyword, source: str) -> Pattern:
-        pattern = self._patterns.get(("pattern", source))
-        if pattern is None:
+        if source not in self._patterns:
             try:
-                pattern = self._patterns["pattern", source] = regex_pattern(source)
+                self._patterns[source] = regex_pattern(source)
             except GrammarError as error:
                 raise keyword.refusal("t" + str(error)[1:-1]) from None
-        return pattern
+        return self._patterns[source]
 
     def _format(self, place: Place) -> Pattern | None:
         name = self.value(place, "format", str)
         if name in formats.NOT_REGULAR:
             raise Keyword(place, "format").refusal(f"no grammar here describes {name!r}")
-        if ("format", name) not in self._patterns:
-            known = name in formats.FORMATS
-            self._patterns["format", name] = format_pattern(name) if known else None
-            if not known:
+        if name not in self._formats:
+            self._formats[name] = format_pattern(name) if name in formats.FORMATS else None
+            if self._formats[name] is None:
                 _log.warning("The format %.60r is no standard one, so it allows any string.", name)
-        return self._patterns["format", name]
+        return self._formats[name]
 
     def _string(self, place: Place) -> String:
         patterns = []
@@ -222,14 +217,14 @@ class Keywords:
 
     def _object(self, place: Place) -> Object:
         declared = tuple(self.value(place, "properties", dict))
-        low = self._count(place, "minProperties", 0)
         return Object(
-            low=low,
+            low=self._count(place, "minProperties", 0),
             high=self._count(place, "maxProperties", UNBOUNDED),
             declared=declared,
             members={key: self.term(place, "properties", key) for key in declared},
             required=self.strings(Keyword(place, "required"), place.schema.get("required", [])),
             rules=tuple(rule for rule in self._key_rules(place) if rule.term),
             keys=self.term(place, "propertyNames"),
-            low_cause=Keyword(place, "minProperties") if low else None,
+            low_cause=Keyword(place, "minProperties"),
+            high_cause=Keyword(place, "maxProperties"),
         )

@@ -17,11 +17,9 @@ from inferloom_grammar._expressions import (
     text,
     without,
 )
-from inferloom_grammar._schema.document import Keyword
 from inferloom_grammar._schema.patterns import Pattern, Verdict
 from inferloom_grammar._schema.reader import MAX_ALTERNATIVES, Reader
 from inferloom_grammar._schema.shapes import (
-    NO_VALUE,
     Constants,
     KeyRule,
     Object,
@@ -57,11 +55,7 @@ class ObjectWriter:
 
     def _with_witnesses_placed(self, shape: Object) -> list[Object]:
         """A witness is a named member or, if it stays in the shape, the last of the others."""
-        found = (
-            [attrs.evolve(shape, witnesses=(), declared=tuple(shape.names()))]
-            if shape.witnesses
-            else [shape]
-        )
+        found = [attrs.evolve(shape, witnesses=(), declared=tuple(shape.names()))]
         for witness in shape.witnesses:
             placed = (new for old in found for new in _placements(old, witness))
             found = [new for new in placed if not self.reader.judge.is_void(new)]
@@ -84,7 +78,8 @@ class ObjectWriter:
         # Members are counted only as far as a bound needs it.
         top = min(len(names), low if high == UNBOUNDED else high)
         if top * len(names) > MAX_COUNTING_STATES:
-            cause = shape.low_cause or Keyword(self.reader.document.root, "maxProperties")
+            cause = shape.low_cause if high == UNBOUNDED else shape.high_cause
+            assert cause
             raise cause.refusal("there are too many members to count")
         counts = range(top + 1)
         closings = [_CLOSE if count >= low and not shape.witnesses else NOTHING for count in counts]
@@ -120,9 +115,9 @@ class ObjectWriter:
 
     def _key_classes(self, shape: Object, names: list[str]) -> list[tuple[Expr, set[Pattern]]]:
         """Split the other keys by the patterns that they match."""
-        rules = shape.rules + shape.witnesses
-        if any(r.term == NO_VALUE and not r.pattern and not r.except_patterns for r in shape.rules):
+        if shape.is_closed():
             return []
+        rules = shape.rules + shape.witnesses
         causes = {p: r.cause for r in rules for p in (r.pattern, *r.except_patterns) if p}
         classes: list[tuple[Expr, set[Pattern]]] = [(self._allowed_keys(shape.keys), set())]
         for pattern, cause in causes.items():
@@ -144,8 +139,7 @@ class ObjectWriter:
             if isinstance(shape, String):
                 found.append(string_content(shape))
             elif isinstance(shape, Constants):
-                values = (v for v, verdict in shape.values.values() if verdict == Verdict.YES)
-                found += [content(value) for value in values if isinstance(value, str)]
+                found += [content(value) for value in shape.certain() if isinstance(value, str)]
         return both(ANY_CONTENT, any_of(found))
 
 

@@ -143,7 +143,7 @@ class Reader:
         needs = cause.place.schema[cause.name][key]
         present: list[Shape] = [Object(required=(key,))]
         if isinstance(needs, list):
-            present = [Object(required=self.keywords.strings(cause, [key, *needs]))]
+            present = [Object(required=self.keywords.strings(cause, [*needs, key]))]
         else:
             term = self.keywords.term(cause.place, cause.name, key)
             present = self._intersect(present, self.shapes(term), cause)

@@ -69,6 +69,10 @@ class Constants:
     def of(values: Iterable[Any]) -> "Constants":
         return Constants({identity(value): Constant(value) for value in values})
 
+    def certain(self) -> list[Any]:
+        """Those that every validator takes, which alone are generated."""
+        return [value for value, verdict in self.values.values() if verdict == Verdict.YES]
+
 
 class Bound(NamedTuple):
     value: Fraction
@@ -161,12 +165,20 @@ class Object(Counted):
     keys: Term = ANYTHING
 
     low_cause: Keyword | None = None
+    high_cause: Keyword | None = None
 
     def names(self) -> list[str]:
         """The keys that are spoken of by name, in the order that they are written."""
         exceptions = (name for rule in self.rules + self.witnesses for name in rule.except_names)
         return list(
             dict.fromkeys([*self.declared, *self.required, *self.members, *sorted(exceptions)])
+        )
+
+    def is_closed(self) -> bool:
+        """Whether it plainly allows no key but those of `names`."""
+        return any(
+            rule.term == NO_VALUE and not rule.pattern and not rule.except_patterns
+            for rule in self.rules
         )
 
     def member(self, key: str) -> Term:

@@ -7,7 +7,6 @@ from inferloom_grammar._limits import GrammarError
 from inferloom_grammar._schema import arrays, numbers, spelling, strings
 from inferloom_grammar._schema.document import Document
 from inferloom_grammar._schema.objects import ObjectWriter
-from inferloom_grammar._schema.patterns import Verdict
 from inferloom_grammar._schema.reader import Reader
 from inferloom_grammar._schema.shapes import Array, Constants, Number, Object, Shape, Term
 
@@ -67,8 +66,7 @@ class _Writer:
 
     def scalar(self, shape: Shape) -> Expr:
         if isinstance(shape, Constants):
-            certain = (value for value, verdict in shape.values.values() if verdict == Verdict.YES)
-            return any_of(map(spelling.constant, certain))
+            return any_of(map(spelling.constant, shape.certain()))
         if isinstance(shape, Number):
             return numbers.number(shape)
         assert not isinstance(shape, Array | Object)

@@ -73,7 +73,7 @@ static PyObject *automaton_start(PyObject *self, PyObject *skips_space) {
 static StateId step_over(Parser *parser, StateId state, PyObject *text) {
     const uint8_t *bytes = (const uint8_t *)PyBytes_AsString(text);
     for (Py_ssize_t i = 0, length = PyBytes_Size(text); i < length && state != DEAD; i++)
-        state = step(parser, state, bytes[i]);
+        state = next_state(parser, state, bytes[i]);
     return state;
 }
 
@@ -133,7 +133,7 @@ STATE_METHOD(next_bytes) {
     int count = 0;
     ByteSet first = expanded(parser, state)->first;
     for (int byte = 0; byte < 256; byte++)
-        if (has_byte(&first, byte) && step(parser, state, (uint8_t)byte) != DEAD)
+        if (has_byte(&first, byte) && next_state(parser, state, (uint8_t)byte) != DEAD)
             found[count++] = (char)byte;
     return PyBytes_FromStringAndSize(found, count);
 }

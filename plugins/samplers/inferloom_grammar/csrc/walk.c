@@ -33,7 +33,7 @@ static int32_t fill_entry(Parser *parser, int32_t row, uint8_t byte) {
 }
 
 /* Adds no rows: a state that a text only passes through is not worth one. */
-StateId step(Parser *parser, StateId state, uint8_t byte) {
+StateId next_state(Parser *parser, StateId state, uint8_t byte) {
     int32_t row = parser->states.at[state].row;
     int32_t next = row ? parser->table.at[row + parser->lexer.byte_class[byte]] : UNKNOWN;
     return next == UNKNOWN ? scan(parser, state, byte) : state_at(parser, next);

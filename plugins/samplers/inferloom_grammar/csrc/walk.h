@@ -4,7 +4,7 @@
 #include "earley.h"
 #include "vocabulary.h"
 
-StateId step(Parser *parser, StateId state, uint8_t byte);
+StateId next_state(Parser *parser, StateId state, uint8_t byte);
 
 /* Leaves in `vocabulary->mask` the tokens whose text may come next. */
 void find_mask(Parser *parser, Vocabulary *vocabulary, StateId state);
