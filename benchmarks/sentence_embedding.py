@@ -35,8 +35,9 @@ def llama_embedding_seconds(options, path, texts, batch_tokens):
 
 def load_onnx_runtime(threads):
     import onnxruntime
-    import tokenizers
     from huggingface_hub import hf_hub_download
+
+    import tokenizers
 
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = threads

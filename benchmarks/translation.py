@@ -30,6 +30,7 @@ def our_answers(model, prompts, beams):
 
 def load_peer(options):
     import ctranslate2
+
     import tokenizers
 
     folder = options.cache / "t5-small-ctranslate2"

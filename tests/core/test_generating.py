@@ -167,6 +167,16 @@ def test_speculation_saves_steps_and_changes_nothing(load, options):
     assert guessing.stats.steps < plain.stats.steps
 
 
+def test_nothing_is_guessed_in_a_crowded_step(load):
+    options = {"temperature": 0, "max_tokens": 40, "logit_bias": {3: 6, 4: 6}}
+    plain, guessing = load(tiny_llama()), load(tiny_llama())
+
+    plain.generate([[1, 2, 3]] * 9, **options)
+    guessing.generate([[1, 2, 3]] * 9, speculate=True, **options)
+
+    assert guessing.stats == plain.stats
+
+
 def test_the_order_of_samplers_can_be_set(model):
     options = {"temperature": 100, "min_p": 0.9, "max_tokens": 20, "seed": 0, "ignore_eos": True}
 

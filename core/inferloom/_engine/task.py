@@ -65,6 +65,8 @@ class Sequence:
 class Sequences(Protocol):
     """What a task may ask of the scheduler."""
 
+    running: list[Sequence]
+
     def fork(self, sequence: Sequence) -> Sequence: ...
 
     def finish(self, sequence: Sequence) -> None: ...

@@ -76,7 +76,7 @@ class Sampling(Generation):
         following = position + 1
         if following < len(sequence.tokens) and sequence.tokens[following] == token:
             return True
-        sequence.branch(following, [token, *self._expected(strand)])
+        sequence.branch(following, [token, *self._expected(strand, pool)])
         return False
 
     def _choose(self, strand: _Strand, row: Floats | int) -> tuple[int, TokenLogprob | None]:
@@ -90,12 +90,12 @@ class Sampling(Generation):
         token = forced.popleft() if forced else chain.choose(row)
         return token, None if logprobs is None else token_logprob(logprobs, token, self._top_count)
 
-    def _expected(self, strand: _Strand) -> list[int]:
+    def _expected(self, strand: _Strand, pool: Sequences) -> list[int]:
         """The tokens that are known or guessed to come next, to run in the same step."""
         room = strand.answer.max_tokens - len(strand.answer.tokens) - 1
         if forced := _forced(strand):
             return list(forced)[:room]
-        return [] if strand.lookup is None else strand.lookup.guess(room)
+        return [] if strand.lookup is None else strand.lookup.guess(room, len(pool.running))
 
     def _end(self, sequence: Sequence, text: str, earlier: int, pool: Sequences) -> None:
         strand = self._strands.pop(sequence)

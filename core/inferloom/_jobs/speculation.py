@@ -5,6 +5,8 @@ from collections.abc import Sequence
 _MATCH_TOKENS = 3
 _MOST_GUESSES = 7  # with the real token, one tile of the matrix kernels
 _LONGEST_PAUSE = 32
+# A step with more rows is bound by arithmetic, where even a right guess gains little.
+_CHEAP_ROWS = 16
 
 
 class Lookup:
@@ -38,10 +40,11 @@ class Lookup:
         if self._cursor is None:
             self._cursor = self._find()
 
-    def guess(self, limit: int) -> list[int]:
+    def guess(self, limit: int, sequences: int) -> list[int]:
+        """Up to `limit` tokens, for a step that so many `sequences` share."""
         if self._cursor is None or self._streak < self._proof_needed:
             return []
-        count = min(limit, _MOST_GUESSES, 2 * self._streak)
+        count = min(limit, _MOST_GUESSES, 2 * self._streak, max(0, _CHEAP_ROWS // sequences - 1))
         guesses = self._history[self._cursor : self._cursor + count]
         self._outstanding = len(guesses)
         return guesses

@@ -1,0 +1,48 @@
+"""Prompt lookup beside plain decoding, timed from the call to the whole answer."""
+
+import functools
+
+import inferloom
+from harness import Row, print_rows, wanted
+from in_process import least_seconds, sentences, timed
+from llama_models import model_file
+
+ANSWER_TOKENS = 160
+STORY = "Write a story about a lighthouse keeper."
+
+
+def jobs():
+    """Each job's request, its options and its goal."""
+    copying = f"Repeat this text word for word.\n\n{' '.join(sentences(107)[100:])}"
+    return {
+        "SmolLM2 Q8_0 speculation, copying a text": (copying, {"temperature": 0}, 1.5),
+        "SmolLM2 Q8_0 speculation, inventing a story": (STORY, {"seed": 1}, 0.97),
+    }
+
+
+def measure(options, model, request, choices):
+    answers = set()
+
+    def answer(speculate):
+        messages = [{"role": "user", "content": request}]
+        limits = {"max_tokens": ANSWER_TOKENS, "reuse_prefix": False}
+        answers.add(tuple(model.chat(messages, speculate=speculate, **limits, **choices).tokens))
+
+    runners = [timed(functools.partial(answer, speculate), 2) for speculate in (True, False)]
+    seconds = least_seconds(options, *runners)
+    assert len(answers) == 1, "speculation changed the answer"
+    return [len(*answers) / each for each in seconds]
+
+
+def rows(options):
+    for job, (request, choices, goal) in jobs().items():
+        if wanted(options, job):
+            path = model_file(options, "SmolLM2", "Q8_0")
+            with inferloom.load(path, threads=options.threads) as model:
+                ours, theirs = measure(options, model, request, choices)
+            peer = "inferloom without it"
+            yield Row(job=job, peer=peer, unit="tokens/s", ours=ours, theirs=theirs, goal=goal)
+
+
+if __name__ == "__main__":
+    print_rows(rows, __doc__)
