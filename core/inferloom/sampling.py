@@ -72,16 +72,16 @@ def largest(values: NDArray[Any], count: int) -> NDArray[np.intp]:
     """Index the `count` largest values, best first and ties by index, without a full sort."""
     if count <= 0:
         return np.zeros(0, np.intp)
-    # `count` columns each reach the floor, so all the winners do too, and few other values.
+    # Ties aside, `count` columns each pass the floor, so all the winners do too, and few others.
     columns = max(1024, 4 * count)
     sample = values
     if len(values) >= 2 * columns:
         sample = values[: len(values) // columns * columns].reshape(-1, columns).max(axis=0)
-    floor = np.partition(sample, -count)[-count] if count < len(sample) else sample.min()
-    found = np.flatnonzero(values > floor)
+    floor = np.partition(sample, -count - 1)[-count - 1] if count < len(sample) else sample.min()
+    (found,) = (values > floor).nonzero()
     if len(found) < count:
         found = np.concatenate([found, np.flatnonzero(values == floor)[: count - len(found)]])
-    return found[np.argsort(-values[found], kind="stable")[:count]]
+    return found[(-values[found]).argsort(kind="stable")[:count]]
 
 
 class Sampler:

@@ -43,10 +43,12 @@ class Answer:
         return text
 
     def fork(self) -> "Answer":
-        return attrs.evolve(
-            self,
+        """An independent copy of an unfinished answer."""
+        return Answer(
             chain=self.chain.fork(),
             builder=self.builder.fork(),
+            end_tokens=self.end_tokens,
+            max_tokens=self.max_tokens,
             tokens=list(self.tokens),
             logprobs=None if self.logprobs is None else list(self.logprobs),
         )

@@ -1,31 +1,29 @@
 """Beam search, scored and stopped as in transformers. Beams share their common pages."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-import attrs
 import numpy as np
 
 from inferloom._engine.task import Sequence, Sequences
 from inferloom._jobs.answer import Answer, Generation
 from inferloom._jobs.chain import log_softmax, no_token_left, token_logprob
 from inferloom.arrays import Floats
-from inferloom.results import Chunk, TokenLogprob
+from inferloom.results import Chunk
 from inferloom.sampling import largest
 
 
-@attrs.frozen(kw_only=True)
-class _Beam:
+class _Beam(NamedTuple):
     answer: Answer
     score: float
 
 
-@attrs.frozen(kw_only=True)
-class _Candidate:
+class _Candidate(NamedTuple):
+    score: float
     parent: Sequence
     token: int
-    score: float
-    logprob: TokenLogprob | None
+    logprobs: Floats | None
+    """The parent's whole row, if they are to be reported."""
 
 
 class BeamSearch(Generation):
@@ -63,14 +61,7 @@ class BeamSearch(Generation):
         logits = beam.answer.chain.filter(logprobs)
         best = largest(logits.values, self._candidate_count)
         return [
-            _Candidate(
-                parent=sequence,
-                token=(token := logits.token_at(index)),
-                score=beam.score + value,
-                logprob=None
-                if reported is None
-                else token_logprob(reported, token, self._top_count),
-            )
+            _Candidate(beam.score + value, sequence, logits.token_at(index), reported)
             for index, value in zip(best.tolist(), logits.values[best].tolist(), strict=True)
             if value > -np.inf
         ]
@@ -84,7 +75,8 @@ class BeamSearch(Generation):
             if len(survivors) == self._width:
                 break
             answer = self._live[candidate.parent].answer.fork()
-            answer.add(candidate.token, candidate.logprob)
+            token, row = candidate.token, candidate.logprobs
+            answer.add(token, None if row is None else token_logprob(row, token, self._top_count))
             if answer.finish_reason is None:
                 survivors.append((candidate, answer))
             elif rank < self._width:

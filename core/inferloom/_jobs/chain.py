@@ -6,7 +6,6 @@ from typing import Any
 
 import attrs
 import numpy as np
-from numpy.typing import NDArray
 
 from inferloom.arrays import Floats
 from inferloom.errors import BackendError, InferloomError, InvalidInput, suggest
@@ -42,17 +41,18 @@ class Chain:
     constraint_count: int
     """How many of the samplers, from the first, may rule out every token."""
     greedy: bool
-    banned: NDArray[np.intp]
+    banned: list[int]
     random: Callable[[], float]
 
     @property
     def takes_argmax(self) -> bool:
         """Whether the backend can choose the token by itself."""
-        return self.greedy and not self.samplers and not len(self.banned)
+        return self.greedy and not self.samplers and not self.banned
 
     def filter(self, values: Floats) -> Logits:
         """Apply the samplers, which may overwrite `values`."""
-        values[self.banned] = -np.inf
+        for token in self.banned:
+            values[token] = -np.inf
         logits = Logits(values)
         for index, sampler in enumerate(self.samplers):
             sampler.apply(logits)
@@ -63,8 +63,11 @@ class Chain:
         return logits
 
     def choose(self, values: Floats) -> int:
-        if not math.isfinite(values.max()):
+        likeliest = int(values.argmax())  # or the first NaN
+        if not math.isfinite(values[likeliest]):
             raise broken_logits()
+        if self.greedy and not self.samplers and likeliest not in self.banned:
+            return likeliest
         logits = self.filter(values)
         best = int(logits.values.argmax()) if len(logits) else None
         if best is None or not logits.values[best] > -np.inf:
@@ -80,6 +83,8 @@ class Chain:
             sampler.accept(token)
 
     def fork(self) -> "Chain":
+        if not self.samplers:
+            return self
         return attrs.evolve(self, samplers=tuple(sampler.fork() for sampler in self.samplers))
 
     def forced_tokens(self) -> Sequence[int]:
@@ -115,7 +120,7 @@ def make_chain(
         samplers=tuple(active[name] for name in names),
         constraint_count=sum(kinds[name].order < 0 for name in names),
         greedy=greedy,
-        banned=np.array([token for token in ends if token < context.vocabulary_size], np.intp),
+        banned=[token for token in ends if token < context.vocabulary_size],
         random=context.random,
     )
 
