@@ -29,6 +29,8 @@ from support.assets import cached  # noqa: E402
 
 PACKAGE = ROOT / "plugins" / "backends" / "inferloom_cpu"
 FLAGS = ["-O3", "-std=gnu11", "-ffp-contract=off", "-fPIC", "-pthread", "-Wall", "-Werror"]
+# Without unrolling, the compiler cannot see that a tile reads only the sums that it has set.
+QUICKLY = ["-O1", "-DNO_UNROLL", "-Wno-maybe-uninitialized"]
 HEADERS = [f"-I{sysconfig.get_path('include')}"]
 ARITHMETIC = [HERE / "test_cpu_kernels.py", HERE / "test_cpu_conformance.py"]
 ARM_PACKAGES = ["attrs", "gguf", "hypothesis", "numpy", "pluggy", "pytest"]
@@ -104,7 +106,7 @@ def no_avx(folder, arguments):
 
 
 def avx512(folder, arguments):
-    emulation = [f'-DEMULATE_AVX512="{HERE / "emulated_avx512.h"}"', "-O1", "-Wno-psabi"]
+    emulation = [f'-DEMULATE_AVX512="{HERE / "emulated_avx512.h"}"', *QUICKLY, "-Wno-psabi"]
     build(folder, "gcc", [*HEADERS, *emulation, "-mavx2", "-mfma", "-mf16c"])
     test(folder, [*ARITHMETIC, *arguments], INFERLOOM_EXPECTED_KERNELS="avx512")
 
@@ -116,7 +118,7 @@ def clang(folder, arguments):
 
 def sanitized(folder, arguments):
     checks = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
-    build(folder, "gcc", [*HEADERS, *checks, "-O1", "-g1"])
+    build(folder, "gcc", [*HEADERS, *checks, *QUICKLY, "-g1"])
     runtime = run("gcc", "-print-file-name=libasan.so", capture_output=True, text=True).stdout
     # Python leaks on purpose at exit. Without --capture=sys a report would die with its process.
     options = "detect_leaks=0:allocator_may_return_null=1"

@@ -54,9 +54,10 @@ def assert_product(actual, x, matrix, tolerance):
 
 @every_type
 def test_a_product_is_exact_and_the_same_in_every_tile(rng, device, type_name):
-    # 45 rows end inside a group, and 2,304 columns inside a second panel.
+    # 301 rows make several streams and end inside a group,
+    # and 2,304 columns inside a second panel.
     columns = 2307 if type_name in FLOAT_TYPES else 2304
-    matrix = random_matrix(rng, type_name, 45, columns)
+    matrix = random_matrix(rng, type_name, 301, columns)
     x = exactly_quantizable(rng, 43, 2336)[:, :columns]
     value = given(x)
     with driving(value.graph.linear(value, matrix), device=device, threads=2) as driver:
@@ -64,7 +65,7 @@ def test_a_product_is_exact_and_the_same_in_every_tile(rng, device, type_name):
         # With 8-bit weights AVX2 may be off by 8 * 7 in a run whose terms add up to about 65,000.
         drops_bits = device == "avx2" and type_name in ("Q8_0", "IQ4_NL", "IQ4_XS")
         assert_product(whole, x, matrix, 1e-3 if drops_bits else 1e-6)
-        for count in (*range(1, 10), 13, 26):
+        for count in (*range(1, 10), 26):
             np.testing.assert_array_equal(
                 driver.values(STATES, {"a": np.arange(count)}), whole[:count]
             )

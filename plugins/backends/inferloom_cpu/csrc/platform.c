@@ -1,6 +1,7 @@
 #include "platform.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #ifdef _WIN32
 #include <windows.h>
@@ -105,6 +106,20 @@ struct Monitor {
     pthread_cond_t condition;
 };
 
+#ifdef __SANITIZE_ADDRESS__
+
+/* AddressSanitizer sees overruns only in memory that comes from the allocator. */
+static void *map_memory(size_t size) {
+    void *data = NULL;
+    return posix_memalign(&data, 4096, size) ? NULL : memset(data, 0, size);
+}
+
+static void unmap_memory(void *data, size_t size) {
+    free(data);
+}
+
+#else
+
 static void *map_memory(size_t size) {
     void *data = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (data == MAP_FAILED)
@@ -118,6 +133,8 @@ static void *map_memory(size_t size) {
 static void unmap_memory(void *data, size_t size) {
     munmap(data, size);
 }
+
+#endif
 
 double clock_seconds(void) {
     struct timespec now;
@@ -199,17 +216,6 @@ Thread *thread_start(void (*main)(void *), void *argument) {
     free(thread);
     return NULL;
 }
-
-/* AddressSanitizer sees overruns only in memory that comes from the allocator. */
-#ifdef __SANITIZE_ADDRESS__
-#include <string.h>
-static void *map_checked(size_t size) {
-    void *data = NULL;
-    return posix_memalign(&data, 4096, size) ? NULL : memset(data, 0, size);
-}
-#define map_memory map_checked
-#define unmap_memory(data, size) free(data)
-#endif
 
 bool region_reserve(Region *region, size_t size) {
     if (region->data && size <= region->size)

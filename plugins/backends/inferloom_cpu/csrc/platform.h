@@ -12,17 +12,18 @@
 #define ARCH_NEON 1
 #endif
 
-/* Kernels are specialised by inlining one body with constant arguments and unrolling its loops. */
-#if defined(__clang__)
+/* Kernels are specialised by inlining one body with constant arguments and unrolling its loops.
+   NO_UNROLL is for builds in which that would take minutes to compile. */
+#if defined(NO_UNROLL) || !(defined(__GNUC__) || defined(__clang__))
+#define UNROLL
+#define ROLLED
+#elif defined(__clang__)
 #define UNROLL _Pragma("clang loop unroll(full)")
 #define ROLLED _Pragma("clang loop unroll(disable)")
 #pragma clang diagnostic ignored "-Wpass-failed"
-#elif defined(__GNUC__)
+#else
 #define UNROLL _Pragma("GCC unroll 32")
 #define ROLLED _Pragma("GCC unroll 1")
-#else
-#define UNROLL
-#define ROLLED
 #endif
 
 #if defined(__GNUC__) || defined(__clang__)

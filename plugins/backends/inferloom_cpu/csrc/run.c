@@ -2,63 +2,64 @@
 #include "machine.h"
 
 enum {
-    /* With few tokens a task reads this much of the weights. */
+    /* With few tokens, tasks are few and long, since each starts new streams from memory. */
     FEW_TOKENS = 16,
-    TASK_BYTES = 32 << 10,
+    TASK_BYTES = 1 << 20,
     /* With many, its activations stay in the second-level cache while its groups pass by. */
     TASK_TOKENS = 144,
     TASK_GROUPS = 8,
 };
 
-/* Each task takes some groups of rows of one matrix, for one share of the tokens. */
+/* The groups of all a stage's matrices are cut into equal tasks, for each share of the tokens. */
 typedef struct {
     const Step *step;
-    int share_tokens, share_tasks;
+    int groups, share_tasks, share_tokens;
 } Products;
 
 static int group_count(const Step *step, const Matrix *matrix) {
     return DIVIDE_UP(matrix->rows, step->machine->kernels->group_rows);
 }
 
-static int groups_per_task(const Step *step, const Matrix *matrix) {
-    int fair = DIVIDE_UP(group_count(step, matrix), 8 * step->machine->threads);
-    if (step->row_count > FEW_TOKENS)
-        return MIN(fair, TASK_GROUPS);
-    return MIN(fair, (int)DIVIDE_UP(TASK_BYTES, matrix->group_bytes));
-}
-
-static int task_count(const Step *step, const Matrix *matrix) {
-    return DIVIDE_UP(group_count(step, matrix), groups_per_task(step, matrix));
-}
-
 static void multiply_task(void *context, int index, int thread) {
     const Products *products = context;
     const Step *step = products->step;
-    const Instruction *op = step->stage->instructions;
     int skipped = index / products->share_tasks * products->share_tokens;
-    index %= products->share_tasks;
-    for (int count; index >= (count = task_count(step, op->matrix)); op++)
-        index -= count;
-    Product product = {.matrix = op->matrix,
-                       .bias = op->bias.values,
-                       .input = row_of(step, &op->x, step->first_row + skipped, thread),
-                       .output = row_of(step, &op->out, step->first_row + skipped, thread),
-                       .input_bytes = op->x.stride,
-                       .output_floats = op->out.stride / sizeof(float),
-                       .tokens = MIN(products->share_tokens, step->row_count - skipped)};
-    int groups = groups_per_task(step, op->matrix);
-    int end = MIN((index + 1) * groups, group_count(step, op->matrix));
-    step->machine->kernels->multiply(&product, index * groups, end,
-                                     scratch_of(step->machine, thread));
+    int64_t task = index % products->share_tasks;
+    int first = (int)(task * products->groups / products->share_tasks);
+    int end = (int)((task + 1) * products->groups / products->share_tasks);
+    for (const Instruction *op = step->stage->instructions; end > 0; op++) {
+        Product product = {.matrix = op->matrix,
+                           .bias = op->bias.values,
+                           .input = row_of(step, &op->x, step->first_row + skipped, thread),
+                           .output = row_of(step, &op->out, step->first_row + skipped, thread),
+                           .input_bytes = op->x.stride,
+                           .output_floats = op->out.stride / sizeof(float),
+                           .tokens = MIN(products->share_tokens, step->row_count - skipped)};
+        int count = group_count(step, op->matrix);
+        if (first < count)
+            step->machine->kernels->multiply(&product, MAX(first, 0), MIN(end, count),
+                                             scratch_of(step->machine, thread));
+        first -= count;
+        end -= count;
+    }
 }
 
 static void run_products(Step *step) {
     enum { WHOLE_TILES = 24 }; /* tokens that tiles of most sizes divide */
+    const int threads = step->machine->threads;
     Products products = {.step = step};
-    for (int i = 0; i < step->stage->count; i++)
-        products.share_tasks += task_count(step, step->stage->instructions[i].matrix);
-    int shares = MAX(DIVIDE_UP(step->row_count, TASK_TOKENS),
-                     DIVIDE_UP(4 * step->machine->threads, products.share_tasks));
+    size_t bytes = 0;
+    for (int i = 0; i < step->stage->count; i++) {
+        const Matrix *matrix = step->stage->instructions[i].matrix;
+        products.groups += group_count(step, matrix);
+        bytes += group_count(step, matrix) * matrix->group_bytes;
+    }
+    int tasks = step->row_count <= FEW_TOKENS
+                    ? (int)DIVIDE_UP(bytes, TASK_BYTES)
+                    : MAX(DIVIDE_UP(products.groups, TASK_GROUPS), 8 * threads);
+    products.share_tasks = MIN(ROUND_UP(tasks, threads), products.groups);
+    int shares =
+        MAX(DIVIDE_UP(step->row_count, TASK_TOKENS), DIVIDE_UP(4 * threads, products.share_tasks));
     products.share_tokens = ROUND_UP(DIVIDE_UP(step->row_count, shares), WHOLE_TILES);
     shares = DIVIDE_UP(step->row_count, products.share_tokens);
     pool_run(step->machine->pool, multiply_task, &products, shares * products.share_tasks);

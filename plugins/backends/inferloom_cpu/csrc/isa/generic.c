@@ -1,14 +1,14 @@
 /* Plain C for any little-endian processor. Its loops over lanes are left to the compiler. */
+#ifndef NO_UNROLL
+#define NO_UNROLL
+#endif
+
 #include <float.h>
 #include <math.h>
 #include <string.h>
 
 #include "../kernels.h"
 #include "../half.h"
-
-/* Unrolling as for the others would take minutes to compile. */
-#undef UNROLL
-#define UNROLL
 
 #define KERNELS generic_kernels
 #define KERNELS_NAME "generic"

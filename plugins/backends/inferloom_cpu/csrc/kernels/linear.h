@@ -3,22 +3,43 @@
 #pragma once
 
 enum {
-    PREFETCH_BYTES = 2048,
     /* From this many tokens on, weights are unpacked once, into a panel of this many columns. */
     PANEL_TOKENS = 4 * QUANTIZED_TOKENS,
     PANEL_COLUMNS = 2048,
+    /* Up to this many tokens, they are read in several streams. */
+    STREAMED_TOKENS = 2,
+    MOST_STREAMS = 4,
 };
 _Static_assert(PANEL_COLUMNS / RUN * (sizeof(PanelRun) + 2 * sizeof(Factors)) <= PANEL_BYTES,
                "a panel fits its thread's scratch");
 
-/* One group of rows, over some of its columns, times a few tokens. */
+/* Groups of rows that lie `gap` groups apart, over some of their columns. With few tokens the
+   limit is memory, which a core reads faster in several streams: by up to a third on Zen 3. */
+typedef struct {
+    int first, streams, gap;
+    int column, columns;
+} Groups;
+
+/* Those groups times a few tokens. */
 typedef struct {
     const uint8_t *weights, *input;
     const float *initial; /* NULL for zeros */
     float *output;
-    size_t input_bytes, initial_floats, output_floats;
-    int columns;
+    size_t input_bytes, initial_floats, output_floats; /* from token to token */
+    size_t stream_bytes, stream_floats;
+    int streams, columns;
 } Tile;
+
+/* The more streams there are, the better the processor's own prefetching does. */
+INLINE int prefetch_distance(int streams) {
+    return streams == 1 ? 2048 : streams == 2 ? 1024 : 256;
+}
+
+INLINE void prefetch_weights(const uint8_t *weights, int bytes, int distance) {
+    UNROLL
+    for (int byte = 0; byte < bytes; byte += CACHE_LINE)
+        PREFETCH((uintptr_t)weights + distance + byte);
+}
 
 INLINE void multiply_run(Type type, int tokens, bool from_panel, Floats *totals,
                          const uint8_t *weights, const Factors *factors, const uint8_t *input,
@@ -60,29 +81,43 @@ INLINE void multiply_run(Type type, int tokens, bool from_panel, Floats *totals,
 #undef X
 }
 
+INLINE const float *initial_of(const Tile *tile, int stream) {
+    return tile->initial ? tile->initial + stream * tile->stream_floats : NULL;
+}
+
 INLINE void multiply_packed(Type type, int tokens, const Tile *tile) {
-    Floats totals[QUANTIZED_TOKENS * GROUP_VECTORS];
+    Floats totals[MOST_STREAMS][QUANTIZED_TOKENS * GROUP_VECTORS];
     const uint8_t *weights = tile->weights, *input = tile->input;
-    load_tile(totals, tokens, GROUP_VECTORS, tile->initial, tile->initial_floats);
+    const int streams = tokens <= STREAMED_TOKENS ? tile->streams : 1;
+    const int distance = prefetch_distance(streams);
+    ROLLED
+    for (int s = 0; s < streams; s++)
+        load_tile(totals[s], tokens, GROUP_VECTORS, initial_of(tile, s), tile->initial_floats);
     for (int column = 0; column < tile->columns; column += FORMATS[type].block_size) {
-        Factors factors[LARGEST_BLOCK / 16];
-        UNROLL
-        for (int byte = 0; byte < GROUP_ROWS * header_bytes(type); byte += CACHE_LINE)
-            PREFETCH((uintptr_t)weights + PREFETCH_BYTES + byte);
-        unpack_factors(type, weights, factors);
+        const uint8_t *header = weights;
+        Factors factors[MOST_STREAMS][LARGEST_BLOCK / 16];
         weights += GROUP_ROWS * header_bytes(type);
         ROLLED
         for (int run = 0; run < FORMATS[type].block_size / RUN; run++) {
-            UNROLL
-            for (int byte = 0; byte < GROUP_ROWS * run_bytes(type); byte += CACHE_LINE)
-                PREFETCH((uintptr_t)weights + PREFETCH_BYTES + byte);
-            multiply_run(type, tokens, false, totals, weights, factors + run * spans_per_run(type),
-                         input, tile->input_bytes);
+            ROLLED
+            for (int s = 0; s < streams; s++) {
+                const size_t offset = s * tile->stream_bytes;
+                if (run == 0) {
+                    prefetch_weights(header + offset, GROUP_ROWS * header_bytes(type), distance);
+                    unpack_factors(type, header + offset, factors[s]);
+                }
+                prefetch_weights(weights + offset, GROUP_ROWS * run_bytes(type), distance);
+                multiply_run(type, tokens, false, totals[s], weights + offset,
+                             factors[s] + run * spans_per_run(type), input, tile->input_bytes);
+            }
             weights += GROUP_ROWS * run_bytes(type);
             input += sizeof(QuantizedRun);
         }
     }
-    store_tile(totals, tokens, GROUP_VECTORS, tile->output, tile->output_floats);
+    ROLLED
+    for (int s = 0; s < streams; s++)
+        store_tile(totals[s], tokens, GROUP_VECTORS, tile->output + s * tile->stream_floats,
+                   tile->output_floats);
 }
 
 INLINE void multiply_panel(Type type, const Tile *tile) {
@@ -98,14 +133,28 @@ INLINE void multiply_panel(Type type, const Tile *tile) {
     store_tile(totals, QUANTIZED_TOKENS, GROUP_VECTORS, tile->output, tile->output_floats);
 }
 
+/* Streams take turns of a few columns, between which their sums wait in the output. */
 INLINE void multiply_floats(Type type, int tokens, const Tile *tile) {
-    Floats totals[FLOAT_SUMS];
-    load_tile(totals, tokens, GROUP_VECTORS, tile->initial, tile->initial_floats);
-    accumulate(totals, tokens, GROUP_VECTORS, (const float *)tile->input, tile->input_bytes / 4,
-               type, tile->weights, GROUP_ROWS * FORMATS[type].block_bytes,
-               LANES * FORMATS[type].block_bytes, tile->columns,
-               (uintptr_t)tile->weights + PREFETCH_BYTES);
-    store_tile(totals, tokens, GROUP_VECTORS, tile->output, tile->output_floats);
+    const size_t bytes = FORMATS[type].block_bytes;
+    const int turn = tile->streams == 1 ? tile->columns : 8;
+    for (int column = 0; column < tile->columns; column += turn) {
+        ROLLED
+        for (int s = 0; s < tile->streams; s++) {
+            Floats totals[FLOAT_SUMS];
+            const uint8_t *weights =
+                tile->weights + s * tile->stream_bytes + column * GROUP_ROWS * bytes;
+            float *output = tile->output + s * tile->stream_floats;
+            if (column)
+                load_tile(totals, tokens, GROUP_VECTORS, output, tile->output_floats);
+            else
+                load_tile(totals, tokens, GROUP_VECTORS, initial_of(tile, s), tile->initial_floats);
+            accumulate(totals, tokens, GROUP_VECTORS, (const float *)tile->input + column,
+                       tile->input_bytes / 4, type, weights, GROUP_ROWS * bytes, LANES * bytes,
+                       MIN(turn, tile->columns - column),
+                       (uintptr_t)weights + prefetch_distance(tile->streams));
+            store_tile(totals, tokens, GROUP_VECTORS, output, tile->output_floats);
+        }
+    }
 }
 
 INLINE void multiply_tile(Type type, int tokens, bool from_panel, const Tile *tile) {
@@ -119,59 +168,70 @@ INLINE void multiply_tile(Type type, int tokens, bool from_panel, const Tile *ti
         WITH_CONSTANT(tokens, QUANTIZED_TOKENS, PACKED)
 }
 
-/* One group of rows, over some of its columns, times all tokens. */
-INLINE void multiply_group(Type type, const Product *product, int group, int column, int columns,
-                           uint8_t *panel) {
+/* A function for each type, which keeps each small enough for the register allocator. */
+#define DEFINE_TILE(type)                                                                          \
+    static void multiply_tile_##type(int tokens, bool from_panel, const Tile *tile) {              \
+        multiply_tile(type, tokens, from_panel, tile);                                             \
+    }
+EACH_TYPE(DEFINE_TILE)
+
+#define NAME_TILE(type) [type] = multiply_tile_##type,
+static void (*const TILE_KERNELS[])(int, bool, const Tile *) = {EACH_TYPE(NAME_TILE)};
+
+static void multiply_all_tokens(const Product *product, Groups groups, uint8_t *panel) {
     const Matrix *matrix = product->matrix;
+    const Type type = matrix->type;
     const int most = is_quantized(type) ? QUANTIZED_TOKENS : FLOAT_TOKENS;
-    const size_t blocks = column / FORMATS[type].block_size;
-    const uint8_t *packed =
-        matrix->data + group * matrix->group_bytes + blocks * packed_block_bytes(type) * GROUP_ROWS;
+    const int row = groups.first * GROUP_ROWS;
+    const size_t blocks = groups.column / FORMATS[type].block_size, pitch = product->output_floats;
+    const uint8_t *packed = matrix->data + groups.first * matrix->group_bytes +
+                            blocks * packed_block_bytes(type) * GROUP_ROWS;
     const uint8_t *input =
-        product->input +
-        (is_quantized(type) ? column / RUN * sizeof(QuantizedRun) : column * sizeof(float));
-    const float *bias = product->bias ? product->bias + group * GROUP_ROWS : NULL;
-    const size_t pitch = product->output_floats;
+        product->input + (is_quantized(type) ? groups.column / RUN * sizeof(QuantizedRun)
+                                             : groups.column * sizeof(float));
+    const float *bias = product->bias ? product->bias + row : NULL;
+    Tile tile = {.input_bytes = product->input_bytes,
+                 .initial_floats = groups.column ? pitch : 0,
+                 .output_floats = pitch,
+                 .stream_bytes = groups.gap * matrix->group_bytes,
+                 .stream_floats = groups.gap * GROUP_ROWS,
+                 .streams = groups.streams,
+                 .columns = groups.columns};
     if (panel)
-        unpack_panel(type, panel, packed, columns);
+        unpack_panel(type, panel, packed, groups.columns);
     for (int token = 0; token < product->tokens; token += most) {
         const int tokens = MIN(most, product->tokens - token);
         const bool from_panel = panel && tokens == most;
-        float *output = product->output + token * pitch + group * GROUP_ROWS;
-        Tile tile = {.weights = from_panel ? panel : packed,
-                     .input = input + token * product->input_bytes,
-                     .initial = column ? output : bias,
-                     .output = output,
-                     .input_bytes = product->input_bytes,
-                     .initial_floats = column ? pitch : 0,
-                     .output_floats = pitch,
-                     .columns = columns};
-        for (int t = most; t < 2 * most; t++)
-            PREFETCH((uintptr_t)output + t * pitch * sizeof(float));
-        multiply_tile(type, tokens, from_panel, &tile);
+        tile.weights = from_panel ? panel : packed;
+        tile.input = input + token * product->input_bytes;
+        tile.output = product->output + token * pitch + row;
+        tile.initial = groups.column ? tile.output : bias;
+        for (int next = token + most; next < MIN(token + 2 * most, product->tokens); next++)
+            PREFETCH(product->output + next * pitch + row);
+        TILE_KERNELS[type](tokens, from_panel, &tile);
     }
 }
-
-INLINE void multiply_groups_of(Type type, const Product *product, int first, int end,
-                               uint8_t *panel) {
-    const int columns = product->matrix->columns;
-    const bool many = product->tokens >= PANEL_TOKENS;
-    const int stretch = many ? PANEL_COLUMNS : columns;
-    for (int column = 0; column < columns; column += stretch)
-        for (int group = first; group < end; group++)
-            multiply_group(type, product, group, column, MIN(stretch, columns - column),
-                           many && is_quantized(type) ? panel : NULL);
-}
-
-/* A function for each type, which keeps each small enough for the register allocator. */
-#define DEFINE_PRODUCT(type)                                                                       \
-    static void multiply_##type(const Product *product, int first, int end, void *panel) {         \
-        multiply_groups_of(type, product, first, end, panel);                                      \
-    }
-EACH_TYPE(DEFINE_PRODUCT)
 
 static void multiply_groups(const Product *product, int first, int end, void *panel) {
-#define NAME_PRODUCT(type) [type] = multiply_##type,
-    static void (*const by_type[])(const Product *, int, int, void *) = {EACH_TYPE(NAME_PRODUCT)};
-    by_type[product->matrix->type](product, first, end, panel);
+    const Type type = product->matrix->type;
+    const int columns = product->matrix->columns;
+    if (product->tokens >= PANEL_TOKENS) {
+        for (int column = 0; column < columns; column += PANEL_COLUMNS)
+            for (int group = first; group < end; group++)
+                multiply_all_tokens(
+                    product, (Groups){group, 1, 0, column, MIN(PANEL_COLUMNS, columns - column)},
+                    is_quantized(type) ? panel : NULL);
+        return;
+    }
+    /* Large blocks have too many factors to keep for more than two streams. */
+    int streams = FORMATS[type].block_size == LARGEST_BLOCK ? 2 : MOST_STREAMS;
+    if (product->tokens > STREAMED_TOKENS)
+        streams = 1;
+    while (first < end) {
+        streams = MIN(streams, end - first);
+        int gap = (end - first) / streams;
+        for (int group = first; group < first + gap; group++)
+            multiply_all_tokens(product, (Groups){group, streams, gap, 0, columns}, NULL);
+        first += gap * streams;
+    }
 }
