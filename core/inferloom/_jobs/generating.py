@@ -153,7 +153,7 @@ class Generator:
 
 
 def _last_user_message(messages: list[dict[str, Any]]) -> dict[str, Any]:
-    for message in reversed(messages):
+    for message in messages[::-1]:
         if message["role"] == "user":
             return message
     raise InvalidInput("The conversation has no message with the role 'user'.")
