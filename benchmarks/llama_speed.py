@@ -10,8 +10,6 @@ from harness import INFERLOOM, Row, llama_program, output_of, print_rows, race, 
 from llama_models import QUANTIZED, model_file
 
 LENGTHS = {"prompt": 512, "decode": 64}
-# Neither program warms up, since that would be one more whole run. The best repetition counts.
-REPETITIONS = {"SmolLM2": 3, "1B": 1}
 
 
 @attrs.frozen
@@ -25,6 +23,11 @@ class Job:
     bandwidth_goal: float | None = None
     device: str = "cpu"
 
+    @property
+    def repetitions(self):
+        """Neither program warms up, so short runs are repeated and the best one counts."""
+        return 3 if self.shape == "SmolLM2" and not self.depth else 1
+
     def name(self, test):
         details = [
             f" at depth {self.depth:,}" * (self.depth > 0),
@@ -36,7 +39,7 @@ class Job:
     def flags(self, path, threads):
         """Both programs spell these alike."""
         prompt, decode = (length * (test in self.goals) for test, length in LENGTHS.items())
-        sizes = ["-p", prompt, "-n", decode, "-d", self.depth, "-r", REPETITIONS[self.shape]]
+        sizes = ["-p", prompt, "-n", decode, "-d", self.depth, "-r", self.repetitions]
         return ["-m", path, "-t", threads, *sizes, "--no-warmup"]
 
 
@@ -76,7 +79,7 @@ def their_speeds(job, path, options):
 
 
 def their_batched_speed(job, path, options):
-    repeated = ",".join([str(job.sequences)] * REPETITIONS[job.shape])
+    repeated = ",".join([str(job.sequences)] * job.repetitions)
     sizes = ["-c", 2048, "-npp", 1, "-ntg", LENGTHS["decode"], "-npl", repeated]
     flags = ["-m", path, "-t", options.threads, *sizes, "--output-format", "jsonl"]
     lines = output_of(llama_program(options, "llama-batched-bench"), *flags).splitlines()
