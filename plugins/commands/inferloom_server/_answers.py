@@ -4,7 +4,7 @@ import asyncio
 import secrets
 import time
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Protocol, Self
 
 import attrs
 from starlette.responses import Response, StreamingResponse
@@ -161,36 +161,38 @@ def _line(event: JsonObject) -> bytes:
     return b"data: " + _json.encode(event) + b"\n\n"
 
 
-@attrs.frozen(kw_only=True)
-class OpenAiShape:
-    """What differs between OpenAI's completions and its chat completions."""
+class Choice(Protocol):
+    """One answer, in the form of OpenAI's completions or of its chat completions."""
 
-    id_prefix: str
-    whole_object: str
-    event_object: str
+    ID_PREFIX: ClassVar[str]
+    WHOLE_OBJECT: ClassVar[str]
+    EVENT_OBJECT: ClassVar[str]
 
-    choice: Callable[[Chunk], JsonObject]
-    """Takes a whole answer."""
+    def render(self, chunk: Chunk) -> JsonObject:
+        """Takes the whole answer."""
 
-    deltas: Callable[[Chunk], list[JsonObject]]
-    """The choices, one to an event, that a chunk releases."""
+    def deltas(self, chunk: Chunk) -> list[JsonObject]:
+        """What a chunk releases, one item to an event."""
 
 
-async def openai_response(answers: Answers, body: GenerationBody, shape: OpenAiShape) -> Response:
+async def openai_response(
+    answers: Answers, body: GenerationBody, choices: Sequence[Choice]
+) -> Response:
+    kind = type(choices[0])
     envelope = {
-        "id": f"{shape.id_prefix}-{secrets.token_hex(12)}",
-        "object": shape.event_object if body.stream else shape.whole_object,
+        "id": f"{kind.ID_PREFIX}-{secrets.token_hex(12)}",
+        "object": kind.EVENT_OBJECT if body.stream else kind.WHOLE_OBJECT,
         "created": int(time.time()),
         "model": answers.served.name,
     }
 
-    def totals(choices: list[JsonObject]) -> JsonObject:
+    def totals(rendered: list[JsonObject]) -> JsonObject:
         figures = {"usage": answers.usage(), "timings": timings(answers.done[0])}
-        return envelope | {"choices": choices} | figures
+        return envelope | {"choices": rendered} | figures
 
     async def events() -> AsyncIterator[JsonObject]:
         async for chunk in answers:
-            for choice in shape.deltas(chunk):
+            for choice in choices[chunk.index].deltas(chunk):
                 event = envelope | {"choices": [choice]}
                 if choice["finish_reason"] and chunk.completion:
                     event["timings"] = timings(chunk.completion)
@@ -200,4 +202,6 @@ async def openai_response(answers: Answers, body: GenerationBody, shape: OpenAiS
 
     if body.stream:
         return EventStream(answers, events(), b"data: [DONE]\n\n")
-    return await answers.whole(lambda chunks: totals(list(map(shape.choice, chunks))))
+    return await answers.whole(
+        lambda chunks: totals([choices[each.index].render(each) for each in chunks])
+    )

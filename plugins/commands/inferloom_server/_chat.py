@@ -1,12 +1,13 @@
 """OpenAI's `/v1/chat/completions`, and llama-server's view of the prompt that it would run."""
 
 import asyncio
+from typing import ClassVar
 
 from fastapi import APIRouter, Response
 
 from inferloom import Chunk, Model, Tokenizer
 from inferloom_server import _tokens
-from inferloom_server._answers import Answers, OpenAiShape, openai_response
+from inferloom_server._answers import Answers, openai_response
 from inferloom_server._bodies import ChatBody, JsonObject, JsonRoute
 from inferloom_server._conversation import Conversation, conversation
 from inferloom_server._json import respond_off_the_loop
@@ -26,17 +27,14 @@ async def chat_completions(body: ChatBody, service: TheService) -> Response:
     chat = await asyncio.to_thread(conversation, model, body, options)
     answers = await Answers.start(service, served, [chat.messages], chat.options)
     choices = [_Choice(model.tokenizer, chat.reader()) for _ in range(answers.per_prompt)]
-    shape = OpenAiShape(
-        id_prefix="chatcmpl",
-        whole_object="chat.completion",
-        event_object="chat.completion.chunk",
-        choice=lambda chunk: choices[chunk.index].render(chunk),
-        deltas=lambda chunk: choices[chunk.index].deltas(chunk),
-    )
-    return await openai_response(answers, body, shape)
+    return await openai_response(answers, body, choices)
 
 
 class _Choice:
+    ID_PREFIX: ClassVar[str] = "chatcmpl"
+    WHOLE_OBJECT: ClassVar[str] = "chat.completion"
+    EVENT_OBJECT: ClassVar[str] = "chat.completion.chunk"
+
     def __init__(self, tokenizer: Tokenizer, reader: CallReader):
         self._tokenizer = tokenizer
         self._reader = reader

@@ -1,7 +1,7 @@
 """Continuing plain prompts: OpenAI's `/v1/completions` and llama-server's `/completion`."""
 
 from collections.abc import AsyncIterator
-from typing import Any
+from typing import Any, ClassVar
 
 from fastapi import APIRouter, Response
 
@@ -10,7 +10,6 @@ from inferloom_server import _tokens
 from inferloom_server._answers import (
     Answers,
     EventStream,
-    OpenAiShape,
     Prompt,
     as_one_chunk,
     encode_prompts,
@@ -36,17 +35,14 @@ async def completions(body: CompletionBody, service: TheService) -> Response:
         for prompt in prompts
         for _ in range(answers.per_prompt)
     ]
-    shape = OpenAiShape(
-        id_prefix="cmpl",
-        whole_object="text_completion",
-        event_object="text_completion",
-        choice=lambda chunk: choices[chunk.index].render(chunk),
-        deltas=lambda chunk: choices[chunk.index].deltas(chunk),
-    )
-    return await openai_response(answers, body, shape)
+    return await openai_response(answers, body, choices)
 
 
 class _Choice:
+    ID_PREFIX: ClassVar[str] = "cmpl"
+    WHOLE_OBJECT: ClassVar[str] = "text_completion"
+    EVENT_OBJECT: ClassVar[str] = "text_completion"
+
     def __init__(self, model: Model, options: JsonObject, echoed: Prompt | None):
         self._tokenizer = model.tokenizer
         self._echoed = echoed

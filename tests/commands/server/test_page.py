@@ -9,18 +9,23 @@ from support.serving import saying, wait_for
 
 pytestmark = pytest.mark.reference
 
+# A browser on a busy machine is slow.
+PATIENCE_MILLISECONDS = 120_000
+
 
 def expect(locator):
     from playwright import sync_api
 
-    sync_api.expect.set_options(timeout=30_000)
+    sync_api.expect.set_options(timeout=PATIENCE_MILLISECONDS)
     return sync_api.expect(locator)
 
 
 @pytest.fixture(scope="module")
 def tab():
     with browser.chromium() as chromium:
-        yield chromium.new_page()
+        page = chromium.new_page()
+        page.set_default_timeout(PATIENCE_MILLISECONDS)
+        yield page
 
 
 @pytest.fixture
@@ -42,6 +47,7 @@ def visit(tab):
     for event, listener in listeners.items():
         tab.on(event, listener)
     yield open_page
+    tab.goto("about:blank")
     for event, listener in listeners.items():
         tab.remove_listener(event, listener)
     assert errors == []
