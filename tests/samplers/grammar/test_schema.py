@@ -61,7 +61,7 @@ CASES = [
     ({"$schema": DRAFT_4, "type": "integer", "enum": [1.0]}, ["1"], ["1.0"]),
     ({"$schema": DRAFT_4, "items": [INTEGER], "additionalItems": STRING}, ['[1, ""]'], ["[1, 1]"]),
     ({"$schema": DRAFT_7, "prefixItems": [{}], "items": STRING}, ['[""]'], ["[1]"]),
-    ({"$schema": DRAFT_7, "dependencies": {"a": ["b"]}}, ['{"a": 1, "b": 1}'], ['{"a": 1}']),
+    ({"$schema": DRAFT_7, "dependencies": {"a": ["b"]}}, ['{"b": 1, "a": 1}'], ['{"a": 1}']),
     ({"$schema": DRAFT_7, "$ref": "#/x", "maximum": 1, "x": INTEGER}, ["2"], ['""']),
     ({"$ref": "#/x", "maximum": 1, "x": INTEGER}, ["1"], ["2"]),
     (
