@@ -58,9 +58,9 @@ DEVICE void multiply(const uint8 *__restrict__ matrix, int row_bytes, int rows, 
     }
 }
 
-// Left to aim for more than five blocks at once, the compiler spills registers on sm_75.
+// Left to aim for more than four blocks at once, the compiler spills registers.
 #define MULTIPLY_KERNEL(name, tokens_at_once)                                                      \
-    KERNEL((WARPS_PER_BLOCK * WARP), 5)                                                            \
+    KERNEL((WARPS_PER_BLOCK * WARP), 4)                                                            \
     name(const uint8 *__restrict__ matrix, int row_bytes, int rows, int columns,                   \
          const uint8 *__restrict__ x, int x_row_bytes, int tokens, const float *bias,              \
          const float *residual, int residual_stride, float *out, int out_stride) {                 \
