@@ -4,13 +4,16 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Why is the sky blue?
 CUDA_EXTRA ?= cuda
+EXAMPLES ?= 1000
 
 C_SOURCES := $(shell find plugins -name '*.c' -o -name '*.h')
 # tox sees only the Pythons on PATH, and pyenv keeps all but one off it.
 PYENV_PATH := $(shell printf ':%s' "$$(pyenv root 2> /dev/null)"/versions/3.1[1-9]*/bin)
 TOX := PATH="$$PATH$(PYENV_PATH)" .venv-tox/bin/tox
 DEV := .venv/bin/python
-GPU := .venv-gpu/bin/python
+# Where there is no network, GPU_PYTHON names a Python that has the packages already.
+GPU := $(or $(GPU_PYTHON),.venv-gpu/bin/python)
+GPU_READY := $(if $(GPU_PYTHON),,.venv-gpu/.installed)
 OTHER_BUILDS := $(DEV) tests/backends/cpu/other_builds.py
 
 .PHONY: run dev test test-slow test-cross test-sanitize fuzz soak bench test-gpu bench-gpu clean
@@ -32,6 +35,11 @@ test-cross: dev
 test-sanitize: dev
 	$(OTHER_BUILDS) sanitized
 
+fuzz: export INFERLOOM_FUZZ_EXAMPLES = $(EXAMPLES)
+fuzz: dev
+	$(OTHER_BUILDS) fuzzed
+	$(DEV) -m pytest tests/commands/server/test_fuzz.py
+
 soak: dev
 	$(DEV) benchmarks/serving_soak.py
 
@@ -40,10 +48,10 @@ bench: dev
 	$(DEV) benchmarks/speed_table.py --llama-cpp '$(LLAMA_CPP)'
 	$(DEV) benchmarks/llama_memory.py --llama-cpp '$(LLAMA_CPP)'
 
-test-gpu: .venv-gpu/.installed
+test-gpu: $(GPU_READY)
 	INFERLOOM_TEST_GPU=1 $(GPU) -m pytest tests/backends/cuda/test_cuda_conformance.py -m 'not slow'
 
-bench-gpu: .venv-gpu/.installed
+bench-gpu: $(GPU_READY)
 	$(GPU) benchmarks/gpu_decode.py
 
 clean:
@@ -60,8 +68,7 @@ clean:
 		$(addprefix --group ,test reference emulated-cuda benchmark lint type)
 	touch $@
 
-# No dependency on file times, so that a copy of it works on a machine without a network.
-.venv-gpu/.installed:
+.venv-gpu/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv-gpu
 	$(GPU) -m pip install --quiet 'pip>=25.1'
 	$(GPU) -m pip install --quiet --editable '.[$(CUDA_EXTRA)]' --group test
