@@ -1,18 +1,14 @@
-"""However a header is changed, the file either loads and can be read whole, or is refused.
-
-INFERLOOM_FUZZ_EXAMPLES raises the number of examples and makes them differ from run to run.
-"""
-
-import os
+"""However a header is changed, the file either loads and can be read whole, or is refused."""
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from inferloom.errors import InferloomError
 from inferloom.loading import build_graph
 from inferloom.registry import discover
+from support.fuzzing import fuzz
 from support.gguf_files import (
     folder_files,
     llama_arrays,
@@ -21,9 +17,6 @@ from support.gguf_files import (
     write_folder,
 )
 from support.tiny_models import tiny_llama, write_gguf
-
-EXAMPLES = os.environ.get("INFERLOOM_FUZZ_EXAMPLES")
-fuzz = settings(max_examples=int(EXAMPLES or 150), derandomize=not EXAMPLES)
 
 HEADER_BYTES = 1400  # a little more than either header
 EDGES = [0, 1, 2, 8, 9, 13, 255, 2**16, 2**31 - 1, 2**31, 2**32 - 1, 2**60, 2**63, 2**64 - 1]
@@ -86,7 +79,7 @@ def folder(tmp_path_factory):
     return path
 
 
-@fuzz
+@fuzz(150)
 @given(changes=edits)
 def test_gguf_bytes(gguf_file, changes):
     path, data = gguf_file
@@ -95,7 +88,7 @@ def test_gguf_bytes(gguf_file, changes):
     assert not (loads(path) and any(how == "cut" for _, _, how in changes))
 
 
-@fuzz
+@fuzz(150)
 @given(changes=edits)
 def test_safetensors_bytes(folder, changes):
     (folder / "model.safetensors").write_bytes(mutated(safetensors_bytes(ARRAYS), changes))
@@ -103,7 +96,7 @@ def test_safetensors_bytes(folder, changes):
     assert not (loads(folder) and any(how == "cut" for _, _, how in changes))
 
 
-@fuzz
+@fuzz(150)
 @given(
     name=st.sampled_from(list(ARRAYS)),
     field=st.sampled_from(["dtype", "shape", "data_offsets"]),

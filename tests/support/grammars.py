@@ -4,10 +4,8 @@ import contextlib
 import functools
 import gzip
 import json
-import os
 from unittest import mock
 
-import hypothesis
 import numpy as np
 import pytest
 
@@ -20,12 +18,6 @@ ENGINES = {"c": _native, "python": _fallback}
 BYTES = [bytes([byte]) for byte in range(256)]
 
 both_engines = pytest.mark.parametrize("engine", ENGINES)
-
-
-def fuzz(examples):
-    """INFERLOOM_FUZZ_EXAMPLES raises the count, and makes the examples differ from run to run."""
-    wanted = os.environ.get("INFERLOOM_FUZZ_EXAMPLES")
-    return hypothesis.settings(max_examples=int(wanted or examples), derandomize=not wanted)
 
 
 class Pieces(inferloom.Tokenizer):

@@ -7,6 +7,7 @@ no-avx      the ordinary build, under qemu as a processor without AVX
 avx512      the AVX-512 kernels over SIMDe's portable intrinsics, since qemu lacks them
 clang       the ordinary build by clang
 sanitized   under AddressSanitizer and UBSan
+fuzzed      the random tests of the file parsers and of both extensions, under those sanitizers
 
 Packages: qemu-user gcc-aarch64-linux-gnu libsimde-dev clang
 """
@@ -33,6 +34,14 @@ FLAGS = ["-O3", "-std=gnu11", "-ffp-contract=off", "-fPIC", "-pthread", "-Wall",
 QUICKLY = ["-O1", "-DNO_UNROLL", "-Wno-maybe-uninitialized"]
 HEADERS = [f"-I{sysconfig.get_path('include')}"]
 ARITHMETIC = [HERE / "test_cpu_kernels.py", HERE / "test_cpu_conformance.py"]
+RANDOM_TESTS = [
+    HERE / "test_cpu_fuzz.py",
+    "tests/loaders/test_mutations.py",
+    *(
+        f"tests/samplers/grammar/test_{name}.py"
+        for name in ("fuzz", "masks", "regex", "schema_fuzz")
+    ),
+]
 ARM_PACKAGES = ["attrs", "gguf", "hypothesis", "numpy", "pluggy", "pytest"]
 
 
@@ -40,9 +49,9 @@ def run(*command, **options):
     return subprocess.run([str(part) for part in command], check=True, **options)
 
 
-def build(folder, compiler, flags):
+def build(folder, compiler, flags, package=PACKAGE):
     """Put a copy of the package, with this build of its extension, in `folder`."""
-    copy = shutil.copytree(PACKAGE, folder / PACKAGE.name, ignore=shutil.ignore_patterns("*.so"))
+    copy = shutil.copytree(package, folder / package.name, ignore=shutil.ignore_patterns("*.so"))
     common = [compiler, *FLAGS, "-DPy_LIMITED_API=0x030B0000", *flags]
 
     def compile_one(source):
@@ -116,17 +125,37 @@ def clang(folder, arguments):
     test(folder, [*ARITHMETIC, *arguments])
 
 
-def sanitized(folder, arguments):
+def under_sanitizers(folder, packages, arguments):
     checks = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
-    build(folder, "gcc", [*HEADERS, *checks, *QUICKLY, "-g1"])
-    runtime = run("gcc", "-print-file-name=libasan.so", capture_output=True, text=True).stdout
+    for package in packages:
+        build(folder, "gcc", [*HEADERS, *checks, *QUICKLY, "-g1"], package)
+    # The C++ runtime has to be there from the start, or the first exception in a library aborts.
+    runtimes = [
+        run("gcc", f"-print-file-name={name}", capture_output=True, text=True).stdout.strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
     # Python leaks on purpose at exit. Without --capture=sys a report would die with its process.
     options = "detect_leaks=0:allocator_may_return_null=1"
-    arguments = [HERE, "--capture=sys", "-k", "not until_it_is_used", *arguments]
-    test(folder, arguments, LD_PRELOAD=runtime.strip(), ASAN_OPTIONS=options)
+    test(folder, ["--capture=sys", *arguments], LD_PRELOAD=" ".join(runtimes), ASAN_OPTIONS=options)
 
 
-BUILDS = {"neon": neon, "no-avx": no_avx, "avx512": avx512, "clang": clang, "sanitized": sanitized}
+def sanitized(folder, arguments):
+    under_sanitizers(folder, [PACKAGE], [HERE, "-k", "not until_it_is_used", *arguments])
+
+
+def fuzzed(folder, arguments):
+    grammar = ROOT / "plugins" / "samplers" / "inferloom_grammar"
+    under_sanitizers(folder, [PACKAGE, grammar], [*RANDOM_TESTS, *arguments])
+
+
+BUILDS = {
+    "neon": neon,
+    "no-avx": no_avx,
+    "avx512": avx512,
+    "clang": clang,
+    "sanitized": sanitized,
+    "fuzzed": fuzzed,
+}
 
 
 def main(words):

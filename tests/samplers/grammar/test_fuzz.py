@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 import inferloom
 from inferloom_grammar import _native
 from inferloom_grammar._expressions import UNBOUNDED, Op
-from support.grammars import compiled, draw, fuzz
+from support.fuzzing import fuzz
+from support.grammars import compiled, draw
 
 SIGNS = [
     *'()[]{}|*+?.^$-,"\\\n ',

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 import inferloom_grammar
 from support import vocabularies
-from support.grammars import BYTES, Pieces, allowed, both_engines, fuzz, using
+from support.fuzzing import fuzz
+from support.grammars import BYTES, Pieces, allowed, both_engines, using
 
 LETTERS = "abé"
 LONGEST = 5

@@ -6,7 +6,8 @@ import hypothesis
 import pytest
 from hypothesis import strategies as st
 
-from support.grammars import accepts, both_engines, compiled, fuzz, refusal
+from support.fuzzing import fuzz
+from support.grammars import accepts, both_engines, compiled, refusal
 
 TEXTS = ["".join(text) for n in range(4) for text in itertools.product('ab1 "', repeat=n)]
 

@@ -9,7 +9,8 @@ import jsonschema
 from hypothesis import strategies as st
 
 import inferloom
-from support.grammars import accepts, accepts_value, compiled, draw, fuzz
+from support.fuzzing import fuzz
+from support.grammars import accepts, accepts_value, compiled, draw
 
 KEYS = ["a", "b", "ab"]
 SCALARS = [
