@@ -10,6 +10,7 @@ from harness import INFERLOOM, Row, llama_program, output_of, print_rows, race, 
 from llama_models import QUANTIZED, model_file
 
 LENGTHS = {"prompt": 512, "decode": 64}
+BURST = 4
 
 
 @attrs.frozen
@@ -20,8 +21,8 @@ class Job:
     """For "prompt", "decode" or both."""
     depth: int = 0
     sequences: int = 1
-    bandwidth_goal: float | None = None
     device: str = "cpu"
+    lengths: dict[str, int] = LENGTHS
 
     @property
     def repetitions(self):
@@ -38,7 +39,7 @@ class Job:
 
     def flags(self, path, threads):
         """Both programs spell these alike."""
-        prompt, decode = (length * (test in self.goals) for test, length in LENGTHS.items())
+        prompt, decode = (length * (test in self.goals) for test, length in self.lengths.items())
         sizes = ["-p", prompt, "-n", decode, "-d", self.depth, "-r", self.repetitions]
         return ["-m", path, "-t", threads, *sizes, "--no-warmup"]
 
@@ -47,7 +48,7 @@ def jobs(options):
     for name in QUANTIZED:
         yield Job("SmolLM2", name, {"prompt": 2.0, "decode": 1.5})
     for name in QUANTIZED:
-        yield Job("1B", name, {"prompt": 2.0, "decode": 1.05}, bandwidth_goal=0.9)
+        yield Job("1B", name, {"prompt": 2.0, "decode": 1.05})
     yield Job("SmolLM2", "F16", {"prompt": 1.1, "decode": 1.1})
     yield Job("SmolLM2", "BF16", {"decode": 1.1})
     for name in QUANTIZED:
@@ -55,7 +56,7 @@ def jobs(options):
     for name in QUANTIZED:
         yield Job("SmolLM2", name, {"decode": 2.0}, sequences=8)
     for name in ("Q2_K", "Q3_K", "IQ4_NL", "IQ4_XS"):
-        yield Job("1B", name, {"prompt": 1.0, "decode": 1.0})
+        yield Job("1B", name, {"prompt": 1.0, "decode": 1.0}, lengths={"prompt": 128, "decode": 16})
     if platform.machine() == "x86_64" and avx2_bench(options).exists():
         for name in QUANTIZED:
             yield Job("1B", name, {"prompt": 1.2, "decode": 1.0}, device="avx2")
@@ -80,48 +81,45 @@ def their_speeds(job, path, options):
 
 def their_batched_speed(job, path, options):
     repeated = ",".join([str(job.sequences)] * job.repetitions)
-    sizes = ["-c", 2048, "-npp", 1, "-ntg", LENGTHS["decode"], "-npl", repeated]
+    sizes = ["-c", 2048, "-npp", 1, "-ntg", job.lengths["decode"], "-npl", repeated]
     flags = ["-m", path, "-t", options.threads, *sizes, "--output-format", "jsonl"]
     lines = output_of(llama_program(options, "llama-batched-bench"), *flags).splitlines()
     return {"decode": max(json.loads(line)["speed_tg"] for line in lines if line.startswith("{"))}
 
 
-def bandwidth_ceiling(path, options):
-    """Tokens a second if each took just as long as reading the weights from memory once."""
-    with inferloom.load(path, backend="cpu", threads=options.threads) as model:
-        return model.program.read_bandwidth() / model.info.weight_bytes
-
-
 def measure(job, options):
     path = model_file(options, job.shape, job.quantization)
     peer = their_speeds if job.sequences == 1 else their_batched_speed
-    ours, theirs, ceilings = race(
-        options,
-        lambda: our_speeds(job, path, options),
-        lambda: peer(job, path, options),
-        lambda: job.bandwidth_goal and bandwidth_ceiling(path, options),
+    results = race(
+        options, lambda: our_speeds(job, path, options), lambda: peer(job, path, options)
     )
     for test, goal in job.goals.items():
-        best, their_best = (max(speeds[test] for speeds in runs) for runs in (ours, theirs))
-        row = Row(
-            job=job.name(test),
-            peer="llama.cpp",
-            unit="tokens/s",
-            ours=best,
-            theirs=their_best,
-            goal=goal,
-        )
-        yield row
-        if test == "decode" and job.bandwidth_goal:
-            yield attrs.evolve(
-                row, peer="read bandwidth", theirs=max(ceilings), goal=job.bandwidth_goal
-            )
+        ours, theirs = (max(speeds[test] for speeds in runs) for runs in results)
+        name = job.name(test)
+        yield Row(job=name, peer="llama.cpp", unit="tokens/s", ours=ours, theirs=theirs, goal=goal)
+
+
+def share_of_bandwidth(name, path, options):
+    """The memory's speed is the best of many short reads, so decoding is timed in bursts too."""
+    with inferloom.load(path, backend="cpu", threads=options.threads) as model:
+
+        def decode():
+            settings = {"temperature": 0, "ignore_eos": True, "speculate": False}
+            bursts = [model.generate([7], max_tokens=1 + BURST, **settings) for _ in range(6)]
+            seconds = min(done.usage.generation_seconds for done in bursts)
+            return BURST * model.info.weight_bytes / seconds
+
+        ours, limit = (max(x) / 1e9 for x in race(options, decode, model.program.read_bandwidth))
+    return Row(job=name, peer="read bandwidth", unit="GB/s", ours=ours, theirs=limit, goal=0.9)
 
 
 def rows(options):
     for job in jobs(options):
         if wanted(options, *map(job.name, job.goals)):
             yield from measure(job, options)
+    for quantization in QUANTIZED:
+        if wanted(options, name := f"1B {quantization} weights read in decode"):
+            yield share_of_bandwidth(name, model_file(options, "1B", quantization), options)
 
 
 if __name__ == "__main__":

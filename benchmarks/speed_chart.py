@@ -18,8 +18,9 @@ def draw(lines, path):
     axes = figure.subplots()
     places = range(len(rows))
     colors = ["#d9822b" if row["short"] else "#3572a5" for row in rows]
-    bars = axes.barh(places, [float(row["ratio"]) for row in rows], color=colors)
-    axes.bar_label(bars, [row["ratio"] for row in rows], padding=8, fontsize=7)
+    axes.barh(places, [float(row["ratio"]) for row in rows], color=colors)
+    for place, row in enumerate(rows):
+        axes.text(0.03, place, row["ratio"], color="white", fontsize=7, va="center_baseline")
     axes.plot([float(row["goal"]) for row in rows], places, "k|", markersize=10, label="goal")
     axes.axvline(1, color="gray", linewidth=0.8, zorder=0)
     axes.set_yticks(places, [f"{row['job']} / {row['peer']}" for row in rows], fontsize=7)
