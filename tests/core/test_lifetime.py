@@ -66,13 +66,9 @@ def test_ctrl_c_stops_the_answer_and_leaves_the_model_usable(endless, watch, bec
         watch.entered.wait()
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            threading.Thread(target=interrupt).start()
-            endless.generate([1, 2])
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    with pytest.raises(KeyboardInterrupt):
+        threading.Thread(target=interrupt).start()
+        endless.generate([1, 2])
 
     assert becomes_idle(endless)
     assert len(endless.generate([1], max_tokens=2).tokens) == 2

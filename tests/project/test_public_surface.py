@@ -33,6 +33,14 @@ MODULES = (
     "inferloom_grammar",
     "inferloom_perplexity",
 )
+# Private members whose names stand in the manual only as words with another meaning.
+LOOK_ALIKES = {
+    "inferloom.Model.chat_template",
+    "inferloom.Outputs.jobs",
+    "inferloom.TokenizerKind.open",
+    "inferloom.backend.Program.profile",
+    "inferloom.backend.Program.read_bandwidth",
+}
 
 
 def documented_words():
@@ -54,7 +62,8 @@ def parameters(name, function):
 def members(name, kind, words):
     fields = attrs.fields_dict(kind) if attrs.has(kind) else {}
     for member in {*dir(kind), *fields, *inspect.get_annotations(kind)} & words:
-        if not member.startswith("_") and not hasattr(Exception, member):
+        is_private = member.startswith("_") or f"{name}.{member}" in LOOK_ALIKES
+        if not is_private and not hasattr(Exception, member):
             yield f"{name}.{member}"
             if inspect.isfunction(function := getattr(kind, member, None)):
                 yield from parameters(f"{name}.{member}", function)
