@@ -127,6 +127,8 @@ def clang(folder, arguments):
 
 def under_sanitizers(folder, packages, arguments):
     checks = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
+    # Marking the scope of every inlined vector would make the plain C kernels crawl.
+    checks.append("-fno-sanitize-address-use-after-scope")
     for package in packages:
         build(folder, "gcc", [*HEADERS, *checks, *QUICKLY, "-g1"], package)
     # The C++ runtime has to be there from the start, or the first exception in a library aborts.

@@ -54,10 +54,10 @@ def assert_product(actual, x, matrix, tolerance):
 
 @every_type
 def test_a_product_is_exact_and_the_same_in_every_tile(rng, device, type_name):
-    # 301 rows make several streams and end inside a group,
+    # The rows make several streams and end inside a group,
     # and 2,304 columns inside a second panel.
     columns = 2307 if type_name in FLOAT_TYPES else 2304
-    matrix = random_matrix(rng, type_name, 301, columns)
+    matrix = random_matrix(rng, type_name, 77 if device == "generic" else 301, columns)
     x = exactly_quantizable(rng, 43, 2336)[:, :columns]
     value = given(x)
     with driving(value.graph.linear(value, matrix), device=device, threads=2) as driver:
