@@ -76,5 +76,5 @@ clean:
 
 .venv-tox/.installed:
 	$(PYTHON) -m venv .venv-tox
-	.venv-tox/bin/python -m pip install --quiet 'tox>=4.22'
+	.venv-tox/bin/python -m pip install --quiet 'tox==4.71.*'
 	touch $@

@@ -1,13 +1,13 @@
 """What every command has in common: flags in sections, an example, and a quiet closed pipe."""
 
 import functools
-import os
 import re
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import click
+
+from inferloom_commands._output import abandon_stdout
 
 Callback: TypeAlias = Callable[..., None]
 Decorator: TypeAlias = Callable[[Callback], Callback]
@@ -92,8 +92,7 @@ class _Command(click.Command):
         try:
             return super().invoke(ctx)
         except BrokenPipeError:
-            # The reader has all that it wants. Python would complain when it flushes at exit.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            abandon_stdout()  # the reader has all that it wants
             return None
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 import sys
 from collections.abc import Iterable, Sequence
@@ -30,7 +31,13 @@ def print_bytes(data: bytes) -> None:
     except BrokenPipeError:
         raise
     except OSError as cause:
+        abandon_stdout()
         raise InferloomError(f"Cannot write to standard output: {cause.strerror}.") from None
+
+
+def abandon_stdout() -> None:
+    """Or else Python would fail again, and loudly, when it flushes at exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def print_text(text: str) -> None:
