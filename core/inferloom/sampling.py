@@ -81,8 +81,8 @@ def largest(values: NDArray[Any], count: int) -> NDArray[np.intp]:
     (found,) = (values > floor).nonzero()
     if len(found) < count:
         found = np.concatenate([found, np.flatnonzero(values == floor)[: count - len(found)]])
-    order: NDArray[np.intp] = (-values[found]).argsort(kind="stable")
-    return found[order[:count]]
+    best: NDArray[np.intp] = found[(-values[found]).argsort(kind="stable")[:count]]
+    return best
 
 
 class Sampler:
