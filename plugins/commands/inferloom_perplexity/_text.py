@@ -108,7 +108,8 @@ def encode_in_blocks(
     if not (held := read(BLOCK_CHARACTERS)):
         raise InvalidInput(f"{name} is empty.")
     yield list(tokenizer.prefix_tokens)
-    while block := read(max(BLOCK_CHARACTERS, len(held))):
+    # Blocks grow only while no cut is found, which keeps a long search for one near linear.
+    while block := read(max(BLOCK_CHARACTERS, len(held) // 2)):
         if cut := _find_cut(held, encode):
             yield without_overlap(cut.ids_before)
             held, overlap_ids = held[cut.overlap_start :], cut.overlap_ids
