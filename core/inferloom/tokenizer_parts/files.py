@@ -2,9 +2,9 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import attrs
 import numpy as np
@@ -32,6 +32,24 @@ _FILE_NAMES = (
     "vocab.json",
 )
 """The files that hold a vocabulary. Of those in a folder, the first one counts."""
+
+Built = TypeVar("Built")
+
+
+def build_tokenizer(
+    vocabulary: Vocabulary,
+    *,
+    from_gguf: Callable[[TokenTable], Built | None],
+    from_files: Callable[["TokenizerFiles"], Built | None],
+) -> Built | None:
+    """Call the builder for where the vocabulary is stored, which returns None for another kind."""
+    if vocabulary.path is None:
+        return from_gguf(TokenTable(source=vocabulary.source, metadata=vocabulary.metadata))
+    files = TokenizerFiles.find(vocabulary)
+    if files is None:
+        return None
+    with files.reading():
+        return from_files(files)
 
 
 @attrs.frozen(kw_only=True, slots=False)

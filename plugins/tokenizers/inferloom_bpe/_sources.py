@@ -8,7 +8,7 @@ import attrs
 from inferloom.checkpoint import Vocabulary
 from inferloom.errors import ModelFileError, UnsupportedModel, suggest
 from inferloom.files import read_text
-from inferloom.tokenizer_parts.files import TokenizerFiles
+from inferloom.tokenizer_parts.files import TokenizerFiles, build_tokenizer
 from inferloom.tokenizer_parts.markers import Marker
 from inferloom.tokenizer_parts.table import KEY, TokenTable, TokenType
 from inferloom.tokenizer_parts.words import Step
@@ -29,17 +29,15 @@ _log = logging.getLogger("inferloom.tokenizer")
 
 
 def load(vocabulary: Vocabulary) -> BytePairTokenizer | None:
-    if vocabulary.path is None:
-        return _from_gguf(TokenTable(source=vocabulary.source, metadata=vocabulary.metadata))
-    files = TokenizerFiles.find(vocabulary)
-    if files is None:
-        return None
-    with files.reading():
-        if files.definition:
-            return _from_definition(files)
-        if files.path.name.endswith("vocab.json"):
-            return _from_vocab_and_merges(files)
-        return _from_tiktoken(files) if _tiktoken.is_tiktoken(files.path) else None
+    return build_tokenizer(vocabulary, from_gguf=_from_gguf, from_files=_from_files)
+
+
+def _from_files(files: TokenizerFiles) -> BytePairTokenizer | None:
+    if files.definition:
+        return _from_definition(files)
+    if files.path.name.endswith("vocab.json"):
+        return _from_vocab_and_merges(files)
+    return _from_tiktoken(files) if _tiktoken.is_tiktoken(files.path) else None
 
 
 def _from_gguf(table: TokenTable) -> BytePairTokenizer | None:

@@ -11,7 +11,7 @@ from inferloom.checkpoint import Vocabulary
 from inferloom.errors import ModelFileError, UnsupportedModel
 from inferloom.files import MAX_TEXT_BYTES
 from inferloom.tokenizer import Tokenizer
-from inferloom.tokenizer_parts.files import TokenizerFiles
+from inferloom.tokenizer_parts.files import TokenizerFiles, build_tokenizer
 from inferloom.tokenizer_parts.markers import Marker
 from inferloom.tokenizer_parts.table import MAX_TOKENS, TokenTable, TokenType, list_merges
 from inferloom.tokenizer_parts.words import Step
@@ -35,16 +35,14 @@ _GEMMA_NAMES = _NAMES | {"bos_token": "<bos>", "eos_token": "<eos>"}
 
 
 def load(vocabulary: Vocabulary) -> Tokenizer | None:
-    if vocabulary.path is None:
-        return _from_gguf(TokenTable(source=vocabulary.source, metadata=vocabulary.metadata))
-    files = TokenizerFiles.find(vocabulary)
-    if files is None:
-        return None
-    with files.reading():
-        if files.definition:
-            return _from_definition(files)
-        model = _read_model(files)
-        return None if model is None else _from_model(files, model)
+    return build_tokenizer(vocabulary, from_gguf=_from_gguf, from_files=_from_files)
+
+
+def _from_files(files: TokenizerFiles) -> Tokenizer | None:
+    if files.definition:
+        return _from_definition(files)
+    model = _read_model(files)
+    return None if model is None else _from_model(files, model)
 
 
 def _from_gguf(table: TokenTable) -> Tokenizer | None:

@@ -8,7 +8,7 @@ import attrs
 from inferloom.checkpoint import Vocabulary
 from inferloom.errors import ModelFileError, UnsupportedModel
 from inferloom.files import read_text
-from inferloom.tokenizer_parts.files import TokenizerFiles
+from inferloom.tokenizer_parts.files import TokenizerFiles, build_tokenizer
 from inferloom.tokenizer_parts.table import KEY, TokenTable, TokenType, raw_bytes
 from inferloom.tokenizer_parts.words import Step, WordTokenizer, building
 
@@ -73,18 +73,12 @@ class WordPieceTokenizer(WordTokenizer):
 
 
 def load(vocabulary: Vocabulary) -> WordPieceTokenizer | None:
-    if vocabulary.path is None:
-        table = TokenTable(source=vocabulary.source, metadata=vocabulary.metadata)
-        return _from_gguf(table) if table.config.get("model") == "bert" else None
-    files = TokenizerFiles.find(vocabulary)
-    if files is None:
+    return build_tokenizer(vocabulary, from_gguf=_from_gguf, from_files=_from_files)
+
+
+def _from_gguf(table: TokenTable) -> WordPieceTokenizer | None:
+    if table.config.get("model") != "bert":
         return None
-    with files.reading():
-        is_wordpiece = files.model_type == "WordPiece" or files.path.name.endswith("vocab.txt")
-        return _from_files(files) if is_wordpiece else None
-
-
-def _from_gguf(table: TokenTable) -> WordPieceTokenizer:
     usual = {"padding": 0, "unknown": 100, "bos": 101, "seperator": 102, "mask": 103}
     if (opening := table.token("cls")) is not None:
         usual["bos"] = opening
@@ -111,7 +105,9 @@ def _mark_word_start(piece: str, mark: str) -> str:
     return piece.removeprefix(_CONTINUES) if continues else mark + piece
 
 
-def _from_files(files: TokenizerFiles) -> WordPieceTokenizer:
+def _from_files(files: TokenizerFiles) -> WordPieceTokenizer | None:
+    if files.model_type != "WordPiece" and not files.path.name.endswith("vocab.txt"):
+        return None
     model = files.definition.get("model") or {"vocab": _read_lines(files)}
     if model.get("continuing_subword_prefix", _CONTINUES) != _CONTINUES:
         raise UnsupportedModel(f"{files.path} marks continuations by another prefix than '##'.")
