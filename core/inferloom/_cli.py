@@ -27,6 +27,7 @@ class _Commands(click.Group):
         self._registry = registry
         click.option(
             "--plugin",
+            type=click.Path(),
             metavar="FILE",
             expose_value=False,
             help="Load a plugin from a Python file. Repeatable, anywhere on the line.",

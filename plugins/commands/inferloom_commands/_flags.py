@@ -13,6 +13,7 @@ Callback: TypeAlias = Callable[..., None]
 Decorator: TypeAlias = Callable[[Callback], Callback]
 
 _SECTIONS = ("Options", "Many inputs", "Model", "Generation")
+_PATH_METAVARS = ("FILE", "FOLDER", "SOURCE")
 
 
 class Flag(click.Option):
@@ -66,6 +67,13 @@ def command(name: str, *examples: str) -> Callable[[Callback], click.Command]:
 class _Command(click.Command):
     allow_extra_args = True  # to be refused below, with the way out
 
+    def __init__(self, *arguments: Any, **settings: Any):
+        super().__init__(*arguments, **settings)
+        for each in self.params:
+            may_be_path = each.metavar in _PATH_METAVARS or isinstance(each, click.Argument)
+            if may_be_path and each.type is click.STRING:
+                each.type = click.Path(readable=False)  # checks nothing, but a shell completes it
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """Refuse the unknown `-ngl` or `-fa`, which click would read as `-n gl` and `-f a`."""
         takes_value = {
@@ -76,7 +84,7 @@ class _Command(click.Command):
         }
         remaining = iter(args)
         for argument in remaining:
-            if argument == "--":
+            if argument == "--" or ctx.resilient_parsing:
                 break
             if takes_value.get(argument):
                 next(remaining, None)

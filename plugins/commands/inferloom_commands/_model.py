@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -14,7 +14,7 @@ from inferloom import files
 from inferloom.backend import CACHE_TYPES
 from inferloom.errors import InvalidInput
 from inferloom.loader import Progress
-from inferloom.registry import Registry
+from inferloom.registry import Registry, discover
 from inferloom_commands._flags import Flag, bundle, single
 from inferloom_commands._output import progress_bar
 
@@ -141,6 +141,15 @@ def _count(spellings: list[str], help: str, automatic: int = 1) -> Flag:
     return _flag(spellings, type=kind, callback=_unless_automatic, metavar="N", help=help)
 
 
+def _named(flag: str, metavar: str, help: str, names: Callable[[Registry], Iterable[str]]) -> Flag:
+    """One of the names that plugins register, which a shell can complete."""
+
+    def complete(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:
+        return [name for name in names(discover()) if name.lower().startswith(start.lower())]
+
+    return _flag([flag], metavar=metavar, help=help, shell_complete=complete)
+
+
 def _cache_type(letter: str, noun: str) -> Flag:
     return _flag(
         [f"-ct{letter}", f"--cache-type-{letter}"],
@@ -171,9 +180,19 @@ _SOURCE = (
     ),
     _OVERRIDES,
 )
-_QUANTIZE = _flag(["--quantize"], metavar="TYPE", help="Quantize at load, such as Q8_0 or Q4_0.")
+_QUANTIZE = _named(
+    "--quantize",
+    "TYPE",
+    "Quantize at load, such as Q8_0 or Q4_0.",
+    lambda found: found.quantizations,
+)
 _RUNNING = (
-    _flag(["--backend"], metavar="NAME", help="What does the arithmetic.  [default: auto]"),
+    _named(
+        "--backend",
+        "NAME",
+        "What does the arithmetic.  [default: auto]",
+        lambda found: found.backends,
+    ),
     _flag(["-dev", "--device"], metavar="NAME", help="The backend's device, such as cuda:1."),
     _count(["-t", "--threads"], "CPU threads; -1 chooses.", automatic=-1),
     _count(["-c", "--ctx-size", "context"], "Tokens per sequence; 0 is the model's.", automatic=0),
