@@ -42,6 +42,11 @@ def open_checkpoint(
     return checkpoint if recipe is None else recipe.apply(checkpoint)
 
 
+def open_untranslated(source: Source, registry: Registry) -> Checkpoint:
+    """Open a source under its own keys and tensor names, which needs no architecture."""
+    return _open(source, registry, None, vocabulary_only=False)
+
+
 def open_vocabulary(
     source: Source,
     registry: Registry,

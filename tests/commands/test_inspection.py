@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import struct
 import subprocess
 import sys
 import time
@@ -45,6 +46,19 @@ def test_info_agrees_with_the_loaded_model(tiny, api, kind):
     text = cli.run("info", "-m", path, "--tensors", "--metadata").out
     assert f"{shown['parameters']:,}" in text
     assert "(262 items)" in text
+
+
+def test_info_lists_the_tensors_of_a_model_that_no_plugin_runs(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "novel"}')
+    header = b'{"wte.weight": {"dtype": "F32", "shape": [2, 3], "data_offsets": [0, 24]}}'
+    (tmp_path / "model.safetensors").write_bytes(
+        struct.pack("<Q", len(header)) + header + bytes(24)
+    )
+
+    outcome = cli.run("info", "-m", tmp_path, "--tensors", "--metadata", code=1)
+
+    assert outcome.out == "model_type  novel\n\nwte.weight  F32  2, 3  24\n"
+    assert "no plugin is installed" in outcome.err
 
 
 def test_info_reads_no_matrix(monkeypatch):

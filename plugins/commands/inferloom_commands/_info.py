@@ -8,7 +8,7 @@ from typing import Any
 import click
 import numpy as np
 
-from inferloom import Checkpoint, loading
+from inferloom import Checkpoint, UnsupportedModel, loading
 from inferloom.registry import Registry
 from inferloom_commands._flags import command, json_flag
 from inferloom_commands._model import ModelOptions, checkpoint_flags, download_bar
@@ -29,34 +29,43 @@ def build(registry: Registry) -> click.Command:
 
         No backend is started, so this is quick for a model of any size.
         """
-        with download_bar() as progress:
-            checkpoint = loading.open_checkpoint(
-                model_options.source, registry, progress=progress, **model_options.keywords
-            )
-        summary = _summary(checkpoint, registry)
-        lists: dict[str, Any] = {}
-        if metadata:
-            lists["metadata"] = {key: _brief(value) for key, value in checkpoint.metadata.items()}
-        if tensors:
-            lists["tensors"] = {
-                name: {"type": tensor.type.name, "shape": tensor.shape, "bytes": tensor.nbytes}
-                for name, tensor in checkpoint.tensors.items()
-            }
-        if as_json:
-            print_json(summary | lists)
-            return
-        rows = [[key.replace("_", " "), _cell(value)] for key, value in summary.items()]
-        tables = [rows]
-        if metadata:
-            values = lists["metadata"].items()
-            tables.append([[key, _shortened(value)] for key, value in values])
-        if tensors:
-            tables.append(
-                [[name, *map(_cell, entry.values())] for name, entry in lists["tensors"].items()]
-            )
-        print_text("\n".join(map(table, tables)))
+        source = model_options.source
+        try:
+            with download_bar() as progress:
+                checkpoint = loading.open_checkpoint(
+                    source, registry, progress=progress, **model_options.keywords
+                )
+            summary = _summary(checkpoint, registry)
+        except UnsupportedModel:
+            if metadata or tensors:  # whoever adds the architecture starts from these
+                untranslated = loading.open_untranslated(source, registry)
+                _show({}, untranslated, metadata=metadata, tensors=tensors, as_json=as_json)
+            raise
+        _show(summary, checkpoint, metadata=metadata, tensors=tensors, as_json=as_json)
 
     return info
+
+
+def _show(
+    summary: dict[str, Any], checkpoint: Checkpoint, *, metadata: bool, tensors: bool, as_json: bool
+) -> None:
+    lists: dict[str, Any] = {}
+    tables = [[[key.replace("_", " "), _cell(value)] for key, value in summary.items()]]
+    if metadata:
+        lists["metadata"] = {key: _brief(value) for key, value in checkpoint.metadata.items()}
+        tables.append([[key, _shortened(value)] for key, value in lists["metadata"].items()])
+    if tensors:
+        lists["tensors"] = {
+            name: {"type": tensor.type.name, "shape": tensor.shape, "bytes": tensor.nbytes}
+            for name, tensor in checkpoint.tensors.items()
+        }
+        tables.append(
+            [[name, *map(_cell, entry.values())] for name, entry in lists["tensors"].items()]
+        )
+    if as_json:
+        print_json(summary | lists)
+    else:
+        print_text("\n".join(table(rows) for rows in tables if rows))
 
 
 def _summary(checkpoint: Checkpoint, registry: Registry) -> dict[str, Any]:
