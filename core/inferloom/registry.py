@@ -155,16 +155,24 @@ def _records(module: object) -> Iterator[Any]:
     # A manager for each plugin, so that a hook that raises takes no other plugin with it.
     manager = pluggy.PluginManager("inferloom")
     manager.add_hookspecs(hookspecs)
-    manager.register(module)
+    try:
+        manager.register(module)
+    except pluggy.PluginValidationError as error:
+        raise PluginError(
+            "This inferloom's hooks take no arguments; the plugin may need a newer one. "
+            + " ".join(str(error).split())
+        ) from None
     for caller in manager.get_hookcallers(module) or ():
         if caller.spec is None:
             known = [name for name in vars(hookspecs) if name.startswith("inferloom_")]
             raise PluginError(
-                f"This inferloom has no hook {caller.name!r}; the plugin may need a newer one."
-                + suggest(caller.name, known)
+                f"This inferloom has no hook {caller.name!r}; the plugin may need a newer one. "
+                f"Its hooks are {', '.join(known)}."
             )
         (allowed,) = typing.get_args(caller.spec.function.__annotations__["return"])
         for records in caller():
+            if not isinstance(records, Iterable):
+                raise PluginError(f"{caller.name} must return a list, even of one record.")
             for record in records:
                 if not isinstance(record, allowed):
                     raise PluginError(f"{caller.name} returned {record!r:.80}, not {allowed}.")

@@ -73,7 +73,8 @@ def test_the_bare_program_shows_a_first_command(capsys):
         ("raise SystemExit('needs a licence')", "failed to load: SystemExit: needs a licence"),
         ("x = 1", "registers nothing"),
         ("@inferloom.hookimpl\ndef inferloom_oracles(): return []", "may need a newer one"),
-        ("@inferloom.hookimpl\ndef inferloom_ops(version): return []", "version"),
+        ("@inferloom.hookimpl\ndef inferloom_ops(version): return []", "newer one.*version"),
+        ("@inferloom.hookimpl\ndef inferloom_ops(): return 1", "must return a list"),
         ("@inferloom.hookimpl\ndef inferloom_ops(): return ['x']", "inferloom_ops returned 'x'"),
     ],
 )
