@@ -15,7 +15,7 @@ import attrs
 
 from inferloom import InferloomError
 from inferloom.errors import InvalidInput, install_hint
-from inferloom_ray import _manners
+from inferloom_ray import _loopback, _stdout
 
 LOCAL = "local"
 
@@ -64,14 +64,14 @@ class Cluster:
         if importlib.util.find_spec("ray") is None:
             raise InferloomError(f"--ray needs Ray. {install_hint('ray')}")
         if self.address == LOCAL:
-            _manners.keep_to_this_machine()
+            _loopback.keep_to_this_machine()
         elif self.address != "auto":
             _check_reachable(self.address)
         # Ray Data sets off a false alarm in Ray's core on every run.
         os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
-        import ray
+        with _stdout.results_only(), contextlib.ExitStack() as stack:
+            import ray
 
-        with contextlib.redirect_stdout(_manners.ResultsOnly()), contextlib.ExitStack() as stack:
             stack.callback(ray.shutdown)
             with explained():
                 self._start(keywords)
@@ -83,13 +83,12 @@ class Cluster:
     def _start(self, keywords: Mapping[str, Any]) -> None:
         import ray
 
-        # Ray would print its workers' logs among the results.
         quiet: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
         if self.address != LOCAL:
             ray.init(self.address, **quiet)
             return
         threads = keywords.get("threads")
-        with _manners.without_usage_reporter():
+        with _loopback.without_usage_reporter():
             ray.init(
                 LOCAL,
                 num_cpus=self.workers * threads if self.workers and threads else None,

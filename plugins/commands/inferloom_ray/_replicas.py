@@ -8,7 +8,7 @@ from typing import Any
 
 import attrs
 
-from inferloom_ray import _manners
+from inferloom_ray import _loopback
 from inferloom_ray._cluster import Workers, explained
 
 
@@ -36,7 +36,7 @@ def replicas(
 
     class Replica:
         def __init__(self) -> None:
-            _manners.keep_replica_on_loopback()
+            _loopback.keep_replica_on_loopback()
             self._application = start()
 
         def __serve_build_asgi_app__(self) -> Any:

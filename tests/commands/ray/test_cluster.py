@@ -20,11 +20,33 @@ from support.tiny_models import tiny_bert, tiny_llama, write_gguf
 pytestmark = pytest.mark.reference
 
 HOLD_A_LOCAL_CLUSTER = """
-import sys, inferloom_ray
+import sys, inferloom_commands, inferloom_ray
 with inferloom_ray.Cluster(address="local", workers=2).connect({"threads": 1}):
     import ray
-    print(ray.get_runtime_context().gcs_address, flush=True)
+    inferloom_commands.print_line(ray.get_runtime_context().gcs_address)
     sys.stdin.read()
+"""
+
+# Ray prints a message at once, but holds its repeats back until it shuts down.
+WRITE_IN_EACH_WAY_THAT_RAY_DOES = """
+import os, subprocess, sys, threading, click, inferloom_commands, inferloom_ray
+
+def listen():
+    from ray._private.worker import print_to_stdstream
+    for number in (1, 2):
+        message = {"lines": [f"Task {number} failed"], "pid": "raylet", "is_err": False}
+        print_to_stdstream(message, ignore_prefix=False)
+
+with inferloom_ray.Cluster(address=sys.argv[1]).connect({"threads": 1}):
+    inferloom_commands.print_line("first result")
+    listener = threading.Thread(target=listen)
+    listener.start()
+    listener.join()
+    print("by print")
+    click.echo("by click")
+    os.write(1, b"by native code")
+    subprocess.run([sys.executable, "-c", "print('by a child')"])
+inferloom_commands.print_line("last result")
 """
 
 # With the option `witness`, a process leaves its id in that folder. The first to meet a prompt
@@ -65,7 +87,8 @@ def folder(tmp_path_factory):
 class LocalCluster:
     def __init__(self, process, folder, environment):
         self.process = process
-        self.flags = ["--ray", process.stdout.readline().strip(), "--workers", 2]
+        self.address = process.stdout.readline().strip()
+        self.flags = ["--ray", self.address, "--workers", 2]
         # Relative paths have to work, although workers run in another folder.
         self.settings = {"cwd": folder, "env": environment}
 
@@ -106,6 +129,16 @@ def check_that_it_keeps_to_this_machine(cluster):
     assert addresses
     assert all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in addresses)
     assert not any("UsageStatsHead" in part for part in programs)
+
+
+def test_results_alone_reach_standard_output(cluster):
+    program = [sys.executable, "-c", WRITE_IN_EACH_WAY_THAT_RAY_DOES, cluster.address]
+
+    done = subprocess.run(program, capture_output=True, text=True, timeout=300, **cluster.settings)
+
+    assert done.stdout == "first result\nlast result\n"
+    for words in ("Task 1", "Task 2", "by print", "by click", "by native code", "by a child"):
+        assert words in done.stderr
 
 
 def test_generate_equals_one_process_although_a_worker_is_killed(cluster, tmp_path):

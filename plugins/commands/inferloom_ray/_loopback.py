@@ -1,11 +1,8 @@
-"""Keeps a local cluster to this machine, and Ray's messages out of the results."""
+"""Keeps a local cluster to this machine."""
 
 import contextlib
-import io
 import os
 import secrets
-import sys
-import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -47,25 +44,3 @@ def keep_replica_on_loopback() -> None:
     internals.add_port_to_grpc_server = lambda server, address: add_port(
         server, address.replace("[::]", "127.0.0.1")
     )
-
-
-class ResultsOnly(io.TextIOBase):
-    """Standard output, less what Ray's own threads print there, such as a worker's death."""
-
-    def __init__(self) -> None:
-        self._stdout = sys.stdout
-        self._owner = threading.current_thread()
-        self.buffer = self._stdout.buffer
-
-    def write(self, text: str) -> int:
-        is_own = threading.current_thread() is self._owner
-        return (self._stdout if is_own else sys.stderr).write(text)
-
-    def flush(self) -> None:
-        self._stdout.flush()
-
-    def isatty(self) -> bool:
-        return self._stdout.isatty()
-
-    def fileno(self) -> int:
-        return self._stdout.fileno()
