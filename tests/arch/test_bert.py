@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import string
 
 import attrs
 import pytest
@@ -12,32 +11,21 @@ from inferloom.errors import ContextOverflow, UnsupportedJob, UnsupportedModel
 from inferloom.loading import open_checkpoint
 from inferloom.registry import discover
 from support import references
-from support.references import BACKENDS, BYTE_IDS, edit_json, forward, load
-from support.tiny_models import BOS, BYTE_VOCABULARY_SIZE, EOS, tiny_bert, write_gguf
+from support.references import (
+    BACKENDS,
+    BERT_GEOMETRY,
+    BYTE_IDS,
+    edit_json,
+    forward,
+    load,
+    random_bert,
+)
+from support.tiny_models import BOS, EOS, tiny_bert, write_gguf
 
 pytestmark = pytest.mark.reference
 
-GEOMETRY = {
-    "vocab_size": BYTE_VOCABULARY_SIZE,
-    "hidden_size": 48,
-    "intermediate_size": 64,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 3,
-    "max_position_embeddings": 128,
-}
 IDS = [BOS, *BYTE_IDS, EOS]
 TEXTS = ["Tea", "A Long Walk to the Shore", "plum tart"]
-
-
-def random_bert(folder, class_name="BertModel", **settings):
-    """Save a model with a cased vocabulary of single letters."""
-    from transformers import BertTokenizer
-
-    pieces = [prefix + letter for prefix in ("", "##") for letter in string.ascii_letters]
-    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *pieces]
-    vocabulary = {token: index for index, token in enumerate(tokens)}
-    BertTokenizer(vocab=vocabulary, do_lower_case=False).save_pretrained(folder)
-    return references.random_model(class_name, folder, **GEOMETRY | settings)
 
 
 def sentence_folder(folder, *modules, pooling={"pooling_mode_mean_tokens": True}, **transformer):
@@ -79,7 +67,7 @@ def with_its_gguf(folder):
     ids=str,
 )
 def test_folder_and_its_gguf_give_the_states_of_transformers(class_name, settings, tmp_path):
-    reference = references.random_model(class_name, tmp_path, **GEOMETRY | settings)
+    reference = references.random_model(class_name, tmp_path, **BERT_GEOMETRY | settings)
     expected = forward(reference.base_model, IDS)
     gguf = references.converted(tmp_path, tmp_path / "model.gguf", add_bos=True, add_eos=True)
     for source, backend in itertools.product((tmp_path, gguf), BACKENDS):
@@ -185,7 +173,7 @@ def test_cross_encoder_gives_the_scores_of_sentence_transformers(activation, tmp
 
 
 def test_roberta_cross_encoder_has_one_segment_and_its_own_head(tmp_path):
-    settings = GEOMETRY | {"num_labels": 1, "type_vocab_size": 1}
+    settings = BERT_GEOMETRY | {"num_labels": 1, "type_vocab_size": 1}
     reference = references.random_model("XLMRobertaForSequenceClassification", tmp_path, **settings)
     gguf = references.converted(tmp_path, tmp_path / "model.gguf", add_bos=True, add_eos=True)
     with load(gguf) as model:

@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 
 from support import assets, llama_cpp, references
 from support.references import cosines, load, on_both_backends
+from support.vocabularies import XLM_ROBERTA
 
 pytestmark = [pytest.mark.reference, on_both_backends]
 
@@ -65,10 +66,7 @@ def test_quantized_vectors_stay_close(count, backend):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "repository",
-    ["sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2", "FacebookAI/xlm-roberta-base"],
-)
+@pytest.mark.parametrize("repository", [assets.MULTILINGUAL_MINILM, XLM_ROBERTA])
 def test_multilingual_encoder_matches_sentence_transformers(repository, backend):
     texts, expected = texts_and_vectors(40, repository)
     with load(assets.hub_folder(repository), backend) as model:

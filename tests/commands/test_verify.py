@@ -2,6 +2,7 @@ import pytest
 
 from inferloom import testing
 from support import assets, cli, llama_cpp, references
+from support.vocabularies import XLM_ROBERTA
 
 pytestmark = pytest.mark.reference
 
@@ -17,6 +18,8 @@ GPT2_PLUGIN = assets.ROOT / "examples" / "gpt2" / "my_gpt2.py"
         pytest.param(assets.SMOLLM2, marks=pytest.mark.slow),
         pytest.param(assets.FLAN_T5_SMALL, marks=pytest.mark.slow),
         pytest.param(assets.GPT2, marks=pytest.mark.slow),
+        pytest.param(assets.MULTILINGUAL_MINILM, marks=pytest.mark.slow),
+        pytest.param(XLM_ROBERTA, marks=pytest.mark.slow),
     ],
 )
 def test_real_models_pass(repository):
@@ -32,6 +35,17 @@ def test_a_gguf_file_needs_its_reference_and_its_full_precision():
     assert "--reference" in cli.refusal("verify", quantized)
     folder = assets.hub_folder(assets.SMOLLM2)
     assert "is quantized" in cli.refusal("verify", quantized, "--reference", folder)
+
+
+def test_a_reranker_with_one_segment_and_a_sigmoid_passes(tmp_path):
+    settings = {"num_labels": 1, "type_vocab_size": 1, "pad_token_id": 0}
+    references.random_bert(tmp_path, "XLMRobertaForSequenceClassification", **settings)
+    sigmoid = {"activation_fn": "torch.nn.modules.activation.Sigmoid"}
+    references.edit_json(tmp_path / "config.json", sentence_transformers=sigmoid)
+
+    first = next(testing.findings(tmp_path))
+
+    assert (first.check, first.passed) == ("ops", True), first.detail
 
 
 @pytest.fixture(scope="module")

@@ -20,6 +20,7 @@ GPT2 = "openai-community/gpt2"
 T5_SMALL = "google-t5/t5-small"
 FLAN_T5_SMALL = "google/flan-t5-small"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+MULTILINGUAL_MINILM = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import string
 
 import attrs
 import numpy as np
@@ -20,6 +21,15 @@ on_both_backends = pytest.mark.parametrize("backend", BACKENDS)
 # The byte vocabulary has one token for each of these characters.
 BYTE_TEXT = "Sphinx of black quartz, judge my vow; then pack my box with five dozen jugs."
 BYTE_IDS = list(BYTE_TEXT.encode())
+
+BERT_GEOMETRY = {
+    "vocab_size": tiny_models.BYTE_VOCABULARY_SIZE,
+    "hidden_size": 48,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 3,
+    "max_position_embeddings": 128,
+}
 
 
 def load(source, backend="numpy", **options):
@@ -83,6 +93,17 @@ def random_model(class_name, folder, **settings):
         parameter.data.copy_(values)
     model.save_pretrained(folder)
     return model
+
+
+def random_bert(folder, class_name="BertModel", **settings):
+    """Save an encoder with a cased vocabulary of single letters."""
+    from transformers import BertTokenizer
+
+    pieces = [prefix + letter for prefix in ("", "##") for letter in string.ascii_letters]
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *pieces]
+    vocabulary = {token: index for index, token in enumerate(tokens)}
+    BertTokenizer(vocab=vocabulary, do_lower_case=False).save_pretrained(folder)
+    return random_model(class_name, folder, **BERT_GEOMETRY | settings)
 
 
 def forward(model, ids, **inputs):

@@ -25,6 +25,8 @@ def run(
 ) -> tuple[Floats, list[Observation]]:
     """Return the logits, or an encoder's states, and the observations on the way to them."""
     model = _load(folder, info)
+    if getattr(model.config, "type_vocab_size", 0) < 2:  # RoBERTa has no second segment
+        inputs = {name: ids for name, ids in inputs.items() if name != "token_type_ids"}
     recorder = _Recorder({len(ids) for ids in inputs.values()})
     for name, module in model.named_modules():
         module.register_forward_pre_hook(functools.partial(recorder.enter, name or "the model"))

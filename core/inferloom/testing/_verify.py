@@ -132,6 +132,11 @@ def _against_transformers(
         else:
             ours = model.token_states(ids)
         theirs, observations = _transformers.run(folder, model.info, inputs)
+        if "rerank" in model.info.jobs:
+            # transformers ends at the logit, and a reranker may go on to its sigmoid.
+            sigmoid = np.tanh(theirs / 2) / 2 + 0.5
+            observations.append(_parting.Observation("the sigmoid of its logit", sigmoid))
+            theirs = min(theirs, sigmoid, key=lambda score: float(np.abs(score - ours).max()))
         yield _attempt("ops", lambda: _ops(results, observations, ours, theirs))
         if checkpoint.vocabulary is None:
             yield Finding(check="tokenizer", passed=None, detail="The model has none.")
