@@ -1,5 +1,6 @@
 """Checks on a plugin's records, for the slips that would otherwise pass in silence."""
 
+import operator
 import typing
 from collections.abc import Iterable
 from typing import Any
@@ -15,6 +16,14 @@ def is_listed(record: object, field: Any, value: object) -> None:
             f"{type(record).__name__}({field.name}={value!r:.40}) is not one of "
             f"{', '.join(map(repr, allowed))}."
         )
+
+
+def whole(size: typing.SupportsIndex) -> int:
+    """Backends add sizes to uint64 addresses, which one of NumPy's integers would make floats."""
+    try:
+        return operator.index(size)
+    except TypeError:
+        raise PluginError(f"A size must be an integer, not {size!r:.40}. Divide with //.") from None
 
 
 def strings(given: Iterable[str]) -> tuple[str, ...]:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from inferloom import ops
+from inferloom._fields import whole
 from inferloom.arrays import Floats
 from inferloom.errors import ModelFileError, PluginError, suggest
 from inferloom.tensor import Tensor
@@ -26,7 +27,7 @@ class Value:
     """
 
     graph: "Graph" = attrs.field(repr=False)
-    width: int
+    width: int = attrs.field(converter=whole)
     origin: str
     is_ids: bool = False
 
@@ -158,7 +159,7 @@ class Graph:
             op = self._plugin_ops[op]
         widths = op.width(*(x.width for x in inputs), **settings)
         custom = ops.Custom(op=op, settings=settings)
-        if isinstance(widths, int):
+        if not isinstance(widths, Sequence):
             return self._record(custom, inputs, widths, op.name)
         return self._record_several(custom, inputs, widths, op.name)
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias
 
 import attrs
 
-from inferloom._fields import is_listed
+from inferloom._fields import is_listed, whole
 from inferloom.arrays import Floats
 from inferloom.tensor import Tensor
 
@@ -74,8 +74,8 @@ class Affine:
 class Slice:
     """`x[:, start:stop]`."""
 
-    start: int
-    stop: int
+    start: int = attrs.field(converter=whole)
+    stop: int = attrs.field(converter=whole)
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -97,7 +97,7 @@ class Rope:
     `i + len(frequencies)` when `halves`.
     """
 
-    head_size: int
+    head_size: int = attrs.field(converter=whole)
     frequencies: Floats
     pairing: Literal["adjacent", "halves"] = attrs.field(validator=is_listed)
     magnitude: float = 1.0
@@ -119,9 +119,9 @@ class Attention:
     In `cross` attention, keys and values come from the encoder and steps 3 to 5 do not apply.
     """
 
-    heads: int
-    kv_heads: int
-    head_size: int
+    heads: int = attrs.field(converter=whole)
+    kv_heads: int = attrs.field(converter=whole)
+    head_size: int = attrs.field(converter=whole)
     kind: Literal["causal", "bidirectional", "cross"] = attrs.field(
         default="causal", validator=is_listed
     )

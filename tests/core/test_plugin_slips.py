@@ -64,6 +64,7 @@ def attending(**fields):
         (lambda g, x, w: outputs(x, defaults={"temprature": 0}), "'toy'.*mean 'temperature'"),
         (lambda g, x, w: Rope(head_size=8, frequencies=[1], pairing="half"), "'halves'"),
         (attending(kind="casual"), "kind='casual'.*'causal'"),
+        (lambda g, x, w: g.split(x, [x.width / 2] * 2), "an integer, not 0.0"),
         (attending(window=0), "window of 0"),
     ],
 )
@@ -112,15 +113,16 @@ class Keeping(inferloom.Sampler):
 
 
 def test_keep_takes_a_list_but_no_short_mask_and_may_leave_nothing(toy):
-    def generate(which):
+    def generate(which, **options):
         kind = inferloom.SamplerKind(
             name="k", options=(), order=1, create=lambda *_: Keeping(which)
         )
         with toy(plugins=[plugin("inferloom_samplers", kind)]) as model:
-            return model.generate([1], max_tokens=2).tokens
+            return model.generate([1], max_tokens=2, **options).tokens
 
     assert generate([3]) == [3, 3]
     with pytest.raises(PluginError, match="mask has 2 entries, but 8 tokens"):
         generate([False, True])
-    with pytest.raises(InferloomError, match="No token is left"):
-        generate([])
+    for beams in (None, 2):
+        with pytest.raises(InferloomError, match="No token is left"):
+            generate([], beams=beams)

@@ -5,11 +5,14 @@ import runpy
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import inferloom
 from backends.cuda.emulation.gpu import Queue
 from inferloom.errors import BackendError
+from inferloom.registry import discover
+from inferloom.testing._trial import SIXTEEN_BITS, Trial
 from support.assets import ROOT
 from support.conformance import CASES
 from support.tiny_models import tiny_llama, tiny_t5
@@ -81,6 +84,15 @@ def test_a_step_that_does_not_fit_is_an_error_and_the_next_one_runs(gpu, room, p
             model.logits(range(100))
         gpu.total_bytes = 1 << 30
         assert model.logits(range(100)).shape == (100, 101)
+
+
+def test_sizes_that_are_numpy_integers_make_no_address_a_float(gpu):
+    trial = Trial("cuda", discover(), device=None, threads=1)
+    g = inferloom.Graph()
+    q, k, v = g.split(trial.random_input(g, 24), np.array([8, 8, 8]))
+    sizes = dict(zip(("heads", "kv_heads", "head_size"), np.array([2, 2, 4]), strict=True))
+
+    trial.compare_rows(g.attention(q, k, v, inferloom.Attention(**sizes)), SIXTEEN_BITS)
 
 
 def test_another_device_can_be_chosen(gpu):
