@@ -7,9 +7,10 @@ import json
 import os
 import secrets
 import stat
+import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import IO, Any, BinaryIO
 
 import attrs
 
@@ -150,6 +151,19 @@ def write_whole(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+def lock(stream: IO[bytes], path: str | os.PathLike[str]) -> None:
+    """Keep other runs off an open file until it is closed, where the system has locks."""
+    if sys.platform != "win32":
+        import fcntl
+
+        try:
+            fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InvalidInput(f"Another run is using {path} now.") from None
+        except OSError:
+            pass  # a file system without locks
 
 
 def _too_large(name: str) -> str:

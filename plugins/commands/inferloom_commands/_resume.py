@@ -8,7 +8,6 @@ the run came is read from the output itself, so that no kill can leave the two a
 import contextlib
 import json
 import os
-import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -88,7 +87,7 @@ class OutputFile:
         self._is_new = not self._path.exists()
         with writing(self._path), contextlib.ExitStack() as on_error:
             self._stream = on_error.enter_context(self._path.open("a+b"))
-            self._lock()
+            files.lock(self._stream, self._path)
             if self._stream.seek(0, os.SEEK_END) > len(self._header):
                 self._inspect()
             on_error.pop_all()
@@ -114,17 +113,6 @@ class OutputFile:
             self._stream.flush()
             os.fsync(self._stream.fileno())
             self._add_to_journal(_FINISHED)
-
-    def _lock(self) -> None:
-        if sys.platform != "win32":
-            import fcntl
-
-            # Any other OSError comes from a file system that has no locks.
-            with contextlib.suppress(OSError):
-                try:
-                    fcntl.flock(self._stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    raise InvalidInput(f"Another run is writing {self._path} now.") from None
 
     def _inspect(self) -> None:
         """Decide what to do with the records that are there."""

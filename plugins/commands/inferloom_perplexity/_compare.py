@@ -14,13 +14,15 @@ import numpy as np
 
 from inferloom import InferloomError
 from inferloom.errors import InvalidInput
+from inferloom_perplexity._appending import open_to_append
 from inferloom_perplexity._candidates import Contestant, list_contestants, shared_vocabulary
 from inferloom_perplexity._comparison import Comparison, Row, make_row
 from inferloom_perplexity._estimate import ChunkLoss, Estimate
-from inferloom_perplexity._identity import identity, open_weights, weights_hash
-from inferloom_perplexity._journal import Identity, Journal, open_journal, open_to_append
-from inferloom_perplexity._perplexity import Conditions, for_chunks, new_tally, saved_losses
+from inferloom_perplexity._identity import Identity, identity, open_weights, weights_hash
+from inferloom_perplexity._journal import Journal, open_journal
+from inferloom_perplexity._perplexity import for_chunks, new_tally, saved_losses
 from inferloom_perplexity._protocol import DEFAULT_CONTEXT, Chunk, Chunks, Method
+from inferloom_perplexity._report import Conditions
 from inferloom_perplexity._saved_logits import Divergence, SavedLogits
 from inferloom_perplexity._text import Text, opened, tokenized
 from inferloom_perplexity._worker import Cost, Worker

@@ -19,10 +19,11 @@ from inferloom_commands import (
     running_flags,
     table,
 )
-from inferloom_perplexity import _terminal
+from inferloom_perplexity import _flags, _progress
 from inferloom_perplexity._compare import compare
 from inferloom_perplexity._comparison import Comparison, Row
 from inferloom_perplexity._plot import picture_format
+from inferloom_perplexity._report import as_record, condition_lines, span
 from inferloom_perplexity._text import Text
 
 _SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*([KMGT])(?:I?B)?\s*")
@@ -46,7 +47,7 @@ def build(registry: Registry) -> click.Command:
     )
     @click.argument("base")
     @click.argument("candidates", metavar="[CANDIDATE]...", nargs=-1)
-    @_terminal.text_flag
+    @_flags.text_flag
     @click.option(
         "--quantize",
         multiple=True,
@@ -62,7 +63,7 @@ def build(registry: Registry) -> click.Command:
         metavar="TYPE,...",
         help="Add the base with these caches, each TYPE or KEYS:VALUES.",
     )
-    @_terminal.method_flags
+    @_flags.method_flags
     @click.option(
         "--checkpoint",
         type=Path,
@@ -73,7 +74,7 @@ def build(registry: Registry) -> click.Command:
         "--max-memory", type=_bytes, metavar="SIZE", help="Name the best that fits in 8G."
     )
     @click.option("--plot", type=Path, metavar="FILE", help="Draw a PNG, SVG or PDF.")
-    @_terminal.progress_flag
+    @_flags.progress_flag
     @json_flag
     @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
     @running_flags
@@ -99,7 +100,7 @@ def build(registry: Registry) -> click.Command:
             raise click.UsageError("Give either --json or --csv, not both.")
         if plot is not None:
             picture_format(plot)
-        with download_bar() as downloading, _terminal.bars(progress, checkpoint) as bars:
+        with download_bar() as downloading, _progress.bars(progress, checkpoint) as bars:
             keywords |= {"plugins": registry.extras, "progress": downloading}
             result = compare(
                 base,
@@ -113,12 +114,12 @@ def build(registry: Registry) -> click.Command:
         if plot is not None:
             result.plot(plot)
 
-    return _terminal.with_window_flag(compare_command)
+    return _flags.with_window_flag(compare_command)
 
 
 def _print(result: Comparison, max_memory: float | None, *, as_json: bool, as_csv: bool) -> None:
     if as_json:
-        record = _terminal.as_record(result)
+        record = as_record(result)
         if max_memory is not None:
             best = result.best_within(max_memory)
             record["best"] = best and best.name
@@ -126,7 +127,7 @@ def _print(result: Comparison, max_memory: float | None, *, as_json: bool, as_cs
         return
     base = result.rows[0]
     cache = f"{base.cache_type_k} keys, {base.cache_type_v} values, unless a row names its own"
-    lines = [("backend", base.backend), ("cache", cache), *_terminal.condition_lines(result)]
+    lines = [("backend", base.backend), ("cache", cache), *condition_lines(result)]
     if max_memory is not None:
         lines.append(("best that fits", _advice(result, max_memory)))
     conditions = table(lines).rstrip("\n")
@@ -154,7 +155,7 @@ def _cells(row: Row, is_base: bool) -> dict[str, str]:
     interval = row.difference_interval
     against_base = {
         "difference": f"{row.difference:+.4f}",
-        "95% interval": _terminal.span(interval, "+.4f") if interval else "",
+        "95% interval": span(interval, "+.4f") if interval else "",
         "KL mean": f"{row.kl_mean:.3g}",
         "median": f"{row.kl_percentiles['50']:.3g}",
         "99%": f"{row.kl_percentiles['99']:.3g}",

@@ -8,7 +8,7 @@ import numpy as np
 from inferloom_perplexity._candidates import Contestant
 from inferloom_perplexity._estimate import ChunkLoss, ChunkMean, Tally, exp
 from inferloom_perplexity._identity import model_settings
-from inferloom_perplexity._perplexity import Conditions
+from inferloom_perplexity._report import Conditions
 from inferloom_perplexity._saved_logits import Divergence
 from inferloom_perplexity._worker import Cost
 

@@ -4,12 +4,41 @@ import hashlib
 from collections.abc import Mapping
 from typing import Any
 
+import attrs
 import numpy as np
 
 from inferloom import Checkpoint, loading
 from inferloom.registry import discover
-from inferloom_perplexity._journal import Identity
 from inferloom_perplexity._protocol import Chunks
+
+
+@attrs.frozen(kw_only=True)
+class Identity:
+    """Hashes of the weights, the text and its ids, and the settings by their names."""
+
+    model: str
+    text: str
+    ids: str
+    settings: Mapping[str, Any]
+
+    def difference(self, earlier: "Identity") -> str | None:
+        if self.model != earlier.model:
+            return "a different model"
+        if self.text != earlier.text:
+            return "a different text"
+        changes = [
+            f"{name} was {was or 'not set'} and is now {now or 'not set'}"
+            for name in sorted({*self.settings, *earlier.settings})
+            if (was := _spelled(earlier.settings.get(name)))
+            != (now := _spelled(self.settings.get(name)))
+        ]
+        if changes:
+            return f"different settings: {'; '.join(changes)}"
+        return "a different tokenizer" if self.ids != earlier.ids else None
+
+
+def _spelled(value: object) -> str:
+    return "" if value is None else f"{value!r:.60}"
 
 
 def open_weights(source: loading.Source, load_options: Mapping[str, Any]) -> Checkpoint:

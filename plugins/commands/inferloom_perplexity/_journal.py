@@ -6,15 +6,15 @@ line is one record.
 
 import contextlib
 import json
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
 import attrs
 
-from inferloom import InferloomError
 from inferloom.errors import InvalidInput
+from inferloom_perplexity._appending import append, open_to_append
+from inferloom_perplexity._identity import Identity
 
 Record = TypeVar("Record")
 
@@ -22,35 +22,6 @@ FORMAT = "inferloom-perplexity"
 VERSION = 1
 
 _OPENING = json.dumps({"format": FORMAT}).removesuffix("}").encode()
-
-
-@attrs.frozen(kw_only=True)
-class Identity:
-    """Hashes of the weights, the text and its ids, and the settings by their names."""
-
-    model: str
-    text: str
-    ids: str
-    settings: Mapping[str, Any]
-
-    def difference(self, earlier: "Identity") -> str | None:
-        if self.model != earlier.model:
-            return "a different model"
-        if self.text != earlier.text:
-            return "a different text"
-        changes = [
-            f"{name} was {was or 'not set'} and is now {now or 'not set'}"
-            for name in sorted({*self.settings, *earlier.settings})
-            if (was := _spelled(earlier.settings.get(name)))
-            != (now := _spelled(self.settings.get(name)))
-        ]
-        if changes:
-            return f"different settings: {'; '.join(changes)}"
-        return "a different tokenizer" if self.ids != earlier.ids else None
-
-
-def _spelled(value: object) -> str:
-    return "" if value is None else f"{value!r:.60}"
 
 
 class Journal:
@@ -111,39 +82,3 @@ def open_journal(path: Path, identity: Identity) -> Iterator[Journal]:
         journal = Journal(file, path)
         journal.resume(identity)
         yield journal
-
-
-@contextlib.contextmanager
-def open_to_append(path: Path) -> Iterator[IO[bytes]]:
-    """Open or make a plain file, unbuffered and for this run alone."""
-    try:
-        if path.exists() and not path.is_file():
-            raise InvalidInput(f"{path} is not a plain file, so it cannot be a checkpoint.")
-        file = path.open("a+b", buffering=0)
-    except OSError as cause:
-        raise InferloomError(f"Cannot write {path}: {cause.strerror}.") from None
-    with file:
-        if _is_in_use(file):
-            raise InvalidInput(f"Another run is using {path} now.")
-        yield file
-
-
-def _is_in_use(file: IO[bytes]) -> bool:
-    if sys.platform != "win32":
-        import fcntl
-
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:  # any other error comes from a file system without locks
-            return isinstance(error, BlockingIOError)
-    return False
-
-
-def append(file: IO[bytes], data: bytes, place: object) -> None:
-    """Write all of `data` to an unbuffered file, which may take only a part at a time."""
-    left = memoryview(data)
-    try:
-        while left:
-            left = left[file.write(left) :]
-    except OSError as cause:
-        raise InferloomError(f"Cannot write to {place}: {cause.strerror}.") from None

@@ -17,52 +17,11 @@ from inferloom_perplexity._estimate import ChunkLoss, Estimate, Tally
 from inferloom_perplexity._identity import identity, open_weights, weights_hash
 from inferloom_perplexity._journal import Journal, open_journal
 from inferloom_perplexity._protocol import DEFAULT_CONTEXT, Chunk, Chunks, Method
+from inferloom_perplexity._report import Conditions, Report
 from inferloom_perplexity._text import Text, opened, tokenized
 from inferloom_ray import RemoteModel
 
 _REMOTE_BLOCK_CHUNKS = 4  # few, so that a kill or an early stop loses little
-
-
-@attrs.frozen(kw_only=True)
-class Conditions:
-    """How a figure was measured. Figures compare only where all of this is the same."""
-
-    protocol: str
-    context: int
-    stride: int | None
-    bos_token: int | None
-    seed: int | None
-    chunks: int
-    total_chunks: int
-    tokens_scored: int
-    text_tokens: int
-    text_sha256: str
-    normalized: tuple[str, ...]
-
-    @staticmethod
-    def values(chunks: Chunks, losses: list[ChunkLoss]) -> dict[str, Any]:
-        return chunks.method.settings | {
-            "bos_token": chunks.bos_token,
-            "chunks": len(losses),
-            "total_chunks": chunks.total,
-            "tokens_scored": sum(loss.tokens for loss in losses),
-            "text_tokens": chunks.text.count,
-            "text_sha256": chunks.text.sha256,
-            "normalized": chunks.text.normalized,
-        }
-
-
-@attrs.frozen(kw_only=True)
-class Report(Conditions):
-    perplexity: float
-    standard_error: float
-    interval: tuple[float, float] | None
-    precision_reached: bool | None
-    model: str
-    backend: str
-    cache_type_k: str
-    cache_type_v: str
-    chunk_losses: list[ChunkLoss] = attrs.field(repr=False)
 
 
 def score_chunks(model: Model, chunks: Iterable[Chunk]) -> Iterator[ChunkLoss]:

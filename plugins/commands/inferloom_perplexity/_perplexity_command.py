@@ -17,10 +17,11 @@ from inferloom_commands import (
     ray_flags,
     table,
 )
-from inferloom_perplexity import _terminal
+from inferloom_perplexity import _flags, _progress
 from inferloom_perplexity._estimate import MIN_CHUNKS
-from inferloom_perplexity._perplexity import Report, Run, Saving, for_chunks
+from inferloom_perplexity._perplexity import Run, Saving, for_chunks
 from inferloom_perplexity._protocol import Method
+from inferloom_perplexity._report import Report, as_record, condition_lines, span
 from inferloom_perplexity._text import Text, opened
 from inferloom_ray import Cluster
 
@@ -42,8 +43,8 @@ def build(registry: Registry) -> click.Command:
         "-m model.gguf -f wiki.test.raw --checkpoint run.jsonl",
         "-m model.gguf -f wiki.test.raw --precision 5%",
     )
-    @_terminal.text_flag
-    @_terminal.method_flags
+    @_flags.text_flag
+    @_flags.method_flags
     @click.option(
         "--precision",
         type=_fraction,
@@ -57,7 +58,7 @@ def build(registry: Registry) -> click.Command:
         metavar="FILE",
         help="Save each chunk's loss here, and go on from those that it has.",
     )
-    @_terminal.progress_flag
+    @_flags.progress_flag
     @json_flag
     @model_flags
     @ray_flags
@@ -81,27 +82,27 @@ def build(registry: Registry) -> click.Command:
         options = attrs.evolve(model_options, keywords=for_chunks(keywords, checked.context))
         loading = {**keywords, "plugins": registry.extras}
         saving = Saving(checkpoint, options.source, loading) if checkpoint else None
-        with opened(text) as reader, _terminal.bars(progress, checkpoint) as bars:
+        with opened(text) as reader, _progress.bars(progress, checkpoint) as bars:
             run = Run(checked, precision, lambda estimate: bars.show("perplexity", estimate))
             with load_anywhere(cluster, options, registry) as model:
                 report = run.measure(model, reader, saving)
         if as_json:
-            print_json(_terminal.as_record(report))
+            print_json(as_record(report))
         else:
             print_line(table(_lines(report)).rstrip("\n"))
         if report.precision_reached is False:
             note(f"The run ended after {report.chunks:,} chunks, short of that precision.")
 
-    return _terminal.with_window_flag(perplexity)
+    return _flags.with_window_flag(perplexity)
 
 
 def _lines(report: Report) -> list[tuple[str, str]]:
     figures = [("perplexity", f"{report.perplexity:.4f} ± {report.standard_error:.5f}")]
     if report.interval and report.chunks < report.total_chunks:
-        figures.append(("whole text", f"{_terminal.span(report.interval, '.4f')} (95% interval)"))
+        figures.append(("whole text", f"{span(report.interval, '.4f')} (95% interval)"))
     return [
         *figures,
         ("model", f"{report.model} on {report.backend}"),
         ("cache", f"{report.cache_type_k} keys, {report.cache_type_v} values"),
-        *_terminal.condition_lines(report),
+        *condition_lines(report),
     ]

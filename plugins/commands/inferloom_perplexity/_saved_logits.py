@@ -19,8 +19,8 @@ import numpy as np
 from inferloom import InferloomError
 from inferloom.arrays import Floats
 from inferloom.errors import BackendError, InvalidInput
+from inferloom_perplexity._appending import append
 from inferloom_perplexity._estimate import ChunkLoss
-from inferloom_perplexity._journal import append
 from inferloom_perplexity._protocol import Chunk
 
 VERSION = 1

@@ -15,7 +15,7 @@ import numpy as np
 from inferloom import InferloomError, Tokenizer, files
 from inferloom.errors import InvalidInput
 from inferloom.tokenizer import check_text
-from inferloom_perplexity._journal import append
+from inferloom_perplexity._appending import append
 
 Text: TypeAlias = str | os.PathLike[str] | files.TextReader
 

@@ -13,7 +13,6 @@ import re
 import subprocess
 import sys
 import threading
-import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from queue import SimpleQueue
@@ -27,6 +26,7 @@ from inferloom.arrays import Floats
 from inferloom.errors import BackendError, InvalidInput
 from inferloom.results import Usage
 from inferloom_perplexity._protocol import Chunk
+from inferloom_ray import portable_plugins
 
 _TIMED_ROUNDS = 3
 _ENOUGH_SECONDS = 3.0
@@ -55,10 +55,7 @@ class Cost:
 class Worker:
     def __init__(self, source: str, load_options: Mapping[str, Any]):
         self._source = source
-        plugins = [
-            plugin.__file__ if isinstance(plugin, types.ModuleType) else plugin
-            for plugin in load_options.get("plugins", ())
-        ]
+        plugins = portable_plugins(load_options.get("plugins", ()))
         try:
             self._loading = pickle.dumps((source, {**load_options, "plugins": plugins}))
         except (AttributeError, TypeError, pickle.PicklingError) as error:
