@@ -1,7 +1,9 @@
 """A chat template comes from a model file, and is trusted with nothing."""
 
 import concurrent.futures
+import itertools
 import tracemalloc
+import types
 
 import pytest
 
@@ -55,6 +57,7 @@ def test_template_reaches_nothing_of_python(expression):
         "{% set r = range(99999) %}{% for a in r %}{% for b in r if 0 %}{% endfor %}{% endfor %}",
         "{% macro f(n) %}{% if n %}{{ f(n - 1) ~ f(n - 1) }}{% endif %}{% endmacro %}{{ f(60) }}",
         "{{ range(99999) | select('in', range(99999) | list) | list | length }}",
+        "{{ range(99999) | sort(attribute='real.' * 50000 + 'real') }}",
     ],
 )
 def test_template_cannot_run_for_ever(source, monkeypatch):
@@ -62,6 +65,19 @@ def test_template_cannot_run_for_ever(source, monkeypatch):
 
     with pytest.raises(InvalidInput, match=r"ran for more than 0\.1 seconds"):
         render(source)
+
+
+@pytest.mark.parametrize(
+    "expression", ["messages" + " == messages" * 200, "dict(messages[0].content.split())"]
+)
+def test_the_clock_is_read_within_one_long_expression(expression, monkeypatch):
+    clock = types.SimpleNamespace(thread_time=itertools.count().__next__)
+    monkeypatch.setattr(limits, "time", clock)
+    monkeypatch.setattr(limits, "MAX_SECONDS", 100)
+    assert render("{{ messages == messages }}") == "True"
+
+    with pytest.raises(InvalidInput, match="ran for more than"):
+        render(f"{{{{ {expression} }}}}", "ab " * 200)
 
 
 def doubling(start, step):
@@ -94,6 +110,8 @@ def doubling(start, step):
         BIG + "{{ range(300) | join(big) }}",
         BIG + "{{ range(300) | list | tojson(separators=(big, big)) }}",
         BIG + "{{ big | list }}",
+        BIG + "{{ range(300) | groupby('x', default=big) | length }}",
+        BIG + "{{ ([{'x': big}.items().mapping] * 300) | string }}",
         BIG + "{{ big.strip('y' * 1000000 + 'x') }}",
         BIG + "{% for i in range(300) %}{{ big }}{% endfor %}",
         "{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}",
@@ -125,6 +143,11 @@ def test_values_that_are_each_small_enough_are_limited_in_all():
         render("{% set n = namespace() %}{% set big = messages[0].content %}" + hoard, "x" * 10**6)
 
 
+def test_keys_to_sort_by_count_towards_that_limit():
+    with pytest.raises(InvalidInput, match="characters in all"):
+        render(BIG + "{{ ([namespace(x=big)] * 300) | sort(attribute='x') | length }}")
+
+
 def test_long_conversation_is_within_the_limits():
     messages = [{"role": "user", "content": "word " * 200}] * 1000
 
@@ -144,6 +167,10 @@ def test_threads_share_one_template():
     [
         ("", "is Jinja source"),
         ("x" * 200_000, "limit is 131,072"),
+        ("{{a.b.c.d.e.f.g.h.i.j}}" * 3300, "over 32,768 parts"),
+        ("".join(f"{{{{ v{number} }}}}" for number in range(513)), "over 512 names"),
+        ("{% block a scoped %}{% endblock %}", "may not be scoped"),
+        ("{{ range(9) - {}.keys() }}", "makes a set"),
         ("a\n{% if %}", "cannot be compiled at line 2.*--chat-template-file"),
         ("{{ " + "(" * 5000 + "1" + ")" * 5000 + " }}", "cannot be compiled"),
         ("{{ raise_exception('Roles must alternate') }}", "refuses.*: Roles must alternate"),

@@ -8,6 +8,10 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, MappingView, Sequence
 from typing import Any, TypeVar
 
+# Compiling cannot be interrupted, and takes time and memory by the product of these two.
+MAX_PARTS = 1 << 15
+MAX_NAMES = 512
+
 MAX_SECONDS = 3
 MAX_VALUE_SIZE = 1 << 22
 MAX_TOTAL_SIZE = 1 << 27
@@ -43,11 +47,16 @@ class Budget:
         if size > MAX_VALUE_SIZE:
             raise OverLimit(f"needs a text or list of over {MAX_VALUE_SIZE:,} characters")
 
+    def spend(self, size: int) -> None:
+        self._total += size
+        if self._total > MAX_TOTAL_SIZE:
+            raise OverLimit(f"makes over {MAX_TOTAL_SIZE:,} characters in all")
+
     def charge(self, value: Value) -> Value:
         """Call with every value that was made."""
         self.allow(self.size(value))
         if isinstance(value, str):
-            self._spend(len(value))
+            self.spend(len(value))
         return value
 
     def each(self, values: Iterable[Value]) -> Iterator[Value]:
@@ -63,12 +72,12 @@ class Budget:
             return len(value)
         if isinstance(value, int) and value.bit_length() > MAX_INTEGER_BITS:
             raise OverLimit(f"needs a number of over {MAX_INTEGER_BITS} bits")
-        if not isinstance(value, list | tuple | dict | set | MappingView):
+        if not isinstance(value, list | tuple | Mapping | MappingView):
             return ITEM_SIZE
         if id(value) not in self._sizes:
-            items: Any = [*value, *value.values()] if isinstance(value, dict) else value
+            items: Any = [*value, *value.values()] if isinstance(value, Mapping) else value
             self._sizes[id(value)] = value, sum(ITEM_SIZE + self.size(item) for item in items)
-            self._spend(ITEM_SIZE * (len(items) + 4))
+            self.spend(ITEM_SIZE * (len(items) + 4))
         return self._sizes[id(value)][1]
 
     def foresee(
@@ -82,6 +91,8 @@ class Budget:
                 for repeated, times in ((subject, given[0]), (given[0], subject)):
                     if isinstance(repeated, str | list | tuple) and isinstance(times, int):
                         self.allow(self.size(repeated) * times)
+            case "-" if any(isinstance(side, MappingView) for side in (subject, *given)):
+                raise OverLimit("makes a set")  # numbers with equal hashes would take minutes
             case "**" if abs(given[0]) > MAX_INTEGER_BITS:
                 raise OverLimit(f"needs a number of over {MAX_INTEGER_BITS} bits")
             case "%" if isinstance(subject, str):
@@ -102,11 +113,6 @@ class Budget:
         if any(_WIDE_FIELD.search(spec) or "(" in spec for spec in formats):
             raise OverLimit("formats a field whose width is computed or over 999")
         self.allow(size + len(formats) * (given_size + 999))
-
-    def _spend(self, size: int) -> None:
-        self._total += size
-        if self._total > MAX_TOTAL_SIZE:
-            raise OverLimit(f"makes over {MAX_TOTAL_SIZE:,} characters in all")
 
 
 def _brace_fields(template: str) -> list[str]:

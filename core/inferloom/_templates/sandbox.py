@@ -19,7 +19,7 @@ from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
 from inferloom._templates import own_text
-from inferloom._templates.limits import ITEM_SIZE, budget
+from inferloom._templates.limits import ITEM_SIZE, MAX_NAMES, MAX_PARTS, OverLimit, budget
 
 # Left out are those made for HTML, and those whose cost `Budget.foresee` does not know.
 _TEXT_FILTERS = {"capitalize", "indent", "lower", "replace", "string", "title", "trim", "upper"}
@@ -44,18 +44,27 @@ class Refusal(Exception):
 
 def compile_template(source: str) -> jinja2.Template:
     sandbox = _sandbox()
-    tree = _Instrumenter().visit(sandbox.parse(source))
-    return sandbox.from_string(tree.set_environment(sandbox))
+    tree = sandbox.parse(source)
+    parts = list(tree.find_all(nodes.Node))
+    if len(parts) > MAX_PARTS:
+        raise OverLimit(f"has over {MAX_PARTS:,} parts")
+    if len({part.name for part in parts if isinstance(part, nodes.Name | nodes.Macro)}) > MAX_NAMES:
+        raise OverLimit(f"has over {MAX_NAMES} names")
+    return sandbox.from_string(_Instrumenter().visit(tree).set_environment(sandbox))
 
 
 class _Instrumenter(NodeTransformer):
-    """Sends what Jinja would do inline through filters, whose names no template can spell."""
+    """Sends what Jinja would do inline through filters, whose names clash with no other."""
 
     def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
         node = super().generic_visit(node)
         match node:
             case nodes.Include() | nodes.Import() | nodes.FromImport() | nodes.Extends():
                 raise jinja2.TemplateSyntaxError("it may not read other files", node.lineno)
+            case nodes.Block(scoped=True):  # its code would list every variable
+                raise jinja2.TemplateSyntaxError("a block may not be scoped", node.lineno)
+            case nodes.Name(ctx="load"):  # each use of a large value can take milliseconds
+                return _through("in time", node)
             case nodes.Const(value=str() as text) | nodes.TemplateData(data=text):
                 return _through("own text", nodes.Const(text))
             case nodes.Concat():
@@ -63,8 +72,8 @@ class _Instrumenter(NodeTransformer):
             case nodes.Output():
                 node.nodes = [_through("as text", child) for child in node.nodes]
             case nodes.For():
-                node.body.insert(0, nodes.ExprStmt(_through("in budget", nodes.Const(None))))
-                node.test = node.test and _through("in budget", node.test)
+                node.body.insert(0, nodes.ExprStmt(_through("in time", nodes.Const(None))))
+                node.test = node.test and _through("in time", node.test)
             case (
                 nodes.List()
                 | nodes.Dict()
@@ -93,6 +102,16 @@ class _Generation(Extension):
 class _Namespace(Namespace):
     def __repr__(self) -> str:
         return "<Namespace>"  # its content can change after it was measured
+
+
+class _Plain(ImmutableSandboxedEnvironment):
+    """Has Jinja's own filters and tests."""
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        """`sort` and its like call this for every item, and then copy and compare the keys."""
+        key = _in_time(super().getitem(obj, argument))
+        budget().spend(budget().size(key))
+        return key
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
@@ -134,7 +153,14 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             or any(function is known for known in self.globals.values())
         ):
             raise SecurityError(f"calling {name or type(function).__name__!r} is not allowed")
+        if function in (dict, _Namespace):  # pairs whose keys have equal hashes are slow to add
+            args = tuple(arg if isinstance(arg, dict) else budget().each(arg) for arg in args)
         return budget().charge(context.call(function, *args, **kwargs))
+
+
+def _in_time(value: Any) -> Any:
+    budget().tick()
+    return value
 
 
 def _less_jinja_internals(kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -209,6 +235,9 @@ def _checked_filter(plain: jinja2.Environment, name: str) -> Callable[..., Any]:
             return _run_on_text(name, operation, subject, *args, **kwargs)
         if name in _ITEM_FILTERS and isinstance(subject, str):
             budget().allow(ITEM_SIZE * len(subject))
+        if name == "groupby":  # it copies its default for every item
+            subject = list(subject)
+            budget().spend(len(subject) * budget().size([*args, *kwargs.values()]))
         result = operation(subject, *args, **kwargs)
         is_lazy = isinstance(result, Iterator)
         return budget().each(result) if is_lazy else budget().charge(result)
@@ -235,12 +264,13 @@ def _sandbox() -> _Sandbox:
         optimized=False,
         extensions=[_Generation, loopcontrols],
     )
-    plain = ImmutableSandboxedEnvironment()
+    plain = _Plain()
     ours: dict[str, Callable[..., Any]] = {
         "own text": own_text.own,
         "joined text": sandbox.concat,
         "as text": lambda value: budget().charge(str(value)),
         "in budget": lambda value: budget().charge(value),
+        "in time": _in_time,
         "format": _format,
         "join": _join,
         "safe": str,
