@@ -1,9 +1,5 @@
 """The `grammar` command."""
 
-import io
-import sys
-from typing import cast
-
 import click
 
 import inferloom
@@ -11,10 +7,17 @@ from inferloom import files
 from inferloom.errors import InvalidInput
 from inferloom.registry import Registry
 from inferloom.tokenizer import Tokenizer
-from inferloom_commands import command, download_bar, json_flag, print_json, print_line
+from inferloom_commands import (
+    command,
+    download_bar,
+    json_flag,
+    print_json,
+    print_line,
+    standard_input,
+)
 from inferloom_grammar._compiler import compile_source, recognizer_of
 from inferloom_grammar._engine import DEAD, Recognizer
-from inferloom_grammar._limits import explained
+from inferloom_grammar._limits import compiling, explained
 from inferloom_grammar._scanner import line_and_column
 from inferloom_grammar._sources import KINDS, Source, source_of
 
@@ -77,7 +80,7 @@ def build(registry: Registry) -> click.Command:
                     model, progress=progress, plugins=registry.extras
                 )
         if file is not None:
-            text = _read(file)
+            text = standard_input().read() if file == "-" else files.read_text(file)
         _check(source, tokenizer, text, from_file=file is not None)
         if as_json:
             print_json({"valid": True} | ({} if text is None else {"matches": True}))
@@ -96,21 +99,14 @@ def _utf8(argument: str) -> str:
         raise click.BadParameter("it is not UTF-8 text.") from None
 
 
-def _read(path: str) -> str:
-    if path != "-":
-        return files.read_text(path)
-    if sys.stdin is None:
-        raise InvalidInput("Standard input is closed, so there is nothing to read.")
-    return files.text_reader(cast(io.BufferedReader, sys.stdin.buffer), "Standard input").read()
-
-
 def _check(source: Source, tokenizer: Tokenizer | None, text: str | None, from_file: bool) -> None:
     if tokenizer and compile_source(tokenizer, source)._items and text is not None:
         raise InvalidInput("A grammar with token items matches tokens, so it cannot check a text.")
-    with explained():
+    with compiling():
         recognizer = recognizer_of(source.expression(tokenizer), source)
-        if text is None:
-            return
+    if text is None:
+        return
+    with explained():
         # An editor ends a file with a newline, which the grammar may or may not want.
         shorter = text.removesuffix("\n") if from_file else text
         if _mismatch(recognizer, shorter) and (mismatch := _mismatch(recognizer, text)):

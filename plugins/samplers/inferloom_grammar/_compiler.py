@@ -22,7 +22,7 @@ def compile_source(tokenizer: Tokenizer, source: Source) -> Grammar:
     recent, key = vocabulary.grammars, (source.kind, source.text)
     grammar = recent.get(key)
     if grammar is None:
-        with _limits.explained():
+        with _limits.compiling():
             expr = source.expression(tokenizer)
             grammar = Grammar(assemble(expr, vocabulary.alphabet), vocabulary)
             if grammar._cache.automaton.start(False) == DEAD:

@@ -66,6 +66,7 @@ class Recognizer:
     """An expression on its own, with no vocabulary."""
 
     def __init__(self, expr: Expr):
+        _limits.check_time()
         self.automaton = load(assemble(expr))
         self.start = self.automaton.start(False)
 
@@ -73,4 +74,5 @@ class Recognizer:
         return self.start == DEAD
 
     def matches(self, text: bytes) -> bool:
+        _limits.check_time()
         return self.automaton.is_complete(self.automaton.step(self.start, text))

@@ -4,6 +4,7 @@ import enum
 from collections.abc import Iterable
 from typing import Any
 
+from inferloom_grammar._limits import check_time
 from inferloom_grammar._ranges import Ranges
 
 UNBOUNDED = 2**31 - 1
@@ -79,6 +80,7 @@ def tokens(ids: Ranges, *, negated: bool) -> Expr:
 
 
 def sequence(*parts: Expr) -> Expr:
+    check_time()
     if NOTHING in parts:
         return NOTHING
     if EMPTY in parts:

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator
 from typing import TypeAlias
 
+from inferloom_grammar._limits import check_time
+
 Ranges: TypeAlias = tuple[tuple[int, int], ...]
 
 LAST_CODE_POINT = 0x10FFFF
@@ -14,6 +16,7 @@ ANY: Ranges = ((0, SURROGATES.start - 1), (SURROGATES.stop, LAST_CODE_POINT))
 
 
 def union(ranges: Iterable[tuple[int, int]]) -> Ranges:
+    check_time()
     merged: list[tuple[int, int]] = []
     for low, high in sorted(ranges):
         if merged and low <= merged[-1][1] + 1:

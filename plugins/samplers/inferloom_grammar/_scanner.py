@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from inferloom_grammar._expressions import UNBOUNDED
-from inferloom_grammar._limits import MAX_NESTING, GrammarError
+from inferloom_grammar._limits import MAX_NESTING, GrammarError, check_time
 from inferloom_grammar._ranges import LAST_CODE_POINT
 
 _HEX_DIGITS = {"x": 2, "u": 4, "U": 8}
@@ -65,6 +65,7 @@ class Scanner:
 
     def bounds(self, braces: re.Pattern[str]) -> tuple[int, int] | None:
         """Read a repetition, if there is one. `braces` finds the low bound, comma and high one."""
+        check_time()  # every item of a source comes by here
         start, sign = self.at, self.peek()
         if sign in _SIGNS:
             self.at += 1

@@ -94,10 +94,28 @@ def test_long_chains_of_references_compile():
             "512 alternatives",
         ),
         (lambda: {"regex": "(?=[ab]*a[ab]{40}$)[ab]*b[ab]{40}"}, "more work than the limit"),
+        (lambda: {"json_schema": {"exclusiveMinimum": 10**4300 - 1}}, "over 1,000 digits"),
+        (lambda: {"json_schema": {"$schema": "draft-0" + "0" * 5000}}, "draft 4 or later"),
     ],
 )
 def test_past_a_limit_comes_an_error(make, message):
     assert message in refusal(**make())
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: {"grammar": "root ::= " + "." * 3_000_000},
+        lambda: {"regex": r"\p{L}" * 700_000},
+        lambda: {"json_schema": {"const": "é" * 1_000_000}},
+        lambda: {"json_schema": {"oneOf": [False] * 30_000}},
+        lambda: {"json_schema": {"enum": [*range(10_000)], "allOf": [{"minimum": 0}] * 1000}},
+        lambda: {"json_schema": {"allOf": [{"required": [str(i)]} for i in range(4000)]}},
+    ],
+)
+def test_parts_that_multiply_each_others_cost_run_out_of_time(make, monkeypatch):
+    monkeypatch.setattr(_limits, "MAX_COMPILE_SECONDS", 0.1)
+    assert "limit of 0.1 seconds" in refusal(**make())
 
 
 @both_engines

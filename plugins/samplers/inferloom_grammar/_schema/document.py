@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urljoin
 
-from inferloom_grammar._limits import GrammarError
+from inferloom_grammar._limits import GrammarError, check_time
 
-_OLD_DRAFT = re.compile(r"draft(?:-0|/(?=2019))(\d+)")
+_OLD_DRAFT = re.compile(r"draft(?:-0|/(?=2019))(\d{1,4})")
+_INDEX = re.compile(r"0|[1-9][0-9]{0,8}")
 _DATA_KEYWORDS = frozenset({"enum", "const", "default", "examples"})
 _MAPS = frozenset({"properties", "patternProperties", "definitions", "$defs", "dependentSchemas"})
 _ROOT_URI = "file:///schema"  # only a base for relative ids; nothing is ever opened
@@ -72,6 +73,7 @@ class Document:
         self._identify(self.root)
 
     def child(self, parent: Place, *steps: str | int) -> Place:
+        check_time()
         schema = parent.schema
         for step in steps:
             schema = schema[step]
@@ -129,7 +131,7 @@ class Document:
             key = part.replace("~1", "/").replace("~0", "~")
             if isinstance(value, dict) and key in value:
                 steps.append(key)
-            elif isinstance(value, list) and key in map(str, range(len(value))):
+            elif isinstance(value, list) and _INDEX.fullmatch(key) and int(key) < len(value):
                 steps.append(int(key))
             else:
                 return None

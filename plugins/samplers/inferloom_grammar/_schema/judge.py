@@ -5,6 +5,7 @@ from typing import Any
 
 from inferloom_grammar._engine import Recognizer
 from inferloom_grammar._expressions import both
+from inferloom_grammar._limits import check_time
 from inferloom_grammar._schema.document import UnsupportedSchema
 from inferloom_grammar._schema.patterns import Verdict
 from inferloom_grammar._schema.shapes import (
@@ -44,6 +45,7 @@ class Judge:
         return verdict
 
     def admits(self, shape: Shape, value: Any) -> Verdict:
+        check_time()
         if isinstance(shape, Constants):
             found = shape.values.get(identity(value))
             return found.verdict if found else Verdict.NO

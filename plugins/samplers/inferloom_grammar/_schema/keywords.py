@@ -27,6 +27,9 @@ from inferloom_grammar._schema.shapes import (
     joined,
 )
 
+MAX_DIGITS = 1000
+_TOO_LARGE = 10**MAX_DIGITS
+
 _log = logging.getLogger("inferloom.grammar")
 
 _TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
@@ -80,6 +83,8 @@ class Keywords:
     def _fraction(self, place: Place, name: str) -> Fraction:
         if type(place.schema[name]) not in (int, float):
             raise Keyword(place, name).malformed("a number")
+        if abs(place.schema[name]) >= _TOO_LARGE:
+            raise Keyword(place, name).refusal(f"it has over {MAX_DIGITS:,} digits")
         return exact(place.schema[name])
 
     def _count(self, place: Place, name: str, default: int) -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
-from inferloom_grammar._limits import MAX_NESTING, GrammarError
+from inferloom_grammar._limits import MAX_NESTING, GrammarError, check_time
 from inferloom_grammar._schema import algebra
 from inferloom_grammar._schema.document import Document, Keyword, Place
 from inferloom_grammar._schema.judge import Judge
@@ -25,12 +25,9 @@ MAX_COMBINATIONS = 100_000
 
 _NOT_OBJECTS = [shape for shape in EVERY_VALUE if not isinstance(shape, Object)]
 _DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
-_REFUSED = {
-    "$dynamicRef": "its target depends on the way there; '$ref' is supported",
-    "$recursiveRef": "its target depends on the way there; '$ref' is supported",
-}
+_DYNAMIC = ("$dynamicRef", "$recursiveRef")
 _COMBINING = frozenset(
-    {"$ref", "allOf", "anyOf", "oneOf", "not", "if", "enum", "const", *_DEPENDENCIES, *_REFUSED}
+    {"$ref", "allOf", "anyOf", "oneOf", "not", "if", "enum", "const", *_DEPENDENCIES, *_DYNAMIC}
 )
 
 
@@ -83,8 +80,9 @@ class Reader:
         schema, keywords = place.schema, self.keywords
         if self.document.ignores_siblings(place) or schema.keys() == {"$ref"}:
             return self.shapes((self.document.target(place),))
-        for name in schema.keys() & _REFUSED:
-            raise Keyword(place, name).refusal(_REFUSED[name])
+        for name in schema.keys() & _DYNAMIC:
+            reason = "its target depends on the way there; '$ref' is supported"
+            raise Keyword(place, name).refusal(reason)
         found = EVERY_VALUE
         for name, part in self._parts_in_order(place):
             found = self._intersect(found, part, Keyword(place, name))
@@ -126,6 +124,7 @@ class Reader:
         branches = [self.shapes(term) for term in self.keywords.terms(place, "oneOf")]
         found: list[Shape] = []
         for index, branch in enumerate(branches):
+            check_time()
             others = [s for other in branches[:index] + branches[index + 1 :] for s in other]
             first, second = (branch, base) if declares_first else (base, branch)
             found += self._subtract(self._intersect(first, second, cause), others, cause)
@@ -157,6 +156,7 @@ class Reader:
             raise GrammarError(str(cause.refusal(reason)))
 
     def _meet(self, a: Shape, b: Shape) -> Shape | None:
+        check_time()
         if isinstance(b, Constants):
             a, b = b, a
         if not isinstance(a, Constants):

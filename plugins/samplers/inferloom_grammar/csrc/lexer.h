@@ -20,7 +20,7 @@ enum {
     NEVER = -2,     /* as a length: there is no match */
 };
 
-/* The same numbers as `Op` in _program.py. */
+/* The same numbers as `Op` in _expressions.py. */
 typedef enum {
     OP_NOTHING,
     OP_EMPTY,
