@@ -70,7 +70,7 @@ class Logits:
 
 def largest(values: NDArray[Any], count: int) -> NDArray[np.intp]:
     """Index the `count` largest values, best first and ties by index, without a full sort."""
-    if count <= 0:
+    if count <= 0 or not len(values):
         return np.zeros(0, np.intp)
     # Ties aside, `count` columns each pass the floor, so all the winners do too, and few others.
     columns = max(1024, 4 * count)

@@ -197,6 +197,17 @@ def test_chat_applies_the_template_and_keeps_text_as_text(model):
     )
 
 
+def test_usage_counts_the_bos_of_a_template_once(load):
+    model = load(
+        chat_template="{{ bos_token + messages[0].content }}",
+        overrides={"tokenizer.ggml.add_bos_token": True},
+    )
+    messages = [{"role": "user", "content": "ab"}]
+
+    assert model.chat_tokens(messages) == model.tokenizer.encode("ab") == [BOS, *b"ab"]
+    assert model.chat(messages, max_tokens=1).usage.prompt_tokens == 3
+
+
 def test_a_given_template_takes_variables(load):
     model = load(chat_template="{{ opening }}{{ messages[0].content }}")
     messages = [{"role": "user", "content": "b"}]
@@ -262,6 +273,9 @@ def test_each_raises_a_wrong_option_even_when_errors_are_returned(model):
         ("a", {"temperature": math.nan}, InvalidInput, "finite"),
         ("a", {"stop": [""]}, InvalidInput, "1 to 1024 characters"),
         ("a", {"beams": 2, "n": 3}, InvalidInput, "n=3"),
+        ("a", {"length_penalty": 2}, InvalidInput, "length_penalty acts only on beam search"),
+        ("a", {"early_stopping": True}, InvalidInput, "early_stopping acts only on beam search"),
+        ("a", {"samplers": "top_k", "min_keep": 3}, InvalidInput, "min_keep is set"),
         ("a", {"samplers": "top_p", "top_k": 3}, InvalidInput, "leaves out 'top_k'"),
         ("a", {"script": [EOS], "ignore_eos": True}, InferloomError, "No token is left"),
     ],

@@ -60,6 +60,11 @@ def test_samplers_sets_the_order(model):
         assert_drawn_from(first_tokens(model, samplers=order, **options), expected)
 
 
+def test_min_keep_goes_with_any_filter(model):
+    shares = first_tokens(model, samplers="min_p;temperature", min_p=1, min_keep=3, temperature=9)
+    assert set(np.flatnonzero(shares)) == set(np.argsort(-model.logits(PROMPT)[-1])[:3])
+
+
 def test_greedy_keeps_bias_and_penalties_but_no_filter(model):
     def greedy(**options):
         return model.generate(PROMPT, max_tokens=20, temperature=0, **options).tokens

@@ -141,8 +141,10 @@ def _order(
     left_out = [name for name in movable if name in active and name not in chosen]
     # One that replaces others, such as mirostat, is switched on by its options alone.
     last = [name for name in left_out if kinds[name].replaces]
+    in_use = {option.name for name in chosen for option in kinds[name].options}
     for name in left_out:
-        changed = [o.name for o in kinds[name].options if options[o.name] != o.default]
+        own = [option for option in kinds[name].options if option.name not in in_use]
+        changed = [option.name for option in own if options[option.name] != option.default]
         if changed and name not in last:
             raise InvalidInput(f"{changed[0]} is set, but samplers= leaves out {name!r}.")
     return [name for name in usual if name not in movable] + list(chosen) + last

@@ -93,6 +93,10 @@ class Generator:
         beams, n = options["beams"], options["n"]
         if beams is not None and (n or 1) > beams:
             raise InvalidInput(f"n={n} answers cannot come from beams={beams}.")
+        for name in ("length_penalty", "early_stopping"):
+            usual = (self._setup.options[name].default, self._setup.defaults.get(name))
+            if beams is None and options[name] not in usual:
+                raise InvalidInput(f"{name} acts only on beam search. Set beams, or leave it out.")
         if (beams or 1) > 1 and options["max_tokens"] == 0:
             raise InvalidInput("Beam search needs max_tokens of at least 1.")
         if options["prompt_logprobs"]:

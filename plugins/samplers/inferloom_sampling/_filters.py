@@ -17,6 +17,14 @@ from inferloom_sampling._shared import LARGEST_FACTOR, ShallowSampler, drop_bann
 # All second differences below this share of the top probability sum to less than twice as much.
 _NEGLIGIBLE = 1e-7
 
+_MIN_KEEP = Option(
+    name="min_keep",
+    help="The fewest tokens that a filter other than top-k may leave.",
+    type=int,
+    default=0,
+    minimum=0,
+)
+
 
 @attrs.define
 class TopK(ShallowSampler):
@@ -115,14 +123,15 @@ def _min_keep(options: Mapping[str, Any]) -> int:
 
 
 def _kind(
-    name: str, order: int, sampler: type[_Filter], is_on: Callable[[float], bool], *options: Option
+    name: str, order: int, sampler: type[_Filter], is_on: Callable[[float], bool], option: Option
 ) -> SamplerKind:
-    """A filter whose limit is the first of its options."""
+    """A filter whose limit is this option."""
 
     def create(values: Mapping[str, Any], context: SamplerContext) -> Sampler | None:
-        limit = values[options[0].name]
+        limit = values[option.name]
         return sampler(limit, _min_keep(values)) if is_on(limit) else None
 
+    options = (option, _MIN_KEEP)
     return SamplerKind(name=name, order=order, shapes_draw=True, create=create, options=options)
 
 
@@ -181,13 +190,6 @@ KINDS = (
         TopP,
         lambda p: p < 1,
         _share("top_p", 0.95, "Keep the likeliest tokens up to this much probability; 1 is off."),
-        Option(
-            name="min_keep",
-            help="The fewest tokens that a filter other than top-k may leave.",
-            type=int,
-            default=0,
-            minimum=0,
-        ),
     ),
     _kind(
         "min_p",
@@ -204,6 +206,7 @@ KINDS = (
         options=(
             _share("xtc_probability", 0.0, "How often to exclude the top choices; 0 is off."),
             _share("xtc_threshold", 0.1, "The probability from which a token is a top choice."),
+            _MIN_KEEP,
         ),
     ),
 )
