@@ -46,6 +46,7 @@ class WatchedBackend:
         self.entered = threading.Event()
         self.gate = threading.Event()
         self.gate.set()
+        self.last_free_step = None  # the gate shuts behind the step of this number
         self.failure = None
 
     @inferloom.hookimpl
@@ -72,6 +73,8 @@ class _Watched(Program):
         if self.watch.failure is not None:
             raise self.watch.failure
         self.watch.steps.append(batch)
+        if len(self.watch.steps) == self.watch.last_free_step:
+            self.watch.gate.clear()
         return self.inner.run(routine, batch)
 
     def reserve_pages(self, count):

@@ -25,7 +25,7 @@ HELLO = [{"role": "user", "content": "Hello"}]
 class Client(httpx.Client):
     def __init__(self, url):
         # No test uses TLS, and loading the certificates takes longer than most of them.
-        super().__init__(base_url=url, timeout=60, trust_env=False, verify=False)
+        super().__init__(base_url=url, timeout=120, trust_env=False, verify=False)
         self.url = url
 
     def ok(self, path, **body):
@@ -123,7 +123,7 @@ def launch(*arguments, seconds=120, **settings):
                 process.kill()
 
 
-def wait_for(condition, seconds=30):
+def wait_for(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"

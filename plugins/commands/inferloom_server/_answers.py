@@ -1,40 +1,18 @@
-"""The generations of one request, and their way to the client, whole or as events."""
+"""The generations of one request, and what they used."""
 
-import asyncio
-import secrets
-import time
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Sequence
-from typing import Any, ClassVar, Protocol, Self
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import Any, Self
 
 import attrs
-from starlette.responses import Response, StreamingResponse
-from starlette.types import Receive, Scope, Send
+from starlette.responses import Response
 
 from inferloom import Chunk, Completion
 from inferloom.errors import ContextOverflow
-from inferloom_server import _json, _tokens
-from inferloom_server._bodies import MAX_INPUTS, GenerationBody, JsonObject, Texts
-from inferloom_server._errors import Refusal, refusal_for
+from inferloom_server import _json
+from inferloom_server._bodies import MAX_INPUTS, JsonObject
+from inferloom_server._errors import Refusal
 from inferloom_server._metrics import ratio
 from inferloom_server._service import Served, Service
-
-
-@attrs.frozen(kw_only=True)
-class Prompt:
-    given: _tokens.Input
-    ids: list[int]
-
-
-async def encode_prompts(served: Served, given: Texts, options: JsonObject) -> list[Prompt]:
-    """As in llama-server, a plain prompt may spell control tokens unless it asks otherwise."""
-    model = served.model
-    parse_special = model.options["parse_special"].checked(options.get("parse_special", True))
-
-    def encode(text: _tokens.Input) -> Prompt:
-        ids = _tokens.encode(model.tokenizer, text, parse_special=parse_special) if text else []
-        return Prompt(given=text, ids=ids)
-
-    return await asyncio.to_thread(list, map(encode, _tokens.inputs_of(given)))
 
 
 class Answers:
@@ -130,78 +108,3 @@ def timings(done: Completion) -> JsonObject:
         "predicted_per_token_ms": 1000 * ratio(usage.generation_seconds, steps),
         "predicted_per_second": ratio(steps, usage.generation_seconds),
     }
-
-
-class EventStream(StreamingResponse):
-    """Server-sent events. The guard cancels it when the client leaves."""
-
-    def __init__(self, answers: Answers, events: AsyncIterable[JsonObject], ending: bytes = b""):
-        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        super().__init__(_lines(events, ending), headers=headers, media_type="text/event-stream")
-        self._answers = answers
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            await self.stream_response(send)
-        finally:
-            self._answers.close()
-
-
-async def _lines(events: AsyncIterable[JsonObject], ending: bytes) -> AsyncIterator[bytes]:
-    try:
-        async for event in events:
-            yield _line(event)
-    except Exception as error:
-        yield _line(refusal_for(error).body())
-    else:
-        yield ending
-
-
-def _line(event: JsonObject) -> bytes:
-    return b"data: " + _json.encode(event) + b"\n\n"
-
-
-class Choice(Protocol):
-    """One answer, in the form of OpenAI's completions or of its chat completions."""
-
-    ID_PREFIX: ClassVar[str]
-    WHOLE_OBJECT: ClassVar[str]
-    EVENT_OBJECT: ClassVar[str]
-
-    def render(self, chunk: Chunk) -> JsonObject:
-        """Takes the whole answer."""
-
-    def deltas(self, chunk: Chunk) -> list[JsonObject]:
-        """What a chunk releases, one item to an event."""
-
-
-async def openai_response(
-    answers: Answers, body: GenerationBody, choices: Sequence[Choice]
-) -> Response:
-    kind = type(choices[0])
-    envelope = {
-        "id": f"{kind.ID_PREFIX}-{secrets.token_hex(12)}",
-        "object": kind.EVENT_OBJECT if body.stream else kind.WHOLE_OBJECT,
-        "created": int(time.time()),
-        "model": answers.served.name,
-    }
-
-    def totals(rendered: list[JsonObject]) -> JsonObject:
-        figures = {"usage": answers.usage(), "timings": timings(answers.done[0])}
-        return envelope | {"choices": rendered} | figures
-
-    async def events() -> AsyncIterator[JsonObject]:
-        async for chunk in answers:
-            for choice in choices[chunk.index].deltas(chunk):
-                event = envelope | {"choices": [choice]}
-                if choice["finish_reason"] and chunk.completion:
-                    event["timings"] = timings(chunk.completion)
-                yield event
-        if body.stream_options.include_usage:
-            yield totals([])
-
-    if body.stream:
-        return EventStream(answers, events(), b"data: [DONE]\n\n")
-    return await answers.whole(
-        lambda chunks: totals([choices[each.index].render(each) for each in chunks])
-    )

@@ -21,7 +21,7 @@ from inferloom_commands import (
 from inferloom_ray import Cluster
 from inferloom_server._flags import settings_flags
 from inferloom_server._ignored_flags import ignored_flags
-from inferloom_server._settings import Settings
+from inferloom_server._settings import ROUTE_OPTIONS, Settings
 
 _NEEDED = ("fastapi", "uvicorn", "prometheus_client")
 
@@ -77,6 +77,8 @@ def build(registry: Registry) -> click.Command:
 
         Generation flags set the defaults of requests.
         """
+        if unused := [name.replace("_", "-") for name in ROUTE_OPTIONS if name in options]:
+            raise click.UsageError(f"--{unused[0]} sets no default: each request asks for its own.")
         if missing := [name for name in _NEEDED if importlib.util.find_spec(name) is None]:
             raise InferloomError(f"The server needs {missing[0]}. {install_hint('server')}")
         from inferloom_server import _models, _on_ray, _running

@@ -1,34 +1,51 @@
 """Continuing plain prompts: OpenAI's `/v1/completions` and llama-server's `/completion`."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from typing import Any, ClassVar
 
+import attrs
 from fastapi import APIRouter, Response
 
 from inferloom import Chunk, Completion, Model
-from inferloom_server import _tokens
-from inferloom_server._answers import (
-    Answers,
-    EventStream,
-    Prompt,
-    as_one_chunk,
-    encode_prompts,
-    openai_response,
-    timings,
-)
+from inferloom_server import _inputs, _tokens
+from inferloom_server._answers import Answers, as_one_chunk, timings
 from inferloom_server._bodies import CompletionBody, JsonObject, JsonRoute, NativeCompletionBody
+from inferloom_server._events import EventStream
+from inferloom_server._openai import openai_response
 from inferloom_server._options import generation_options, settings_in_force
-from inferloom_server._service import TheService
+from inferloom_server._service import Service, TheService
 
 router = APIRouter(route_class=JsonRoute)
+
+
+@attrs.frozen(kw_only=True)
+class _Prompt:
+    given: _inputs.Input
+    ids: list[int]
+
+
+def _prepare(
+    service: Service, model: Model, body: CompletionBody | NativeCompletionBody
+) -> tuple[JsonObject, list[_Prompt]]:
+    """As in llama-server, a plain prompt may spell control tokens unless it asks otherwise."""
+    options = generation_options(service, model, body)
+    parse_special = model.options["parse_special"].checked(options.get("parse_special", True))
+
+    def encode(given: _inputs.Input) -> _Prompt:
+        ids = _inputs.encode(
+            model.tokenizer, given, parse_special=parse_special, context=model.info.context
+        )
+        return _Prompt(given=given, ids=ids if given else [])
+
+    return options, list(map(encode, _inputs.inputs_of(body.prompt)))
 
 
 @router.post("/v1/completions")
 async def completions(body: CompletionBody, service: TheService) -> Response:
     served = service.pick(body.model, "generate")
-    options = generation_options(service, served.model, body)
+    options, prompts = await asyncio.to_thread(_prepare, service, served.model, body)
     options["prompt_logprobs"] = body.echo and options["logprobs"] is not None
-    prompts = await encode_prompts(served, body.prompt, options)
     answers = await Answers.start(service, served, [prompt.ids for prompt in prompts], options)
     choices = [
         _Choice(served.model, options, prompt if body.echo else None)
@@ -43,7 +60,7 @@ class _Choice:
     WHOLE_OBJECT: ClassVar[str] = "text_completion"
     EVENT_OBJECT: ClassVar[str] = "text_completion"
 
-    def __init__(self, model: Model, options: JsonObject, echoed: Prompt | None):
+    def __init__(self, model: Model, options: JsonObject, echoed: _Prompt | None):
         self._tokenizer = model.tokenizer
         self._echoed = echoed
         self._columns = None
@@ -89,8 +106,7 @@ class _Choice:
 async def native_completion(body: NativeCompletionBody, service: TheService) -> Response:
     served = service.pick(body.model, "generate")
     model = served.model
-    options = generation_options(service, model, body)
-    prompts = await encode_prompts(served, body.prompt, options)
+    options, prompts = await asyncio.to_thread(_prepare, service, model, body)
     answers = await Answers.start(service, served, [prompt.ids for prompt in prompts], options)
 
     def content(chunk: Chunk) -> JsonObject:

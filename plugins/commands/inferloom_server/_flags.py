@@ -16,6 +16,10 @@ from inferloom_server._settings import Settings
 _POSITIVE = click.IntRange(min=1)
 
 
+class _Keys(click.types.StringParamType):
+    envvar_list_splitter = ","  # click's own, whitespace, would make each word of a phrase a key
+
+
 def _make(
     api_key: Sequence[str],
     api_key_file: str | None,
@@ -49,6 +53,7 @@ settings_flags = bundle(
     _make,
     click.Option(
         ["--api-key"],
+        type=_Keys(),
         multiple=True,
         envvar=["INFERLOOM_API_KEY", "LLAMA_API_KEY"],
         metavar="KEY,...",

@@ -56,5 +56,5 @@ def _check(model: Model, settings: Settings) -> None:
     """Raise at the start what would otherwise fail every request."""
     _ = model.chat_template
     if "generate" in model.info.jobs:
-        options: dict[str, Any] = {**settings.defaults, "max_tokens": None}
+        options: dict[str, Any] = settings.defaults_for(has_template=False) | {"max_tokens": None}
         model.generate_each([], **options)

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from inferloom import Model, Option
-from inferloom_server._bodies import GenerationBody, JsonObject, ResponseFormat
+from inferloom_server._bodies import ChatBody, GenerationBody, JsonObject, ResponseFormat
 from inferloom_server._errors import Refusal
 from inferloom_server._service import Service
+from inferloom_server._settings import ROUTE_OPTIONS
 
 # Where a request has several spellings of one option, the later of these wins.
 _SPELLINGS = {
@@ -24,15 +25,13 @@ _NOT_SET: dict[str, tuple[Any, ...]] = {
     "grammar": ("",),
 }
 
-# Each route has fields of its own for these, and its own way to report them.
-_ROUTE_OPTIONS = ("logprobs", "prompt_logprobs")
-
 
 def request_options(model: Model) -> dict[str, Option]:
-    return {name: each for name, each in model.options.items() if name not in _ROUTE_OPTIONS}
+    return {name: each for name, each in model.options.items() if name not in ROUTE_OPTIONS}
 
 
 def generation_options(service: Service, model: Model, body: GenerationBody) -> JsonObject:
+    """Call it off the event loop: the texts of a `logit_bias` are tokenized."""
     fields = dict(body.others)
     for spelling, name in _SPELLINGS.items():
         if spelling in fields:
@@ -48,7 +47,9 @@ def generation_options(service: Service, model: Model, body: GenerationBody) -> 
         if "json_schema" in given:
             raise Refusal(400, "Give response_format or json_schema, not both.")
         given["json_schema"] = schema
-    return {**service.settings.defaults, **given, "logprobs": body.top_count}
+    has_template = isinstance(body, ChatBody) and model.chat_template is not None
+    defaults = service.settings.defaults_for(has_template=has_template)
+    return {**defaults, **given, "logprobs": body.top_count}
 
 
 def settings_in_force(model: Model, options: Mapping[str, Any]) -> JsonObject:

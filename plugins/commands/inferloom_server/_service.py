@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated
@@ -37,6 +38,7 @@ class Service:
         self.draining = False
         self.metrics = Metrics(lambda: {each.name: each.model.stats for each in self.served})
         self._reported_fields: set[str] = set()
+        self._reporting = threading.Lock()
 
     def open(self, served: Iterable[Served]) -> None:
         self.served = tuple(served)
@@ -94,9 +96,10 @@ class Service:
     def report_unknown(self, fields: Iterable[str]) -> None:
         reported = self._reported_fields
         for field in (field[:80] for field in fields):
-            if field not in reported and len(reported) < _MAX_REPORTED_FIELDS:
-                reported.add(field)
-                _log.warning("Ignoring the unknown request field %r from now on.", field)
+            with self._reporting:
+                if field not in reported and len(reported) < _MAX_REPORTED_FIELDS:
+                    reported.add(field)
+                    _log.warning("Ignoring the unknown request field %r from now on.", field)
 
 
 async def _of_request(request: Request) -> Service:

@@ -12,6 +12,9 @@ DEFAULT_MAX_BODY_BYTES = 8 << 20
 DEFAULT_TIMEOUT = 60
 EUCLIDEAN = 2
 
+# Each route has fields of its own for these, and its own way to report them.
+ROUTE_OPTIONS = ("logprobs", "prompt_logprobs")
+
 ServedPooling: TypeAlias = Pooling | Literal["none"]
 
 
@@ -40,3 +43,8 @@ class Settings:
 
     pooling: ServedPooling | None = None
     embd_normalize: int = EUCLIDEAN
+
+    def defaults_for(self, *, has_template: bool) -> dict[str, Any]:
+        """A template's variables would fail every prompt that goes through none."""
+        left_out = () if has_template else ("template_variables",)
+        return {name: value for name, value in self.defaults.items() if name not in left_out}

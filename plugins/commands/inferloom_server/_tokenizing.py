@@ -5,7 +5,7 @@ from typing import Any
 from fastapi import APIRouter, Response
 
 from inferloom import Tokenizer
-from inferloom_server import _tokens
+from inferloom_server import _inputs, _tokens
 from inferloom_server._bodies import DetokenizeBody, JsonObject, JsonRoute, TokenizeBody
 from inferloom_server._json import respond_off_the_loop
 from inferloom_server._service import TheService
@@ -21,7 +21,7 @@ async def tokenize(body: TokenizeBody, service: TheService) -> Response:
 
 
 def _tokenized(tokenizer: Tokenizer, body: TokenizeBody) -> list[Any]:
-    ids = _tokens.encode(
+    ids = _inputs.encode(
         tokenizer, body.content, add_special=body.add_special, parse_special=body.parse_special
     )
     shown = {token: _with_piece(tokenizer, tokenizer.check_token(token)) for token in set(ids)}

@@ -1,40 +1,11 @@
-"""Tokens as requests give them and as responses show them."""
+"""Tokens and their log-probabilities, as responses show them."""
 
 import codecs
 from collections.abc import Iterable, Sequence
 
 from inferloom import Tokenizer
 from inferloom.results import TokenLogprob
-from inferloom_server._bodies import MAX_INPUTS, JsonObject, Mixed, Texts
-from inferloom_server._errors import Refusal
-
-Input = str | Mixed
-
-
-def inputs_of(given: Texts) -> list[Input]:
-    """A list with a token id in it is one input; any other list is a list of inputs."""
-    if isinstance(given, str) or any(isinstance(part, int) for part in given):
-        return [given]  # type: ignore[list-item]
-    if not 1 <= len(given) <= MAX_INPUTS:
-        raise Refusal(400, f"A request takes 1 to {MAX_INPUTS} inputs, not {len(given)}.")
-    return list(given)  # type: ignore[arg-type]
-
-
-def encode(
-    tokenizer: Tokenizer, given: Input, *, add_special: bool = True, parse_special: bool
-) -> list[int]:
-    """Special tokens are added only to an input that opens with text, and BOS only once."""
-    parts = [given] if isinstance(given, str) else given
-    ids: list[int] = []
-    for part in parts:
-        if isinstance(part, int):
-            ids.append(part)
-        else:
-            ids += tokenizer.encode(part, add_special=False, parse_special=parse_special)
-    if not (add_special and parts and isinstance(parts[0], str)):
-        return ids
-    prefix = list(tokenizer.prefix_tokens)
-    return [*([] if ids[: len(prefix)] == prefix else prefix), *ids, *tokenizer.suffix_tokens]
+from inferloom_server._bodies import JsonObject
 
 
 def piece(tokenizer: Tokenizer, token: int, *, show_special: bool = True) -> bytes:

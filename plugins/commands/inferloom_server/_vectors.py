@@ -12,7 +12,7 @@ from inferloom import Model
 from inferloom.arrays import Floats
 from inferloom.errors import ContextOverflow
 from inferloom_commands import normalized
-from inferloom_server import _tokens
+from inferloom_server import _inputs
 from inferloom_server._bodies import EmbeddingBody, JsonObject, JsonRoute, RerankBody
 from inferloom_server._errors import Refusal
 from inferloom_server._json import JsonResponse, respond_off_the_loop
@@ -73,10 +73,8 @@ def _embedder(service: Service, body: EmbeddingBody) -> Served:
 
 
 async def _embed(service: Service, model: Model, body: EmbeddingBody) -> _Embedded:
-    given = _tokens.inputs_of(body.input)
-    encoded = await asyncio.to_thread(
-        lambda: [_tokens.encode(model.tokenizer, each, parse_special=False) for each in given]
-    )
+    given = _inputs.inputs_of(body.input)
+    encoded = await asyncio.to_thread(_encoded, model, given, truncate=body.truncate)
     # The model cuts a text itself, because it has to keep the closing token.
     inputs: list[Any] = [
         each if body.truncate and isinstance(each, str) else ids
@@ -106,22 +104,33 @@ async def rerank(body: RerankBody, service: TheService) -> Response:
     served = service.pick(body.model, "rerank")
     model = served.model
     texts = [each if isinstance(each, str) else each.text for each in body.documents]
-    token_count = await asyncio.to_thread(_pair_tokens, model, body.query, texts)
+    token_count = await asyncio.to_thread(_pair_tokens, model, body.query, texts, body.truncate)
     ranked = await model.arerank(body.query, texts, truncate=body.truncate)
     results = [{"index": each.index, "relevance_score": each.score} for each in ranked]
     return JsonResponse(_listing(served, token_count) | {"results": results[: body.top_n]})
 
 
-def _pair_tokens(model: Model, query: str, texts: list[str]) -> int:
-    tokenizer = model.tokenizer
-    first = tokenizer.encode(query, add_special=False)
+def _pair_tokens(model: Model, query: str, texts: list[str], truncate: bool) -> int:
+    (first,) = _encoded(model, [query], truncate=False, add_special=False)
     if len(first) > model.info.context:
         # Even with truncation: each document would have all of it tokenized again.
         raise ContextOverflow(
             f"The query's {len(first)} tokens exceed the context of {model.info.context}."
         )
-    seconds = (tokenizer.encode(text, add_special=False) for text in texts)
-    return _tokens_run(model, (tokenizer.encode_pair(first, second)[0] for second in seconds))
+    seconds = _encoded(model, texts, truncate=truncate, add_special=False)
+    return _tokens_run(model, (model.tokenizer.encode_pair(first, each)[0] for each in seconds))
+
+
+def _encoded(
+    model: Model, inputs: Iterable[_inputs.Input], *, truncate: bool, add_special: bool = True
+) -> list[list[int]]:
+    context = None if truncate else model.info.context
+    return [
+        _inputs.encode(
+            model.tokenizer, each, add_special=add_special, parse_special=False, context=context
+        )
+        for each in inputs
+    ]
 
 
 def _tokens_run(model: Model, inputs: Iterable[list[int]]) -> int:

@@ -71,11 +71,22 @@ def test_template_variables_reach_the_template():
         assert server.ok(CHAT, **body, max_tokens=0)["usage"]["prompt_tokens"] == 14
 
 
-def test_an_unknown_field_is_logged_once_and_ignored(server, caplog):
+def test_default_template_variables_leave_plain_prompts_alone(models):
+    defaults = {"template_variables": {"enable_thinking": False}, "max_tokens": 0}
+    with (
+        serving.scripted_llama(chat_template="thinking={{ enable_thinking }}") as model,
+        serving.serve({"m": model, "t5": models["t5"]}, defaults=defaults) as server,
+    ):
+        assert server.ok("/apply-template", messages=HELLO)["prompt"] == "thinking=False"
+        assert server.ok("/completion", prompt="x")["tokens_evaluated"] == 1
+        assert server.ok(CHAT, model="t5", messages=HELLO)["model"] == "t5"
+
+
+def test_an_unknown_field_is_logged_once_and_ignored(llama, caplog):
     body = {"messages": HELLO, "script": saying("ok"), "lora\nfile": "/no/such/file"}
-    with caplog.at_level(logging.WARNING, "inferloom.server"):
+    with serving.serve({"m": llama}) as server, caplog.at_level(logging.WARNING):
         assert [content_of(server.ok(CHAT, **body)) for _ in range(2)] == ["ok", "ok"]
-    (message,) = caplog.messages
+    (message,) = (each.message for each in caplog.records if each.name == "inferloom.server")
     assert r"'lora\nfile'" in message
 
 

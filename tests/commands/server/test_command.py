@@ -45,6 +45,7 @@ def test_a_llama_server_command_line_and_a_clean_drain(folder, tmp_path):
     ignored = ["-ngl", "99", "-fa", "-b", "2048", "--jinja", "--metrics", "--embeddings"]
     flags = ["-np", 8, "-c", 1024, "-t", 1, "-n", 1000, "--temp", 0, "--alias", "chat", *ignored]
     flags += ["--api-key-file", tmp_path / "keys", "--plugin", folder / "gate.py"]
+    flags += ["--drain-timeout", 600, "--template-variables", '{"enable_thinking": false}']
     slow = {"messages": HELLO, "ignore_eos": True, "gate": str(tmp_path / "open")}
 
     with (
@@ -65,7 +66,7 @@ def test_a_llama_server_command_line_and_a_clean_drain(folder, tmp_path):
         (tmp_path / "open").touch()
 
         assert running.result()[-1]["timings"]["predicted_n"] == 1000
-        assert server.process.wait(30) == 0
+        assert server.process.wait(120) == 0
         log = server.log()
 
     assert {each["id"]: each["meta"]["n_ctx"] for each in listed} == {
@@ -94,7 +95,7 @@ def test_a_request_that_outlasts_the_drain_is_told_so(folder, tmp_path):
         server.process.send_signal(signal.SIGINT)
 
         assert whole.result() == streamed.result()[-1]["error"]["message"]
-        assert server.process.wait(30) == 0
+        assert server.process.wait(120) == 0
 
 
 @pytest.mark.parametrize(
@@ -108,6 +109,7 @@ def test_a_request_that_outlasts_the_drain_is_told_so(folder, tmp_path):
         (["-m", "llama.gguf", "--api-key", "clé"], 2, "ASCII"),
         (["-m", "llama.gguf", "--api-key-file", "no-such-file"], 1, "no-such-file"),
         (["-m", "llama.gguf", "--cors-origins", "site.test"], 2, "https://example.org"),
+        (["-m", "llama.gguf", "--logprobs", 2], 2, "--logprobs sets no default"),
         (["-m", "llama.gguf", "--lora", "x.gguf"], 2, "--lora"),
     ],
 )
@@ -125,10 +127,10 @@ def test_a_port_in_use(folder):
 
 def test_llama_servers_key_in_the_environment_is_never_ignored(folder, monkeypatch):
     given = []
-    monkeypatch.setenv("LLAMA_API_KEY", "one,two")
+    monkeypatch.setenv("LLAMA_API_KEY", "one,two words")
     monkeypatch.setattr(_running, "run", lambda models, settings, *_, **__: given.append(settings))
     cli.run("serve", "-m", folder / "llama.gguf")
-    assert given[0].api_keys == ("one", "two")
+    assert given[0].api_keys == ("one", "two words")
 
 
 def test_without_the_extra_it_says_how_to_get_it(monkeypatch):

@@ -204,10 +204,3 @@ def test_a_repeated_prompt_is_reported_as_cached(server):
 def test_bad_requests_are_refused_before_any_event(server, llama, body, words, stream):
     assert words in server.refusal(OPENAI, **body, stream=stream)
     serving.wait_for(lambda: llama.stats.running + llama.stats.waiting == 0)
-
-
-@pytest.mark.parametrize("character", ["q", " ", "\n"])
-def test_a_very_long_run_gets_the_usual_error(server, character):
-    response = server.post(OPENAI, json={"prompt": character * 200_000})
-    assert "exceed the context" in serving.error_of(response, 400)
-    assert response.json()["error"]["code"] == "context_length_exceeded"

@@ -56,7 +56,7 @@ def test_no_request_gets_a_500(server, document, path):
         # A made-up model name would stop nearly every request at the door.
         if isinstance(case.body, dict):
             case.body |= {"model": PATHS[path], "n_predict": 3}
-        response = case.call(base_url=server.url)
+        response = case.call(base_url=server.url, timeout=server.timeout.read)
         assert response.status_code < 500, response.text
 
     check()

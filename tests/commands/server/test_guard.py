@@ -98,6 +98,7 @@ def test_a_full_queue_refuses_and_recovers():
 
         server.watch.gate.set()
         assert all(future.result()["stop"] for future in held)
+        wait_for(lambda: server.service.in_progress == 0)
         assert server.ok("/completion", **SHORT)["stop"]
 
 
@@ -105,15 +106,14 @@ def test_a_full_queue_refuses_and_recovers():
 @pytest.mark.parametrize("path", ["/completion", "/v1/completions", "/v1/chat/completions"])
 def test_a_client_that_leaves_frees_its_work(path, stream):
     with serving.serve_watched() as server:
+        server.watch.last_free_step = 4
         with server.begin(path, ENDLESS | {"stream": stream}):
-            wait_for(lambda: server.model.stats.steps > 3)
-            server.watch.gate.clear()
-        steps = server.model.stats.steps
+            wait_for(lambda: server.model.stats.steps == 4)
         wait_for(lambda: server.model.stats.cache_tokens_used == server.service.in_progress == 0)
         server.watch.gate.set()
 
         assert server.ok("/completion", prompt="x", script=saying("ok"))["content"] == "ok"
-        assert server.model.stats.steps <= steps + 1 + 3
+        assert server.model.stats.steps == 4 + 3
 
 
 def test_a_client_that_leaves_frees_its_embeddings():
@@ -131,15 +131,21 @@ def test_a_client_that_stalls_loses_its_place():
             assert b" 408 " in connection.recv(100)
         with server.begin("/completion", ENDLESS | {"stream": True, "n_probs": 100}) as unread:
             unread.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1)
-            wait_for(lambda: server.model.stats.running)
+            wait_for(lambda: server.model.stats.steps)
             wait_for(lambda: server.model.stats.running == server.service.in_progress == 0)
         assert server.metrics()["inferloom:request_seconds_count", "/completion", "499"] == 1
 
 
 def test_a_long_prompt_does_not_stall_a_stream():
-    with serving.serve_watched() as server, server.begin("/completion", ENDLESS | {"stream": True}):
-        wait_for(lambda: server.model.stats.steps > 1)
-        server.ok("/completion", prompt="y" * 1500, n_predict=1)
+    long = {"prompt": "y" * 1500, "n_predict": 1, "stream": True}
+    with serving.serve_watched() as server:
+        server.watch.last_free_step = 2
+        with server.begin("/completion", ENDLESS | {"stream": True}):
+            wait_for(lambda: server.model.stats.steps == 2)
+            # A stream's headers come once the engine has the request.
+            with server.stream("POST", "/completion", json=long) as response:
+                server.watch.gate.set()
+                response.read()
         steps = [batch.tokens for batch in server.watch.steps]
 
     with_prompt = [tokens for tokens in steps if (tokens == ord("y")).sum() > 1]

@@ -82,12 +82,9 @@ def test_an_answer_streams_and_stop_frees_its_work(visit):
     with serving.serve_watched(defaults={"script": saying("a" * 4000)}) as server:
         page = visit(server)
         page.get_by_label("Max tokens").fill("4000")
-        server.watch.gate.clear()
+        server.watch.last_free_step = 3
         send(page, "Go")
-        server.watch.gate.set()
-        wait_for(lambda: server.model.stats.steps > 3)
-        server.watch.gate.clear()
-        expect(page.locator(".answer")).to_contain_text("aaa")
+        expect(page.locator(".answer")).to_have_text("aaa")
 
         page.get_by_role("button", name="Stop").click()
 

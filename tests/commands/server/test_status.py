@@ -62,10 +62,12 @@ def test_metrics_count_what_was_served():
         server.events("/v1/completions", prompt="67", script=saying("d"), n=2)
         server.refusal("/completion", prompt="")
         server.get("/no/such/route")
+        serving.wait_for(lambda: server.model.stats.running == server.service.in_progress == 0)
         idle = server.metrics()
         server.watch.gate.clear()
+        server.watch.entered.clear()
         with server.begin("/completion", {"prompt": "held"}):
-            serving.wait_for(lambda: server.model.stats.running)
+            serving.wait_for(server.watch.entered.is_set)
             busy = server.metrics()
 
     assert idle["llamacpp:prompt_tokens_total"] == 7
