@@ -14,7 +14,8 @@ import attrs
 import inferloom
 from inferloom import InferloomError, Model, Tokenizer
 from inferloom.results import ModelInfo
-from inferloom_ray._cluster import Workers, caught, explained, portable_plugins, portable_source
+from inferloom_ray._crossing import Outcome, caught, explained, portable_plugins, portable_source
+from inferloom_ray._workers import Workers
 
 # Enough to fill a model's batches, and little to lose with a worker.
 BLOCK_ITEMS = 256
@@ -22,7 +23,6 @@ BLOCK_ITEMS = 256
 _BLOCKS_PER_WORKER = 4
 
 Item = TypeVar("Item")
-Outcome = TypeVar("Outcome")
 
 
 class RemoteModel:

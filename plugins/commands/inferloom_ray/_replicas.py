@@ -8,8 +8,13 @@ from typing import Any
 
 import attrs
 
+from inferloom.errors import InvalidInput
 from inferloom_ray import _loopback
-from inferloom_ray._cluster import Workers, explained
+from inferloom_ray._crossing import explained
+from inferloom_ray._workers import Workers
+
+# Serve's own 10 s is that long without a replica that has died.
+_HEALTH_CHECK_SECONDS = 2
 
 
 @attrs.frozen(kw_only=True)
@@ -53,6 +58,7 @@ def replicas(
         max_ongoing_requests=2 * max_requests,
         max_queued_requests=max_requests,
         graceful_shutdown_timeout_s=drain_seconds,
+        health_check_period_s=_HEALTH_CHECK_SECONDS,
         logging_config=logs,
     )(serve.ingress()(Replica))
     # A name of its own, because Serve would replace another application of the same name.
@@ -60,6 +66,7 @@ def replicas(
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
     with explained(RayServeException, RuntimeError):
         serve.start(http_options={"host": host, "port": port}, logging_config=logs)
+        _check_address(host, port)
     try:
         with explained(RayServeException, RuntimeError):
             serve.run(deployment.bind(), name=name)
@@ -68,3 +75,16 @@ def replicas(
         serve.delete(name)
         if not serve.status().applications:
             serve.shutdown()  # type: ignore[no-untyped-call]
+
+
+def _check_address(host: str, port: int) -> None:
+    """A Serve that runs already keeps its own, which may be open to more than was asked for."""
+    from ray.serve.context import _get_global_client
+
+    client: Any = _get_global_client()
+    found = client.http_config
+    if (found.host, found.port) != (host, port):
+        raise InvalidInput(
+            f"Ray Serve already runs on this cluster, with --host {found.host} --port "
+            f"{found.port}. Give those, or end it with `serve shutdown`."
+        )

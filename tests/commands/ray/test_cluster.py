@@ -7,6 +7,7 @@ import secrets
 import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -47,6 +48,14 @@ with inferloom_ray.Cluster(address=sys.argv[1]).connect({"threads": 1}):
     os.write(1, b"by native code")
     subprocess.run([sys.executable, "-c", "print('by a child')"])
 inferloom_commands.print_line("last result")
+"""
+
+SERVE_ON_ANOTHER_PORT = """
+import sys, inferloom_ray
+with inferloom_ray.Cluster(address=sys.argv[1]).connect({"threads": 1}) as workers:
+    address = {"host": "127.0.0.1", "port": 0}
+    with inferloom_ray.replicas(workers, None, **address, max_requests=1, drain_seconds=0):
+        pass
 """
 
 # With the option `witness`, a process leaves its id in that folder. The first to meet a prompt
@@ -101,6 +110,10 @@ class LocalCluster:
         assert process.returncode == code, err
         return cli.Outcome(code, out, err)
 
+    def run_python(self, source):
+        program = [sys.executable, "-c", source, self.address]
+        return subprocess.run(program, capture_output=True, text=True, timeout=300, **self.settings)
+
 
 @pytest.fixture(scope="module")
 def cluster(folder):
@@ -123,7 +136,8 @@ def check_that_it_keeps_to_this_machine(cluster):
 
     addresses, programs = set(), []
     for child in psutil.Process(cluster.process.pid).children(recursive=True):
-        with contextlib.suppress(psutil.NoSuchProcess):
+        # The files of a process that is ending belong to root.
+        with contextlib.suppress(psutil.NoSuchProcess, psutil.AccessDenied):
             programs += child.cmdline()
             addresses |= {each.laddr.ip for each in child.net_connections()}
     assert addresses
@@ -132,9 +146,7 @@ def check_that_it_keeps_to_this_machine(cluster):
 
 
 def test_results_alone_reach_standard_output(cluster):
-    program = [sys.executable, "-c", WRITE_IN_EACH_WAY_THAT_RAY_DOES, cluster.address]
-
-    done = subprocess.run(program, capture_output=True, text=True, timeout=300, **cluster.settings)
+    done = cluster.run_python(WRITE_IN_EACH_WAY_THAT_RAY_DOES)
 
     assert done.stdout == "first result\nlast result\n"
     for words in ("Task 1", "Task 2", "by print", "by click", "by native code", "by a child"):
@@ -189,23 +201,34 @@ def test_replicas_serve_the_same_routes_and_outlive_one_of_them(cluster, tmp_pat
         events = server.events("/v1/chat/completions", **body)
         return "".join(event["choices"][0]["delta"].get("content", "") for event in events)
 
-    def recovered():
+    def replicas_seen():
+        return {int(path.stem) for path in tmp_path.glob("*.pid")}
+
+    def both_answer_alike():
+        with ThreadPoolExecutor(8) as pool:
+            assert set(pool.map(answer, range(32))) == {expected}
+        return len(replicas_seen()) == 2
+
+    def is_replaced():
+        """Until then, a request may still be sent to the dead one."""
+        time.sleep(0.1)  # leaves the cores to the replica that is starting
         with contextlib.suppress(httpx.TransportError):
-            return server.post("/v1/chat/completions", json=body).is_success
+            server.post("/v1/chat/completions", json=body)
+        return len(replicas_seen()) == 3
 
     with serving.launch(*flags, seconds=300, **cluster.settings) as server:
         server.refusal("/v1/chat/completions", 401, **body)
         server.headers["X-Api-Key"] = "key"
         assert "<title>inferloom</title>" in server.get("/").text
         assert "empty" in server.refusal("/completion", prompt="")
-        with ThreadPoolExecutor(8) as pool:
-            assert set(pool.map(answer, range(32))) == {expected}
+        wait_for(both_answer_alike)
         check_that_it_keeps_to_this_machine(cluster)
-        first, _ = (int(path.stem) for path in tmp_path.glob("*.pid"))
 
-        os.kill(first, signal.SIGKILL)
-        wait_for(recovered)
+        os.kill(replicas_seen().pop(), signal.SIGKILL)
+        refused = cluster.run_python(SERVE_ON_ANOTHER_PORT)
+        wait_for(is_replaced, seconds=300)
 
+        assert f"with --host 127.0.0.1 --port {server.base_url.port}." in refused.stderr
         assert {answer() for _ in range(8)} == {expected}
         server.process.terminate()
         assert server.process.wait(120) == 0

@@ -7,9 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from inferloom.errors import InvalidInput
 from inferloom_ray import Workers
-from inferloom_ray._cluster import share_out
 from inferloom_ray._data import _blocks
+from inferloom_ray._workers import check_room, share_out
 from support import cli
 
 NODES = [{"memory": 1.0}, {"CPU": 8.0, "GPU": 2.0}, {"CPU": 16.0}]
@@ -33,6 +34,26 @@ def test_the_cluster_is_shared_out(count, keywords, expected):
 
 def test_a_cluster_that_has_yet_to_grow_is_asked_for_one_worker():
     assert share_out(NODES[:1], None, {}) == Workers(count=1, threads=1, gpus=0)
+
+
+@pytest.mark.parametrize(
+    ("count", "gpus", "free", "notice"),
+    [
+        (3, 0, {"CPU": 24.0}, ""),
+        (3, 0, {"CPU": 23.0}, "Other jobs"),
+        (1, 1, {"CPU": 24.0}, "Other jobs"),
+        (4, 0, {"CPU": 24.0}, "room for 3 of 4 workers"),
+        (2, 1, {"CPU": 24.0, "GPU": 2.0}, "room for 1 of 2 workers with 8 CPUs and a GPU"),
+    ],
+)
+def test_it_says_why_workers_wait(caplog, count, gpus, free, notice):
+    check_room(NODES, free, Workers(count=count, threads=8, gpus=gpus), may_grow=True)
+    assert notice in caplog.text and bool(caplog.text) == bool(notice)
+
+
+def test_a_local_cluster_that_is_too_small_is_not_waited_for():
+    with pytest.raises(InvalidInput, match="Change --workers"):
+        check_room(NODES, {}, Workers(count=4, threads=8, gpus=0), may_grow=False)
 
 
 @given(st.integers(0, 200), st.integers(1, 9), st.integers(1, 4))
