@@ -8,6 +8,7 @@ from typing import Self
 
 from inferloom._engine.engine import Engine
 from inferloom._jobs.answer import Generation
+from inferloom._waiting import interruptibly
 from inferloom.results import Chunk
 
 
@@ -44,7 +45,7 @@ class Stream(_BaseStream):
 
     def __next__(self) -> Chunk:
         try:
-            chunk = None if self._ended else self._passes(self._chunks.get())
+            chunk = None if self._ended else self._passes(interruptibly(self._chunks.get))
         except BaseException:
             self.close()
             raise

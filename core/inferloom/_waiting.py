@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import queue
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
@@ -15,6 +16,15 @@ from inferloom.errors import InferloomError, InvalidInput, ModelClosed
 Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
 Errors: TypeAlias = Literal["raise", "return"]
+
+_SECONDS_AT_ONCE = 0.1
+
+
+def interruptibly(block: Callable[..., Outcome]) -> Outcome:
+    """Wait in short spells: on Windows, Ctrl-C wakes no thread that waits for a lock."""
+    while True:
+        with contextlib.suppress(TimeoutError, queue.Empty):
+            return block(timeout=_SECONDS_AT_ONCE)
 
 
 @contextlib.contextmanager
@@ -43,7 +53,7 @@ def prepare_all(
 def wait(engine: Engine, tasks: Sequence[Task[Outcome]]) -> list[Outcome]:
     with running(engine, tasks):
         # The last one first: this thread then wakes once, not once for every result.
-        outcomes = [task.future.result() for task in reversed(tasks)]
+        outcomes = [_result(task.future) for task in reversed(tasks)]
     return outcomes[::-1]
 
 
@@ -84,7 +94,7 @@ def _each(
 
     def take_oldest() -> Outcome | InferloomError:
         index, future = started[0]
-        error = future.exception()
+        error = interruptibly(future.exception)
         started.popleft()
         if isinstance(error, InferloomError) and not isinstance(error, ModelClosed):
             if errors == "return":
@@ -109,6 +119,11 @@ def _each(
     finally:
         for _, future in started:
             future.cancel()
+
+
+def _result(future: Future[Outcome]) -> Outcome:
+    interruptibly(future.exception)  # a task's own TimeoutError must not pass for the wait's
+    return future.result()
 
 
 def _with_index(error: InferloomError, index: int) -> InferloomError:

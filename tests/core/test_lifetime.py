@@ -1,5 +1,6 @@
 """Work stops when its caller goes away, and a model is a good guest in someone else's program."""
 
+import _thread
 import asyncio
 import gc
 import os
@@ -72,6 +73,29 @@ def test_ctrl_c_stops_the_answer_and_leaves_the_model_usable(endless, watch, bec
 
     assert becomes_idle(endless)
     assert len(endless.generate([1], max_tokens=2).tokens) == 2
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda model: model.generate([1, 2]),
+        lambda model: next(model.stream([1, 2])),
+        lambda model: next(model.generate_each([[1, 2]])),
+        lambda model: next(model.logit_slices([1, 2])),
+    ],
+)
+def test_ctrl_c_that_wakes_no_thread_as_on_windows_stops_a_step(model, watch, becomes_idle, call):
+    def interrupt():
+        watch.entered.wait()
+        _thread.interrupt_main()
+
+    watch.gate.clear()
+    with pytest.raises(KeyboardInterrupt):
+        threading.Thread(target=interrupt).start()
+        call(model)
+
+    assert becomes_idle(model)
+    assert watch.steps == []
 
 
 def test_a_failed_step_fails_its_requests_only(model, watch, becomes_idle):

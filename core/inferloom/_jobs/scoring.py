@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from inferloom._engine.task import Sequence, Sequences, Task
 from inferloom._jobs.chain import broken_logits
 from inferloom._jobs.setup import Prompt, Setup
+from inferloom._waiting import interruptibly
 from inferloom.arrays import Floats
 from inferloom.backend import Readout, Result
 from inferloom.errors import InvalidInput
@@ -50,7 +51,7 @@ class LogitSlices(Task[None]):
             self.complete(None)
 
     def read(self, wake: Callable[[], None]) -> Iterator[Floats]:
-        while (rows := self._slices.get()) is not None:
+        while (rows := interruptibly(self._slices.get)) is not None:
             wake()
             yield rows
         self.future.result()
