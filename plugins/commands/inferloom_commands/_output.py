@@ -1,5 +1,6 @@
 """Results go to stdout, as UTF-8 whatever the locale; progress and timings go to stderr."""
 
+import errno
 import json
 import math
 import os
@@ -31,6 +32,8 @@ def print_bytes(data: bytes) -> None:
     except BrokenPipeError:
         raise
     except OSError as cause:
+        if sys.platform == "win32" and cause.errno == errno.EINVAL:  # its word for a closed pipe
+            raise BrokenPipeError from None
         abandon_stdout()
         raise InferloomError(f"Cannot write to standard output: {cause.strerror}.") from None
 
