@@ -7,7 +7,7 @@ from pathlib import Path
 import attrs
 import click
 
-from inferloom_commands._flags import Decorator, Flag, bundle
+from inferloom_commands._flags import PATH_METAVARS, Decorator, Flag, bundle
 from inferloom_commands._inputs import TEXT_FIELDS, Inputs
 from inferloom_commands._text import escaped_text, or_piped
 
@@ -81,7 +81,7 @@ class BulkOptions:
 def _files_given(context: click.Context) -> Iterator[str]:
     """The values of every flag that names a file to read, those of plugins included."""
     for flag in context.command.params:
-        if flag.metavar in ("FILE", "SOURCE") and (value := context.params.get(flag.name or "")):
+        if flag.metavar in PATH_METAVARS and (value := context.params.get(flag.name or "")):
             yield from value if flag.multiple else [value]
 
 

@@ -13,7 +13,7 @@ Callback: TypeAlias = Callable[..., None]
 Decorator: TypeAlias = Callable[[Callback], Callback]
 
 _SECTIONS = ("Options", "Many inputs", "Model", "Generation")
-_PATH_METAVARS = ("FILE", "FOLDER", "SOURCE")
+PATH_METAVARS = ("FILE", "FOLDER", "SOURCE")
 
 
 class Flag(click.Option):
@@ -70,7 +70,7 @@ class _Command(click.Command):
     def __init__(self, *arguments: Any, **settings: Any):
         super().__init__(*arguments, **settings)
         for each in self.params:
-            may_be_path = each.metavar in _PATH_METAVARS or isinstance(each, click.Argument)
+            may_be_path = each.metavar in PATH_METAVARS or isinstance(each, click.Argument)
             if may_be_path and each.type is click.STRING:
                 each.type = click.Path(readable=False)  # checks nothing, but a shell completes it
 
