@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Self, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, cast, overload
 
 import numpy as np
 
@@ -164,6 +164,14 @@ class Model:
         vectors = _waiting.wait(self._engine, _tasks(embedder.for_embedding, texts))
         return self._stacked(vectors, texts)
 
+    @overload
+    def embed_each(
+        self, texts: Iterable[Prompt], *, errors: Literal["raise"] = "raise", **options: Any
+    ) -> Iterator[Floats]: ...
+    @overload
+    def embed_each(
+        self, texts: Iterable[Prompt], *, errors: Errors, **options: Any
+    ) -> Iterator[Floats | InferloomError]: ...
     def embed_each(
         self, texts: Iterable[Prompt], *, errors: Errors = "raise", **options: Any
     ) -> Iterator[Floats | InferloomError]:
