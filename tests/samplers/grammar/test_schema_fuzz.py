@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+import sys
 
 import hypothesis
 import jsonschema
@@ -153,6 +154,9 @@ bounds = (
         max_size=2,
     ),
 )
+@hypothesis.example("number", {"exclusiveMinimum": sys.float_info.max})
+@hypothesis.example("number", {"exclusiveMaximum": sys.float_info.max})
+@hypothesis.example("number", {"maximum": 10**291 - int(sys.float_info.max)})
 def test_bounds_hold_for_the_numbers_that_a_reader_sees(kind, limits):
     schema = {"anyOf": [{"type": kind, **limits}, {"type": "null"}]}
     grammar, is_valid = (

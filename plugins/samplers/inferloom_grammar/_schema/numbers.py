@@ -31,6 +31,7 @@ from inferloom_grammar._schema.shapes import Bound, Number, exact
 _MAX_DECIMALS = 30
 _MAX_DIVISOR_DIGITS = 5  # proving that no multiple is left can take a state for each remainder
 _TINY = Fraction(1, 10**99)
+_HUGE = 10**308  # the floats end soon after
 
 _WHOLE = parse_regex("0|[1-9][0-9]*")
 _DECIMAL = parse_regex(r"(0|[1-9][0-9]*)\.[0-9]+")
@@ -68,7 +69,7 @@ def number(shape: Number) -> Expr:
             wholes, decimals = combine(wholes, multiples[0]), combine(decimals, any_of(multiples))
 
     found = _between(wholes, _whole_bound(low, 1), _whole_bound(high, -1))
-    if shape.integer:
+    if shape.integer or (low and low.value > _HUGE) or (high and high.value < -_HUGE):
         return found
     least, most = _float_bound(low, 1), _float_bound(high, -1)
     found = either(found, _between(decimals, least, most))
@@ -100,8 +101,8 @@ def _float_bound(bound: Bound | None, inwards: int) -> Fraction | None:
         return None
     if bound.value == 0:
         return inwards * _TINY * bound.exclusive
-    if abs(bound.value) >= exact(sys.float_info.max):
-        return _whole_bound(bound, inwards)
+    if abs(bound.value) > _HUGE:
+        return Fraction(-inwards * _HUGE)
     nearest = float(bound.value)
     is_rounded_integer = bound.value.denominator == 1 and nearest != bound.value
     if bound.exclusive or is_rounded_integer:
