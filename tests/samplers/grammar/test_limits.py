@@ -48,6 +48,12 @@ def test_a_large_bound_is_exact_and_shares_its_masks(constraint, opening):
     assert len(matcher._cache.masks) < 5
 
 
+def test_counting_words_that_can_be_cut_anywhere_is_exact_and_takes_few_states():
+    grammar = compiled(regex=r"(\S+\s*){1,400}")
+    assert accepts(grammar, "word " * 400) and not accepts(grammar, "word " * 400 + "a")
+    assert grammar._cache.automaton.size() < 2 << 20
+
+
 @both_engines
 def test_right_recursion_comes_back_to_the_same_state(engine):
     matcher = after(compiled(engine, grammar=LIST), "[1,[1,1],1,")

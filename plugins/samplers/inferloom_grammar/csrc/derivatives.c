@@ -6,6 +6,8 @@
 
 #include <stdlib.h>
 
+enum { FEW_ALTERNATIVES = 16 }; /* that can all be compared with each other */
+
 static void descend(Lexer *lexer) {
     if (++lexer->depth > MAX_DEPTH)
         fail(lexer->budget, TOO_DEEP);
@@ -17,6 +19,26 @@ static bool may_start_with(const Node *node, int32_t symbol) {
 
 static int compare_exprs(const void *a, const void *b) {
     return *(const Expr *)a - *(const Expr *)b;
+}
+
+/* Whether the two differ only in the bounds of a last repetition, and `wide` has the wider. */
+static bool covers(const Lexer *lexer, Expr wide, Expr narrow) {
+    const Node *a = node_of(lexer, wide), *b = node_of(lexer, narrow);
+    if (a->op == OP_SEQUENCE && b->op == OP_SEQUENCE && a->left == b->left) {
+        a = node_of(lexer, a->right);
+        b = node_of(lexer, b->right);
+    }
+    return a != b && a->op == OP_REPEAT && b->op == OP_REPEAT && a->left == b->left &&
+           a->low <= b->low && a->high >= b->high;
+}
+
+/* Under (\S+\s*){0,100}, a text may have used any number of rounds up to its length. Keeping only
+   the reading that leaves the most makes a mask about ten times as quick. */
+static void drop_covered(const Lexer *lexer, Expr *parts, int32_t count) {
+    for (int32_t i = 0; i < count; i++)
+        for (int32_t j = 0; j < count; j++)
+            if (covers(lexer, parts[j], parts[i]))
+                parts[i] = NOTHING;
 }
 
 /* Pops the alternatives above `base` and joins them in a fixed order, without repeats. That is
@@ -34,6 +56,8 @@ static Expr pop_alternatives(Lexer *lexer, int32_t base) {
     }
     Expr *parts = lexer->stack.at + base, joined = NOTHING;
     int32_t count = lexer->stack.count - base;
+    if (count <= FEW_ALTERNATIVES)
+        drop_covered(lexer, parts, count);
     qsort(parts, (size_t)count, sizeof(Expr), compare_exprs);
     for (int32_t i = 0; i < count; i++)
         if (i == 0 || parts[i] != parts[i - 1])
