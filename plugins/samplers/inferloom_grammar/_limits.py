@@ -12,7 +12,7 @@ MAX_SOURCE_CHARACTERS = 4_000_000
 MAX_NESTING = 64
 MAX_INSTRUCTIONS = 500_000
 
-MAX_COMPILE_SECONDS = 5
+MAX_COMPILE_SECONDS = 10
 """Parts that are each within their limits can still multiply each other's cost."""
 
 MAX_WORK = 3_000_000

@@ -1,5 +1,6 @@
 """Tells whether a shape holds a given value, and whether it plainly holds none."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -7,7 +8,7 @@ from inferloom_grammar._engine import Recognizer
 from inferloom_grammar._expressions import both
 from inferloom_grammar._limits import check_time
 from inferloom_grammar._schema.document import UnsupportedSchema
-from inferloom_grammar._schema.patterns import Verdict
+from inferloom_grammar._schema.patterns import Pattern, Verdict
 from inferloom_grammar._schema.shapes import (
     NO_VALUE,
     Array,
@@ -33,6 +34,7 @@ class Judge:
     def __init__(self, shapes_of: Callable[[Term], list[Shape]]):
         self._shapes_of = shapes_of
         self._depth = 0
+        self._are_apart = functools.cache(_are_apart)  # `oneOf` asks of the same pairs often
 
     def satisfies(self, term: Term, value: Any) -> Verdict:
         verdict = Verdict.YES
@@ -85,8 +87,7 @@ class Judge:
         """Whether the patterns of two string shapes keep them apart."""
         if not (isinstance(shape, String) and isinstance(other, String)):
             return False
-        pairs = (both(a.wide, b.wide) for a in shape.patterns for b in other.patterns)
-        return any(Recognizer(pair).matches_nothing() for pair in pairs)
+        return any(self._are_apart(a, b) for a in shape.patterns for b in other.patterns)
 
     def is_void(self, shape: Shape) -> bool:
         """True only if it is certain. What is missed here costs time, not correctness."""
@@ -131,6 +132,10 @@ class Judge:
             return False
         finally:
             self._depth -= 1
+
+
+def _are_apart(a: Pattern, b: Pattern) -> bool:
+    return Recognizer(both(a.wide, b.wide)).matches_nothing()
 
 
 def _admits_number(shape: Number, value: int | float) -> bool:
