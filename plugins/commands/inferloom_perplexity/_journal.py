@@ -64,7 +64,7 @@ class Journal:
 
     def _read(self, lines: list[bytes], identity: Identity) -> None:
         try:
-            header, *self._records = map(json.loads, lines)
+            header, *self._records = map(json.loads, filter(bytes.strip, lines))
             if header["version"] != VERSION:
                 problem = f"it has version {header['version']!r:.20}, and this reads {VERSION}"
             else:

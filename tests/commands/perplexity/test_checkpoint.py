@@ -67,6 +67,14 @@ def test_a_resumed_run_may_go_further_or_less_far(measure):
         assert measure(**options) == measure(**options, checkpoint=None)
 
 
+def test_a_file_that_an_editor_has_saved_resumes(measure, path):
+    measure(chunks=2)
+    path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n") + b"\r\n \r\n")
+
+    assert measure(chunks=4) == measure(chunks=4, checkpoint=None)
+    assert measure(chunks=4, on_chunk=pytest.fail).chunks == 4
+
+
 def test_a_model_and_a_text_may_move(measure, tiny, story, saved, tmp_path):
     first = measure()
     moved = shutil.copy(tiny.llama, tmp_path / "moved.gguf")
