@@ -14,15 +14,13 @@ def test_version_is_the_distributions():
 
 
 @pytest.mark.parametrize("name", sorted(discover().commands))
-def test_help_ends_with_examples_whose_flags_exist(name):
-    command = discover().commands[name].build(discover())
-    flags = {"--plugin", *(flag for each in command.params for flag in each.opts)}
+def test_help_ends_with_examples_that_parse(name):
     examples = cli.run(name, "--help").out.rpartition("\nExample")[2].splitlines()[1:]
 
     assert examples
     for words in map(shlex.split, examples):
         assert words[:2] == ["inferloom", name]
-        assert {word for word in words if word.startswith("-")} <= flags
+        cli.parse(words[1:], discover())
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,29 @@
-"""The manual's Python runs, and its links lead somewhere."""
+"""The manual's Python and commands run, and its links lead somewhere."""
 
 import re
+import shlex
 
 import pytest
 
-from support import assets
+from inferloom.registry import discover
+from support import assets, cli
 
 PAGES = [assets.ROOT / "README.md", *sorted((assets.ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^(<!-- not run: .+ -->\n)?```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+SHELL_BLOCK = re.compile(r"^```sh\n(.*?)^```", re.MULTILINE | re.DOTALL)
+COMMANDS = [
+    shlex.split(line, comments=True)[1:]
+    for page in PAGES
+    for block in SHELL_BLOCK.findall(page.read_text(encoding="utf-8"))
+    for line in block.replace("\\\n", "").splitlines()
+    if line.startswith("inferloom ")
+]
+PLUGINS = [assets.ROOT / "examples" / name / f"my_{name}.py" for name in ("gpt2", "no_repeat")]
+INPUT_FILES = {
+    "english.txt": "Good morning.\n",
+    "texts.txt": "a cat\n",
+    "documents.jsonl": '{"text": "a cat"}\n',
+}
 
 
 def name_of(page):
@@ -24,15 +40,44 @@ def runnable_blocks(page):
     ]
 
 
-@pytest.mark.reference
-@pytest.mark.parametrize("page", [page for page in PAGES if runnable_blocks(page)], ids=name_of)
-def test_python_blocks_run(page, tmp_path, monkeypatch):
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
     (tmp_path / "examples").symlink_to(assets.ROOT / "examples")
     monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+@pytest.mark.reference
+@pytest.mark.parametrize("page", [page for page in PAGES if runnable_blocks(page)], ids=name_of)
+def test_python_blocks_run(page, folder):
     namespace = {"__name__": "snippet"}
     for block in runnable_blocks(page):
         exec(compile(block, page, "exec"), namespace)
     namespace.clear()
+
+
+def needs_only_the_hub(words):
+    models = {assets.SMOLLM2, assets.GPT2, assets.T5_SMALL, assets.MINILM, assets.RERANKER}
+    return models.intersection(words) and {"serve", "--ray", "--device"}.isdisjoint(words)
+
+
+@pytest.mark.parametrize("words", COMMANDS, ids=" ".join)
+def test_commands_parse(words):
+    cli.parse(words, discover(PLUGINS))
+
+
+@pytest.mark.reference
+@pytest.mark.slow
+@pytest.mark.parametrize("words", [*filter(needs_only_the_hub, COMMANDS)], ids=" ".join)
+def test_commands_run(words, folder):
+    for name, text in INPUT_FILES.items():
+        (folder / name).write_text(text)
+    installed = [] if "--plugin" in words else [f"--plugin={path}" for path in PLUGINS]
+
+    outcome = cli.run(*words, *installed, stdin="Hello\n")
+
+    written = [folder / word for word in words if word not in INPUT_FILES]
+    assert outcome.out or any(path.is_file() and path.stat().st_size for path in written)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)

@@ -7,8 +7,9 @@ import subprocess
 import sys
 
 import attrs
+import click
 
-from inferloom._cli import main
+from inferloom._cli import _take_plugins, main
 
 PROGRAM = [sys.executable, "-m", "inferloom"]
 
@@ -49,6 +50,13 @@ def refusal(*arguments, stdin=b"", code=1):
     outcome = run(*arguments, stdin=stdin, code=code)
     assert outcome.out == ""
     return outcome.err
+
+
+def parse(arguments, registry):
+    """Check a command's flags and their values, and run nothing."""
+    name, *others = _take_plugins(arguments)[1]
+    with contextlib.suppress(click.exceptions.Exit):  # from --help
+        registry.commands[name].build(registry).make_context(name, others)
 
 
 def start(*arguments, **settings):
