@@ -48,7 +48,7 @@ class Cluster:
             with explained():
                 self._start(keywords)
                 nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
-                free = ray.available_resources()  # type: ignore[no-untyped-call]
+                free = ray.available_resources()
             workers = share_out(nodes, self.workers, keywords)
             check_room(nodes, free, workers, may_grow=self.address != LOCAL)
             yield workers
