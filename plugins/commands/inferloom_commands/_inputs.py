@@ -12,6 +12,7 @@ import attrs
 
 from inferloom import files
 from inferloom.errors import InvalidInput
+from inferloom_commands._output import note
 from inferloom_commands._text import STANDARD_INPUT, standard_input
 
 TEXT_FIELDS = ("text", "prompt", "input")
@@ -68,10 +69,14 @@ class Inputs:
         return count, digest.hexdigest()
 
     def items(self, start: int = 0) -> Iterator[Item]:
+        last_blanks = 0
         for index, line in enumerate(self._lines()):
+            last_blanks = 0 if line.strip() else last_blanks + 1
             if index >= start:
                 is_json = self.is_json and line.strip()
                 yield self._from_json(index, line) if is_json else self._from_text(index, line, {})
+        if last_blanks and self.path is not None:
+            note(f"The input ends with blank lines ({last_blanks:,}), and each gets a result.")
 
     def _lines(self) -> Iterator[str]:
         if self.path is None:

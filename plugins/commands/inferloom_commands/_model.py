@@ -17,6 +17,7 @@ from inferloom.loader import Progress
 from inferloom.registry import Registry, discover
 from inferloom_commands._flags import Flag, bundle, single
 from inferloom_commands._output import progress_bar
+from inferloom_commands._text import note_blank_ending
 
 if TYPE_CHECKING:
     from tqdm import tqdm
@@ -123,6 +124,7 @@ def _template(chat_template_file: str | None) -> str | None:
         return None
     if not (text := files.read_text(path)).strip():
         raise InvalidInput(f"{path} is empty, so it is no chat template.")
+    note_blank_ending(text, path)
     return text
 
 

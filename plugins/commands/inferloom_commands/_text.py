@@ -12,6 +12,7 @@ import click
 from inferloom import files
 from inferloom.errors import InvalidInput
 from inferloom_commands._flags import Decorator, Flag, bundle
+from inferloom_commands._output import note
 
 STANDARD_INPUT = "-"
 
@@ -62,7 +63,15 @@ def standard_input() -> files.TextReader:
 def read_prompt(path: str) -> str:
     """A file's text less the one newline that an editor ends it with."""
     text = standard_input().read() if path == STANDARD_INPUT else files.read_text(path)
+    note_blank_ending(text, "Standard input" if path == STANDARD_INPUT else path)
     return text.removesuffix("\n")
+
+
+def note_blank_ending(text: str, name: str) -> None:
+    """They may be meant, so they stay, but an editor does not show them."""
+    _, line_end, last_line = text.removesuffix("\n").rpartition("\n")
+    if line_end and not last_line.strip():
+        note(f"{name} ends with blank lines, which count as part of its text.")
 
 
 def prompt_flags(noun: str) -> Decorator:
