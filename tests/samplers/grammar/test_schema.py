@@ -126,6 +126,12 @@ def test_a_keyword_that_cannot_be_enforced_is_named_with_its_path(schema, messag
     assert message in refusal(json_schema=schema)
 
 
+def test_a_misspelled_required_key_is_named(caplog):
+    inner = {"properties": {"é": {}}, "required": ["e\u0301"], "additionalProperties": False}
+    assert not accepts(compiled(json_schema={"items": inner}), '[{"é": 1}]')
+    assert "at #/items: it requires the key 'e\\u0301'" in caplog.text
+
+
 def test_the_order_of_definitions_does_not_matter():
     parts = {
         "Box": {"$ref": "#/$defs/Lid"},

@@ -222,12 +222,22 @@ class Keywords:
 
     def _object(self, place: Place) -> Object:
         declared = tuple(self.value(place, "properties", dict))
+        required = self.strings(Keyword(place, "required"), place.schema.get("required", []))
+        is_closed = place.schema.get("additionalProperties") is False
+        if is_closed and "patternProperties" not in place.schema:
+            for key in sorted(set(required).difference(declared))[:1]:
+                _log.warning(
+                    "No object fits the schema at %.300s: it requires the key %.60a, which is "
+                    "not among its properties, and allows no others.",
+                    place.path,
+                    key,
+                )
         return Object(
             low=self._count(place, "minProperties", 0),
             high=self._count(place, "maxProperties", UNBOUNDED),
             declared=declared,
             members={key: self.term(place, "properties", key) for key in declared},
-            required=self.strings(Keyword(place, "required"), place.schema.get("required", [])),
+            required=required,
             rules=tuple(rule for rule in self._key_rules(place) if rule.term),
             keys=self.term(place, "propertyNames"),
             low_cause=Keyword(place, "minProperties"),
