@@ -37,6 +37,19 @@ def test_a_gguf_file_needs_its_reference_and_its_full_precision():
     assert "is quantized" in cli.refusal("verify", quantized, "--reference", folder)
 
 
+@pytest.mark.parametrize("weight_type", ["F16", "BF16"])
+def test_a_16_bit_file_passes_beside_its_float32_folder_and_no_other(tmp_path, weight_type):
+    folder, other, path = tmp_path / "folder", tmp_path / "other", tmp_path / "model.gguf"
+    references.random_bert(folder)
+    references.random_bert(other, hidden_act="gelu_new")
+    cli.run("convert", folder, path, "--quantize", weight_type)
+    weights = (folder / "model.safetensors").read_bytes()
+
+    assert next(testing.findings(path, reference=folder)).passed
+    assert (folder / "model.safetensors").read_bytes() == weights  # transformers maps this file
+    assert "gelu_erf after blk.0.ffn_up" in next(testing.findings(path, reference=other)).detail
+
+
 def test_a_reranker_with_one_segment_and_a_sigmoid_passes(tmp_path):
     settings = {"num_labels": 1, "type_vocab_size": 1, "pad_token_id": 0}
     references.random_bert(tmp_path, "XLMRobertaForSequenceClassification", **settings)

@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from inferloom.arrays import Floats
+from inferloom.checkpoint import Checkpoint
 from inferloom.errors import InferloomError, install_hint
 from inferloom.results import ModelInfo
 from inferloom.testing._parting import Observation
+from inferloom.testing._rounding import round_like
 
 try:
     import torch
@@ -21,10 +23,12 @@ except ImportError as error:
 
 
 def run(
-    folder: Path, info: ModelInfo, inputs: Mapping[str, list[int]]
+    folder: Path, info: ModelInfo, inputs: Mapping[str, list[int]], checkpoint: Checkpoint
 ) -> tuple[Floats, list[Observation]]:
     """Return the logits, or an encoder's states, and the observations on the way to them."""
     model = _load(folder, info)
+    if checkpoint.folder != folder:
+        round_like(checkpoint, (weight.detach().numpy() for weight in model.parameters()))
     if getattr(model.config, "type_vocab_size", 0) < 2:  # RoBERTa has no second segment
         inputs = {name: ids for name, ids in inputs.items() if name != "token_type_ids"}
     recorder = _Recorder({len(ids) for ids in inputs.values()})

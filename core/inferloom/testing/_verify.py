@@ -131,7 +131,7 @@ def _against_transformers(
             ours, inputs = _rerank(model)
         else:
             ours = model.token_states(ids)
-        theirs, observations = _transformers.run(folder, model.info, inputs)
+        theirs, observations = _transformers.run(folder, model.info, inputs, checkpoint)
         if "rerank" in model.info.jobs:
             # transformers ends at the logit, and a reranker may go on to its sigmoid.
             sigmoid = np.tanh(theirs / 2) / 2 + 0.5
