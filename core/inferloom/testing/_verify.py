@@ -134,7 +134,7 @@ def _against_transformers(
         theirs, observations = _transformers.run(folder, model.info, inputs, checkpoint)
         if "rerank" in model.info.jobs:
             # transformers ends at the logit, and a reranker may go on to its sigmoid.
-            sigmoid = np.tanh(theirs / 2) / 2 + 0.5
+            sigmoid = (np.tanh(theirs / 2) / 2 + 0.5).astype(np.float32)
             observations.append(_parting.Observation("the sigmoid of its logit", sigmoid))
             theirs = min(theirs, sigmoid, key=lambda score: float(np.abs(score - ours).max()))
         yield _attempt("ops", lambda: _ops(results, observations, ours, theirs))
