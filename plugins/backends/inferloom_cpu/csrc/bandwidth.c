@@ -7,7 +7,7 @@ enum { PIECE_BYTES = 4 << 20, PASSES = 4 };
 
 typedef struct {
     uint8_t *memory;
-    int streams;
+    int streams, ahead; /* how many bytes ahead it prefetches, if at all */
 } Sweep;
 
 static void fill_task(void *context, int index, int thread) {
@@ -20,9 +20,14 @@ static void read_task(void *context, int index, int thread) {
     const Sweep *sweep = context;
     const volatile uint8_t *piece = sweep->memory + (size_t)index * PIECE_BYTES;
     const size_t length = PIECE_BYTES / sweep->streams;
-    for (size_t i = 0; i < length; i += CACHE_LINE)
-        for (size_t at = i; at < PIECE_BYTES; at += length)
+    const size_t ahead = sweep->ahead;
+    for (size_t i = 0; i < length; i += CACHE_LINE) {
+        for (size_t at = i; at < PIECE_BYTES; at += length) {
+            if (ahead)
+                PREFETCH((uintptr_t)piece + at + ahead);
             (void)piece[at];
+        }
+    }
 }
 
 double read_bandwidth(Pool *pool, size_t bytes) {
@@ -33,8 +38,10 @@ double read_bandwidth(Pool *pool, size_t bytes) {
     Sweep sweep = {memory.data};
     pool_run(pool, fill_task, &sweep, pieces);
     double best = 0;
-    /* Processors differ in how many streams at once suit them. */
-    for (sweep.streams = 1; sweep.streams <= 8; sweep.streams *= 2) {
+    /* Processors differ in which of these suits them. */
+    static const int ways[][2] = {{1, 0}, {1, 8192}, {2, 0}, {4, 0}, {8, 0}};
+    for (size_t way = 0; way < sizeof ways / sizeof *ways; way++) {
+        sweep = (Sweep){memory.data, ways[way][0], ways[way][1]};
         for (int pass = 0; pass < PASSES; pass++) {
             double began = clock_seconds();
             pool_run(pool, read_task, &sweep, pieces);

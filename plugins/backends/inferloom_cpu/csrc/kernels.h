@@ -17,6 +17,10 @@ enum {
 
 typedef enum { SILU, RELU, TANH, GELU_ERF, GELU_TANH, ACTIVATION_COUNT } Activation;
 
+/* With few tokens a product waits for memory, and processors differ in how they read it fastest:
+   Zen 5 by half as much again in one stream, Zen 3 by up to a third in several. */
+typedef enum { ONE_STREAM, SEVERAL_STREAMS, READING_COUNT } Reading;
+
 /* `output = input @ matrix.T + bias`. The input is floats, or runs if the matrix is quantized. */
 typedef struct {
     const Matrix *matrix;
@@ -25,6 +29,7 @@ typedef struct {
     float *output;
     size_t input_bytes, output_floats; /* from one token to the next */
     int tokens;
+    Reading reading; /* changes the speed only */
 } Product;
 
 /* Where one layer's keys and values lie in a page. Each head has its keys as [vector of

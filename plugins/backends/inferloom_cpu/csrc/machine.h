@@ -54,6 +54,9 @@ typedef struct {
     Instruction *instructions;
     int count;
     int row_floats; /* how much its row ops do for a row */
+    /* For products: how many times it has run on one row, and the least time in each way. */
+    int trials;
+    double least_seconds[READING_COUNT];
     /* While profiling: its time, and how many blocks and rows that was for. */
     double seconds;
     long long passes, rows;

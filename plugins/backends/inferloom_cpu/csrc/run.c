@@ -8,12 +8,15 @@ enum {
     /* With many, its activations stay in the second-level cache while its groups pass by. */
     TASK_TOKENS = 144,
     TASK_GROUPS = 8,
+    /* A stage's first runs on one row try each way of reading, and later ones take the fastest. */
+    TRIALS = 2 * READING_COUNT,
 };
 
 /* The groups of all a stage's matrices are cut into equal tasks, for each share of the tokens. */
 typedef struct {
     const Step *step;
     int groups, share_tasks, share_tokens;
+    Reading reading;
 } Products;
 
 static int group_count(const Step *step, const Matrix *matrix) {
@@ -34,7 +37,8 @@ static void multiply_task(void *context, int index, int thread) {
                            .output = row_of(step, &op->out, step->first_row + skipped, thread),
                            .input_bytes = op->x.stride,
                            .output_floats = op->out.stride / sizeof(float),
-                           .tokens = MIN(products->share_tokens, step->row_count - skipped)};
+                           .tokens = MIN(products->share_tokens, step->row_count - skipped),
+                           .reading = products->reading};
         int count = group_count(step, op->matrix);
         if (first < count)
             step->machine->kernels->multiply(&product, MAX(first, 0), MIN(end, count),
@@ -44,10 +48,10 @@ static void multiply_task(void *context, int index, int thread) {
     }
 }
 
-static void run_products(Step *step) {
+static void share_products(Step *step, Reading reading) {
     enum { WHOLE_TILES = 24 }; /* tokens that tiles of most sizes divide */
     const int threads = step->machine->threads;
-    Products products = {.step = step};
+    Products products = {.step = step, .reading = reading};
     size_t bytes = 0;
     for (int i = 0; i < step->stage->count; i++) {
         const Matrix *matrix = step->stage->instructions[i].matrix;
@@ -65,12 +69,26 @@ static void run_products(Step *step) {
     pool_run(step->machine->pool, multiply_task, &products, shares * products.share_tasks);
 }
 
+static void run_products(Step *step, Stage *stage) {
+    double *least = stage->least_seconds;
+    if (stage->trials == TRIALS || step->row_count > 1) {
+        bool several = stage->trials == TRIALS && least[SEVERAL_STREAMS] < least[ONE_STREAM];
+        share_products(step, several ? SEVERAL_STREAMS : ONE_STREAM);
+        return;
+    }
+    Reading reading = stage->trials % READING_COUNT;
+    double began = clock_seconds();
+    share_products(step, reading);
+    double seconds = clock_seconds() - began;
+    least[reading] = stage->trials++ < READING_COUNT ? seconds : MIN(seconds, least[reading]);
+}
+
 static Outcome run_stage(Step *step, Stage *stage) {
     double began = step->machine->is_profiling ? clock_seconds() : 0;
     Opcode opcode = stage->instructions[0].opcode;
     step->stage = stage;
     if (opcode == LINEAR)
-        run_products(step);
+        run_products(step, stage);
     else if (opcode != ATTEND)
         run_row_ops(step);
     else if (!run_attention(step))

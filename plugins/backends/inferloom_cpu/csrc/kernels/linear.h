@@ -6,15 +6,14 @@ enum {
     /* From this many tokens on, weights are unpacked once, into a panel of this many columns. */
     PANEL_TOKENS = 4 * QUANTIZED_TOKENS,
     PANEL_COLUMNS = 2048,
-    /* Up to this many tokens, they are read in several streams. */
+    /* Up to this many tokens, they can be read in several streams. */
     STREAMED_TOKENS = 2,
     MOST_STREAMS = 4,
 };
 _Static_assert(PANEL_COLUMNS / RUN * (sizeof(PanelRun) + 2 * sizeof(Factors)) <= PANEL_BYTES,
                "a panel fits its thread's scratch");
 
-/* Groups of rows that lie `gap` groups apart, over some of their columns. With few tokens the
-   limit is memory, which a core reads faster in several streams: by up to a third on Zen 3. */
+/* Groups of rows that lie `gap` groups apart, over some of their columns. */
 typedef struct {
     int first, streams, gap;
     int column, columns;
@@ -32,7 +31,7 @@ typedef struct {
 
 /* The more streams there are, the better the processor's own prefetching does. */
 INLINE int prefetch_distance(int streams) {
-    return streams == 1 ? 2048 : streams == 2 ? 1024 : 256;
+    return streams == 1 ? 8192 : streams == 2 ? 1024 : 256;
 }
 
 INLINE void prefetch_weights(const uint8_t *weights, int bytes, int distance) {
@@ -225,7 +224,7 @@ static void multiply_groups(const Product *product, int first, int end, void *pa
     }
     /* Large blocks have too many factors to keep for more than two streams. */
     int streams = FORMATS[type].block_size == LARGEST_BLOCK ? 2 : MOST_STREAMS;
-    if (product->tokens > STREAMED_TOKENS)
+    if (product->tokens > STREAMED_TOKENS || product->reading == ONE_STREAM)
         streams = 1;
     while (first < end) {
         streams = MIN(streams, end - first);
