@@ -53,11 +53,17 @@ INLINE void pack_block(Type type, uint8_t *to, size_t group_rows, size_t row, co
 
 INLINE void pack_group(Type type, uint8_t *to, size_t group_rows, size_t rows, size_t blocks,
                        const uint8_t *stored, uint32_t flip) {
-    size_t block_bytes = FORMATS[type].block_bytes;
-    for (size_t block = 0; block < blocks; block++, to += group_rows * packed_block_bytes(type))
+    const size_t block_bytes = FORMATS[type].block_bytes, step = group_rows * block_bytes;
+    /* Rows are too many streams for the processor to follow, so the next group is asked for. */
+    uintptr_t ahead = (uintptr_t)stored + blocks * step;
+    for (size_t block = 0; block < blocks; block++, ahead += step) {
+        for (size_t byte = 0; byte < step; byte += CACHE_LINE)
+            PREFETCH(ahead + byte);
         for (size_t row = 0; row < rows; row++)
             pack_block(type, to, group_rows, row, stored + (row * blocks + block) * block_bytes,
                        flip);
+        to += group_rows * packed_block_bytes(type);
+    }
 }
 
 void pack_rows(const Matrix *matrix, int group_rows, int byte_bias, int first, int count,
