@@ -3,11 +3,13 @@
 import base64
 import functools
 import re
+import string
 
 import pytest
 import sentencepiece
 import tiktoken
 from hypothesis import given
+from hypothesis import strategies as st
 
 import inferloom
 import tokenizers
@@ -85,6 +87,26 @@ def test_model_file_gives_sentencepieces_ids(settings, tmp_path):
         assert tokenizer.encode(text, add_special=False) == reference.encode(text)
 
     check()
+
+
+@pytest.mark.parametrize("lowercase", [True, False])
+@pytest.mark.parametrize("added", [[], ["a_b c"]])
+def test_wordpiece_splits_ascii_as_the_library_does(lowercase, added, tmp_path):
+    pieces = [start + each for start in ("", "##") for each in string.printable.strip()]
+    names = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *pieces]
+    ids = {name: token for token, name in enumerate(names)}
+    reference = tokenizers.BertWordPieceTokenizer(ids, lowercase=lowercase)
+    reference.add_tokens(added)
+    reference.save(str(tmp_path / "tokenizer.json"))
+    tokenizer = inferloom.load_tokenizer(tmp_path)
+
+    @given(text=st.text(st.characters(codec="ascii")) | st.text(string.printable))
+    def check(text):
+        assert tokenizer.encode(text) == reference.encode(text).ids
+
+    check()
+    for text in [*(f"aB{chr(code)}cD" for code in range(128)), "x A_b c y"]:
+        assert tokenizer.encode(text) == reference.encode(text).ids
 
 
 def test_madlad_like_model_keeps_its_spaces_and_its_own_ids(tmp_path):

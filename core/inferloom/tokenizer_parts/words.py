@@ -3,7 +3,7 @@
 import contextlib
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -76,14 +76,19 @@ class WordTokenizer(TableTokenizer):
         if self.normalizers:
             text = self._normalizer.normalize_str(text)
         ids: list[int] = []
-        cache = self._cache
         for part in self._normalized_markers.cut(text):
             if isinstance(part, int):
                 ids.append(part)
             else:
-                for word in self._words(part, leading):
-                    ids += cache.get(word) or self._encode_new_word(word)
+                ids += self.encode_words(self._words(part, leading))
             leading = self.prefixes_after_markers
+        return ids
+
+    def encode_words(self, words: Iterable[str]) -> list[int]:
+        ids: list[int] = []
+        cache = self._cache
+        for word in words:
+            ids += cache.get(word) or self._encode_new_word(word)
         return ids
 
     def _words(self, text: str, leading: bool) -> Iterator[str]:

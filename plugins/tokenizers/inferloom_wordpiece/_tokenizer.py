@@ -1,5 +1,6 @@
 """BERT's tokenizer: each word becomes its longest known prefix, then `##` continuations."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +17,8 @@ _CONTINUES = "##"
 _GGUF_WORD_START = "▁"
 _LONGEST_WORD = 100
 _SPLITTERS: list[Step] = [{"type": "BertPreTokenizer"}]
+_PLAIN_ASCII = re.compile(r"[ -~\t\n\r]{0,8192}")
+_ASCII_WORD = re.compile(r"[0-9A-Za-z]+|\S")
 _FRAMING = dict.fromkeys(("add_bos_token", "add_eos_token", "add_sep_token"), True)
 _NAMES = {f"{role}_token": f"[{role.upper()}]" for role in ("unk", "cls", "sep", "pad", "mask")}
 
@@ -35,6 +38,13 @@ class WordPieceTokenizer(WordTokenizer):
         self._unknown = table.token("unknown")
         if self._unknown is None:
             raise ModelFileError(f"{table.source} has no unknown token, which WordPiece needs.")
+        self._is_plain_bert = (
+            [step["type"] for step in normalizers] == ["BertNormalizer"]
+            and self.splitters == _SPLITTERS
+            and not any(
+                marker.normalized and not marker.control for marker in table.markers.values()
+            )
+        )
         unspellable = " "  # no word holds a space
         with building(table.source):
             self._model = WordPiece(
@@ -42,6 +52,13 @@ class WordPieceTokenizer(WordTokenizer):
                 unk_token=unspellable,
                 max_input_chars_per_word=longest_word,
             )
+
+    def encode_plain(self, text: str, *, leading: bool) -> list[int]:
+        # The library tracks every character's place, which took 5% of a small encoder's time.
+        if self._is_plain_bert and _PLAIN_ASCII.fullmatch(text):
+            cased = text.lower() if self.normalizers[0]["lowercase"] else text
+            return self.encode_words(_ASCII_WORD.findall(cased))
+        return super().encode_plain(text, leading=leading)
 
     def encode_word(self, word: str) -> list[int]:
         ids = [token.id for token in self._model.tokenize(word)]
