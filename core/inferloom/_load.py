@@ -161,11 +161,11 @@ def _named_backend(name: str, registry: Registry) -> Backend:
 
 
 def _best_backend(registry: Registry) -> Backend:
-    candidates = [each for each in registry.backends.values() if each.priority is not None]
+    candidates = [each for each in registry.backends.claims() if each.priority is not None]
     for backend in sorted(candidates, key=lambda each: -(each.priority or 0)):
         reason = backend.unavailable()
         if reason is None:
-            return backend
+            return registry.backends[backend.name]  # fails if that name is disputed
         level = logging.WARNING if backend.expected else logging.INFO
         _log.log(level, "Not using the backend %r. %s", backend.name, reason)
     raise BackendError(f"No backend can run here. {registry.backends.listing()}")

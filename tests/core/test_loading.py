@@ -88,6 +88,12 @@ def test_auto_logs_why_it_passes_a_backend_over(load, caplog, expected, level):
     assert [r.levelno for r in caplog.records if "Plug it in." in r.message] == [level]
 
 
+def test_auto_is_not_stopped_by_a_disputed_backend_that_it_passes_over(load):
+    model = load(backend="auto", plugins=[Unavailable(False), Unavailable(False)])
+
+    assert model.info.backend != "absent"
+
+
 def test_a_named_backend_never_falls_back(load):
     with pytest.raises(errors.BackendError, match=r"'absent' cannot run\. Plug it in"):
         load(backend="absent", plugins=[Unavailable(False)])
