@@ -10,6 +10,7 @@ MODULES = (
     "llama_speed",
     "start_up",
     "speculation",
+    "crowding",
     "translation",
     "sentence_embedding",
     "long_embedding",
