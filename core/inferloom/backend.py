@@ -124,6 +124,8 @@ class OpTime:
     weight_bytes: int = 0
     operations: int = 0
     """A multiplication and an addition count as two."""
+    arithmetic: str | None = None
+    """Which of the program's `arithmetic_rates` bounds those operations."""
 
 
 class Aborted(Exception):
@@ -167,6 +169,10 @@ class Program(abc.ABC):
     def read_bandwidth(self) -> float | None:
         """Measure the bytes a second that the device reads from its memory, if that is possible."""
         return None
+
+    def arithmetic_rates(self) -> dict[str, float]:
+        """Measure the operations a second that the device can do, by the type of their inputs."""
+        return {}
 
 
 @attrs.frozen(kw_only=True)

@@ -1,6 +1,6 @@
 import pytest
 
-import inferloom_cpu._program
+from inferloom_cpu._program import CpuProgram
 from support import cli
 from support.tiny_models import tiny_llama
 
@@ -11,7 +11,7 @@ BANDWIDTH = 2e9
 @pytest.fixture(autouse=True)
 def known_bandwidth(monkeypatch):
     """Measuring it takes a gigabyte of memory."""
-    monkeypatch.setattr(inferloom_cpu._program.CpuProgram, "read_bandwidth", lambda _: BANDWIDTH)
+    monkeypatch.setattr(CpuProgram, "read_bandwidth", lambda _: BANDWIDTH)
 
 
 def test_a_profile_counts_every_matrix_once_in_each_step(tiny):
@@ -28,18 +28,24 @@ def test_a_profile_counts_every_matrix_once_in_each_step(tiny):
     assert sum(op["operations"] for op in decode) == steps * 2 * parameters
     assert all(op["seconds"] > 0 for op in decode)
     assert report["read_bandwidth"] == BANDWIDTH
+    assert {op["arithmetic"] for op in decode if op["operations"]} == {"float32"}
+    assert min(report["arithmetic_rates"][name] for name in ("int8", "float32")) > 0
 
 
-def test_the_profile_table_gives_shares_of_the_time_and_of_the_limit(tiny):
-    _, prompt, decode, limit = cli.run("bench", "-m", tiny.t5, *SIZES, "--profile").out.split(
-        "\n\n"
-    )
+@pytest.mark.parametrize(("rate", "column", "limit"), [(1e15, 3, 2), (1e7, 4, 0.01)])
+def test_the_profile_table_gives_the_share_of_the_nearer_limit(
+    tiny, monkeypatch, rate, column, limit
+):
+    monkeypatch.setattr(CpuProgram, "arithmetic_rates", lambda _: {"float32": rate})
 
-    assert prompt.startswith("prompt") and decode.startswith("decode")
-    name, _, time_share, read, limit_share, _ = decode.splitlines()[-1].split()
-    assert (name, time_share) == ("all", "100.0%")
-    assert float(limit_share.removesuffix("%")) == pytest.approx(float(read) / 2 * 100, abs=3)
-    assert "2.0 GB/s" in limit
+    *_, decode, limits = cli.run("bench", "-m", tiny.t5, *SIZES, "--profile").out.split("\n\n")
+
+    cells = decode.replace(",", "").splitlines()[-1].split()
+    assert (cells[0], cells[2]) == ("all", "100.0%")
+    rounding = 0.06 if column == 3 else 0.51
+    share = float(cells[-1].removesuffix("%")) / 100
+    assert share * limit == pytest.approx(float(cells[column]), abs=rounding + limit / 200)
+    assert "2.0 GB/s" in limits and "GOP/s in float32" in limits
 
 
 def test_a_backend_that_cannot_profile_says_so(tiny):

@@ -38,6 +38,7 @@ LOOK_ALIKES = {
     "inferloom.Model.chat_template",
     "inferloom.Outputs.jobs",
     "inferloom.TokenizerKind.open",
+    "inferloom.backend.Program.arithmetic_rates",
     "inferloom.backend.Program.profile",
     "inferloom.backend.Program.read_bandwidth",
 }

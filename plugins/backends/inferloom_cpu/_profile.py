@@ -6,6 +6,8 @@ from inferloom.backend import OpTime
 from inferloom_cpu import _native
 from inferloom_cpu._schedule import Stage
 
+BYTES, FLOATS = "int8", "float32"
+
 
 def sum_times(stages: Sequence[Stage], times: Sequence[tuple[float, int, int]]) -> list[OpTime]:
     totals: dict[str, OpTime] = {}
@@ -18,6 +20,8 @@ def sum_times(stages: Sequence[Stage], times: Sequence[tuple[float, int, int]]) 
             types = "+".join(dict.fromkeys(matrix.type.name for matrix in matrices))
             name += f" {types} {sum(m.row_count for m in matrices)}x{matrices[0].columns}"
         total = totals.setdefault(name, OpTime(name=name))
+        if matrices:
+            total.arithmetic = BYTES if matrices[0].type.block_size > 1 else FLOATS
         total.seconds += seconds
         total.calls += calls
         total.weight_bytes += calls * sum(matrix.nbytes for matrix in matrices)

@@ -13,7 +13,7 @@ from inferloom.backend_parts import check_cache_types, run_on_host
 from inferloom.errors import BackendError, InvalidInput, ModelClosed
 from inferloom_cpu import _native
 from inferloom_cpu._lowering import Buffer, Instruction, lower
-from inferloom_cpu._profile import sum_times
+from inferloom_cpu._profile import BYTES, FLOATS, sum_times
 from inferloom_cpu._schedule import Schedule, Stage, make_schedule
 from inferloom_cpu._threads import default_threads
 from inferloom_cpu._weights import number_matrices, pack_matrices
@@ -105,6 +105,11 @@ class CpuProgram(Program):
             return _native.read_bandwidth(self._machine)
         except MemoryError:
             raise BackendError("Measuring the memory's speed needs 1 GB of it free.") from None
+
+    def arithmetic_rates(self) -> dict[str, float]:
+        return {
+            name: _native.arithmetic_rate(self._machine, name == BYTES) for name in (BYTES, FLOATS)
+        }
 
     @property
     def _machine(self) -> "_native.Machine":

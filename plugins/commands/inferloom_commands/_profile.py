@@ -1,5 +1,6 @@
 """`bench --profile`: where a test's time goes, op by op."""
 
+import math
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -15,17 +16,26 @@ from inferloom_commands._output import table
 class Profiles:
     tests: Mapping[str, list[OpTime]]
     read_bandwidth: float | None
+    arithmetic_rates: Mapping[str, float]
 
     def record(self) -> dict[str, Any]:
         tests = {
             f"{test}_profile": list(map(attrs.asdict, ops)) for test, ops in self.tests.items()
         }
-        return {"read_bandwidth": self.read_bandwidth, **tests}
+        return {
+            "read_bandwidth": self.read_bandwidth,
+            "arithmetic_rates": self.arithmetic_rates,
+            **tests,
+        }
 
     def text(self) -> str:
         parts = [self._table(test, ops) for test, ops in self.tests.items()]
-        if self.read_bandwidth:
-            parts.append(f"The limit is the measured {self.read_bandwidth / 1e9:.1f} GB/s.\n")
+        limits = [f"{self.read_bandwidth / 1e9:.1f} GB/s"] if self.read_bandwidth else []
+        limits += [
+            f"{rate / 1e9:,.0f} GOP/s in {name}" for name, rate in self.arithmetic_rates.items()
+        ]
+        if limits:
+            parts.append(f"The measured limits: {'; '.join(limits)}.\n")
         return "".join(f"\n{part}" for part in parts)
 
     def _table(self, test: str, ops: list[OpTime]) -> str:
@@ -35,15 +45,26 @@ class Profiles:
             weight_bytes=sum(op.weight_bytes for op in ops),
             operations=sum(op.operations for op in ops),
         )
-        heading = [test, "calls", "ms", "of the time", "GB/s", "of the limit", "GOP/s"]
-        return table([heading, *(self._row(op, whole.seconds) for op in (*ops, whole))])
+        heading = [test, "calls", "ms", "of the time", "GB/s", "GOP/s", "of the limit"]
+        least = [self._least_seconds(op) for op in ops]
+        rows = zip((*ops, whole), (*least, sum(least)), strict=True)
+        return table([heading, *(self._row(*row, whole.seconds) for row in rows)])
 
-    def _row(self, op: OpTime, whole_seconds: float) -> list[str]:
+    def _least_seconds(self, op: OpTime) -> float:
+        """What the op would take at whichever of the machine's limits it meets first."""
+        return max(
+            op.weight_bytes / (self.read_bandwidth or math.inf),
+            op.operations / self.arithmetic_rates.get(op.arithmetic or "", math.inf),
+        )
+
+    def _row(self, op: OpTime, least_seconds: float, whole_seconds: float) -> list[str]:
         rates = ["", "", ""]
         if op.weight_bytes and op.seconds:
-            read = op.weight_bytes / op.seconds
-            share = f"{read / self.read_bandwidth:.0%}" if self.read_bandwidth else ""
-            rates = [f"{read / 1e9:.1f}", share, f"{op.operations / op.seconds / 1e9:,.0f}"]
+            rates = [
+                f"{op.weight_bytes / op.seconds / 1e9:.1f}",
+                f"{op.operations / op.seconds / 1e9:,.0f}",
+                f"{least_seconds / op.seconds:.0%}" if least_seconds else "",
+            ]
         times = [f"{op.seconds * 1e3:,.2f}", f"{op.seconds / whole_seconds:.1%}"]
         return [op.name, f"{op.calls:,}" if op.calls else "", *times, *rates]
 
@@ -63,4 +84,8 @@ def take_profiles(model: inferloom.Model, tests: Mapping[str, Callable[[], objec
             seconds = time.perf_counter() - started
         between = OpTime(name="between ops", seconds=seconds - sum(op.seconds for op in ops))
         profiles[name] = [*ops, between]
-    return Profiles(tests=profiles, read_bandwidth=model.program.read_bandwidth())
+    return Profiles(
+        tests=profiles,
+        read_bandwidth=model.program.read_bandwidth(),
+        arithmetic_rates=model.program.arithmetic_rates(),
+    )

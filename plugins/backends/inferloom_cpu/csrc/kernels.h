@@ -13,6 +13,7 @@ enum {
     TILE_QUERIES = 96,
     /* What a thread needs to unpack weights into. */
     PANEL_BYTES = 96 << 10,
+    SPIN_BYTES = 8 << 10,
 };
 
 typedef enum { SILU, RELU, TANH, GELU_ERF, GELU_TANH, ACTIVATION_COUNT } Activation;
@@ -95,6 +96,9 @@ typedef struct {
     void (*rotate)(float *out, const float *x, const float *turns, int pairs, bool adjacent);
     int (*argmax)(const float *x, int width);
     float (*log_sum_exp)(const float *x, int width, float highest);
+
+    /* Computes as fast as it can on SPIN_BYTES of zeros, and returns how many operations. */
+    int (*spin)(bool on_bytes, void *zeros);
 } Kernels;
 
 extern const Kernels avx512_kernels, avx2_kernels, neon_kernels, generic_kernels;

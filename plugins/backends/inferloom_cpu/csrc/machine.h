@@ -54,9 +54,9 @@ typedef struct {
     Instruction *instructions;
     int count;
     int row_floats; /* how much its row ops do for a row */
-    /* For products: how many times it has run on one row, and the least time in each way. */
-    int trials;
-    double least_seconds[READING_COUNT];
+    /* For products: how many times it has run on one row, and its best speed in each way. */
+    uint64_t single_rows;
+    double best_speeds[READING_COUNT];
     /* While profiling: its time, and how many blocks and rows that was for. */
     double seconds;
     long long passes, rows;
@@ -150,8 +150,9 @@ void section_free(Section *section);
 enum { MESSAGE_SIZE = 160 };
 Outcome step_prepare(Step *step, const Section *sections, int count, char message[MESSAGE_SIZE]);
 
-/* bandwidth.c: bytes a second, or 0 if there is no memory to read. */
+/* ceilings.c: bytes a second, or 0 if there is no memory to read; and operations a second. */
 double read_bandwidth(Pool *pool, size_t bytes);
+double arithmetic_rate(const Machine *machine, bool on_bytes);
 
 /* run.c, row_ops.c and attend.c */
 Outcome step_run(Step *step, int first_section, int end_section, char message[MESSAGE_SIZE]);

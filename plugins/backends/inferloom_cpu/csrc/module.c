@@ -190,6 +190,17 @@ static PyObject *measure_bandwidth(PyObject *module, PyObject *capsule) {
     return allocated(speed > 0) ? PyFloat_FromDouble(speed) : NULL;
 }
 
+static PyObject *measure_arithmetic(PyObject *module, PyObject *arguments) {
+    Machine *machine;
+    int on_bytes;
+    if (!PyArg_ParseTuple(arguments, "O&p", convert_machine, &machine, &on_bytes))
+        return NULL;
+    PyThreadState *state = PyEval_SaveThread();
+    double rate = arithmetic_rate(machine, on_bytes);
+    PyEval_RestoreThread(state);
+    return PyFloat_FromDouble(rate);
+}
+
 static PyMethodDef methods[] = {
     {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
     {"create", create, METH_VARARGS, NULL},
@@ -200,6 +211,7 @@ static PyMethodDef methods[] = {
     {"copy_page", copy_page, METH_VARARGS, NULL},
     {"take_times", take_times, METH_VARARGS, NULL},
     {"read_bandwidth", measure_bandwidth, METH_O, NULL},
+    {"arithmetic_rate", measure_arithmetic, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

@@ -8,8 +8,6 @@ enum {
     /* With many, its activations stay in the second-level cache while its groups pass by. */
     TASK_TOKENS = 144,
     TASK_GROUPS = 8,
-    /* A stage's first runs on one row try each way of reading, and later ones take the fastest. */
-    TRIALS = 2 * READING_COUNT,
 };
 
 /* The groups of all a stage's matrices are cut into equal tasks, for each share of the tokens. */
@@ -69,18 +67,22 @@ static void share_products(Step *step, Reading reading) {
     pool_run(step->machine->pool, multiply_task, &products, shares * products.share_tasks);
 }
 
+/* A stage reads its weights in the way that has been fastest, and ever more rarely tries the other.
+ */
 static void run_products(Step *step, Stage *stage) {
-    double *least = stage->least_seconds;
-    if (stage->trials == TRIALS || step->row_count > 1) {
-        bool several = stage->trials == TRIALS && least[SEVERAL_STREAMS] < least[ONE_STREAM];
+    double *speeds = stage->best_speeds;
+    bool several = speeds[SEVERAL_STREAMS] > speeds[ONE_STREAM];
+    if (step->row_count > 1) {
         share_products(step, several ? SEVERAL_STREAMS : ONE_STREAM);
         return;
     }
-    Reading reading = stage->trials % READING_COUNT;
+    uint64_t earlier = stage->single_rows++;
+    bool is_trial = !(earlier & (earlier + 1)); /* the 1st, 2nd, 4th, 8th... */
+    Reading reading = several != is_trial ? SEVERAL_STREAMS : ONE_STREAM;
     double began = clock_seconds();
     share_products(step, reading);
-    double seconds = clock_seconds() - began;
-    least[reading] = stage->trials++ < READING_COUNT ? seconds : MIN(seconds, least[reading]);
+    double speed = 1 / (clock_seconds() - began + 1e-9);
+    speeds[reading] = MAX(speeds[reading], speed);
 }
 
 static Outcome run_stage(Step *step, Stage *stage) {

@@ -10,6 +10,7 @@
 #include "cache.h"
 #include "scores.h"
 #include "attention.h"
+#include "peak.h"
 
 const Kernels KERNELS = {
     .name = KERNELS_NAME,
@@ -28,4 +29,5 @@ const Kernels KERNELS = {
     .rotate = rotate,
     .argmax = argmax,
     .log_sum_exp = log_sum_exp,
+    .spin = spin,
 };

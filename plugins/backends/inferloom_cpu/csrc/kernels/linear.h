@@ -177,14 +177,18 @@ EACH_TYPE(DEFINE_TILE)
 #define NAME_TILE(type) [type] = multiply_tile_##type,
 static void (*const TILE_KERNELS[])(int, bool, const Tile *) = {EACH_TYPE(NAME_TILE)};
 
+INLINE size_t group_bytes(Type type, int columns) {
+    return (size_t)columns / FORMATS[type].block_size * packed_block_bytes(type) * GROUP_ROWS;
+}
+
 static void multiply_all_tokens(const Product *product, Groups groups, uint8_t *panel) {
     const Matrix *matrix = product->matrix;
     const Type type = matrix->type;
     const int most = is_quantized(type) ? QUANTIZED_TOKENS : FLOAT_TOKENS;
     const int row = groups.first * GROUP_ROWS;
-    const size_t blocks = groups.column / FORMATS[type].block_size, pitch = product->output_floats;
-    const uint8_t *packed = matrix->data + groups.first * matrix->group_bytes +
-                            blocks * packed_block_bytes(type) * GROUP_ROWS;
+    const size_t pitch = product->output_floats;
+    const uint8_t *packed =
+        matrix->data + groups.first * matrix->group_bytes + group_bytes(type, groups.column);
     const uint8_t *input =
         product->input + (is_quantized(type) ? groups.column / RUN * sizeof(QuantizedRun)
                                              : groups.column * sizeof(float));
@@ -196,8 +200,13 @@ static void multiply_all_tokens(const Product *product, Groups groups, uint8_t *
                  .stream_floats = groups.gap * GROUP_ROWS,
                  .streams = groups.streams,
                  .columns = groups.columns};
-    if (panel)
+    /* Each tile of a panel fetches its share of what the next panel is unpacked from. */
+    uintptr_t ahead = (uintptr_t)packed + matrix->group_bytes;
+    size_t share = 0;
+    if (panel) {
         unpack_panel(type, panel, packed, groups.columns);
+        share = group_bytes(type, groups.columns) / (product->tokens / most);
+    }
     for (int token = 0; token < product->tokens; token += most) {
         const int tokens = MIN(most, product->tokens - token);
         const bool from_panel = panel && tokens == most;
@@ -207,6 +216,8 @@ static void multiply_all_tokens(const Product *product, Groups groups, uint8_t *
         tile.initial = groups.column ? tile.output : bias;
         for (int next = token + most; next < MIN(token + 2 * most, product->tokens); next++)
             PREFETCH(product->output + next * pitch + row);
+        for (uintptr_t end = ahead + share; from_panel && ahead < end; ahead += CACHE_LINE)
+            PREFETCH(ahead);
         TILE_KERNELS[type](tokens, from_panel, &tile);
     }
 }

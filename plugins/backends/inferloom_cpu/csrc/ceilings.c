@@ -1,4 +1,4 @@
-/* Measures how fast the threads can read memory, which is the ceiling of decoding. */
+/* Measures how fast the threads can read memory and compute: the ceilings of decode and prompt. */
 #include <string.h>
 
 #include "machine.h"
@@ -50,5 +50,36 @@ double read_bandwidth(Pool *pool, size_t bytes) {
         }
     }
     region_free(&memory);
+    return best;
+}
+
+enum { SPINS_PER_TASK = 2048, TASKS_PER_THREAD = 16 };
+
+typedef struct {
+    const Kernels *kernels;
+    bool on_bytes;
+    int operations; /* in one spin */
+} Spinning;
+
+static void spin_task(void *context, int index, int thread) {
+    Spinning *spinning = context;
+    _Alignas(CACHE_LINE) float zeros[SPIN_BYTES / sizeof(float)] = {0};
+    int operations = 0;
+    for (int i = 0; i < SPINS_PER_TASK; i++)
+        operations = spinning->kernels->spin(spinning->on_bytes, zeros);
+    if (index == 0)
+        spinning->operations = operations;
+}
+
+double arithmetic_rate(const Machine *machine, bool on_bytes) {
+    const int tasks = TASKS_PER_THREAD * machine->threads;
+    Spinning spinning = {machine->kernels, on_bytes};
+    double best = 0;
+    for (int pass = 0; pass < 4 * PASSES; pass++) {
+        double began = clock_seconds();
+        pool_run(machine->pool, spin_task, &spinning, tasks);
+        double seconds = clock_seconds() - began;
+        best = MAX(best, (double)spinning.operations * SPINS_PER_TASK * tasks / seconds);
+    }
     return best;
 }
