@@ -97,6 +97,8 @@ class Config:
 
     def _required(self, key: str, default: object) -> Any:
         value = self.get(key, default)
+        if isinstance(value, int) and value.bit_length() > 128:  # sums in floats would overflow
+            raise self.wrong(key, "a number of at most 128 bits")
         if value is None:
             raise ModelFileError(f"{self.source} lacks the setting {self.prefix + key!r}.")
         return value
