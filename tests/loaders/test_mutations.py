@@ -1,10 +1,13 @@
 """However a header is changed, the file either loads and can be read whole, or is refused."""
 
+import contextlib
+
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
+import inferloom
 from inferloom.errors import InferloomError
 from inferloom.loading import build_graph
 from inferloom.registry import discover
@@ -107,3 +110,30 @@ def test_safetensors_fields(folder, name, field, value):
     (folder / "model.safetensors").write_bytes(data)
 
     assert loads(folder) == (data == safetensors_bytes(ARRAYS))
+
+
+@fuzz(150)
+@given(key=st.sampled_from([*CONFIG, "rope_scaling", "head_dim"]), value=json_values)
+@example(key="head_dim", value=10**400)
+def test_config_fields(tmp_path_factory, key, value):
+    folder = tmp_path_factory.getbasetemp() / "config"
+    loads(write_folder(folder, folder_files(ARRAYS, CONFIG | {key: value})))
+
+
+@pytest.fixture(scope="module")
+def vocabulary_file(tmp_path_factory):
+    model = tiny_llama(width=32, layers=1, vocabulary=True)
+    path = write_gguf(model, tmp_path_factory.mktemp("fuzz") / "a.gguf")
+    return path, path.read_bytes()
+
+
+@fuzz(150)
+@given(changes=edits, part=st.sampled_from(["model", "tokens", "token_type", "merges"]))
+def test_gguf_vocabulary(vocabulary_file, changes, part):
+    path, data = vocabulary_file
+    start = data.index(f"tokenizer.ggml.{part}".encode())
+    path.write_bytes(mutated(data, [(start + at % 400, new, how) for at, new, how in changes]))
+
+    with contextlib.suppress(InferloomError):
+        tokenizer = inferloom.load_tokenizer(path)
+        assert isinstance(tokenizer.decode(tokenizer.encode("\0\0 a<s>é")), str)

@@ -1,9 +1,37 @@
+import faulthandler
+import functools
 import os
+import signal
+import sys
 
 import hypothesis
+
+SECONDS_FOR_AN_EXAMPLE = 120
 
 
 def fuzz(examples):
     """INFERLOOM_FUZZ_EXAMPLES raises the count, and makes the examples differ from run to run."""
     wanted = os.environ.get("INFERLOOM_FUZZ_EXAMPLES")
-    return hypothesis.settings(max_examples=int(wanted or examples), derandomize=not wanted)
+    settings = hypothesis.settings(max_examples=int(wanted or examples), derandomize=not wanted)
+
+    def decorate(test):
+        if wanted:
+            test.hypothesis.inner_test = _ended_if_it_hangs(test.hypothesis.inner_test)
+        return settings(test)
+
+    return decorate
+
+
+def _ended_if_it_hangs(run_example):
+    """A timer of processor time ends the process with a traceback, even inside a loop in C."""
+    faulthandler.register(signal.SIGPROF, file=sys.__stderr__, chain=True)
+
+    @functools.wraps(run_example)
+    def run(*arguments, **keywords):
+        signal.setitimer(signal.ITIMER_PROF, SECONDS_FOR_AN_EXAMPLE)
+        try:
+            run_example(*arguments, **keywords)
+        finally:
+            signal.setitimer(signal.ITIMER_PROF, 0)
+
+    return run

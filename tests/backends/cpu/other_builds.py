@@ -125,7 +125,7 @@ def clang(folder, arguments):
     test(folder, [*ARITHMETIC, *arguments])
 
 
-def under_sanitizers(folder, packages, arguments):
+def under_sanitizers(folder, packages, arguments, memory_options):
     checks = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
     # Marking the scope of every inlined vector would make the plain C kernels crawl.
     checks.append("-fno-sanitize-address-use-after-scope")
@@ -136,18 +136,26 @@ def under_sanitizers(folder, packages, arguments):
         run("gcc", f"-print-file-name={name}", capture_output=True, text=True).stdout.strip()
         for name in ("libasan.so", "libstdc++.so")
     ]
-    # Python leaks on purpose at exit. Without --capture=sys a report would die with its process.
-    options = "detect_leaks=0:allocator_may_return_null=1"
-    test(folder, ["--capture=sys", *arguments], LD_PRELOAD=" ".join(runtimes), ASAN_OPTIONS=options)
+    # Python leaks on purpose at exit, and allocates too often to keep much history.
+    environment = {
+        "LD_PRELOAD": " ".join(runtimes),
+        "ASAN_OPTIONS": f"detect_leaks=0:quarantine_size_mb=32:{memory_options}",
+        "PYTHONMALLOC": "malloc",  # its own pools would hide overruns of small objects
+    }
+    # Without --capture=sys a report would die with its process.
+    test(folder, ["--capture=sys", *arguments], **environment)
 
 
 def sanitized(folder, arguments):
-    under_sanitizers(folder, [PACKAGE], [HERE, "-k", "not until_it_is_used", *arguments])
+    tests = [HERE, "-k", "not until_it_is_used", *arguments]
+    under_sanitizers(folder, [PACKAGE], tests, "allocator_may_return_null=1")
 
 
 def fuzzed(folder, arguments):
     grammar = ROOT / "plugins" / "samplers" / "inferloom_grammar"
-    under_sanitizers(folder, [PACKAGE, grammar], [*RANDOM_TESTS, *arguments])
+    # All inputs are tiny, so much memory is a fault and ends the run.
+    memory = "max_allocation_size_mb=1024:hard_rss_limit_mb=4096"
+    under_sanitizers(folder, [PACKAGE, grammar], [*RANDOM_TESTS, *arguments], memory)
 
 
 BUILDS = {

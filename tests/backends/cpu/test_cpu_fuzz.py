@@ -1,4 +1,4 @@
-"""A spoiled instruction or batch is refused or runs within its memory; `make fuzz` watches that."""
+"""A spoiled call is refused or runs within its memory; `make fuzz` watches that."""
 
 import contextlib
 import itertools
@@ -42,6 +42,12 @@ def driver_of(plan):
         yield Driver(program, plan)
 
 
+def with_numbers(value, change):
+    if isinstance(value, list | tuple):
+        return type(value)(with_numbers(item, change) for item in value)
+    return change(value) if isinstance(value, int) else value
+
+
 def decode(driver, plan):
     if ENCODER in plan.routines:
         driver.step(ENCODER, SEQUENCES)
@@ -75,6 +81,36 @@ def test_a_spoiled_batch_leaves_the_program_sound(plan, name, place, number, rea
             driver.step(DECODER, SEQUENCES)
 
         np.testing.assert_array_equal(driver.values(STATES, SEQUENCES), expected)
+
+
+@fuzz(60)
+@given(
+    name=st.sampled_from(["create", "fill", "run", "reserve_pages", "copy_page"]),
+    call=st.integers(0, 3),
+    place=places,
+    number=st.integers(-2, 130) | st.sampled_from([-(2**31), 2**31]),
+)
+def test_a_spoiled_argument_leaves_other_programs_sound(plan, name, call, place, number):
+    function, calls = getattr(_native, name), itertools.count()
+
+    def spoiled(*arguments):
+        if next(calls) != call % (1 if name == "create" else 4):
+            return function(*arguments)
+        count, seen = itertools.count(), itertools.count()
+        with_numbers(arguments, lambda old: next(count))
+        chosen = place % next(count)
+        return function(
+            *with_numbers(arguments, lambda old: number if next(seen) == chosen else old)
+        )
+
+    with driver_of(plan) as other:
+        expected = other.values(STATES, SEQUENCES)
+        refusals = contextlib.suppress(ValueError, OverflowError, BackendError)
+        with mock.patch.object(_native, name, spoiled), refusals, driver_of(plan) as driver:
+            decode(driver, plan)
+            driver.program.copy_pages([(0, 1), (1, 0), (2, 2), (0, 2)])
+
+        np.testing.assert_array_equal(other.values(STATES, SEQUENCES), expected)
 
 
 @fuzz(60)
