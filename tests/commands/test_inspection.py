@@ -10,7 +10,6 @@ import time
 import attrs
 import pytest
 
-import inferloom
 import inferloom_commands
 from inferloom import registry
 from support import cli
@@ -70,7 +69,7 @@ def test_info_reads_no_matrix(monkeypatch):
     unreadable = whole.with_tensors(
         {name: attrs.evolve(tensor, read=refuse) for name, tensor in matrices.items()}
     )
-    monkeypatch.setattr(inferloom.loading, "_open", lambda *arguments, **keywords: unreadable)
+    monkeypatch.setattr("inferloom.loading._open", lambda *arguments, **keywords: unreadable)
 
     (shown,) = cli.run("info", "-m", "any", "--quantize", "Q8_0", "--json").records
 

@@ -192,6 +192,7 @@ def test_import_and_plugin_discovery_load_nothing_heavy():
     )
 
     heavy = {"torch", "cupy", "fastapi", "ray", "gguf", "jinja2", "huggingface_hub", "tokenizers"}
+    heavy.add("inferloom._engine")
     assert "inferloom_llama" in done.stdout.split()
     assert not heavy & set(done.stdout.split())
 
