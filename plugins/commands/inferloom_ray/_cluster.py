@@ -37,6 +37,7 @@ class Cluster:
             raise InferloomError(f"--ray needs Ray. {install_hint('ray')}")
         if self.address == LOCAL:
             _loopback.keep_to_this_machine()
+            _allow_for_a_busy_machine()
         elif self.address != "auto":
             _check_reachable(self.address)
         # Ray Data sets off a false alarm in Ray's core on every run.
@@ -69,6 +70,13 @@ class Cluster:
                 include_dashboard=False,
                 **quiet,
             )
+
+
+def _allow_for_a_busy_machine() -> None:
+    # At Ray's own niceness of 15, any other work on the machine would starve the workers.
+    os.environ.setdefault("RAY_worker_niceness", "0")
+    # Serve kills a proxy that is not ready after three such waits, which are 5 s by default.
+    os.environ.setdefault("RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S", "20")
 
 
 def _check_reachable(address: str) -> None:

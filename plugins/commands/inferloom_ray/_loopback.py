@@ -14,8 +14,6 @@ def keep_to_this_machine() -> None:
     """Ray reads these when it is imported."""
     os.environ[_LOOPBACK_SETTING] = "0"
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    # At Ray's own niceness of 15, any other work on the machine would starve the workers.
-    os.environ.setdefault("RAY_worker_niceness", "0")
     # Or else Ray would leave a token of its own in the user's home.
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
 

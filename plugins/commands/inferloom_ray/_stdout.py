@@ -32,6 +32,11 @@ class _Split(io.TextIOBase):
     def __init__(self, results: BinaryIO):
         self.buffer = results
 
+    @property
+    def closed(self) -> bool:
+        """Ray's colorama keeps this stream, and comes back to it at exit."""
+        return self.buffer.closed
+
     def write(self, text: str) -> int:
         return sys.stderr.write(text)
 

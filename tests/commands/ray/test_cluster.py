@@ -151,6 +151,7 @@ def test_results_alone_reach_standard_output(cluster):
     assert done.stdout == "first result\nlast result\n"
     for words in ("Task 1", "Task 2", "by print", "by click", "by native code", "by a child"):
         assert words in done.stderr
+    assert "Traceback" not in done.stderr
 
 
 def test_generate_equals_one_process_although_a_worker_is_killed(cluster, tmp_path):
