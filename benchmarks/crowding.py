@@ -1,4 +1,4 @@
-"""Decoding with too many threads, and beside other busy programs, against having the cores alone."""
+"""Decoding with too many threads, and beside busy programs, against having the cores alone."""
 
 import contextlib
 import subprocess
