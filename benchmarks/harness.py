@@ -61,6 +61,11 @@ def race(options, *runners):
     return list(zip(*rounds, strict=True))
 
 
+def median_pair(pairs):
+    """The pair whose ratio is the median, or the lower of the two in the middle."""
+    return sorted(pairs, key=lambda pair: pair[0] / pair[1])[(len(pairs) - 1) // 2]
+
+
 def output_of(*command):
     words = [str(word) for word in command]
     done = subprocess.run(words, stdin=subprocess.DEVNULL, capture_output=True, text=True)

@@ -6,7 +6,7 @@ import platform
 import attrs
 
 import inferloom
-from harness import INFERLOOM, Row, llama_program, output_of, print_rows, race, wanted
+from harness import INFERLOOM, Row, llama_program, median_pair, output_of, print_rows, race, wanted
 from llama_models import QUANTIZED, model_file
 
 LENGTHS = {"prompt": 512, "decode": 64}
@@ -100,16 +100,18 @@ def measure(job, options):
 
 
 def share_of_bandwidth(name, path, options):
-    """The memory's speed is the best of many short reads, so decoding is timed in bursts too."""
+    """A shared machine's memory changes speed within seconds, so each round is a pair of short
+    measurements, and the pair with the median ratio counts."""
     with inferloom.load(path, backend="cpu", threads=options.threads) as model:
 
         def decode():
             settings = {"temperature": 0, "ignore_eos": True, "speculate": False}
-            bursts = [model.generate([7], max_tokens=1 + BURST, **settings) for _ in range(6)]
+            bursts = [model.generate([7], max_tokens=1 + BURST, **settings) for _ in range(4)]
             seconds = min(done.usage.generation_seconds for done in bursts)
             return BURST * model.info.weight_bytes / seconds
 
-        ours, limit = (max(x) / 1e9 for x in race(options, decode, model.program.read_bandwidth))
+        pairs = [(decode(), model.program.read_bandwidth()) for _ in range(5 * options.rounds)]
+    ours, limit = (x / 1e9 for x in median_pair(pairs))
     return Row(job=name, peer="read bandwidth", unit="GB/s", ours=ours, theirs=limit, goal=0.9)
 
 

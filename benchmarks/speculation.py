@@ -3,8 +3,8 @@
 import functools
 
 import inferloom
-from harness import Row, print_rows, wanted
-from in_process import least_seconds, sentences, timed
+from harness import Row, median_pair, print_rows, wanted
+from in_process import sentences, timed
 from llama_models import model_file
 
 ANSWER_TOKENS = 160
@@ -28,10 +28,11 @@ def measure(options, model, request, choices):
         limits = {"max_tokens": ANSWER_TOKENS, "reuse_prefix": False}
         answers.add(tuple(model.chat(messages, speculate=speculate, **limits, **choices).tokens))
 
-    runners = [timed(functools.partial(answer, speculate), 2) for speculate in (True, False)]
-    seconds = least_seconds(options, *runners)
+    # A loss of 3% is less than the noise between two runs, so it takes many pairs to show.
+    runners = [timed(functools.partial(answer, speculate)) for speculate in (True, False)]
+    pairs = [[run() for run in runners] for _ in range(7 * options.rounds)]
     assert len(answers) == 1, "speculation changed the answer"
-    return [len(*answers) / each for each in seconds]
+    return median_pair([[len(*answers) / seconds for seconds in pair] for pair in pairs])
 
 
 def rows(options):

@@ -100,7 +100,7 @@ class CpuProgram(Program):
             times += sum_times(self._stages, _native.take_times(self._machine, False))
 
     def read_bandwidth(self) -> float:
-        """Measure the bytes a second that these threads read from memory. It borrows 1 GB."""
+        """Measure the bytes a second that these threads read. For a small model it borrows 1 GB."""
         try:
             return _native.read_bandwidth(self._machine)
         except MemoryError:

@@ -3,7 +3,7 @@
 
 #include "machine.h"
 
-enum { PIECE_BYTES = 4 << 20, PASSES = 4 };
+enum { BEYOND_CACHES = 512 << 20, PIECE_BYTES = 4 << 20, PASSES = 4 };
 
 typedef struct {
     uint8_t *memory;
@@ -30,27 +30,34 @@ static void read_task(void *context, int index, int thread) {
     }
 }
 
-double read_bandwidth(Pool *pool, size_t bytes) {
-    int pieces = (int)DIVIDE_UP(bytes, PIECE_BYTES);
-    Region memory = {0};
-    if (!region_reserve(&memory, (size_t)pieces * PIECE_BYTES))
-        return 0;
-    Sweep sweep = {memory.data};
-    pool_run(pool, fill_task, &sweep, pieces);
-    double best = 0;
+static double best_sweep(Pool *pool, Region memory) {
     /* Processors differ in which of these suits them. */
-    static const int ways[][2] = {{1, 0}, {1, 8192}, {2, 0}, {4, 0}, {8, 0}};
-    for (size_t way = 0; way < sizeof ways / sizeof *ways; way++) {
-        sweep = (Sweep){memory.data, ways[way][0], ways[way][1]};
-        for (int pass = 0; pass < PASSES; pass++) {
-            double began = clock_seconds();
-            pool_run(pool, read_task, &sweep, pieces);
-            double speed = (double)memory.size / (clock_seconds() - began);
-            best = MAX(best, speed);
-        }
+    static const Sweep ways[] = {{NULL, 1}, {NULL, 1, 8192}, {NULL, 2}, {NULL, 4}, {NULL, 8}};
+    const int pieces = (int)(memory.size / PIECE_BYTES), count = sizeof ways / sizeof *ways;
+    double best = 0;
+    for (int pass = 0; pass < PASSES * count; pass++) {
+        Sweep sweep = ways[pass % count];
+        sweep.memory = memory.data;
+        double began = clock_seconds();
+        pool_run(pool, read_task, &sweep, pieces);
+        double speed = (double)pieces * PIECE_BYTES / (clock_seconds() - began);
+        best = MAX(best, speed);
     }
-    region_free(&memory);
     return best;
+}
+
+double read_bandwidth(const Machine *machine) {
+    Region memory = machine->weights;
+    if (memory.size >= BEYOND_CACHES)
+        return best_sweep(machine->pool,
+                          (Region){memory.data, MIN(memory.size, 2 * BEYOND_CACHES)});
+    memory = (Region){0};
+    if (!region_reserve(&memory, 2 * BEYOND_CACHES))
+        return 0;
+    pool_run(machine->pool, fill_task, &(Sweep){memory.data}, (int)(memory.size / PIECE_BYTES));
+    double speed = best_sweep(machine->pool, memory);
+    region_free(&memory);
+    return speed;
 }
 
 enum { SPINS_PER_TASK = 2048, TASKS_PER_THREAD = 16 };

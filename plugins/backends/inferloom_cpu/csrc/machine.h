@@ -151,7 +151,7 @@ enum { MESSAGE_SIZE = 160 };
 Outcome step_prepare(Step *step, const Section *sections, int count, char message[MESSAGE_SIZE]);
 
 /* ceilings.c: bytes a second, or 0 if there is no memory to read; and operations a second. */
-double read_bandwidth(Pool *pool, size_t bytes);
+double read_bandwidth(const Machine *machine);
 double arithmetic_rate(const Machine *machine, bool on_bytes);
 
 /* run.c, row_ops.c and attend.c */

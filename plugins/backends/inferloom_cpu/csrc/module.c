@@ -180,12 +180,11 @@ static PyObject *take_times(PyObject *module, PyObject *arguments) {
 }
 
 static PyObject *measure_bandwidth(PyObject *module, PyObject *capsule) {
-    enum { BEYOND_CACHES = 1 << 30 };
     Machine *machine;
     if (!convert_machine(capsule, &machine))
         return NULL;
     PyThreadState *state = PyEval_SaveThread();
-    double speed = read_bandwidth(machine->pool, BEYOND_CACHES);
+    double speed = read_bandwidth(machine);
     PyEval_RestoreThread(state);
     return allocated(speed > 0) ? PyFloat_FromDouble(speed) : NULL;
 }

@@ -84,10 +84,9 @@ INLINE const float *initial_of(const Tile *tile, int stream) {
     return tile->initial ? tile->initial + stream * tile->stream_floats : NULL;
 }
 
-INLINE void multiply_packed(Type type, int tokens, const Tile *tile) {
+INLINE void multiply_packed(Type type, int tokens, int streams, const Tile *tile) {
     Floats totals[MOST_STREAMS][QUANTIZED_TOKENS * GROUP_VECTORS];
     const uint8_t *weights = tile->weights, *input = tile->input;
-    const int streams = tokens <= STREAMED_TOKENS ? tile->streams : 1;
     const int distance = prefetch_distance(streams);
     ROLLED
     for (int s = 0; s < streams; s++)
@@ -158,11 +157,14 @@ INLINE void multiply_floats(Type type, int tokens, const Tile *tile) {
 
 INLINE void multiply_tile(Type type, int tokens, bool from_panel, const Tile *tile) {
 #define FLOATS(n) multiply_floats(type, n, tile)
-#define PACKED(n) multiply_packed(type, n, tile)
+#define PACKED(n) multiply_packed(type, n, 1, tile)
+#define STREAMED(n) multiply_packed(type, n, tile->streams, tile)
     if (!is_quantized(type))
         WITH_CONSTANT(tokens, FLOAT_TOKENS, FLOATS)
     else if (from_panel)
         multiply_panel(type, tile);
+    else if (tile->streams > 1)
+        WITH_CONSTANT(tokens, STREAMED_TOKENS, STREAMED)
     else
         WITH_CONSTANT(tokens, QUANTIZED_TOKENS, PACKED)
 }
