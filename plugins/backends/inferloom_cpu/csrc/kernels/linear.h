@@ -7,7 +7,7 @@ enum {
     PANEL_TOKENS = 4 * QUANTIZED_TOKENS,
     PANEL_COLUMNS = 2048,
     /* Up to this many tokens, they can be read in several streams. */
-    STREAMED_TOKENS = 2,
+    STREAMED_TOKENS = MIN(2, QUANTIZED_TOKENS),
     MOST_STREAMS = 4,
 };
 _Static_assert(PANEL_COLUMNS / RUN * (sizeof(PanelRun) + 2 * sizeof(Factors)) <= PANEL_BYTES,
