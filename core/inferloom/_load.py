@@ -64,12 +64,14 @@ def load(
     )
     graph, outputs = loading.build_graph(checkpoint, registry, context=context)
     context = _settle_context(context, graph, outputs)
+    defaults = _checked_defaults(outputs, options, checkpoint.architecture or "")
     vocabulary = checkpoint.vocabulary
     tokenizer = None if vocabulary is None else loading.open_tokenizer(vocabulary, registry)
 
     chosen = named or _best_backend(registry)
     kernels = {k.op: k.compute for k in registry.kernels.values() if k.backend == chosen.name}
     plan = make_plan(graph, outputs, kernels)
+    sizing.check_cache_tokens(plan, context, cache_tokens)
     try:
         program = chosen.compile(plan, settings)
     except MemoryError:
@@ -111,7 +113,7 @@ def load(
             pooling=outputs.pooling,
             normalize=outputs.normalize,
             options=options,
-            defaults=_checked_defaults(outputs, options, info.architecture),
+            defaults=defaults,
             samplers=registry.samplers,
             found_tokenizer=tokenizer,
             template_source=chat_template,

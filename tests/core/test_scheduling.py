@@ -1,5 +1,6 @@
 """Batching, chunking, prefix reuse and preemption change the cost of answers, never the answers."""
 
+import attrs
 import numpy as np
 import pytest
 from hypothesis import given
@@ -105,9 +106,14 @@ def test_preempted_requests_finish_with_the_same_tokens(load, becomes_idle, rng,
     assert becomes_idle(cramped)
 
 
-def test_a_cache_too_small_for_one_request_is_refused(load):
+def test_a_cache_too_small_for_one_request_is_refused_before_weights_are_read(load):
+    model = tiny_llama(context=256)
+    unreadable = {
+        name: attrs.evolve(tensor, read=None) if len(tensor.shape) == 2 else tensor
+        for name, tensor in model.tensors.items()
+    }
     with pytest.raises(InvalidInput, match="cache_tokens=100 cannot hold one request"):
-        load(tiny_llama(context=256), cache_tokens=100)
+        load(attrs.evolve(model, tensors=unreadable), cache_tokens=100)
 
 
 def test_an_unread_logit_iterator_neither_runs_ahead_nor_blocks_others(load, rng):

@@ -20,6 +20,19 @@ def cache_bytes_per_token(plan: Plan, settings: Settings) -> int:
     return values * sum(_BYTES_PER_32_VALUES[name] for name in types) // 32
 
 
+def check_cache_tokens(plan: Plan, context: int, cache_tokens: int | None) -> None:
+    needed = _sides(plan) * context
+    if cache_tokens is not None and cache_tokens < needed:
+        raise InvalidInput(
+            f"cache_tokens={cache_tokens:,} cannot hold one request, which may need "
+            f"{needed:,} at a context of {context:,}. Raise it, or lower the context."
+        )
+
+
+def _sides(plan: Plan) -> int:
+    return 2 if ENCODER in plan.routines else 1
+
+
 def make_scheduler(
     plan: Plan,
     settings: Settings,
@@ -33,17 +46,11 @@ def make_scheduler(
 ) -> Scheduler:
     page_size = program.page_size
     page_bytes = max(1, cache_bytes_per_token(plan, settings) * page_size)
-    sides = 2 if ENCODER in plan.routines else 1
-    one_sequence = sides * -(-context // page_size)
+    one_sequence = _sides(plan) * -(-context // page_size)
     if cache_tokens is None:
         pool = PagePool(
             limit=max(one_sequence, _DEFAULT_CACHE_BYTES // page_bytes),
             idle_allowance=min(_IDLE_PREFIX_BYTES // page_bytes, parallel * one_sequence),
-        )
-    elif cache_tokens < sides * context:
-        raise InvalidInput(
-            f"cache_tokens={cache_tokens:,} cannot hold one request, which may need "
-            f"{sides * context:,} at a context of {context:,}. Raise it, or lower the context."
         )
     else:
         pages = max(one_sequence, -(-cache_tokens // page_size))
