@@ -13,7 +13,7 @@ from inferloom import _waiting
 from inferloom._engine.engine import Engine
 from inferloom._engine.task import Task
 from inferloom._jobs.answer import Generation
-from inferloom._jobs.encoding import Embedder, relevance_task
+from inferloom._jobs.encoding import Embedder, half_of_pair, relevance_task
 from inferloom._jobs.generating import Generator, Messages, Tools
 from inferloom._jobs.scoring import LogitSlices, Scoring
 from inferloom._jobs.setup import Prompt, Setup, is_one_input
@@ -289,8 +289,9 @@ class Model:
         self._setup.require("rerank")
         if is_one_input(documents):
             raise InvalidInput(f"documents must be a list of strings, not {documents!r:.80}.")
+        asked = half_of_pair(self._setup, query)
         return _waiting.prepare_all(
-            lambda document: relevance_task(self._setup, query, document, truncate), documents
+            lambda document: relevance_task(self._setup, asked, document, truncate), documents
         )
 
     def _stacked(self, vectors: list[Floats], texts: object) -> Floats:

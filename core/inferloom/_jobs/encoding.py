@@ -120,11 +120,17 @@ class Embedder:
         return vector
 
 
-def relevance_task(setup: Setup, query: str, document: str, truncate: bool) -> Encoding[float]:
-    tokenizer = setup.tokenizer
-    if not (isinstance(query, str) and isinstance(document, str)):
+def half_of_pair(setup: Setup, text: str) -> list[int]:
+    if not isinstance(text, str):
         raise InvalidInput("A query and its documents are strings.")
-    first, second = (tokenizer.encode(text, add_special=False) for text in (query, document))
+    return setup.tokenizer.encode(text, add_special=False)
+
+
+def relevance_task(
+    setup: Setup, query: list[int], document: str, truncate: bool
+) -> Encoding[float]:
+    tokenizer = setup.tokenizer
+    first, second = query, half_of_pair(setup, document)
     if truncate:
         # As transformers does it: the longer text loses tokens until the two are level.
         room = max(0, setup.info.context - len(tokenizer.encode_pair([], [])[0]))
