@@ -99,6 +99,13 @@ def test_folder_gives_its_end_tokens_and_template_and_exports_them(tmp_path):
         assert tokenizer.encode("abword") == [2, 8]
 
 
+def test_an_end_token_that_is_no_number_is_blamed_on_its_file(tmp_path):
+    write_json(write_bpe(tmp_path), generation_config={"eos_token_id": ["4"]})
+
+    with pytest.raises(ModelFileError, match=r"generation_config\.json: 'eos_token_id' must be"):
+        inferloom.load_tokenizer(tmp_path)
+
+
 def test_chat_markers_that_a_file_types_as_text_become_control_tokens():
     types = np.ones(TURN_END + 2, np.int32)
     types[TURN_END - 1] = 4

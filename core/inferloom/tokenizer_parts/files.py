@@ -204,6 +204,11 @@ class TokenizerFiles:
         for name in ("config.json", "generation_config.json"):
             value = self.json(name).get("eos_token_id")
             listed += value if isinstance(value, list) else [value]
+            if not all(token is None or type(token) is int for token in listed):
+                raise ModelFileError(
+                    f"{self.path.with_name(name)}: 'eos_token_id' must be an integer or a list "
+                    f"of them, not {value!r:.80}."
+                )
         tokens = frozenset(token for token in listed if token is not None and 0 <= token < size)
         return tokens or None
 
