@@ -192,6 +192,22 @@ def test_cached_attention_is_the_same_in_any_chunks_on_any_threads(
             np.testing.assert_array_equal(actual, whole[chunk])
 
 
+@pytest.mark.parametrize("window", [None, 300])
+def test_sequences_of_unlike_lengths_are_shared_out_without_a_change(rng, device, window):
+    value = attention_over(rng, 1100, 4, 2, 16, window=window)
+    lengths = {"short": 3, "long": 1070, "middling": 520, "one span": 200}
+    steps = [
+        {name: np.arange(length) for name, length in lengths.items()},
+        {"short": [5], "long": [9], "middling": [6, 7], "one span": [8]},
+        {"short": np.arange(60), "long": np.arange(20), "middling": [1]},
+    ]
+    results = []
+    for threads in (1, 5):
+        with driving(value, output="logits", device=device, threads=threads) as driver:
+            results.append(np.vstack([driver.values(DECODER, step) for step in steps]))
+    np.testing.assert_array_equal(*results)
+
+
 def test_the_f16_cache_rounds_as_numpy_does(device):
     halves = np.arange(0x7BFF, dtype=np.uint16)[::7].view(np.float16)
     ties = (halves.astype(np.float32) + np.nextafter(halves, np.float16(np.inf))) / 2

@@ -1,22 +1,30 @@
-/* Shares attention out among the threads: by tiles of queries, and where those are too few to go
-   round, by spans of keys as well. */
+/* Shares attention out among the threads: by tiles of queries, and where a tile is too large a part
+   of the work, by spans of keys as well. */
 #include "machine.h"
 
-/* Tiles of more queries are never split, which bounds the memory for partial results. */
-enum { MOST_SPLIT_QUERIES = 32 };
+enum {
+    TASKS_PER_THREAD = 8,
+    MOST_PARTIAL_FLOATS = 16 << 20,
+    /* Fewer partial results are merged sooner than another thread hears of them. */
+    STATES_PER_MERGE = 64,
+};
 
+/* Some queries of one sequence, which make a tile with each key/value head. */
 typedef struct {
     int sequence, first, count;
+    int first_span, spans; /* of the keys that they may see */
+    /* If they are split: where their tasks and results begin, by head and then by span. */
+    int first_task;
+    size_t first_float;
 } Queries;
 
 typedef struct {
     const Step *step;
     const Instruction *op;
-    const Queries *queries;
-    int count;         /* of `queries`, each of which is a tile for every key/value head */
-    int parts;         /* spans that a tile is split into */
-    size_t pitch;      /* floats between two partial results */
-    int tiles_at_once; /* in a task that merges them */
+    Queries *whole, *split;
+    int whole_count, split_count, span_tasks;
+    size_t partial_floats;
+    int tiles_per_merge;
     /* Tiles in a row share the keys of a long sequence's head, or the rows of a short one. */
     bool by_head;
 } Job;
@@ -27,91 +35,141 @@ static int key_count(const Step *step, const Instruction *op, int sequence) {
     return step->ids[POSITIONS].values[step->starts.values[sequence + 1] - 1] + 1;
 }
 
-static QueryTile tile_at(const Job *job, int index) {
+static QueryTile tile_of(const Job *job, const Queries *queries, int kv_head) {
     const Step *step = job->step;
     const Instruction *op = job->op;
     const PageTable *table = &step->tables[op->kind];
-    Queries queries = job->queries[job->by_head ? index % job->count : index / op->slot.kv_heads];
-    int row = step->starts.values[queries.sequence];
+    int row = step->starts.values[queries->sequence];
     return (QueryTile){.scoring = &op->scoring,
                        .slot = &op->slot,
-                       .pages = table->pages + table->firsts[queries.sequence],
+                       .pages = table->pages + table->firsts[queries->sequence],
                        .input = row_of(step, &op->x, row, 0),
                        .output = row_of(step, &op->out, row, 0),
                        .input_floats = op->x.stride / sizeof(float),
                        .output_floats = op->out.stride / sizeof(float),
                        .position = step->ids[POSITIONS].values[row],
-                       .key_count = key_count(step, op, queries.sequence),
-                       .kv_head = job->by_head ? index / job->count : index % op->slot.kv_heads,
-                       .first = queries.first,
-                       .count = queries.count};
+                       .key_count = key_count(step, op, queries->sequence),
+                       .kv_head = kv_head,
+                       .first = queries->first,
+                       .count = queries->count};
 }
 
-static void whole_task(void *context, int index, int thread) {
+static size_t part_floats(const Job *job, const Queries *queries) {
+    return queries->count * state_floats(&job->op->slot);
+}
+
+static float *part_of(const Job *job, const Queries *queries, int part) {
+    return (float *)job->step->machine->partials.data + queries->first_float +
+           part * part_floats(job, queries);
+}
+
+static void attend_whole(const Job *job, int index, float *scratch) {
+    const Kernels *kernels = job->step->machine->kernels;
+    const int heads = job->op->slot.kv_heads, count = job->whole_count;
+    const Queries *queries = &job->whole[job->by_head ? index % count : index / heads];
+    QueryTile tile = tile_of(job, queries, job->by_head ? index / count : index % heads);
+    kernels->attend(&tile, queries->first_span, queries->first_span + queries->spans, scratch,
+                    scratch + TILE_QUERIES * state_floats(tile.slot));
+    kernels->conclude(&tile, scratch, 1, 0);
+}
+
+static void attend_span(const Job *job, int index, float *scratch) {
+    const Queries *queries = job->split + job->split_count - 1;
+    while (queries->first_task > index)
+        queries--;
+    int part = index - queries->first_task, span = queries->first_span + part % queries->spans;
+    QueryTile tile = tile_of(job, queries, part / queries->spans);
+    job->step->machine->kernels->attend(&tile, span, span + 1, part_of(job, queries, part),
+                                        scratch);
+}
+
+static void attend_task(void *context, int index, int thread) {
     const Job *job = context;
-    const Machine *machine = job->step->machine;
+    float *scratch = (float *)scratch_of(job->step->machine, thread);
     if (*job->step->abort) /* one attention over a long text takes seconds */
         return;
-    QueryTile tile = tile_at(job, index);
-    float *states = (float *)scratch_of(machine, thread);
-    machine->kernels->attend(&tile, 0, DIVIDE_UP(tile.key_count, SPAN), states,
-                             states + TILE_QUERIES * state_floats(tile.slot));
-    machine->kernels->conclude(&tile, states, 1, 0);
-}
-
-static void span_task(void *context, int index, int thread) {
-    const Job *job = context;
-    const Machine *machine = job->step->machine;
-    QueryTile tile = tile_at(job, index / job->parts);
-    int span = index % job->parts;
-    if (span * SPAN < tile.key_count)
-        machine->kernels->attend(&tile, span, span + 1,
-                                 (float *)machine->partials.data + index * job->pitch,
-                                 (float *)scratch_of(machine, thread));
+    if (index < job->span_tasks)
+        attend_span(job, index, scratch);
+    else
+        attend_whole(job, index - job->span_tasks, scratch);
 }
 
 static void merge_task(void *context, int index, int thread) {
     const Job *job = context;
-    const Machine *machine = job->step->machine;
-    int end = MIN((index + 1) * job->tiles_at_once, job->count * job->op->slot.kv_heads);
-    for (int i = index * job->tiles_at_once; i < end; i++) {
-        QueryTile tile = tile_at(job, i);
-        float *states = (float *)machine->partials.data + i * job->parts * job->pitch;
-        machine->kernels->conclude(&tile, states, DIVIDE_UP(tile.key_count, SPAN), job->pitch);
+    const int heads = job->op->slot.kv_heads;
+    int end = MIN((index + 1) * job->tiles_per_merge, job->split_count * heads);
+    for (int i = index * job->tiles_per_merge; i < end; i++) {
+        const Queries *queries = &job->split[i / heads];
+        QueryTile tile = tile_of(job, queries, i % heads);
+        job->step->machine->kernels->conclude(&tile,
+                                              part_of(job, queries, i % heads * queries->spans),
+                                              queries->spans, part_floats(job, queries));
+    }
+}
+
+/* Lists all queries as whole, and returns their work in queries times spans. */
+static int64_t list_tiles(Job *job) {
+    const Step *step = job->step;
+    const Instruction *op = job->op;
+    const int sharing = op->scoring.heads / op->slot.kv_heads, window = op->scoring.window;
+    int64_t work = 0;
+    for (int s = 0; s < step->sequences; s++) {
+        const int row = step->starts.values[s],
+                  total = (step->starts.values[s + 1] - row) * sharing;
+        const int last_span = (key_count(step, op, s) - 1) / SPAN;
+        for (int first = 0; first < total; first += TILE_QUERIES) {
+            int position = step->ids[POSITIONS].values[row + first / sharing];
+            int span = window ? MIN(MAX(position - window + 1, 0) / SPAN, last_span) : 0;
+            Queries queries = {s, first, MIN(TILE_QUERIES, total - first), span,
+                               last_span + 1 - span};
+            job->whole[job->whole_count++] = queries;
+            work += (int64_t)queries.count * queries.spans;
+        }
+        job->by_head |= total > TILE_QUERIES;
+    }
+    return work * op->slot.kv_heads;
+}
+
+static void split_tiles_above(Job *job, int64_t most_work) {
+    const int heads = job->op->slot.kv_heads, count = job->whole_count;
+    job->whole_count = 0;
+    job->tiles_per_merge = STATES_PER_MERGE;
+    for (int i = 0; i < count; i++) {
+        Queries queries = job->whole[i];
+        size_t floats = part_floats(job, &queries) * queries.spans * heads;
+        if (queries.spans == 1 || (int64_t)queries.count * queries.spans <= most_work ||
+            job->partial_floats + floats > MOST_PARTIAL_FLOATS) {
+            job->whole[job->whole_count++] = queries;
+            continue;
+        }
+        queries.first_task = job->span_tasks;
+        queries.first_float = job->partial_floats;
+        job->split[job->split_count++] = queries;
+        job->span_tasks += queries.spans * heads;
+        job->partial_floats += floats;
+        job->tiles_per_merge =
+            MIN(job->tiles_per_merge, DIVIDE_UP(STATES_PER_MERGE, queries.count * queries.spans));
     }
 }
 
 bool run_attention(Step *step) {
     Machine *machine = step->machine;
     const Instruction *op = step->stage->instructions;
-    const int sharing = op->scoring.heads / op->slot.kv_heads;
-    size_t most = (size_t)step->rows * sharing / TILE_QUERIES + step->sequences;
-    if (!region_reserve(&machine->tiles, most * sizeof(Queries)))
+    const int heads = op->slot.kv_heads;
+    size_t most = (size_t)step->rows * (op->scoring.heads / heads) / TILE_QUERIES + step->sequences;
+    if (!region_reserve(&machine->tiles, 2 * most * sizeof(Queries)))
         return false;
-    Queries *queries = (Queries *)machine->tiles.data;
-    Job job = {.step = step, .op = op, .queries = queries};
-    int widest = 0;
-    for (int s = 0; s < step->sequences; s++) {
-        int total = (step->starts.values[s + 1] - step->starts.values[s]) * sharing;
-        for (int first = 0; first < total; first += TILE_QUERIES)
-            queries[job.count++] = (Queries){s, first, MIN(TILE_QUERIES, total - first)};
-        widest = MAX(widest, total);
-        job.parts = MAX(job.parts, DIVIDE_UP(key_count(step, op, s), SPAN));
-    }
-    job.by_head = widest > TILE_QUERIES;
-    int tiles = job.count * op->slot.kv_heads;
-    if (job.parts == 1 || machine->threads == 1 || tiles >= 8 * machine->threads ||
-        widest > MOST_SPLIT_QUERIES) {
-        pool_run(machine->pool, whole_task, &job, tiles);
-        return true;
-    }
-    job.pitch = widest * state_floats(&op->slot);
-    job.tiles_at_once = DIVIDE_UP(64, job.parts * widest);
+    Queries *room = (Queries *)machine->tiles.data;
+    Job job = {.step = step, .op = op, .whole = room, .split = room + most};
+    int64_t work = list_tiles(&job);
+    split_tiles_above(&job,
+                      machine->threads == 1 ? work : work / (TASKS_PER_THREAD * machine->threads));
     /* Rounded up, or a growing sequence would have it mapped anew for every span. */
-    size_t bytes = ROUND_UP(job.pitch * job.parts * tiles * sizeof(float), 1 << 20);
-    if (!region_reserve(&machine->partials, bytes))
+    if (!region_reserve(&machine->partials, ROUND_UP(job.partial_floats * sizeof(float), 1 << 20)))
         return false;
-    pool_run(machine->pool, span_task, &job, tiles * job.parts);
-    pool_run(machine->pool, merge_task, &job, DIVIDE_UP(tiles, job.tiles_at_once));
+    pool_run(machine->pool, attend_task, &job, job.span_tasks + job.whole_count * heads);
+    if (!*step->abort)
+        pool_run(machine->pool, merge_task, &job,
+                 DIVIDE_UP(job.split_count * heads, job.tiles_per_merge));
     return true;
 }
