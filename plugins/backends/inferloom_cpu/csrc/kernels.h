@@ -91,8 +91,8 @@ typedef struct {
     void (*normalize)(float *out, const float *x, int size, bool centered, float eps,
                       const float *weight, const float *bias);
     void (*activate)(Activation kind, float *out, const float *x, int width);
-    void (*add)(float *out, const float *a, const float *b, int width);
-    void (*scale)(float *out, const float *a, const float *b, int width);
+    void (*add_rows)(float *out, const float *a, const float *b, int width);
+    void (*multiply_rows)(float *out, const float *a, const float *b, int width);
     void (*rotate)(float *out, const float *x, const float *turns, int pairs, bool adjacent);
     int (*argmax)(const float *x, int width);
     float (*log_sum_exp)(const float *x, int width, float highest);

@@ -54,6 +54,7 @@ typedef struct {
     Instruction *instructions;
     int count;
     int row_floats; /* how much its row ops do for a row */
+    bool stores;    /* keys and values */
     /* For products: how many times it has run on one row, and its best speed in each way. */
     uint64_t single_rows;
     double best_speeds[READING_COUNT];

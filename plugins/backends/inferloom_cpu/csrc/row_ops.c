@@ -68,14 +68,14 @@ static void apply(const Step *step, const Instruction *op, int row, int thread) 
         kernels->activate(op->kind, out, x, width);
         break;
     case ADD:
-        kernels->add(out, x, y, width);
+        kernels->add_rows(out, x, y, width);
         break;
     case MULTIPLY:
-        kernels->scale(out, x, y, width);
+        kernels->multiply_rows(out, x, y, width);
         break;
     case AFFINE:
-        kernels->scale(out, x, op->weight.values, width);
-        kernels->add(out, out, op->bias.values, width);
+        kernels->multiply_rows(out, x, op->weight.values, width);
+        kernels->add_rows(out, out, op->bias.values, width);
         break;
     case COPY:
         memcpy(out + op->to, x + op->from, op->size * sizeof(float));
@@ -105,7 +105,11 @@ static void apply(const Step *step, const Instruction *op, int row, int thread) 
 
 static int rows_per_task(const Step *step) {
     int fair = step->row_count / (8 * step->machine->threads);
-    return MAX(DIVIDE_UP(FLOATS_PER_TASK, step->stage->row_floats), MIN(fair, PAGE_TOKENS));
+    /* Neighbouring positions' keys share cache lines, over which two threads would fight. */
+    const bool stores_prompts =
+        step->stage->stores && step->row_count >= PAGE_TOKENS * step->sequences;
+    int rows = MAX(DIVIDE_UP(FLOATS_PER_TASK, step->stage->row_floats), MIN(fair, PAGE_TOKENS));
+    return stores_prompts ? ROUND_UP(rows, PAGE_TOKENS / 2) : rows;
 }
 
 static void row_task(void *context, int index, int thread) {

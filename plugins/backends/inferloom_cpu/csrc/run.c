@@ -5,6 +5,9 @@ enum {
     /* With few tokens, tasks are few and long, since each starts new streams from memory. */
     FEW_TOKENS = 16,
     TASK_BYTES = 1 << 20,
+    /* But where there is enough, each thread gets several, so that a slow core can be helped. */
+    LEAST_TASK_BYTES = 128 << 10,
+    TASKS_PER_THREAD = 4,
     /* With many, its activations stay in the second-level cache while its groups pass by. */
     TASK_TOKENS = 144,
     TASK_GROUPS = 8,
@@ -57,7 +60,8 @@ static void share_products(Step *step, Reading reading) {
         bytes += group_count(step, matrix) * matrix->group_bytes;
     }
     int tasks = step->row_count <= FEW_TOKENS
-                    ? (int)DIVIDE_UP(bytes, TASK_BYTES)
+                    ? (int)MAX(DIVIDE_UP(bytes, TASK_BYTES),
+                               MIN(bytes / LEAST_TASK_BYTES, TASKS_PER_THREAD * (size_t)threads))
                     : MAX(DIVIDE_UP(products.groups, TASK_GROUPS), 8 * threads);
     products.share_tasks = MIN(ROUND_UP(tasks, threads), products.groups);
     int shares =
@@ -67,8 +71,7 @@ static void share_products(Step *step, Reading reading) {
     pool_run(step->machine->pool, multiply_task, &products, shares * products.share_tasks);
 }
 
-/* A stage reads its weights in the way that has been fastest, and ever more rarely tries the other.
- */
+/* A stage reads its weights in its fastest way so far, and ever more rarely tries the other. */
 static void run_products(Step *step, Stage *stage) {
     double *speeds = stage->best_speeds;
     bool several = speeds[SEVERAL_STREAMS] > speeds[ONE_STREAM];

@@ -94,6 +94,7 @@ static void note_needs(Section *section, Stage *stage, const Instruction *op) {
         if (op->kind == PASSING_PAGES)
             section->passing_page_bytes = MAX(section->passing_page_bytes, slot_bytes(&op->slot));
     }
+    stage->stores |= op->opcode == STORE;
     if (op->opcode == LOOKUP)
         section->id_limits[op->kind] = MIN(section->id_limits[op->kind], op->matrix->rows);
     if (op->opcode == READ_OUT)
