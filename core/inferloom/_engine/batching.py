@@ -65,5 +65,8 @@ def result_rows(result: Result, start: int, stop: int) -> Result:
 
 
 def _table(page_lists: list[list[int]]) -> Ints:
-    width = max(map(len, page_lists))
-    return np.array([pages + [0] * (width - len(pages)) for pages in page_lists], np.int32)
+    table = np.zeros((len(page_lists), max(map(len, page_lists))), np.int32)
+    for row, pages in enumerate(page_lists):
+        if pages:
+            table[row, : len(pages)] = pages
+    return table
