@@ -2,6 +2,7 @@
 
 import json
 import platform
+import sys
 
 import attrs
 
@@ -57,9 +58,11 @@ def jobs(options):
         yield Job("SmolLM2", name, {"decode": 2.0}, sequences=8)
     for name in ("Q2_K", "Q3_K", "IQ4_NL", "IQ4_XS"):
         yield Job("1B", name, {"prompt": 1.0, "decode": 1.0}, lengths={"prompt": 128, "decode": 16})
-    if platform.machine() == "x86_64" and avx2_bench(options).exists():
+    if avx2_bench(options).exists():
         for name in QUANTIZED:
             yield Job("1B", name, {"prompt": 1.2, "decode": 1.0}, device="avx2")
+    elif platform.machine() == "x86_64":
+        print(f"No rows force AVX2, for want of {avx2_bench(options)}.", file=sys.stderr)
 
 
 def avx2_bench(options):

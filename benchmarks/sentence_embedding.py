@@ -45,6 +45,7 @@ def load_onnx_runtime(threads):
     session = onnxruntime.InferenceSession(path, settings)
     tokenizer = tokenizers.Tokenizer.from_pretrained(MINILM)
     tokenizer.no_padding()
+    tokenizer.no_truncation()
 
     def embed_batch(batch):
         ids = np.array([row + [0] * (len(batch[-1]) - len(row)) for row in batch])

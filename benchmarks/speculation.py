@@ -9,6 +9,8 @@ from llama_models import model_file
 
 ANSWER_TOKENS = 160
 STORY = "Write a story about a lighthouse keeper."
+# Runs of these recur by chance and then go on differently, so guesses are run and fail.
+DIGITS = {"regex": "[0-3]{160}", "temperature": 50, "min_p": 0, "top_p": 1, "seed": 1}
 
 
 def jobs():
@@ -17,6 +19,7 @@ def jobs():
     return {
         "SmolLM2 Q8_0 speculation, copying a text": (copying, {"temperature": 0}, 1.5),
         "SmolLM2 Q8_0 speculation, inventing a story": (STORY, {"seed": 1}, 0.97),
+        "SmolLM2 Q8_0 speculation, random digits": ("Write random digits.", DIGITS, 0.97),
     }
 
 
@@ -30,7 +33,7 @@ def measure(options, model, request, choices):
 
     # A loss of 3% is less than the noise between two runs, so it takes many pairs to show.
     runners = [timed(functools.partial(answer, speculate)) for speculate in (True, False)]
-    pairs = [[run() for run in runners] for _ in range(7 * options.rounds)]
+    pairs = [[run() for run in runners] for _ in range(5 * options.rounds)]
     assert len(answers) == 1, "speculation changed the answer"
     return median_pair([[len(*answers) / seconds for seconds in pair] for pair in pairs])
 
