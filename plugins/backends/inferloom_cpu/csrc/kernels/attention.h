@@ -86,6 +86,14 @@ static void attend(const QueryTile *tile, int first_span, int end_span, float *s
     float *scaled = partial + FLOAT_TOKENS * pitch, *expanded = scaled + tile->count * size;
     Query queries[TILE_QUERIES];
     list_queries(tile, queries);
+    /* Each query and result is in a row of its own, which no processor foresees. */
+    for (int i = 0; i < tile->count; i++) {
+        for (int at = 0; at < slot->head_size; at += CACHE_LINE / sizeof(float)) {
+            int column = queries[i].head * slot->head_size + at;
+            PREFETCH(tile->input + queries[i].token * tile->input_floats + column);
+            PREFETCH(tile->output + queries[i].token * tile->output_floats + column);
+        }
+    }
     for (int i = 0; i < tile->count; i++) {
         const float *row = tile->input + queries[i].token * tile->input_floats;
         scale_head(scaled + i * size, row + queries[i].head * slot->head_size, slot->head_size,

@@ -157,10 +157,12 @@ static void read_quantized_block(Type type, const uint8_t *block, int lane, floa
         memcpy(&scale, (const uint8_t *)factors->scale + 4 * lane, 4);
         if (has_minimum(type))
             memcpy(&minimum, (const uint8_t *)factors->minimum + 4 * lane, 4);
-        for (int i = first; i < first + span; i++) {
-            uint8_t byte = ((const uint8_t *)run->quads[i % RUN / 4])[4 * lane + i % 4];
-            out[i] = scale * (float)(int8_t)(byte - center_of(type)) + minimum;
-        }
+        uint8_t bytes[RUN];
+        for (int quad = 0; quad < QUADS; quad++)
+            memcpy(bytes + 4 * quad, (const uint8_t *)run->quads[quad] + 4 * lane, 4);
+        for (int i = 0; i < span; i++)
+            out[first + i] =
+                scale * (float)(int8_t)(bytes[first % RUN + i] - center_of(type)) + minimum;
     }
 }
 
@@ -169,15 +171,21 @@ static void read_row(const Matrix *matrix, int row, float *out) {
     const Type type = matrix->type;
     const int lane = row % GROUP_ROWS;
     const uint8_t *block = matrix->data + row / GROUP_ROWS * matrix->group_bytes;
-    for (int i = 0; i < matrix->columns; i += FORMATS[type].block_size) {
-        if (is_quantized(type))
+    const int columns = matrix->columns;
+    if (type == F32) {
+        for (int i = 0; i < columns; i++)
+            out[i] = ((const float *)block)[(size_t)i * GROUP_ROWS + lane];
+    } else if (!is_quantized(type)) {
+        for (int i = 0; i < columns; i++) {
+            uint16_t bits = ((const uint16_t *)block)[(size_t)i * GROUP_ROWS + lane];
+            out[i] = type == F16 ? half_to_float(bits) : float_from_bits((uint32_t)bits << 16);
+        }
+    } else {
+        for (size_t byte = 0; byte < matrix->group_bytes; byte += CACHE_LINE)
+            PREFETCH(block + byte);
+        for (int i = 0; i < columns; i += FORMATS[type].block_size) {
             read_quantized_block(type, block, lane, out + i);
-        else if (type == F32)
-            out[i] = ((const float *)block)[lane];
-        else if (type == F16)
-            out[i] = half_to_float(((const uint16_t *)block)[lane]);
-        else
-            out[i] = float_from_bits((uint32_t)((const uint16_t *)block)[lane] << 16);
-        block += GROUP_ROWS * packed_block_bytes(type);
+            block += GROUP_ROWS * packed_block_bytes(type);
+        }
     }
 }
