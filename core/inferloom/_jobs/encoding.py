@@ -1,5 +1,6 @@
 """Jobs that run a whole text once, without the cache: embeddings, token states and reranking."""
 
+import math
 import typing
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -114,9 +115,10 @@ class Embedder:
         return next(differing, len(own))
 
     def _pool(self, states: Floats) -> Floats:
-        vector: Floats = states.max(axis=0) if self._pooling == "max" else states.mean(axis=0)
+        # Not `mean` and `norm`, whose checks take longer than a sentence's arithmetic.
+        vector: Floats = states.max(0) if self._pooling == "max" else states.sum(0) / len(states)
         if self._normalize:
-            vector /= max(float(np.linalg.norm(vector)), 1e-12)
+            vector /= max(math.sqrt(vector.dot(vector)), 1e-12)
         return vector
 
 
