@@ -10,8 +10,8 @@ import sys
 import numpy as np
 
 import inferloom
-from harness import Row, llama_program, print_rows, wanted
-from in_process import least_seconds, q8_0_file, sentences, timed
+from harness import Row, llama_program, median_pair, print_rows, wanted
+from in_process import q8_0_file, sentences, timed
 
 JOB = "MiniLM Q8_0, 1,000 sentences"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -78,20 +78,25 @@ def rows(options):
     texts, path = sentences(1000), q8_0_file(options, MINILM)
     onnx_runtime = load_onnx_runtime(options.threads)
     sentence_transformers = load_sentence_transformers(options.threads)
-    peers = {
-        "ONNX Runtime int8": timed(lambda: onnx_runtime(texts)),
-        "llama.cpp": lambda: llama_embedding_seconds(options, path, texts, 256)[0],
-        "sentence-transformers": timed(lambda: sentence_transformers(texts)),
+    peers = {  # and how many pairs of runs; the nearest peer needs the most
+        "ONNX Runtime int8": (timed(lambda: onnx_runtime(texts)), 5 * options.rounds),
+        "llama.cpp": (
+            lambda: llama_embedding_seconds(options, path, texts, 256)[0],
+            options.rounds,
+        ),
+        "sentence-transformers": (timed(lambda: sentence_transformers(texts)), options.rounds),
     }
     with inferloom.load(path, threads=options.threads) as model:
         # A warm-up, and proof that they all do the same job.
         reference = sentence_transformers(texts[:32])
         for embed in (model.embed, onnx_runtime):
             assert (embed(texts[:32]) * reference).sum(axis=1).min() > 0.95
-        seconds = least_seconds(options, timed(lambda: model.embed(texts)), *peers.values())
-    ours, *speeds = (len(texts) / each for each in seconds)
-    for peer, theirs in zip(peers, speeds, strict=True):
-        yield Row(job=JOB, peer=peer, unit="sentences/s", ours=ours, theirs=theirs, goal=1.3)
+        for peer, (run, pairs) in peers.items():
+            runners = (timed(lambda: model.embed(texts)), run)
+            ours, theirs = median_pair(
+                [[len(texts) / each() for each in runners] for _ in range(pairs)]
+            )
+            yield Row(job=JOB, peer=peer, unit="sentences/s", ours=ours, theirs=theirs, goal=1.3)
 
 
 if __name__ == "__main__":
