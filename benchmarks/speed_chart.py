@@ -20,14 +20,15 @@ def draw(lines, path):
     colors = ["#d9822b" if row["short"] else "#3572a5" for row in rows]
     axes.barh(places, [float(row["ratio"]) for row in rows], color=colors)
     for place, row in enumerate(rows):
-        axes.text(0.03, place, row["ratio"], color="white", fontsize=7, va="center_baseline")
+        end = max(float(row["ratio"]), float(row["goal"]), 1)
+        axes.text(end, place, f"  {row['ratio']}", fontsize=7, va="center_baseline")
     axes.plot([float(row["goal"]) for row in rows], places, "k|", markersize=10, label="goal")
     axes.axvline(1, color="gray", linewidth=0.8, zorder=0)
     axes.set_yticks(places, [f"{row['job']} / {row['peer']}" for row in rows], fontsize=7)
     axes.set_ylim(len(rows) - 0.4, -0.6)
     axes.set_xlabel("times as fast as the peer (orange: short of the goal)")
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="lower right", frameon=False)
+    axes.legend(loc="center right", frameon=False)
     figure.savefig(path)
 
 
