@@ -111,7 +111,9 @@ def neon(folder, arguments):
 def no_avx(folder, arguments):
     build(folder, "gcc", HEADERS)
     python = ["qemu-x86_64", "-cpu", "Nehalem", sys.executable]
-    test(folder, [*ARITHMETIC, *arguments], python=python, INFERLOOM_EXPECTED_KERNELS="generic")
+    # The caller's environment may hold NumPy's BLAS to kernels that need AVX.
+    settings = {"INFERLOOM_EXPECTED_KERNELS": "generic", "OPENBLAS_CORETYPE": "Nehalem"}
+    test(folder, [*ARITHMETIC, *arguments], python=python, **settings)
 
 
 def avx512(folder, arguments):
