@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -10,6 +11,14 @@ from pathlib import Path
 import pytest
 
 from support.assets import CACHE, cached, exclusively, hub_folder, unpacked_package
+
+# On a busy machine these often exit before their logging thread has printed everything.
+_LAST_WORDS = {
+    "llama-completion": r"\n\n\Z",
+    "llama-embedding": r"\]\]\s*\Z",
+    "llama-perplexity": r"Final estimate: |Same top p: ",
+}
+_ATTEMPTS = 30
 
 
 @functools.cache
@@ -49,7 +58,11 @@ def _source():
 
 def run(name, *arguments):
     """Run one of llama.cpp's programs and return the finished process, with text output."""
-    return _run(program(name), *arguments)
+    for _ in range(_ATTEMPTS):
+        done = _run(program(name), *arguments)
+        if re.search(_LAST_WORDS.get(name, ""), done.stderr + done.stdout):
+            return done
+    pytest.fail(f"{name} never printed all of its output:\n{done.stdout[-1000:]}")
 
 
 def convert(folder, path, outtype="f16"):

@@ -174,9 +174,5 @@ def llama_cpp_embeddings(path, texts, *arguments):
     """llama.cpp's unit vectors for texts of one line each, of up to 1,024 tokens."""
     prompt = ["-p", "\n".join(texts), "--embd-output-format", "array"]
     sizes = ["-c", 1024, "-b", 1024, "-ub", 1024, "-t", 1, "-fa", "off"]
-    # On a busy machine the program can exit before its logging thread has printed everything.
-    for _ in range(20):
-        done = llama_cpp.run("llama-embedding", "-m", path, *prompt, *sizes, *arguments)
-        if done.stdout.rstrip().endswith("]]"):
-            break
+    done = llama_cpp.run("llama-embedding", "-m", path, *prompt, *sizes, *arguments)
     return np.array(json.loads(done.stdout))
