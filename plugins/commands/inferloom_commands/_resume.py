@@ -15,7 +15,7 @@ from typing import Any, Self
 import attrs
 
 from inferloom import InferloomError, files
-from inferloom.errors import InvalidInput
+from inferloom.errors import InvalidInput, different_settings
 from inferloom_commands._formats import Format
 
 VERSION = 1
@@ -42,16 +42,7 @@ class Run:
             return "a different model"
         if self.input != earlier.input:
             return "different input"
-        changes = [
-            f"{name} was {_shown(was)} and is now {_shown(now)}"
-            for name in sorted({*self.settings, *earlier.settings})
-            if (was := earlier.settings.get(name)) != (now := self.settings.get(name))
-        ]
-        return f"different settings: {'; '.join(changes)}" if changes else None
-
-
-def _shown(value: Any) -> str:
-    return "not set" if value is None else f"{value!r:.60}"
+        return different_settings(earlier.settings, self.settings)
 
 
 def journal_of(path: Path) -> Path:

@@ -8,6 +8,7 @@ import attrs
 import numpy as np
 
 from inferloom import Checkpoint, loading
+from inferloom.errors import different_settings
 from inferloom.registry import discover
 from inferloom_perplexity._protocol import Chunks
 
@@ -26,19 +27,9 @@ class Identity:
             return "a different model"
         if self.text != earlier.text:
             return "a different text"
-        changes = [
-            f"{name} was {was or 'not set'} and is now {now or 'not set'}"
-            for name in sorted({*self.settings, *earlier.settings})
-            if (was := _spelled(earlier.settings.get(name)))
-            != (now := _spelled(self.settings.get(name)))
-        ]
-        if changes:
-            return f"different settings: {'; '.join(changes)}"
+        if changes := different_settings(earlier.settings, self.settings):
+            return changes
         return "a different tokenizer" if self.ids != earlier.ids else None
-
-
-def _spelled(value: object) -> str:
-    return "" if value is None else f"{value!r:.60}"
 
 
 def open_weights(source: loading.Source, load_options: Mapping[str, Any]) -> Checkpoint:
