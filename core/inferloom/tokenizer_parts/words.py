@@ -60,10 +60,11 @@ class WordTokenizer(TableTokenizer):
         self._prepends = self.adds_leading_space = self._always_prepends or bool(schemes)
         self.prefixes_after_markers = "first" not in schemes
 
+        late = list(filter(self._is_found_late, super().listed_markers()))
+        self.has_normalized_markers = bool(late)
         self._normalized_markers = Markers(
             attrs.evolve(marker, text=self._normalizer.normalize_str(marker.text))
-            for marker in super().listed_markers()
-            if self._is_found_late(marker)
+            for marker in late
         )
 
     def encode_word(self, word: str) -> list[int]:

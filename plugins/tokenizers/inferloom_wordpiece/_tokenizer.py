@@ -41,9 +41,7 @@ class WordPieceTokenizer(WordTokenizer):
         self._is_plain_bert = (
             [step["type"] for step in normalizers] == ["BertNormalizer"]
             and self.splitters == _SPLITTERS
-            and not any(
-                marker.normalized and not marker.control for marker in table.markers.values()
-            )
+            and not self.has_normalized_markers
         )
         unspellable = " "  # no word holds a space
         with building(table.source):
