@@ -113,7 +113,7 @@ async def rerank(body: RerankBody, service: TheService) -> Response:
 def _pair_tokens(model: Model, query: str, texts: list[str], truncate: bool) -> int:
     (first,) = _encoded(model, [query], truncate=False, add_special=False)
     if len(first) > model.info.context:
-        # Even with truncation: each document would have all of it tokenized again.
+        # Even with truncation: all of it would be copied for each document.
         raise ContextOverflow(
             f"The query's {len(first)} tokens exceed the context of {model.info.context}."
         )
