@@ -1,4 +1,4 @@
-"""Fast, pluggable local inference. `docs/` lists which of these names are public."""
+"""Fast, pluggable local inference."""
 
 from typing import TYPE_CHECKING
 

@@ -88,7 +88,7 @@ class Model:
 
     @property
     def program(self) -> Program:
-        """Not public. For `profile` and `read_bandwidth`, and only while no job is running."""
+        """For `profile` and `read_bandwidth`, and only while no other job is running."""
         return self._engine.program
 
     @property

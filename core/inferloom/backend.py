@@ -12,6 +12,22 @@ from inferloom.arrays import Floats, Ints
 from inferloom.errors import BackendError
 from inferloom.graph import Node, Value
 
+__all__ = [
+    "CACHE_TYPES",
+    "Aborted",
+    "Backend",
+    "Batch",
+    "Node",
+    "OpTime",
+    "Plan",
+    "Program",
+    "Readout",
+    "Result",
+    "Routine",
+    "Settings",
+    "Slot",
+]
+
 CACHE_TYPES = ("f32", "f16", "q8_0")
 
 

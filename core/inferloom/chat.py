@@ -11,6 +11,8 @@ from inferloom._templates.limits import OverLimit, fresh_budget
 from inferloom.errors import InvalidInput, suggest
 from inferloom.tokenizer import Tokenizer, check_text
 
+__all__ = ["ChatTemplate"]
+
 ROLES = ("system", "developer", "user", "assistant", "tool")
 MAX_TEMPLATE_CHARACTERS = 1 << 17
 MAX_NESTING = 64

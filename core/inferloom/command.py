@@ -10,6 +10,8 @@ if TYPE_CHECKING:
 
     from inferloom.registry import Registry
 
+__all__ = ["Command"]
+
 
 @attrs.frozen(kw_only=True)
 class Command:

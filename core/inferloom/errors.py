@@ -3,6 +3,18 @@
 import difflib
 from collections.abc import Iterable, Mapping
 
+__all__ = [
+    "BackendError",
+    "ContextOverflow",
+    "InferloomError",
+    "InvalidInput",
+    "ModelClosed",
+    "ModelFileError",
+    "PluginError",
+    "UnsupportedJob",
+    "UnsupportedModel",
+]
+
 
 class InferloomError(Exception):
     """Base of all expected failures."""

@@ -13,6 +13,17 @@ from inferloom.sampling import SamplerKind
 from inferloom.tensor import WeightType
 from inferloom.tokenizer import TokenizerKind
 
+__all__ = [
+    "inferloom_architectures",
+    "inferloom_backends",
+    "inferloom_commands",
+    "inferloom_loaders",
+    "inferloom_ops",
+    "inferloom_samplers",
+    "inferloom_tokenizers",
+    "inferloom_weight_types",
+]
+
 hookspec = pluggy.HookspecMarker("inferloom")
 hookimpl = pluggy.HookimplMarker("inferloom")
 

@@ -8,6 +8,8 @@ import attrs
 from inferloom.checkpoint import Checkpoint
 from inferloom.tensor import WeightType
 
+__all__ = ["LoadRequest", "Loader", "Progress", "Quantization"]
+
 Progress: TypeAlias = Callable[[str, int, int], None]
 """Called with what is being done, the bytes done so far, and their total."""
 

@@ -15,7 +15,7 @@ from inferloom.errors import InvalidInput, ModelFileError, PluginError, Unsuppor
 from inferloom.graph import Graph
 from inferloom.loader import LoadRequest, Progress
 from inferloom.registry import Registry
-from inferloom.tokenizer import Tokenizer
+from inferloom.tokenizer import Tokenizer, load_picklable
 from inferloom.weights import Weights
 
 Source: TypeAlias = str | os.PathLike[str] | Checkpoint
@@ -63,7 +63,7 @@ def open_vocabulary(
 
 def open_tokenizer(vocabulary: Vocabulary, registry: Registry) -> Tokenizer:
     for kind in registry.tokenizers.values():
-        if (tokenizer := kind.open(vocabulary)) is not None:
+        if (tokenizer := load_picklable(kind, vocabulary)) is not None:
             return tokenizer
     declared = vocabulary.metadata.get("tokenizer.ggml.model")
     which = "" if declared is None else f" {declared!r:.80}"

@@ -12,6 +12,27 @@ from inferloom._fields import is_listed, whole
 from inferloom.arrays import Floats
 from inferloom.tensor import Tensor
 
+__all__ = [
+    "Activation",
+    "Add",
+    "Affine",
+    "Attention",
+    "CachedAttention",
+    "Concatenate",
+    "Custom",
+    "Input",
+    "Kernel",
+    "Linear",
+    "Lookup",
+    "Multiply",
+    "Norm",
+    "Op",
+    "Rope",
+    "SelectRows",
+    "Slice",
+    "Store",
+]
+
 ActivationKind: TypeAlias = Literal["silu", "relu", "tanh", "gelu_erf", "gelu_tanh"]
 
 

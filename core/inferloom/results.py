@@ -7,6 +7,8 @@ import attrs
 
 from inferloom.errors import InferloomError
 
+__all__ = ["Chunk", "Completion", "ModelInfo", "Ranked", "Score", "Stats", "TokenLogprob", "Usage"]
+
 FinishReason: TypeAlias = Literal["stop", "length", "error"]
 
 

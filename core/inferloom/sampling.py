@@ -13,6 +13,8 @@ from inferloom.errors import PluginError
 from inferloom.options import Option
 from inferloom.tokenizer import Tokenizer
 
+__all__ = ["Logits", "Sampler", "SamplerContext", "SamplerKind"]
+
 
 class Logits:
     """The tokens still in the running, in ascending order of id, and their scores.

@@ -9,6 +9,8 @@ from numpy.typing import ArrayLike
 
 from inferloom.arrays import Bytes, Floats
 
+__all__ = ["F32", "Tensor", "WeightType"]
+
 _ELEMENTS_PER_SLICE = 1 << 21
 
 

@@ -49,8 +49,7 @@ class Tokenizer(abc.ABC):
         """Another process builds it anew, as its tables may hold hashes and native objects."""
         if self._origin is None:
             return super().__reduce_ex__(protocol)
-        kind, vocabulary = self._origin
-        return kind.open, (vocabulary,)
+        return load_picklable, self._origin
 
     @abc.abstractmethod
     def __len__(self) -> int: ...
@@ -155,8 +154,9 @@ class TokenizerKind:
     load: Callable[[Vocabulary], Tokenizer | None]
     """Returns None for a vocabulary of another kind."""
 
-    def open(self, vocabulary: Vocabulary) -> Tokenizer | None:
-        """`load`, with a result that can be pickled."""
-        if (tokenizer := self.load(vocabulary)) is not None:
-            tokenizer._origin = self, vocabulary
-        return tokenizer
+
+def load_picklable(kind: TokenizerKind, vocabulary: Vocabulary) -> Tokenizer | None:
+    """`kind.load`, with a result that remembers how to be built again."""
+    if (tokenizer := kind.load(vocabulary)) is not None:
+        tokenizer._origin = kind, vocabulary
+    return tokenizer

@@ -19,6 +19,8 @@ import inferloom
 from inferloom import Model, loading
 from inferloom.errors import ContextOverflow, InvalidInput, UnsupportedJob
 
+__all__ = ["InferloomLM"]
+
 # The harness's tasks are written for transformers, whose sampling has no such filters unless asked.
 _PLAIN_SAMPLING = {"temperature": 0.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
 
