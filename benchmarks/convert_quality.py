@@ -13,8 +13,8 @@ from pathlib import Path
 
 import numpy as np
 
-from inferloom.loading import open_checkpoint
 from inferloom.registry import discover
+from inferloom.sources import open_checkpoint
 
 TYPES = ["F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K_M", "Q5_K_M", "Q6_K"]
 

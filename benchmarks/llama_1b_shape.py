@@ -8,9 +8,9 @@ import attrs
 import gguf
 import numpy as np
 
-from inferloom.checkpoint import Checkpoint
-from inferloom.loading import open_checkpoint
+from inferloom import Checkpoint
 from inferloom.registry import discover
+from inferloom.sources import open_checkpoint
 from inferloom.tensor import Tensor
 
 LAYERS, WIDTH, FEED_FORWARD, HEADS, KV_HEADS, VOCABULARY = 16, 2048, 8192, 32, 8, 128_256

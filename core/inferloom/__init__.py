@@ -2,31 +2,33 @@
 
 from typing import TYPE_CHECKING
 
-from inferloom.architecture import Architecture, Outputs
-from inferloom.checkpoint import Checkpoint, Config, Vocabulary
+from inferloom import _former_paths  # noqa: F401
+from inferloom._checkpoint.checkpoint import Checkpoint, Vocabulary
+from inferloom._checkpoint.config import Config
+from inferloom._checkpoint.weights import Weights
+from inferloom._graph.architecture import Architecture, Outputs, Pooling
+from inferloom._graph.builder import Graph, Value
+from inferloom._options.option import Option
 from inferloom.errors import InferloomError, UnsupportedModel
-from inferloom.graph import Graph, Value
 from inferloom.hookspecs import hookimpl
 from inferloom.ops import Attention, Kernel, Op, Rope
-from inferloom.options import Option
 from inferloom.results import Chunk, Completion
 from inferloom.sampling import Logits, Sampler, SamplerContext, SamplerKind
 from inferloom.tensor import Tensor
 from inferloom.tokenizer import Tokenizer, TokenizerKind
-from inferloom.weights import Weights
 
 if TYPE_CHECKING:
-    from inferloom._load import load, load_tokenizer
-    from inferloom._model import Model
+    from inferloom._api.load import load, load_tokenizer
+    from inferloom._api.model import Model
 else:
 
     def __getattr__(name: str) -> object:
         """The engine is imported on first use: plugins, `--help` and completion need none of it."""
         if name not in ("Model", "load", "load_tokenizer"):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from inferloom import _load
+        from inferloom._api import load
 
-        return getattr(_load, name)
+        return getattr(load, name)
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})
@@ -47,6 +49,7 @@ __all__ = [
     "Op",
     "Option",
     "Outputs",
+    "Pooling",
     "Rope",
     "Sampler",
     "SamplerContext",

@@ -8,9 +8,9 @@ from contextlib import AbstractContextManager
 import attrs
 import numpy as np
 
+from inferloom._graph.builder import Node, Value
 from inferloom.arrays import Floats, Ints
 from inferloom.errors import BackendError
-from inferloom.graph import Node, Value
 
 __all__ = [
     "CACHE_TYPES",

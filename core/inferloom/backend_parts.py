@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from inferloom import ops
+from inferloom._graph.builder import Value
 from inferloom.arrays import Floats
 from inferloom.backend import Plan, Settings
 from inferloom.errors import BackendError, PluginError
-from inferloom.graph import Value
 from inferloom.tensor import Tensor, WeightType
 
 Q8_0_BLOCK = 32

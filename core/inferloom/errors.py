@@ -13,6 +13,8 @@ __all__ = [
     "PluginError",
     "UnsupportedJob",
     "UnsupportedModel",
+    "install_hint",
+    "suggest",
 ]
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import pluggy
 
-from inferloom.architecture import Architecture
+from inferloom._graph.architecture import Architecture
 from inferloom.backend import Backend
 from inferloom.command import Command
 from inferloom.loader import Loader, Quantization

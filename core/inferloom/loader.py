@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 import attrs
 
-from inferloom.checkpoint import Checkpoint
+from inferloom._checkpoint.checkpoint import Checkpoint
 from inferloom.tensor import WeightType
 
 __all__ = ["LoadRequest", "Loader", "Progress", "Quantization"]

@@ -14,8 +14,10 @@ from inferloom.tensor import Tensor
 
 __all__ = [
     "Activation",
+    "ActivationKind",
     "Add",
     "Affine",
+    "AnyOp",
     "Attention",
     "CachedAttention",
     "Concatenate",

@@ -6,7 +6,7 @@ from typing import TypeVar
 import attrs
 
 from inferloom import ops
-from inferloom.graph import Node, Value
+from inferloom._graph.builder import Node, Value
 
 Key = TypeVar("Key", bound=Hashable)
 

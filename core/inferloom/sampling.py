@@ -8,12 +8,12 @@ import attrs
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from inferloom._options.option import Option
 from inferloom.arrays import Floats
 from inferloom.errors import PluginError
-from inferloom.options import Option
 from inferloom.tokenizer import Tokenizer
 
-__all__ = ["Logits", "Sampler", "SamplerContext", "SamplerKind"]
+__all__ = ["Logits", "Sampler", "SamplerContext", "SamplerKind", "largest"]
 
 
 class Logits:

@@ -8,8 +8,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 from inferloom.errors import ContextOverflow, UnsupportedJob, UnsupportedModel
-from inferloom.loading import open_checkpoint
 from inferloom.registry import discover
+from inferloom.sources import open_checkpoint
 from support import references
 from support.references import (
     BACKENDS,

@@ -10,8 +10,8 @@ import pytest
 
 from inferloom import Checkpoint, InferloomError, Tensor
 from inferloom.errors import ModelFileError
-from inferloom.loading import build_graph
 from inferloom.registry import discover
+from inferloom.sources import build_graph
 from support.references import load
 from support.tiny_models import tiny_bert, tiny_llama, tiny_t5
 

@@ -4,8 +4,8 @@ import attrs
 import pytest
 
 from inferloom import Tensor
-from inferloom.loading import open_checkpoint
 from inferloom.registry import discover
+from inferloom.sources import open_checkpoint
 from support import assets, llama_cpp, real_decoders
 from support.references import assert_same_distributions, load, on_both_backends
 

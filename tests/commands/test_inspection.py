@@ -69,7 +69,7 @@ def test_info_reads_no_matrix(monkeypatch):
     unreadable = whole.with_tensors(
         {name: attrs.evolve(tensor, read=refuse) for name, tensor in matrices.items()}
     )
-    monkeypatch.setattr("inferloom.loading._open", lambda *arguments, **keywords: unreadable)
+    monkeypatch.setattr("inferloom.sources._open", lambda *arguments, **keywords: unreadable)
 
     (shown,) = cli.run("info", "-m", "any", "--quantize", "Q8_0", "--json").records
 

@@ -7,8 +7,8 @@ import types
 
 import pytest
 
-from inferloom._templates import limits
 from inferloom.chat import ChatTemplate
+from inferloom.chat import _limits as limits
 from inferloom.errors import InvalidInput
 from support.tiny_models import CHAT_TEMPLATE, byte_vocabulary
 from support.vocabularies import from_metadata

@@ -4,8 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from inferloom import Tensor
-from inferloom.graph import Graph
+from inferloom import Graph, Tensor
 from inferloom.passes import Lifetime, assign_offsets, group_linears
 
 

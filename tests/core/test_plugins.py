@@ -7,7 +7,6 @@ import pytest
 import inferloom
 from inferloom._cli import main
 from inferloom.errors import PluginError
-from inferloom.generation import declared_options
 from inferloom.registry import discover
 from support.scripted import ScriptPlugin
 from support.tiny_models import tiny_llama
@@ -96,7 +95,7 @@ def test_a_disputed_name_fails_only_when_it_is_used(plugin_file):
 
 
 def test_one_plugin_needs_no_list():
-    assert "script" in declared_options(discover(ScriptPlugin()))
+    assert "script" in discover(ScriptPlugin()).options
 
 
 @pytest.mark.parametrize("error", ["RuntimeError", "SystemExit"])

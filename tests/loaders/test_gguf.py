@@ -7,8 +7,8 @@ import pytest
 
 import inferloom
 from inferloom.errors import ModelFileError, UnsupportedModel
-from inferloom.loading import open_vocabulary
 from inferloom.registry import discover
+from inferloom.sources import open_vocabulary
 from support import assets
 from support.gguf_files import contents, opened, patched, write_gguf_parts
 from support.tiny_models import tiny_llama, write_gguf

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import inferloom
 from inferloom.errors import InferloomError
-from inferloom.loading import build_graph
 from inferloom.registry import discover
+from inferloom.sources import build_graph
 from support.fuzzing import fuzz
 from support.gguf_files import (
     folder_files,

@@ -5,8 +5,8 @@ import struct
 
 import numpy as np
 
-from inferloom.loading import open_checkpoint
 from inferloom.registry import discover
+from inferloom.sources import open_checkpoint
 from support.tiny_models import CONTROL_TOKENS, byte_vocabulary
 
 LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 1234567\n"

@@ -4,10 +4,9 @@ import contextlib
 
 import numpy as np
 
-from inferloom.architecture import Outputs
+from inferloom import Graph, Outputs
+from inferloom._graph.planning import STATES, make_plan
 from inferloom.backend import Settings
-from inferloom.graph import Graph
-from inferloom.planning import STATES, make_plan
 from inferloom.registry import discover
 from inferloom.tensor import Tensor
 from inferloom.testing._driver import Driver

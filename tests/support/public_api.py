@@ -14,13 +14,20 @@ import attrs
 import click
 
 import inferloom_server
-from inferloom.generation import declared_options
 from inferloom.registry import discover
 
 ROOT = Path(__file__).parents[2]
 SNAPSHOT = ROOT / "tests" / "project" / "public_surface.txt"
-# Packages whose lists are still being sorted into libraries.
+# Modules whose names are still being sorted into libraries.
 PENDING = {
+    "inferloom.backend_parts",
+    "inferloom.passes",
+    "inferloom.files",
+    "inferloom.mapping",
+    "inferloom.tokenizer_parts",
+    "inferloom.tokenizer_parts.files",
+    "inferloom.tokenizer_parts.table",
+    "inferloom.tokenizer_parts.words",
     "inferloom_bert",
     "inferloom_commands",
     "inferloom_llama",
@@ -93,7 +100,7 @@ def python_surface():
 
 def flags_and_options():
     registry = discover()
-    for name, option in declared_options(registry).items():
+    for name, option in registry.options.items():
         yield f"option {name}={option.default!r}"
     for name, command in registry.commands.items():
         for flag in command.build(registry).params:

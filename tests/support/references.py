@@ -10,9 +10,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 import inferloom
-from inferloom.checkpoint import Vocabulary
-from inferloom.loading import open_checkpoint
+from inferloom import Vocabulary
 from inferloom.registry import discover
+from inferloom.sources import open_checkpoint
 from support import assets, llama_cpp, tiny_models
 
 BACKENDS = ("numpy", "cpu")

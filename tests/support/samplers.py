@@ -4,7 +4,7 @@ import numpy as np
 
 import inferloom_sampling
 from inferloom import Logits, SamplerContext
-from inferloom.options import resolve
+from inferloom._options.option import resolve
 
 KINDS = {kind.name: kind for kind in inferloom_sampling.inferloom_samplers()}
 OPTIONS = {option.name: option for kind in KINDS.values() for option in kind.options}

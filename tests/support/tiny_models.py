@@ -7,8 +7,7 @@ Norm weights and biases lie far from 1 and 0, so that leaving one out shows. Wit
 
 import numpy as np
 
-from inferloom import Checkpoint, Tensor
-from inferloom.checkpoint import Vocabulary
+from inferloom import Checkpoint, Tensor, Vocabulary
 
 # Token `b` is the byte `b`; the control tokens follow.
 CONTROL_TOKENS = ("<s>", "</s>", "<pad>", "<|im_start|>", "<|im_end|>")

@@ -9,8 +9,8 @@ from pathlib import Path
 from hypothesis import strategies as st
 
 import inferloom
-from inferloom.loading import open_tokenizer
 from inferloom.registry import discover
+from inferloom.sources import open_tokenizer
 from support import assets
 
 KEY = "tokenizer.ggml."

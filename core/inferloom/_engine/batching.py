@@ -4,9 +4,9 @@ import numpy as np
 
 from inferloom._engine.scheduler import Step
 from inferloom._engine.task import Sequence
+from inferloom._graph.planning import ENCODER
 from inferloom.arrays import Ints
 from inferloom.backend import Batch, Readout, Result
-from inferloom.planning import ENCODER
 
 
 def wanted_positions(sequence: Sequence, count: int) -> range:

@@ -10,9 +10,9 @@ from typing import Any
 from inferloom._engine.batching import make_batch, result_rows, wanted_positions
 from inferloom._engine.scheduler import Scheduler, Step
 from inferloom._engine.task import Task
+from inferloom._graph.planning import ENCODER
 from inferloom.backend import Aborted, Batch, Program, Result
 from inferloom.errors import BackendError, ModelClosed
-from inferloom.planning import ENCODER
 from inferloom.results import Stats
 
 

@@ -8,8 +8,8 @@ import attrs
 
 from inferloom._engine.cache import PagedCache
 from inferloom._engine.task import Sequence, Task
+from inferloom._graph.planning import DECODER, ENCODER
 from inferloom.backend import Readout
-from inferloom.planning import DECODER, ENCODER
 
 # A sequence with no more than this pending is decoding: one token, or one and its guesses.
 _DECODING_TOKENS = 8

@@ -3,9 +3,9 @@
 from inferloom._engine.cache import PagedCache
 from inferloom._engine.pages import PagePool
 from inferloom._engine.scheduler import Limits, Scheduler
+from inferloom._graph.planning import ENCODER
 from inferloom.backend import Plan, Program, Settings
 from inferloom.errors import InvalidInput
-from inferloom.planning import ENCODER
 
 DEFAULT_PARALLEL = 64
 _DEFAULT_CACHE_BYTES = 2 << 30

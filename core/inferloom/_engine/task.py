@@ -7,8 +7,8 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import attrs
 
+from inferloom._graph.planning import DECODER
 from inferloom.backend import Readout, Result
-from inferloom.planning import DECODER
 
 Outcome = TypeVar("Outcome")
 

@@ -8,14 +8,14 @@ from typing import Any, TypeVar
 import numpy as np
 
 from inferloom._engine.task import Sequence, Sequences, Task
+from inferloom._graph.architecture import Pooling
+from inferloom._graph.planning import BIDIRECTIONAL_STATES, RELEVANCE, STATES
 from inferloom._jobs.chain import broken_logits
 from inferloom._jobs.setup import Prompt, Setup
-from inferloom.architecture import Pooling
+from inferloom._options.option import Option, resolve
 from inferloom.arrays import Floats
 from inferloom.backend import Result
 from inferloom.errors import InvalidInput
-from inferloom.options import Option, resolve
-from inferloom.planning import BIDIRECTIONAL_STATES, RELEVANCE, STATES
 
 Outcome = TypeVar("Outcome")
 

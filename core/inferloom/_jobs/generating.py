@@ -10,8 +10,8 @@ from inferloom._jobs.chain import make_chain
 from inferloom._jobs.sampling import Sampling
 from inferloom._jobs.setup import Prompt, Setup
 from inferloom._jobs.text import TextBuilder
+from inferloom._options.option import resolve
 from inferloom.errors import ContextOverflow, InvalidInput
-from inferloom.options import resolve
 from inferloom.sampling import SamplerContext
 
 Messages: TypeAlias = Sequence[Mapping[str, Any]]

@@ -4,9 +4,9 @@ import queue
 from collections.abc import Callable, Iterator
 
 from inferloom._engine.task import Sequence, Sequences, Task
+from inferloom._engine.waiting import interruptibly
 from inferloom._jobs.chain import broken_logits
 from inferloom._jobs.setup import Prompt, Setup
-from inferloom._waiting import interruptibly
 from inferloom.arrays import Floats
 from inferloom.backend import Readout, Result
 from inferloom.errors import InvalidInput

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias, cast
 import attrs
 import numpy as np
 
-from inferloom.architecture import Pooling
+from inferloom._graph.architecture import Pooling
+from inferloom._options.option import Option
 from inferloom.errors import ContextOverflow, InvalidInput, PluginError, UnsupportedJob
-from inferloom.options import Option
 from inferloom.results import ModelInfo
 from inferloom.sampling import SamplerKind
 from inferloom.tokenizer import Tokenizer

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable
 import attrs
 
 from inferloom.backend import Backend
-from inferloom.loading import Source
 from inferloom.registry import Registry, discover
+from inferloom.sources import Source
 from inferloom.testing import _attention, _blocks, _models, _row_ops, _steps, _weight_types
 from inferloom.testing._trial import Trial
 from inferloom.testing._verify import findings, verify

@@ -7,9 +7,9 @@ from typing import Any, Literal
 import numpy as np
 
 from inferloom import ops
+from inferloom._graph.builder import Graph, Value
+from inferloom._graph.planning import DECODER, ENCODER, STATES
 from inferloom.arrays import Floats
-from inferloom.graph import Graph, Value
-from inferloom.planning import DECODER, ENCODER, STATES
 from inferloom.testing._driver import Driver
 from inferloom.testing._trial import (
     EIGHT_BITS,

@@ -6,8 +6,8 @@ from functools import partial
 import numpy as np
 
 from inferloom import ops
+from inferloom._graph.builder import Graph, Value
 from inferloom.errors import PluginError
-from inferloom.graph import Graph, Value
 from inferloom.tensor import WeightType
 from inferloom.testing._row_ops import layer, norm_weights
 from inferloom.testing._trial import SIXTEEN_BITS, Check, Trial

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from inferloom._graph.planning import DECODER, ENCODER
 from inferloom.arrays import Floats, Ints
 from inferloom.backend import Batch, Plan, Program, Result
-from inferloom.planning import DECODER, ENCODER
 
 Pieces = Mapping[Any, ArrayLike]
 """The next tokens of each sequence in a step."""

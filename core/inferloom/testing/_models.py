@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from inferloom import ops
+from inferloom._graph.planning import DECODER, ENCODER, RELEVANCE, make_plan
 from inferloom.arrays import Floats
-from inferloom.loading import Source, build_graph, open_checkpoint
-from inferloom.planning import DECODER, ENCODER, RELEVANCE, make_plan
+from inferloom.sources import Source, build_graph, open_checkpoint
 from inferloom.testing._driver import Driver
 from inferloom.testing._trial import SIXTEEN_BITS, Trial
 from inferloom.testing._weight_types import tolerance_of

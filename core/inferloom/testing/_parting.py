@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from inferloom import ops
+from inferloom._graph.builder import Node, Value
 from inferloom.arrays import Floats
 from inferloom.backend import Backend, Plan, Routine
-from inferloom.graph import Node, Value
 
 # Float32 rounding stays below this; the two GELUs, the closest formulas there are, lie above it.
 _ROUNDING = 2e-5

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from inferloom._checkpoint.checkpoint import Checkpoint
 from inferloom.arrays import Floats
-from inferloom.checkpoint import Checkpoint
 
 _SAMPLES = 64
 

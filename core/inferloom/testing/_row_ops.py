@@ -6,14 +6,14 @@ from typing import Any, Literal, get_args
 import numpy as np
 
 from inferloom import ops
+from inferloom._checkpoint.checkpoint import Checkpoint
+from inferloom._checkpoint.weights import Weights
+from inferloom._graph.builder import Graph
+from inferloom._graph.planning import DECODER
 from inferloom.arrays import Floats
-from inferloom.checkpoint import Checkpoint
-from inferloom.graph import Graph
-from inferloom.planning import DECODER
 from inferloom.tensor import Tensor
 from inferloom.testing._driver import Driver
 from inferloom.testing._trial import FLOAT32, INPUT_ROWS, Check, Trial, as_logits, given
-from inferloom.weights import Weights
 
 
 def layer(weight: Tensor, bias: Floats | None) -> Weights:

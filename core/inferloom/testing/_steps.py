@@ -8,10 +8,10 @@ import numpy as np
 from numpy.testing import assert_allclose, assert_array_equal, assert_raises
 
 from inferloom import ops
+from inferloom._graph.builder import Graph, Value
+from inferloom._graph.planning import DECODER
 from inferloom.arrays import Floats
 from inferloom.backend import Aborted, Readout
-from inferloom.graph import Graph, Value
-from inferloom.planning import DECODER
 from inferloom.tensor import Tensor
 from inferloom.testing._driver import Driver
 from inferloom.testing._trial import FLOAT32, SIXTEEN_BITS, Check, Trial, as_logits, given

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from inferloom._checkpoint.checkpoint import Checkpoint
 from inferloom.arrays import Floats
-from inferloom.checkpoint import Checkpoint
 from inferloom.errors import InferloomError, install_hint
 from inferloom.results import ModelInfo
 from inferloom.testing._parting import Observation

@@ -7,12 +7,12 @@ from typing import Any, TypeAlias
 import attrs
 import numpy as np
 
-from inferloom.architecture import Outputs
+from inferloom._graph.architecture import Outputs
+from inferloom._graph.builder import Graph, Value
+from inferloom._graph.planning import STATES, make_plan
 from inferloom.arrays import Floats, Ints
 from inferloom.backend import Backend, Plan, Settings
 from inferloom.errors import BackendError
-from inferloom.graph import Graph, Value
-from inferloom.planning import STATES, make_plan
 from inferloom.registry import Registry
 from inferloom.tensor import Tensor
 from inferloom.testing._driver import Driver

@@ -8,13 +8,13 @@ import attrs
 import numpy as np
 
 from inferloom import Model, hookimpl, load
+from inferloom._checkpoint.checkpoint import Checkpoint
+from inferloom._graph.builder import Node
 from inferloom.arrays import Floats
 from inferloom.backend import Backend
-from inferloom.checkpoint import Checkpoint
 from inferloom.errors import InferloomError, InvalidInput
-from inferloom.graph import Node
-from inferloom.loading import Source, build_graph, open_checkpoint
 from inferloom.registry import Registry, discover
+from inferloom.sources import Source, build_graph, open_checkpoint
 from inferloom.testing import _models, _parting
 from inferloom.testing._trial import Trial
 

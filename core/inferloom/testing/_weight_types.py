@@ -4,8 +4,8 @@ from functools import partial
 
 import numpy as np
 
+from inferloom._graph.builder import Graph
 from inferloom.arrays import Bytes, Floats
-from inferloom.graph import Graph
 from inferloom.registry import Registry
 from inferloom.tensor import Tensor, WeightType
 from inferloom.testing._row_ops import layer

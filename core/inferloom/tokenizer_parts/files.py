@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 import attrs
 import numpy as np
 
-from inferloom.checkpoint import Vocabulary
+from inferloom._checkpoint.checkpoint import Vocabulary
 from inferloom.errors import InferloomError, ModelFileError, UnsupportedModel
 from inferloom.files import read_json_object, read_text
-from inferloom.tokenizer_parts.markers import Marker
+from inferloom.tokenizer._markers import Marker
 from inferloom.tokenizer_parts.table import (
     KEY,
     MAX_TOKENS,

@@ -10,10 +10,10 @@ import attrs
 import numpy as np
 import numpy.typing as npt
 
-from inferloom.checkpoint import Config
+from inferloom._checkpoint.config import Config
 from inferloom.errors import ModelFileError
 from inferloom.tokenizer import Tokenizer, check_text
-from inferloom.tokenizer_parts.markers import Marker, Markers
+from inferloom.tokenizer._markers import Marker, Markers
 
 KEY = "tokenizer.ggml."
 TEMPLATE_KEY = "tokenizer.chat_template"

@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 
 from inferloom.errors import InferloomError, ModelFileError
-from inferloom.tokenizer_parts.markers import Marker, Markers
+from inferloom.tokenizer._markers import Marker, Markers
 from inferloom.tokenizer_parts.table import TableTokenizer, TokenTable
 
 Step = Mapping[str, Any]

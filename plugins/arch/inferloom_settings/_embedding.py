@@ -5,8 +5,7 @@ from typing import Any
 
 import attrs
 
-from inferloom import Checkpoint, Config, Outputs
-from inferloom.architecture import Pooling
+from inferloom import Checkpoint, Config, Outputs, Pooling
 from inferloom.errors import ModelFileError, UnsupportedModel
 from inferloom.files import read_json, read_json_object
 from inferloom_settings._checks import unsupported

@@ -6,10 +6,9 @@ from typing import Any
 import attrs
 import numpy as np
 
-from inferloom import ops
+from inferloom import Value, ops
 from inferloom.arrays import Floats
-from inferloom.backend import Routine
-from inferloom.graph import Node, Value
+from inferloom.backend import Node, Routine
 from inferloom.passes import group_linears
 from inferloom.tensor import Tensor
 from inferloom_cpu import _native

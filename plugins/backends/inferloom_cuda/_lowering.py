@@ -12,8 +12,7 @@ import attrs
 import numpy as np
 
 from inferloom import Value, ops
-from inferloom.backend import Routine, Slot
-from inferloom.graph import Node
+from inferloom.backend import Node, Routine, Slot
 from inferloom_cuda import _attention, _rows
 from inferloom_cuda._buffers import ALIGNED_FLOATS, Buffer, Int8Buffer, View, place_buffers
 from inferloom_cuda._cache import SlotLayout

@@ -5,12 +5,21 @@ from typing import Any, assert_never
 
 import numpy as np
 
-from inferloom import ops
+from inferloom import Value, ops
 from inferloom.arrays import Floats
-from inferloom.backend import Aborted, Batch, Plan, Program, Readout, Result, Routine, Settings
+from inferloom.backend import (
+    Aborted,
+    Batch,
+    Node,
+    Plan,
+    Program,
+    Readout,
+    Result,
+    Routine,
+    Settings,
+)
 from inferloom.backend_parts import check_cache_types, run_on_host
 from inferloom.errors import BackendError
-from inferloom.graph import Node, Value
 from inferloom_numpy import _rows
 from inferloom_numpy._attention import attend
 from inferloom_numpy._cache import Cache

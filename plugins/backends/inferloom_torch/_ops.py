@@ -12,8 +12,8 @@ from torch.nn import functional
 import inferloom
 from inferloom import ops
 from inferloom.arrays import Floats
+from inferloom.backend import Node
 from inferloom.backend_parts import run_custom, run_on_host
-from inferloom.graph import Node
 from inferloom_torch._attention import Attender
 from inferloom_torch._cache import Rows
 from inferloom_torch._matrices import Matrix

@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from inferloom import Value, ops
-from inferloom.backend import Batch, Plan, Program, Readout, Result, Routine, Settings
+from inferloom.backend import Batch, Node, Plan, Program, Readout, Result, Routine, Settings
 from inferloom.backend_parts import check_cache_types, stored_matrices
 from inferloom.errors import BackendError
-from inferloom.graph import Node
 from inferloom_quants import WEIGHT_TYPES
 from inferloom_torch._cache import Rows
 from inferloom_torch._matrices import KNOWN_TYPES, load_matrix

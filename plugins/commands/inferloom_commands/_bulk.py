@@ -12,8 +12,8 @@ import attrs
 
 from inferloom import InferloomError, Model, files
 from inferloom.errors import InvalidInput
-from inferloom.loading import open_checkpoint
 from inferloom.registry import Registry
+from inferloom.sources import open_checkpoint
 from inferloom_commands._bulk_flags import BulkOptions
 from inferloom_commands._formats import Format
 from inferloom_commands._inputs import Inputs

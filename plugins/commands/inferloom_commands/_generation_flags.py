@@ -8,7 +8,6 @@ from typing import Any
 import click
 
 from inferloom import Option, files
-from inferloom.generation import declared_options
 from inferloom.registry import Registry
 from inferloom_commands._flags import Callback, Decorator, Flag, bundle, flags_of
 from inferloom_commands._text import escaped_text
@@ -31,7 +30,7 @@ def generation_flags(registry: Registry) -> Decorator:
 
     Put this above the command's other flags, which keep their spellings in a clash.
     """
-    declared = declared_options(registry)
+    declared = registry.options
 
     def decorate(function: Callback) -> Callback:
         taken = {"-h", "--help"}

@@ -8,7 +8,7 @@ from typing import Any
 import click
 import numpy as np
 
-from inferloom import Checkpoint, UnsupportedModel, loading
+from inferloom import Checkpoint, UnsupportedModel, sources
 from inferloom.registry import Registry
 from inferloom_commands._flags import command, json_flag
 from inferloom_commands._model import ModelOptions, checkpoint_flags, download_bar
@@ -32,13 +32,13 @@ def build(registry: Registry) -> click.Command:
         source = model_options.source
         try:
             with download_bar() as progress:
-                checkpoint = loading.open_checkpoint(
+                checkpoint = sources.open_checkpoint(
                     source, registry, progress=progress, **model_options.keywords
                 )
             summary = _summary(checkpoint, registry)
         except UnsupportedModel:
             if metadata or tensors:  # whoever adds the architecture starts from these
-                untranslated = loading.open_untranslated(source, registry)
+                untranslated = sources.open_untranslated(source, registry)
                 _show({}, untranslated, metadata=metadata, tensors=tensors, as_json=as_json)
             raise
         _show(summary, checkpoint, metadata=metadata, tensors=tensors, as_json=as_json)
@@ -69,9 +69,9 @@ def _show(
 
 
 def _summary(checkpoint: Checkpoint, registry: Registry) -> dict[str, Any]:
-    _, outputs = loading.build_graph(checkpoint, registry)
+    _, outputs = sources.build_graph(checkpoint, registry)
     vocabulary = checkpoint.vocabulary
-    tokenizer = None if vocabulary is None else loading.open_tokenizer(vocabulary, registry)
+    tokenizer = None if vocabulary is None else sources.open_tokenizer(vocabulary, registry)
     tensors = checkpoint.tensors.values()
     return {
         "source": checkpoint.source,

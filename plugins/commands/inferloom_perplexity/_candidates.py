@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 
-from inferloom import Tokenizer, loading
+from inferloom import Tokenizer, sources
 from inferloom.backend import CACHE_TYPES
 from inferloom.errors import InvalidInput
 from inferloom.registry import Registry, discover
@@ -99,9 +99,9 @@ def shared_vocabulary(contestants: list[Contestant], context: int) -> Vocabulary
 
 def _vocabulary(contestant: Contestant, registry: Registry, context: int) -> Vocabulary:
     checkpoint = open_weights(contestant.source, contestant.load_options)
-    _, outputs = loading.build_graph(checkpoint, registry, context=context)
+    _, outputs = sources.build_graph(checkpoint, registry, context=context)
     if outputs.logits is None or outputs.decoder_start_token is not None:
         raise no_perplexity(contestant.source)
     if checkpoint.vocabulary is None:
         raise InvalidInput(f"{contestant.source} holds no tokenizer.")
-    return Vocabulary(loading.open_tokenizer(checkpoint.vocabulary, registry), outputs.logits.width)
+    return Vocabulary(sources.open_tokenizer(checkpoint.vocabulary, registry), outputs.logits.width)

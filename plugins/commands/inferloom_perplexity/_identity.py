@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from inferloom import Checkpoint, loading
+from inferloom import Checkpoint, sources
 from inferloom.errors import different_settings
 from inferloom.registry import discover
 from inferloom_perplexity._protocol import Chunks
@@ -32,9 +32,9 @@ class Identity:
         return "a different tokenizer" if self.ids != earlier.ids else None
 
 
-def open_weights(source: loading.Source, load_options: Mapping[str, Any]) -> Checkpoint:
+def open_weights(source: sources.Source, load_options: Mapping[str, Any]) -> Checkpoint:
     """The model as it is stored, before any `quantize`."""
-    return loading.open_checkpoint(
+    return sources.open_checkpoint(
         source,
         discover(load_options.get("plugins", ())),
         overrides=load_options.get("overrides"),

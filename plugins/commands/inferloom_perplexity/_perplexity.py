@@ -10,7 +10,7 @@ from typing import Any
 import attrs
 
 import inferloom
-from inferloom import Model, Option, files, loading
+from inferloom import Model, Option, files, sources
 from inferloom.errors import ContextOverflow, InvalidInput, UnsupportedJob
 from inferloom.results import ModelInfo
 from inferloom_perplexity._estimate import ChunkLoss, Estimate, Tally
@@ -45,7 +45,7 @@ def _losses(model: Model | RemoteModel, chunks: Iterable[Chunk]) -> Generator[Ch
 
 
 def perplexity(
-    model: Model | loading.Source,
+    model: Model | sources.Source,
     text: Text,
     *,
     context: int = DEFAULT_CONTEXT,
@@ -105,7 +105,7 @@ class Saving:
     """A checkpoint's path, and how the model that it belongs to is loaded."""
 
     path: Path
-    source: loading.Source
+    source: sources.Source
     load_options: Mapping[str, Any]
 
     def journal(

@@ -16,7 +16,7 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from tqdm import tqdm
 
 import inferloom
-from inferloom import Model, loading
+from inferloom import Model, sources
 from inferloom.errors import ContextOverflow, InvalidInput, UnsupportedJob
 
 __all__ = ["InferloomLM"]
@@ -31,7 +31,7 @@ _log = logging.getLogger("inferloom.harness")
 class InferloomLM(TemplateLM):  # type: ignore[misc]
     """`model` is a loaded model, or a source that is loaded with `load_options`."""
 
-    def __init__(self, model: Model | loading.Source, **load_options: Any):
+    def __init__(self, model: Model | sources.Source, **load_options: Any):
         super().__init__()
         if isinstance(model, Model) and load_options:
             raise InvalidInput(f"{next(iter(load_options))}= cannot change a loaded model.")

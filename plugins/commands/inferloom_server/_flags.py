@@ -7,8 +7,7 @@ from typing import Any
 
 import click
 
-from inferloom import files
-from inferloom.architecture import Pooling
+from inferloom import Pooling, files
 from inferloom_commands import bundle
 from inferloom_server import _settings
 from inferloom_server._settings import Settings

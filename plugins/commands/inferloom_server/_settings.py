@@ -5,7 +5,7 @@ from typing import Any, Literal, TypeAlias
 
 import attrs
 
-from inferloom.architecture import Pooling
+from inferloom import Pooling
 
 DEFAULT_MAX_REQUESTS = 256
 DEFAULT_MAX_BODY_BYTES = 8 << 20

@@ -1,8 +1,9 @@
 import attrs
 import click
 
-from inferloom import InferloomError, loading, testing
+from inferloom import InferloomError, testing
 from inferloom.registry import Registry
+from inferloom.sources import open_checkpoint
 from inferloom_commands import command, download_bar, json_flag, print_json, print_line
 
 _MARKS = {True: "ok", False: "FAILED", None: "not run"}
@@ -33,8 +34,8 @@ def build(registry: Registry) -> click.Command:
         if len(given := (*sources, *model)) != 1:
             raise click.UsageError("Give one model.")
         with download_bar() as progress:
-            checkpoint = loading.open_checkpoint(given[0], registry, progress=progress)
-            original = reference and loading.open_checkpoint(reference, registry, progress=progress)
+            checkpoint = open_checkpoint(given[0], registry, progress=progress)
+            original = reference and open_checkpoint(reference, registry, progress=progress)
         failed = []
         for finding in testing.findings(
             checkpoint, reference=original, threads=threads, plugins=registry.extras

@@ -14,9 +14,9 @@ import click
 
 from inferloom.errors import InvalidInput
 from inferloom.files import write_whole
-from inferloom.loading import build_graph, open_checkpoint
 from inferloom.mapping import existing_path
 from inferloom.registry import Registry
+from inferloom.sources import build_graph, open_checkpoint
 from inferloom_commands import (
     command,
     download_bar,

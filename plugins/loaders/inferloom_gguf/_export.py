@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from inferloom.checkpoint import ARCHITECTURE_KEY, Checkpoint
-from inferloom.loading import open_tokenizer
+from inferloom import Checkpoint
+from inferloom._checkpoint.checkpoint import ARCHITECTURE_KEY
 from inferloom.registry import Registry
+from inferloom.sources import open_tokenizer
 from inferloom_gguf._format import ALIGNMENT_KEY, FORMAT_VERSION, FORMAT_VERSION_KEY
 
 _TOKENS = "tokenizer.ggml.tokens"

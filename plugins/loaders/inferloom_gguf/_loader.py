@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from inferloom.checkpoint import Checkpoint, Config, Vocabulary
+from inferloom import Checkpoint, Config, Vocabulary
 from inferloom.errors import ModelFileError, UnsupportedModel
 from inferloom.loader import LoadRequest
 from inferloom.mapping import MappedFile, existing_path, part_names

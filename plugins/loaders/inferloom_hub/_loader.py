@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 import attrs
 
-from inferloom.checkpoint import Checkpoint
+from inferloom import Checkpoint
 from inferloom.errors import InferloomError
 from inferloom.loader import LoadRequest
 from inferloom.mapping import existing_path

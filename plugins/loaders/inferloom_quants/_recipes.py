@@ -6,8 +6,8 @@ from functools import partial
 
 import attrs
 
+from inferloom import Checkpoint
 from inferloom.arrays import Bytes
-from inferloom.checkpoint import Checkpoint
 from inferloom.errors import InvalidInput
 from inferloom.loader import Quantization
 from inferloom.tensor import F32, Tensor, WeightType

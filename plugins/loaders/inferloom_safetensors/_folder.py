@@ -4,7 +4,7 @@ from pathlib import Path
 
 import attrs
 
-from inferloom.checkpoint import Checkpoint, Vocabulary
+from inferloom import Checkpoint, Vocabulary
 from inferloom.errors import ModelFileError
 from inferloom.loader import LoadRequest
 from inferloom.mapping import existing_path, part_names

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from inferloom.checkpoint import Checkpoint, Vocabulary
+from inferloom import Checkpoint, Vocabulary
 from inferloom.errors import ModelFileError, UnsupportedModel
 from inferloom.loader import LoadRequest
 from inferloom.mapping import MappedFile, existing_path

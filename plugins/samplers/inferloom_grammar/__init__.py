@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import inferloom
+from inferloom import Option
 from inferloom.command import Command
 from inferloom.errors import InvalidInput
-from inferloom.options import Option
 from inferloom.registry import Registry
 from inferloom.sampling import Sampler, SamplerContext, SamplerKind
 from inferloom.tokenizer import Tokenizer

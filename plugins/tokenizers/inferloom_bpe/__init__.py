@@ -1,7 +1,7 @@
 """Byte-level BPE, from GGUF metadata, tokenizer.json, vocab.json or a tiktoken file."""
 
 import inferloom
-from inferloom.checkpoint import Vocabulary
+from inferloom import Vocabulary
 from inferloom.tokenizer import Tokenizer, TokenizerKind
 
 

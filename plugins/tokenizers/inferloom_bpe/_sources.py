@@ -5,11 +5,11 @@ from typing import Any
 
 import attrs
 
-from inferloom.checkpoint import Vocabulary
+from inferloom import Vocabulary
 from inferloom.errors import ModelFileError, UnsupportedModel, suggest
 from inferloom.files import read_text
+from inferloom.tokenizer import Marker
 from inferloom.tokenizer_parts.files import TokenizerFiles, build_tokenizer
-from inferloom.tokenizer_parts.markers import Marker
 from inferloom.tokenizer_parts.table import KEY, TokenTable, TokenType
 from inferloom.tokenizer_parts.words import Step
 from inferloom_bpe import _tiktoken

@@ -1,7 +1,7 @@
 """SentencePiece BPE and Unigram, from GGUF metadata, tokenizer.json or a .model file."""
 
 import inferloom
-from inferloom.checkpoint import Vocabulary
+from inferloom import Vocabulary
 from inferloom.tokenizer import Tokenizer, TokenizerKind
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from inferloom.errors import UnsupportedModel
-from inferloom.tokenizer_parts.markers import Marker
+from inferloom.tokenizer import Marker
 from inferloom.tokenizer_parts.table import TokenTable, TokenType
 from inferloom.tokenizer_parts.words import building
 from inferloom_sentencepiece import _proto

@@ -7,12 +7,11 @@ from typing import Any
 import attrs
 import numpy as np
 
-from inferloom.checkpoint import Vocabulary
+from inferloom import Vocabulary
 from inferloom.errors import ModelFileError, UnsupportedModel
 from inferloom.files import MAX_TEXT_BYTES
-from inferloom.tokenizer import Tokenizer
+from inferloom.tokenizer import Marker, Tokenizer
 from inferloom.tokenizer_parts.files import TokenizerFiles, build_tokenizer
-from inferloom.tokenizer_parts.markers import Marker
 from inferloom.tokenizer_parts.table import MAX_TOKENS, TokenTable, TokenType, list_merges
 from inferloom.tokenizer_parts.words import Step
 from inferloom_sentencepiece import _proto

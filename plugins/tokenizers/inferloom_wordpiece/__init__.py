@@ -1,7 +1,7 @@
 """WordPiece, from GGUF metadata, tokenizer.json or vocab.txt."""
 
 import inferloom
-from inferloom.checkpoint import Vocabulary
+from inferloom import Vocabulary
 from inferloom.tokenizer import Tokenizer, TokenizerKind
 
 

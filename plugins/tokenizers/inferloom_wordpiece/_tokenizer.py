@@ -6,7 +6,7 @@ from typing import Any
 
 import attrs
 
-from inferloom.checkpoint import Vocabulary
+from inferloom import Vocabulary
 from inferloom.errors import ModelFileError, UnsupportedModel
 from inferloom.files import read_text
 from inferloom.tokenizer_parts.files import TokenizerFiles, build_tokenizer

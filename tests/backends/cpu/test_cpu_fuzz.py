@@ -10,11 +10,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from inferloom._graph.planning import DECODER, ENCODER, STATES, make_plan
 from inferloom.backend import Readout, Settings
 from inferloom.errors import BackendError, InvalidInput
-from inferloom.loading import build_graph, open_checkpoint
-from inferloom.planning import DECODER, ENCODER, STATES, make_plan
 from inferloom.registry import discover
+from inferloom.sources import build_graph, open_checkpoint
 from inferloom.testing._driver import Driver
 from inferloom_cpu import _native
 from support.fuzzing import fuzz

@@ -5,10 +5,9 @@ import math
 import numpy as np
 import pytest
 
-from inferloom import ops
+from inferloom import Graph, ops
+from inferloom._graph.planning import DECODER, STATES
 from inferloom.backend import Readout
-from inferloom.graph import Graph
-from inferloom.planning import DECODER, STATES
 from inferloom.registry import discover
 from inferloom.tensor import Tensor
 from support.programs import driving, evaluate, given

@@ -14,9 +14,9 @@ import pytest
 
 import inferloom
 from inferloom import ops
+from inferloom._graph.planning import DECODER, STATES
 from inferloom.backend import Aborted, Readout
 from inferloom.errors import BackendError, InvalidInput, ModelClosed
-from inferloom.planning import DECODER, STATES
 from inferloom.tensor import F32, Tensor
 from inferloom_cpu import _native
 from inferloom_cpu._threads import count_for_linux

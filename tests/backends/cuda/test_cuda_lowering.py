@@ -5,7 +5,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from inferloom import Attention, Graph, Rope, Tensor
-from inferloom.planning import DECODER
+from inferloom._graph.planning import DECODER
 from inferloom.registry import discover
 from inferloom.testing._trial import Trial, as_logits
 from inferloom_quants import WEIGHT_TYPES

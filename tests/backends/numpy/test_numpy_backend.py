@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from inferloom import Attention, Graph, Op, Outputs, Rope, Tensor
+from inferloom._graph.planning import DECODER, STATES, make_plan
 from inferloom.backend import Aborted, Batch, Readout, Settings
 from inferloom.errors import BackendError
-from inferloom.planning import DECODER, STATES, make_plan
 from inferloom.tensor import WeightType
 from inferloom_numpy import _attention, _matrices
 from inferloom_numpy._program import NumpyProgram

@@ -2,7 +2,7 @@
 
 import pytest
 
-from inferloom.tokenizer_parts.markers import Marker, Markers
+from inferloom.tokenizer import Marker, Markers
 from support import serving
 from support.serving import HELLO
 from support.tiny_models import TURN_START

@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from inferloom import ops
+from inferloom._checkpoint.weights import Weights
 from inferloom._fields import whole
 from inferloom.arrays import Floats
 from inferloom.errors import ModelFileError, PluginError, suggest
 from inferloom.tensor import Tensor
-from inferloom.weights import Weights
 
 Constant: TypeAlias = Tensor | ArrayLike
 

@@ -18,8 +18,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment, safe_range
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
-from inferloom._templates import own_text
-from inferloom._templates.limits import ITEM_SIZE, MAX_NAMES, MAX_PARTS, OverLimit, budget
+from inferloom.chat import _own_text as own_text
+from inferloom.chat._limits import ITEM_SIZE, MAX_NAMES, MAX_PARTS, OverLimit, budget
 
 # Left out are those made for HTML, and those whose cost `Budget.foresee` does not know.
 _TEXT_FILTERS = {"capitalize", "indent", "lower", "replace", "string", "title", "trim", "upper"}

@@ -6,10 +6,10 @@ from typing import Any
 import attrs
 
 from inferloom import ops
-from inferloom.architecture import Outputs
+from inferloom._graph.architecture import Outputs
+from inferloom._graph.builder import Graph, Node, Value
 from inferloom.backend import Plan, Routine, Slot
 from inferloom.errors import PluginError
-from inferloom.graph import Graph, Node, Value
 
 DECODER = "decoder"
 ENCODER = "encoder"

@@ -1,4 +1,4 @@
-"""What a tokenizer plugin registers, and what the engine needs from a tokenizer."""
+"""The base class of tokenizers, and the record that registers one."""
 
 import abc
 import functools
@@ -8,10 +8,10 @@ from typing import Any, Self, SupportsIndex
 
 import attrs
 
-from inferloom.checkpoint import Vocabulary
+from inferloom._checkpoint.checkpoint import Vocabulary
 from inferloom.errors import InvalidInput, UnsupportedModel
-from inferloom.tokenizer_parts.markers import Marker, Markers, SpanTest
-from inferloom.tokenizer_parts.splitting import split_text
+from inferloom.tokenizer._markers import Marker, Markers, SpanTest
+from inferloom.tokenizer._splitting import split_text
 
 
 class Tokenizer(abc.ABC):

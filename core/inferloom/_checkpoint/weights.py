@@ -1,6 +1,6 @@
 """An architecture's view of the tensors, which remembers those that it has used."""
 
-from inferloom.checkpoint import Checkpoint
+from inferloom._checkpoint.checkpoint import Checkpoint
 from inferloom.errors import ModelFileError
 from inferloom.tensor import Tensor
 

@@ -9,21 +9,21 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, cast, overload
 
 import numpy as np
 
-from inferloom import _waiting
+from inferloom._api.streams import AsyncStream, Stream
+from inferloom._engine import waiting
 from inferloom._engine.engine import Engine
 from inferloom._engine.task import Task
+from inferloom._engine.waiting import Errors
+from inferloom._graph.architecture import Pooling
 from inferloom._jobs.answer import Generation
 from inferloom._jobs.encoding import Embedder, half_of_pair, relevance_task
 from inferloom._jobs.generating import Generator, Messages, Tools
 from inferloom._jobs.scoring import LogitSlices, Scoring
 from inferloom._jobs.setup import Prompt, Setup, is_one_input
-from inferloom._streams import AsyncStream, Stream
-from inferloom._waiting import Errors
-from inferloom.architecture import Pooling
+from inferloom._options.option import Option, resolve
 from inferloom.arrays import Floats
 from inferloom.backend import Program
 from inferloom.errors import InferloomError, InvalidInput, UnsupportedJob
-from inferloom.options import Option, resolve
 from inferloom.results import Completion, ModelInfo, Ranked, Score, Stats
 from inferloom.tokenizer import Tokenizer
 
@@ -107,7 +107,7 @@ class Model:
     def generate(self, prompt: Iterable[Prompt], **options: Any) -> list[Completion]: ...
     def generate(self, prompt: Any, **options: Any) -> Completion | list[Completion]:
         """Continue a text or a list of token ids. A list of prompts gives a list."""
-        done = _waiting.wait(self._engine, self._prompt_tasks(prompt, options))
+        done = waiting.wait(self._engine, self._prompt_tasks(prompt, options))
         return done[0] if is_one_input(prompt) else done
 
     def chat(self, messages: Messages, *, tools: Tools = None, **options: Any) -> Completion:
@@ -161,7 +161,7 @@ class Model:
             instruction=instruction,
             bidirectional=bidirectional,
         )
-        vectors = _waiting.wait(self._engine, _tasks(embedder.for_embedding, texts))
+        vectors = waiting.wait(self._engine, _tasks(embedder.for_embedding, texts))
         return self._stacked(vectors, texts)
 
     @overload
@@ -191,7 +191,7 @@ class Model:
     ) -> list[Ranked]:
         """Score each document against the query, best first."""
         tasks = self._rerank_tasks(query, documents, truncate)
-        return _ranked(_waiting.wait(self._engine, tasks))
+        return _ranked(waiting.wait(self._engine, tasks))
 
     def logits(self, ids: Prompt, *, source: Prompt | None = None) -> Floats:
         """Return `[tokens, vocabulary]`. `source` is an encoder-decoder's input."""
@@ -246,10 +246,10 @@ class Model:
         return _ranked(await self._await(lambda: self._rerank_tasks(query, documents, truncate)))
 
     def _run(self, task: Task[Outcome]) -> Outcome:
-        return _waiting.wait(self._engine, [task])[0]
+        return waiting.wait(self._engine, [task])[0]
 
     async def _await(self, prepare: Callable[[], list[Task[Outcome]]]) -> list[Outcome]:
-        return await _waiting.wait_async(self._engine, await _off_the_loop(prepare))
+        return await waiting.wait_async(self._engine, await _off_the_loop(prepare))
 
     def _each(
         self,
@@ -258,7 +258,7 @@ class Model:
         ahead: int,
         errors: Errors,
     ) -> Iterator[Outcome | InferloomError]:
-        return _waiting.each(self._engine, make, items, ahead=ahead, errors=errors, owner=self)
+        return waiting.each(self._engine, make, items, ahead=ahead, errors=errors, owner=self)
 
     def _completions(
         self, make: Callable[[Item], Generation], items: Iterable[Item], errors: Errors
@@ -275,7 +275,7 @@ class Model:
         return generator.for_prompt(prompt)
 
     def _slices(self, task: LogitSlices) -> Iterator[Floats]:
-        with _waiting.running(self._engine, [task]):
+        with waiting.running(self._engine, [task]):
             yield from task.read(self._engine.wake)
 
     def _scoring_task(self, pair: tuple[Prompt, Prompt]) -> Scoring:
@@ -290,7 +290,7 @@ class Model:
         if is_one_input(documents):
             raise InvalidInput(f"documents must be a list of strings, not {documents!r:.80}.")
         asked = half_of_pair(self._setup, query)
-        return _waiting.prepare_all(
+        return waiting.prepare_all(
             lambda document: relevance_task(self._setup, asked, document, truncate), documents
         )
 
@@ -301,7 +301,7 @@ class Model:
 
 
 def _tasks(make: Callable[[Any], Task[Outcome]], given: Any) -> list[Task[Outcome]]:
-    return [make(given)] if is_one_input(given) else _waiting.prepare_all(make, given)
+    return [make(given)] if is_one_input(given) else waiting.prepare_all(make, given)
 
 
 def _failures_as_completions(results: Any) -> Iterator[Completion]:

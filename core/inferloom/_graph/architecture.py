@@ -5,10 +5,11 @@ from typing import Any, Literal, TypeAlias
 
 import attrs
 
+from inferloom._checkpoint.checkpoint import Checkpoint
+from inferloom._checkpoint.config import Config
+from inferloom._checkpoint.weights import Weights
 from inferloom._fields import is_listed, strings
-from inferloom.checkpoint import Checkpoint, Config
-from inferloom.graph import Graph, Value
-from inferloom.weights import Weights
+from inferloom._graph.builder import Graph, Value
 
 Pooling: TypeAlias = Literal["mean", "cls", "last", "max"]
 

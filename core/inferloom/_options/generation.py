@@ -1,12 +1,12 @@
 """The generation options that belong to no sampler."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+from inferloom._options.option import Option
 from inferloom.errors import PluginError
-from inferloom.options import Option
-from inferloom.registry import Registry
+from inferloom.sampling import SamplerKind
 
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
@@ -110,10 +110,10 @@ CORE_OPTIONS = (
 )
 
 
-def declared_options(registry: Registry) -> Mapping[str, Option]:
+def declared_options(samplers: Iterable[SamplerKind]) -> Mapping[str, Option]:
     """The core's options and those of every installed sampler, by name."""
     options = {option.name: option for option in CORE_OPTIONS}
-    for kind in registry.samplers.values():
+    for kind in samplers:
         for option in kind.options:
             if options.setdefault(option.name, option) is not option:
                 raise PluginError(

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Self
 
 from inferloom._engine.engine import Engine
+from inferloom._engine.waiting import interruptibly
 from inferloom._jobs.answer import Generation
-from inferloom._waiting import interruptibly
 from inferloom.results import Chunk
 
 

@@ -9,14 +9,17 @@ from typing import Any, TypeAlias
 
 import attrs
 
-from inferloom.architecture import Architecture, Outputs
-from inferloom.checkpoint import Checkpoint, Vocabulary
+from inferloom._checkpoint.checkpoint import Checkpoint, Vocabulary
+from inferloom._checkpoint.weights import Weights
+from inferloom._graph.architecture import Architecture, Outputs
+from inferloom._graph.builder import Graph
 from inferloom.errors import InvalidInput, ModelFileError, PluginError, UnsupportedModel
-from inferloom.graph import Graph
 from inferloom.loader import LoadRequest, Progress
 from inferloom.registry import Registry
-from inferloom.tokenizer import Tokenizer, load_picklable
-from inferloom.weights import Weights
+from inferloom.tokenizer import Tokenizer
+from inferloom.tokenizer._base import load_picklable
+
+__all__ = ["Source", "build_graph", "open_checkpoint", "open_tokenizer", "open_untranslated"]
 
 Source: TypeAlias = str | os.PathLike[str] | Checkpoint
 

@@ -4,19 +4,18 @@ import logging
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from inferloom import loading
+from inferloom import sources
+from inferloom._api.model import Model
 from inferloom._engine import sizing
 from inferloom._engine.engine import Engine
+from inferloom._graph.architecture import Outputs
+from inferloom._graph.builder import Graph
+from inferloom._graph.planning import ENCODER, make_plan
 from inferloom._jobs.setup import Setup
-from inferloom._model import Model
-from inferloom.architecture import Outputs
+from inferloom._options.option import Option, resolve
 from inferloom.backend import CACHE_TYPES, Backend, Settings
 from inferloom.errors import BackendError, ContextOverflow, InvalidInput, PluginError
-from inferloom.generation import declared_options
-from inferloom.graph import Graph
 from inferloom.loader import Progress
-from inferloom.options import Option, resolve
-from inferloom.planning import ENCODER, make_plan
 from inferloom.registry import Registry, discover
 from inferloom.results import ModelInfo
 from inferloom.tokenizer import Tokenizer
@@ -28,7 +27,7 @@ _log = logging.getLogger("inferloom.loading")
 
 
 def load(
-    source: loading.Source,
+    source: sources.Source,
     *,
     backend: str = "auto",
     quantize: str | None = None,
@@ -57,16 +56,16 @@ def load(
         value_type=_cache_type("cache_type_v", cache_type_v),
     )
     registry = discover(plugins)
-    options = declared_options(registry)
+    options = registry.options
     named = None if backend == "auto" else _named_backend(backend, registry)
-    checkpoint = loading.open_checkpoint(
+    checkpoint = sources.open_checkpoint(
         source, registry, quantize=quantize, overrides=overrides, progress=progress
     )
-    graph, outputs = loading.build_graph(checkpoint, registry, context=context)
+    graph, outputs = sources.build_graph(checkpoint, registry, context=context)
     context = _settle_context(context, graph, outputs)
     defaults = _checked_defaults(outputs, options, checkpoint.architecture or "")
     vocabulary = checkpoint.vocabulary
-    tokenizer = None if vocabulary is None else loading.open_tokenizer(vocabulary, registry)
+    tokenizer = None if vocabulary is None else sources.open_tokenizer(vocabulary, registry)
 
     chosen = named or _best_backend(registry)
     kernels = {k.op: k.compute for k in registry.kernels.values() if k.backend == chosen.name}
@@ -125,7 +124,7 @@ def load(
 
 
 def load_tokenizer(
-    source: loading.Source,
+    source: sources.Source,
     *,
     overrides: Mapping[str, Any] | None = None,
     progress: Progress | None = None,
@@ -133,8 +132,8 @@ def load_tokenizer(
 ) -> Tokenizer:
     """Load only the tokenizer of a model, a vocabulary-only GGUF or a tokenizer file."""
     registry = discover(plugins)
-    vocabulary = loading.open_vocabulary(source, registry, overrides=overrides, progress=progress)
-    return loading.open_tokenizer(vocabulary, registry)
+    vocabulary = sources.open_vocabulary(source, registry, overrides=overrides, progress=progress)
+    return sources.open_tokenizer(vocabulary, registry)
 
 
 def _count(name: str, value: int | None, maximum: int | None = None) -> int | None:

@@ -1,0 +1,1 @@
+"""What a caller holds: `load`, the model and its streams."""

@@ -1,0 +1,116 @@
+"""What the plugins have registered, by kind and name."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import attrs
+
+from inferloom._graph.architecture import Architecture
+from inferloom._options.generation import declared_options
+from inferloom._options.option import Option
+from inferloom.backend import Backend
+from inferloom.errors import InferloomError, PluginError, suggest
+from inferloom.loader import Loader, Quantization
+from inferloom.ops import Kernel, Op
+from inferloom.sampling import SamplerKind
+from inferloom.tensor import WeightType
+from inferloom.tokenizer import TokenizerKind
+
+if TYPE_CHECKING:
+    import click
+
+Record = TypeVar("Record")
+
+
+# Defined here because each of the two names the other: a registry lists the commands.
+@attrs.frozen(kw_only=True)
+class Command:
+    name: str
+
+    summary: str
+    """One line for the list of commands."""
+
+    build: Callable[["Registry"], "click.Command"]
+    """Called only when the command is used, so heavy imports belong inside it."""
+
+
+@attrs.frozen(kw_only=True)
+class Plugin:
+    name: str
+    origin: str
+    """The distribution and its version, or the file."""
+    records: tuple[Any, ...] = ()
+    error: str | None = None
+
+
+class Catalog(Mapping[str, Record]):
+    """The records of one kind, by name. A name that two plugins claim fails only when used."""
+
+    def __init__(self, noun: str, kind: type[Record], plugins: Iterable[Plugin]):
+        self.noun = noun
+        self._claims: dict[str, list[tuple[Plugin, Record]]] = {}
+        self._broken = [plugin.name for plugin in plugins if plugin.error]
+        for plugin in plugins:
+            for record in plugin.records:
+                name: str = record.name
+                if isinstance(record, kind):
+                    self._claims.setdefault(name, []).append((plugin, record))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._claims)
+
+    def __len__(self) -> int:
+        return len(self._claims)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._claims
+
+    def __getitem__(self, name: str) -> Record:
+        claims = self._claims[name]
+        if len(claims) > 1:
+            rivals = " and ".join(f"{plugin.name} ({plugin.origin})" for plugin, _ in claims)
+            raise PluginError(
+                f"The {self.noun} {name!r} is claimed by {rivals}. Remove or rename one of them."
+            )
+        return claims[0][1]
+
+    def claims(self) -> list[Record]:
+        """Every record, those with a disputed name included."""
+        return [record for claims in self._claims.values() for _, record in claims]
+
+    def require(self, name: str, error: type[InferloomError]) -> Record:
+        """Look a name up, or raise `error` with the names that there are."""
+        if name not in self:
+            raise error(f"No {self.noun} is named {name!r}.{suggest(name, self)} {self.listing()}")
+        return self[name]
+
+    def listing(self) -> str:
+        text = f"Installed: {', '.join(sorted(self)) or 'none'}."
+        if self._broken:
+            text += f" Plugins that failed to load: {', '.join(self._broken)}; "
+            text += "`inferloom plugins` says why."
+        return text
+
+
+class Registry:
+    """`extras` is what was given besides the installed plugins, to pass on as `plugins=`."""
+
+    def __init__(self, plugins: Iterable[Plugin], extras: tuple[object, ...] = ()):
+        self.plugins = tuple(plugins)
+        self.extras = extras
+        self.architectures = Catalog("architecture", Architecture, self.plugins)
+        self.backends = Catalog("backend", Backend, self.plugins)
+        self.commands = Catalog("command", Command, self.plugins)
+        self.kernels = Catalog("kernel", Kernel, self.plugins)
+        self.loaders = Catalog("loader", Loader, self.plugins)
+        self.ops = Catalog("op", Op, self.plugins)
+        self.quantizations = Catalog("quantization", Quantization, self.plugins)
+        self.samplers = Catalog("sampler", SamplerKind, self.plugins)
+        self.tokenizers = Catalog("tokenizer", TokenizerKind, self.plugins)
+        self.weight_types = Catalog("weight type", WeightType, self.plugins)
+
+    @functools.cached_property
+    def options(self) -> Mapping[str, Option]:
+        """The generation options: the core's and those of every sampler."""
+        return declared_options(self.samplers.values())

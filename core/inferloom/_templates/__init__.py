@@ -1,1 +1,0 @@
-"""Runs an untrusted Jinja template within limits, and tracks which text is its own."""
