@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from inferloom.errors import ModelFileError
-from inferloom.mapping import MappedFile
 from inferloom.tensor import F32
+from inferloom_files import MappedFile
 
 MEGABYTE = 1 << 20
 COLUMNS = 1000

@@ -22,19 +22,15 @@ SNAPSHOT = ROOT / "tests" / "project" / "public_surface.txt"
 PENDING = {
     "inferloom.backend_parts",
     "inferloom.passes",
-    "inferloom.files",
-    "inferloom.mapping",
-    "inferloom.tokenizer_parts",
-    "inferloom.tokenizer_parts.files",
-    "inferloom.tokenizer_parts.table",
-    "inferloom.tokenizer_parts.words",
     "inferloom_bert",
     "inferloom_commands",
+    "inferloom_files",
     "inferloom_llama",
     "inferloom_quants",
     "inferloom_ray",
     "inferloom_safetensors",
     "inferloom_settings",
+    "inferloom_tokenizer_kit",
 }
 
 

@@ -7,7 +7,7 @@ import attrs
 
 from inferloom import Checkpoint, Config, Outputs, Pooling
 from inferloom.errors import ModelFileError, UnsupportedModel
-from inferloom.files import read_json, read_json_object
+from inferloom_files import read_json, read_json_object
 from inferloom_settings._checks import unsupported
 
 _POOLING_TYPES: dict[int, Pooling] = {1: "mean", 2: "cls", 3: "last"}

@@ -10,7 +10,8 @@ from typing import Any
 
 import attrs
 
-from inferloom import InferloomError, Model, files
+import inferloom_files as files
+from inferloom import InferloomError, Model
 from inferloom.errors import InvalidInput
 from inferloom.registry import Registry
 from inferloom.sources import open_checkpoint

@@ -7,7 +7,8 @@ from typing import Any
 
 import click
 
-from inferloom import Option, files
+import inferloom_files as files
+from inferloom import Option
 from inferloom.registry import Registry
 from inferloom_commands._flags import Callback, Decorator, Flag, bundle, flags_of
 from inferloom_commands._text import escaped_text

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import attrs
 
-from inferloom import files
+import inferloom_files as files
 from inferloom.errors import InvalidInput
 from inferloom_commands._output import note
 from inferloom_commands._text import STANDARD_INPUT, standard_input

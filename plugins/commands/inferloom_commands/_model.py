@@ -10,7 +10,7 @@ import attrs
 import click
 
 import inferloom
-from inferloom import files
+import inferloom_files as files
 from inferloom.backend import CACHE_TYPES
 from inferloom.errors import InvalidInput
 from inferloom.loader import Progress

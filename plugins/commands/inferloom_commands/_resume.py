@@ -14,7 +14,8 @@ from typing import Any, Self
 
 import attrs
 
-from inferloom import InferloomError, files
+import inferloom_files as files
+from inferloom import InferloomError
 from inferloom.errors import InvalidInput, different_settings
 from inferloom_commands._formats import Format
 

@@ -9,7 +9,7 @@ from typing import cast
 
 import click
 
-from inferloom import files
+import inferloom_files as files
 from inferloom.errors import InvalidInput
 from inferloom_commands._flags import Decorator, Flag, bundle
 from inferloom_commands._output import note

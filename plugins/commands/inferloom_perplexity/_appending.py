@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from inferloom import InferloomError, files
+import inferloom_files as files
+from inferloom import InferloomError
 from inferloom.errors import InvalidInput
 
 

@@ -10,7 +10,8 @@ from typing import Any
 import attrs
 
 import inferloom
-from inferloom import Model, Option, files, sources
+import inferloom_files as files
+from inferloom import Model, Option, sources
 from inferloom.errors import ContextOverflow, InvalidInput, UnsupportedJob
 from inferloom.results import ModelInfo
 from inferloom_perplexity._estimate import ChunkLoss, Estimate, Tally

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from inferloom import InferloomError, files
+import inferloom_files as files
+from inferloom import InferloomError
 from inferloom.errors import InvalidInput, install_hint
 from inferloom_perplexity._comparison import Comparison, Row
 

@@ -12,7 +12,8 @@ from typing import IO, TypeAlias
 import attrs
 import numpy as np
 
-from inferloom import InferloomError, Tokenizer, files
+import inferloom_files as files
+from inferloom import InferloomError, Tokenizer
 from inferloom.errors import InvalidInput
 from inferloom.tokenizer import check_text
 from inferloom_perplexity._appending import append

@@ -7,7 +7,8 @@ from typing import Any
 
 import click
 
-from inferloom import Pooling, files
+import inferloom_files as files
+from inferloom import Pooling
 from inferloom_commands import bundle
 from inferloom_server import _settings
 from inferloom_server._settings import Settings

@@ -13,8 +13,6 @@ from typing import Any
 import click
 
 from inferloom.errors import InvalidInput
-from inferloom.files import write_whole
-from inferloom.mapping import existing_path
 from inferloom.registry import Registry
 from inferloom.sources import build_graph, open_checkpoint
 from inferloom_commands import (
@@ -25,6 +23,7 @@ from inferloom_commands import (
     print_json,
     print_line,
 )
+from inferloom_files import existing_path, write_whole
 from inferloom_gguf._export import gguf_metadata
 from inferloom_gguf._loader import files_of, has_magic
 from inferloom_gguf._writer import write_gguf

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from inferloom import Checkpoint
-from inferloom._checkpoint.checkpoint import ARCHITECTURE_KEY
 from inferloom.registry import Registry
 from inferloom.sources import open_tokenizer
 from inferloom_gguf._format import ALIGNMENT_KEY, FORMAT_VERSION, FORMAT_VERSION_KEY
@@ -26,7 +25,7 @@ _log = logging.getLogger("inferloom.gguf")
 def gguf_metadata(checkpoint: Checkpoint, registry: Registry) -> dict[str, Any]:
     source = Path(checkpoint.source)
     metadata = {
-        ARCHITECTURE_KEY: checkpoint.architecture,
+        "general.architecture": checkpoint.architecture,
         "general.name": source.absolute().name if checkpoint.folder else source.stem,
         **_tokenizer_keys(checkpoint, registry),
         **checkpoint.metadata,

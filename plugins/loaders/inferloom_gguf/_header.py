@@ -7,7 +7,7 @@ import attrs
 import numpy as np
 
 from inferloom.errors import ModelFileError
-from inferloom.mapping import MappedFile
+from inferloom_files import MappedFile
 from inferloom_gguf._format import (
     ALIGNMENT_KEY,
     ARRAY,

@@ -7,8 +7,8 @@ from pathlib import Path
 from inferloom import Checkpoint, Config, Vocabulary
 from inferloom.errors import ModelFileError, UnsupportedModel
 from inferloom.loader import LoadRequest
-from inferloom.mapping import MappedFile, existing_path, part_names
 from inferloom.tensor import Tensor, WeightType
+from inferloom_files import MappedFile, existing_path, part_names
 from inferloom_gguf._format import FORMAT_VERSION, FORMAT_VERSION_KEY, MAGIC
 from inferloom_gguf._header import Header, damaged, read_header
 

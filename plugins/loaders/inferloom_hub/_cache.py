@@ -8,7 +8,7 @@ from pathlib import Path
 import attrs
 
 from inferloom.errors import InferloomError
-from inferloom.files import read_json, read_text, write_whole
+from inferloom_files import read_json, read_text, write_whole
 
 _log = logging.getLogger("inferloom.hub")
 

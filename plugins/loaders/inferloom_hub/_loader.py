@@ -11,7 +11,7 @@ import attrs
 from inferloom import Checkpoint
 from inferloom.errors import InferloomError
 from inferloom.loader import LoadRequest
-from inferloom.mapping import existing_path
+from inferloom_files import existing_path
 from inferloom_hub._cache import Cache, Snapshot
 from inferloom_hub._remote import Remote, Unreachable
 from inferloom_hub._selection import Fetch, fetch_folder, fetch_gguf

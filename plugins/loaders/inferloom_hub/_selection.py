@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from inferloom.errors import ModelFileError, suggest
-from inferloom.mapping import part_names
+from inferloom_files import part_names
 from inferloom_safetensors import CONFIG, INDEX, check_config, choose_weights, index_shards
 
 Fetch: TypeAlias = Callable[[Collection[str]], Path]

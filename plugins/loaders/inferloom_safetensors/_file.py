@@ -10,8 +10,8 @@ from typing import Any, TypeGuard
 import attrs
 
 from inferloom.errors import ModelFileError, UnsupportedModel
-from inferloom.mapping import MappedFile
 from inferloom.tensor import Tensor, WeightType
+from inferloom_files import MappedFile
 from inferloom_safetensors._layout import packed_weights
 
 MAX_HEADER_BYTES = 1 << 25

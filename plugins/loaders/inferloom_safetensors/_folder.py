@@ -7,8 +7,8 @@ import attrs
 from inferloom import Checkpoint, Vocabulary
 from inferloom.errors import ModelFileError
 from inferloom.loader import LoadRequest
-from inferloom.mapping import existing_path, part_names
 from inferloom.tensor import Tensor
+from inferloom_files import existing_path, part_names
 from inferloom_safetensors._file import read_tensors
 from inferloom_safetensors._layout import CONFIG, INDEX, check_config, choose_weights, index_shards
 

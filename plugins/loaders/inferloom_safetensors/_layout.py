@@ -5,8 +5,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from inferloom.errors import ModelFileError, UnsupportedModel
-from inferloom.files import read_json, read_json_object
-from inferloom.mapping import part_names
+from inferloom_files import part_names, read_json, read_json_object
 
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"

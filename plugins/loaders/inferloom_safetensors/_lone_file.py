@@ -5,7 +5,7 @@ from pathlib import Path
 from inferloom import Checkpoint, Vocabulary
 from inferloom.errors import ModelFileError, UnsupportedModel
 from inferloom.loader import LoadRequest
-from inferloom.mapping import MappedFile, existing_path
+from inferloom_files import MappedFile, existing_path
 from inferloom_safetensors._layout import PICKLE_ADVICE, PICKLE_SUFFIXES
 
 _PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02")  # PyTorch's zip archive, and its older bare pickle

@@ -3,7 +3,7 @@
 import click
 
 import inferloom
-from inferloom import files
+import inferloom_files as files
 from inferloom.errors import InvalidInput
 from inferloom.registry import Registry
 from inferloom.tokenizer import Tokenizer

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from inferloom.tokenizer_parts.table import raw_bytes
+from inferloom_tokenizer_kit import raw_bytes
 
 Rank = Callable[[str, str], int | None]
 """How early two neighbours are joined, or None if they never are."""

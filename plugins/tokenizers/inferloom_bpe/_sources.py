@@ -7,14 +7,19 @@ import attrs
 
 from inferloom import Vocabulary
 from inferloom.errors import ModelFileError, UnsupportedModel, suggest
-from inferloom.files import read_text
 from inferloom.tokenizer import Marker
-from inferloom.tokenizer_parts.files import TokenizerFiles, build_tokenizer
-from inferloom.tokenizer_parts.table import KEY, TokenTable, TokenType
-from inferloom.tokenizer_parts.words import Step
 from inferloom_bpe import _tiktoken
 from inferloom_bpe._splitters import SPLITTERS, Splitter, byte_level, recognise
 from inferloom_bpe._tokenizer import BytePairTokenizer
+from inferloom_files import read_text
+from inferloom_tokenizer_kit import (
+    KEY,
+    Step,
+    TokenizerFiles,
+    TokenTable,
+    TokenType,
+    build_tokenizer,
+)
 
 _HOW_TO_NAME = f'--override-kv {KEY}pre=str:NAME, or overrides={{"{KEY}pre": NAME}} in Python'
 _NORMALIZER_KEYS = {"NFC": "normalizer.nfc", "Lowercase": "normalizer.lowercase"}

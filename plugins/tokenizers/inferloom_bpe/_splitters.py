@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import attrs
 
-from inferloom.tokenizer_parts.words import Step
+from inferloom_tokenizer_kit import Step
 
 _CONTRACTION = r"'s|'t|'re|'ve|'m|'ll|'d"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"

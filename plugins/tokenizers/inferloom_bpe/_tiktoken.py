@@ -7,8 +7,8 @@ from pathlib import Path
 import attrs
 
 from inferloom.errors import ModelFileError
-from inferloom.files import open_text, read_text
 from inferloom_bpe._merges import to_symbols
+from inferloom_files import open_text, read_text
 
 
 @attrs.frozen(kw_only=True)

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from inferloom.errors import UnsupportedModel
-from inferloom.tokenizer_parts.table import KEY, TokenTable, list_merges, raw_bytes
-from inferloom.tokenizer_parts.words import Step, WordTokenizer
 from inferloom_bpe import _merges
+from inferloom_tokenizer_kit import KEY, Step, TokenTable, WordTokenizer, list_merges, raw_bytes
 
 
 class BytePairTokenizer(WordTokenizer):

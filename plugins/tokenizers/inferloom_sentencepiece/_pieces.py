@@ -1,6 +1,6 @@
 """How SentencePiece spells spaces and raw bytes."""
 
-from inferloom.tokenizer_parts.table import TableTokenizer, TokenTable, TokenType, raw_bytes
+from inferloom_tokenizer_kit import TableTokenizer, TokenTable, TokenType, raw_bytes
 
 SPACE = "▁"
 BYTE_PIECES = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}

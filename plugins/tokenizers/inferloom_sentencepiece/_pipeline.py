@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from inferloom.errors import UnsupportedModel
-from inferloom.tokenizer_parts.table import KEY, TokenTable
-from inferloom.tokenizer_parts.words import Step, WordTokenizer, building
 from inferloom_sentencepiece._pieces import SPACE, PieceTokenizer
+from inferloom_tokenizer_kit import KEY, Step, TokenTable, WordTokenizer, building
 
 
 class PipelineTokenizer(PieceTokenizer, WordTokenizer):

@@ -7,10 +7,9 @@ import numpy as np
 
 from inferloom.errors import UnsupportedModel
 from inferloom.tokenizer import Marker
-from inferloom.tokenizer_parts.table import TokenTable, TokenType
-from inferloom.tokenizer_parts.words import building
 from inferloom_sentencepiece import _proto
 from inferloom_sentencepiece._pieces import BYTE_PIECES, SPACE, PieceTokenizer
+from inferloom_tokenizer_kit import TokenTable, TokenType, building
 
 _UNUSABLE = re.compile(r"[\0\ud800-\udfff]")
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import attrs
 
-from inferloom.tokenizer_parts.table import TokenType
+from inferloom_tokenizer_kit import TokenType
 
 UNIGRAM, BPE = 1, 2
 

@@ -9,15 +9,21 @@ import numpy as np
 
 from inferloom import Vocabulary
 from inferloom.errors import ModelFileError, UnsupportedModel
-from inferloom.files import MAX_TEXT_BYTES
 from inferloom.tokenizer import Marker, Tokenizer
-from inferloom.tokenizer_parts.files import TokenizerFiles, build_tokenizer
-from inferloom.tokenizer_parts.table import MAX_TOKENS, TokenTable, TokenType, list_merges
-from inferloom.tokenizer_parts.words import Step
+from inferloom_files import MAX_TEXT_BYTES
 from inferloom_sentencepiece import _proto
 from inferloom_sentencepiece._pieces import SPACE, with_byte_types
 from inferloom_sentencepiece._pipeline import PipelineTokenizer, metaspace
 from inferloom_sentencepiece._processor import SentencePieceTokenizer
+from inferloom_tokenizer_kit import (
+    MAX_TOKENS,
+    Step,
+    TokenizerFiles,
+    TokenTable,
+    TokenType,
+    build_tokenizer,
+    list_merges,
+)
 
 _GGUF_DEFAULTS: dict[str, dict[str, Any]] = {
     "llama": {

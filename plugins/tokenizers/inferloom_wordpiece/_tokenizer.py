@@ -8,10 +8,18 @@ import attrs
 
 from inferloom import Vocabulary
 from inferloom.errors import ModelFileError, UnsupportedModel
-from inferloom.files import read_text
-from inferloom.tokenizer_parts.files import TokenizerFiles, build_tokenizer
-from inferloom.tokenizer_parts.table import KEY, TokenTable, TokenType, raw_bytes
-from inferloom.tokenizer_parts.words import Step, WordTokenizer, building
+from inferloom_files import read_text
+from inferloom_tokenizer_kit import (
+    KEY,
+    Step,
+    TokenizerFiles,
+    TokenTable,
+    TokenType,
+    WordTokenizer,
+    build_tokenizer,
+    building,
+    raw_bytes,
+)
 
 _CONTINUES = "##"
 _GGUF_WORD_START = "▁"

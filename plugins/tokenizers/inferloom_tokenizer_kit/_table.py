@@ -10,10 +10,9 @@ import attrs
 import numpy as np
 import numpy.typing as npt
 
-from inferloom._checkpoint.config import Config
+from inferloom import Config
 from inferloom.errors import ModelFileError
-from inferloom.tokenizer import Tokenizer, check_text
-from inferloom.tokenizer._markers import Marker, Markers
+from inferloom.tokenizer import Marker, Markers, Tokenizer, check_text
 
 KEY = "tokenizer.ggml."
 TEMPLATE_KEY = "tokenizer.chat_template"

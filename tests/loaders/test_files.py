@@ -3,7 +3,8 @@ import io
 
 import pytest
 
-from inferloom import InferloomError, files
+import inferloom_files as files
+from inferloom import InferloomError
 
 TEXT = "première ligne\n\n鰻\n"
 
@@ -77,7 +78,7 @@ def test_replacing_a_file_follows_a_link_and_keeps_the_permissions(tmp_path):
 
 
 def test_a_stream_of_unknown_size_is_read_only_up_to_the_limit(monkeypatch):
-    monkeypatch.setattr(files, "MAX_TEXT_BYTES", 1000)
+    monkeypatch.setattr("inferloom_files._files.MAX_TEXT_BYTES", 1000)
     stream = io.BufferedReader(io.BytesIO(b"y\n" * 1_000_000))
     reader = files.text_reader(stream, "The pipe")
 

@@ -9,8 +9,8 @@ from typing import Any
 import attrs
 
 from inferloom.errors import InferloomError, ModelFileError
-from inferloom.tokenizer._markers import Marker, Markers
-from inferloom.tokenizer_parts.table import TableTokenizer, TokenTable
+from inferloom.tokenizer import Marker, Markers
+from inferloom_tokenizer_kit._table import TableTokenizer, TokenTable
 
 Step = Mapping[str, Any]
 """A normalizer or a pre-tokenizer, as tokenizer.json writes it."""

@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 import attrs
 import numpy as np
 
-from inferloom._checkpoint.checkpoint import Vocabulary
+from inferloom import Vocabulary
 from inferloom.errors import InferloomError, ModelFileError, UnsupportedModel
-from inferloom.files import read_json_object, read_text
-from inferloom.tokenizer._markers import Marker
-from inferloom.tokenizer_parts.table import (
+from inferloom.tokenizer import Marker
+from inferloom_files import read_json_object, read_text
+from inferloom_tokenizer_kit._table import (
     KEY,
     MAX_TOKENS,
     ROLES,
@@ -21,7 +21,7 @@ from inferloom.tokenizer_parts.table import (
     TokenTable,
     TokenType,
 )
-from inferloom.tokenizer_parts.words import Step, flatten_steps
+from inferloom_tokenizer_kit._words import Step, flatten_steps
 
 _FILE_NAMES = (
     "tokenizer.json",
