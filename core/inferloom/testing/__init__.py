@@ -12,9 +12,9 @@ from inferloom.registry import Registry, discover
 from inferloom.sources import Source
 from inferloom.testing import _attention, _blocks, _models, _row_ops, _steps, _weight_types
 from inferloom.testing._trial import Trial
-from inferloom.testing._verify import findings, verify
+from inferloom.testing._verify import Finding, findings, verify
 
-__all__ = ["Case", "cases", "check_model", "findings", "verify"]
+__all__ = ["Case", "Finding", "cases", "check_model", "findings", "verify"]
 
 
 @attrs.frozen

@@ -11,10 +11,9 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
-from inferloom import ops
-from inferloom._graph.builder import Node, Value
+from inferloom import Value, ops
 from inferloom.arrays import Floats
-from inferloom.backend import Backend, Plan, Routine
+from inferloom.backend import Backend, Node, Plan, Routine
 
 # Float32 rounding stays below this; the two GELUs, the closest formulas there are, lie above it.
 _ROUNDING = 2e-5
@@ -100,7 +99,7 @@ def tapped(backend: Backend, results: list[tuple[Node, Floats]]) -> Backend:
     )
 
 
-def first_parting(
+def first_divergence(
     results: Sequence[tuple[Node, Floats]], observations: Sequence[Observation]
 ) -> Comparison | None:
     by_width: dict[int, list[Observation]] = {}

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from inferloom._checkpoint.checkpoint import Checkpoint
+from inferloom import Checkpoint
 from inferloom.arrays import Floats
 
 _SAMPLES = 64

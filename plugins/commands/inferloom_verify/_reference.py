@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from inferloom._checkpoint.checkpoint import Checkpoint
+from inferloom import Checkpoint
 from inferloom.arrays import Floats
 from inferloom.errors import InferloomError, install_hint
 from inferloom.results import ModelInfo
-from inferloom.testing._parting import Observation
-from inferloom.testing._rounding import round_like
+from inferloom_verify._divergence import Observation
+from inferloom_verify._rounding import round_like
 
 try:
     import torch
