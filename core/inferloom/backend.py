@@ -2,12 +2,13 @@
 
 import abc
 import enum
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 
 import attrs
 import numpy as np
 
+from inferloom._fields import strings
 from inferloom._graph.builder import Node, Value
 from inferloom.arrays import Floats, Ints
 from inferloom.errors import BackendError
@@ -191,6 +192,10 @@ class Program(abc.ABC):
         return {}
 
 
+def _names(given: Iterable[str]) -> frozenset[str]:
+    return frozenset(strings(given))
+
+
 @attrs.frozen(kw_only=True)
 class Backend:
     name: str
@@ -204,3 +209,6 @@ class Backend:
 
     expected: bool = False
     """Whether any install should have it, so that `auto` warns when it has to pass it over."""
+
+    features: frozenset[str] = attrs.field(default=frozenset(), converter=_names)
+    """The ops and fields beyond the first release's that it implements."""

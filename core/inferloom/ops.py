@@ -1,10 +1,10 @@
-"""The closed set of ops that every backend implements.
+"""The ops that a backend implements. Values are `[rows, width]`, one row per token.
 
-Values are `[rows, width]`, one row per token. Every op but attention treats each row on its own.
+Whatever is added here needs a feature in `_graph/features.py`, or an older backend would ignore it.
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, TypeAlias
+from typing import Any, ClassVar, Literal, TypeAlias
 
 import attrs
 
@@ -35,25 +35,34 @@ __all__ = [
     "Store",
 ]
 
-ActivationKind: TypeAlias = Literal["silu", "relu", "tanh", "gelu_erf", "gelu_tanh"]
+ActivationKind: TypeAlias = Literal["silu", "relu", "tanh", "gelu_erf", "gelu_tanh", "sigmoid"]
+
+
+class _RowWise:
+    mixes_rows: ClassVar[bool] = False
+    """Whether a row of the result depends on other rows, in this step or through the cache."""
+
+
+class _RowMixing:
+    mixes_rows: ClassVar[bool] = True
 
 
 @attrs.frozen(kw_only=True, eq=False)
-class Input:
+class Input(_RowWise):
     """One of the batch's int32 columns."""
 
     name: Literal["tokens", "positions", "segments"]
 
 
 @attrs.frozen(kw_only=True, eq=False)
-class Lookup:
+class Lookup(_RowWise):
     """`table[ids]`, where `ids` is an `Input`."""
 
     table: Tensor
 
 
 @attrs.frozen(kw_only=True, eq=False)
-class Linear:
+class Linear(_RowWise):
     """`x @ weight.T + bias`. `x` may lie outside float16's range."""
 
     weight: Tensor
@@ -61,7 +70,7 @@ class Linear:
 
 
 @attrs.frozen(kw_only=True, eq=False)
-class Norm:
+class Norm(_RowWise):
     """RMS or layer norm over each run of `len(weight)` values: the whole row, or one head."""
 
     kind: Literal["rms", "layer"]
@@ -71,22 +80,22 @@ class Norm:
 
 
 @attrs.frozen(kw_only=True, eq=False)
-class Activation:
+class Activation(_RowWise):
     kind: ActivationKind
 
 
 @attrs.frozen(kw_only=True, eq=False)
-class Add:
+class Add(_RowWise):
     """The sum of two values of one width."""
 
 
 @attrs.frozen(kw_only=True, eq=False)
-class Multiply:
+class Multiply(_RowWise):
     """The element-wise product of two values of one width."""
 
 
 @attrs.frozen(kw_only=True, eq=False)
-class Affine:
+class Affine(_RowWise):
     """`x * scale + shift`, with constant rows as wide as `x`."""
 
     scale: Floats
@@ -94,7 +103,7 @@ class Affine:
 
 
 @attrs.frozen(kw_only=True, eq=False)
-class Slice:
+class Slice(_RowWise):
     """`x[:, start:stop]`."""
 
     start: int = attrs.field(converter=whole)
@@ -102,20 +111,20 @@ class Slice:
 
 
 @attrs.frozen(kw_only=True, eq=False)
-class Concatenate:
+class Concatenate(_RowWise):
     """The inputs side by side."""
 
 
 @attrs.frozen(kw_only=True, eq=False)
-class SelectRows:
-    """`x[batch.output_rows]`. The planner puts it in, after a graph's last attention."""
+class SelectRows(_RowWise):
+    """`x[batch.output_rows]`. The planner puts it in, after the last op that mixes rows."""
 
 
 @attrs.frozen(kw_only=True, eq=False)
-class Rope:
+class Rope(_RowWise):
     """Rotary position embedding of the first `2 * len(frequencies)` values of each head.
 
-    Pair `i` turns by the float32 product `position * frequencies[i]`, and cosine and sine are
+    Pair `i` is rotated by the float32 product `position * frequencies[i]`, and cosine and sine are
     multiplied by `magnitude`. It is values `2i` and `2i + 1` when `adjacent`, and `i` and
     `i + len(frequencies)` when `halves`.
     """
@@ -127,7 +136,7 @@ class Rope:
 
 
 @attrs.frozen(kw_only=True, eq=False)
-class Attention:
+class Attention(_RowMixing):
     """Softmax attention within each sequence; inputs are queries, keys and values.
 
     Query head `h` reads key/value head `h // (heads // kv_heads)`. With `d` the key's position
@@ -139,6 +148,7 @@ class Attention:
     4. plus `relative_bias[h, clip(d, -r, r) + r]`, from a table `[heads, 2r + 1]`;
     5. hidden if `d > 0` and `causal`, or if `|d| >= window`.
 
+    `sinks[h]` joins the softmax as one more score, which has no value.
     In `cross` attention, keys and values come from the encoder and steps 3 to 5 do not apply.
     """
 
@@ -153,6 +163,7 @@ class Attention:
     window: int | None = None
     alibi_slopes: Floats | None = None
     relative_bias: Floats | None = None
+    sinks: Floats | None = None
 
     @property
     def score_scale(self) -> float:
@@ -160,14 +171,14 @@ class Attention:
 
 
 @attrs.frozen(kw_only=True, eq=False)
-class Store:
+class Store(_RowMixing):
     """Write keys and values to a cache slot, at each row's position in its sequence's pages."""
 
     slot: int
 
 
 @attrs.frozen(kw_only=True, eq=False)
-class CachedAttention:
+class CachedAttention(_RowMixing):
     """Attention of its one input, the queries, over what earlier `Store` ops put in a slot.
 
     Causal attention reads through `batch.page_tables`; cross attention reads the first
@@ -206,7 +217,7 @@ class Kernel:
 
 
 @attrs.frozen(kw_only=True, eq=False)
-class Custom:
+class Custom(_RowWise):
     """A use of a plugin's op. Without a `kernel`, the backend runs `op.compute` on the host."""
 
     op: Op

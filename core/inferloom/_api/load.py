@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from inferloom import sources
+from inferloom._api import backend_choice
 from inferloom._api.model import Model
 from inferloom._engine import sizing
 from inferloom._engine.engine import Engine
@@ -13,10 +14,10 @@ from inferloom._graph.builder import Graph
 from inferloom._graph.planning import ENCODER, make_plan
 from inferloom._jobs.setup import Setup
 from inferloom._options.option import Option, resolve
-from inferloom.backend import CACHE_TYPES, Backend, Settings
-from inferloom.errors import BackendError, ContextOverflow, InvalidInput, PluginError
+from inferloom.backend import CACHE_TYPES, Settings
+from inferloom.errors import ContextOverflow, InvalidInput, PluginError
 from inferloom.loader import Progress
-from inferloom.registry import Registry, discover
+from inferloom.registry import discover
 from inferloom.results import ModelInfo
 from inferloom.tokenizer import Tokenizer
 
@@ -57,7 +58,7 @@ def load(
     )
     registry = discover(plugins)
     options = registry.options
-    named = None if backend == "auto" else _named_backend(backend, registry)
+    backends = backend_choice.candidates(backend, registry)
     checkpoint = sources.open_checkpoint(
         source, registry, quantize=quantize, overrides=overrides, progress=progress
     )
@@ -67,20 +68,15 @@ def load(
     vocabulary = checkpoint.vocabulary
     tokenizer = None if vocabulary is None else sources.open_tokenizer(vocabulary, registry)
 
-    chosen = named or _best_backend(registry)
-    kernels = {k.op: k.compute for k in registry.kernels.values() if k.backend == chosen.name}
-    plan = make_plan(graph, outputs, kernels)
-    sizing.check_cache_tokens(plan, context, cache_tokens)
-    try:
-        program = chosen.compile(plan, settings)
-    except MemoryError:
-        raise BackendError(f"There is not enough memory to load {checkpoint.source}.") from None
+    sizing.check_cache_tokens(make_plan(graph, outputs), context, cache_tokens)
+    compiled = backend_choice.compile_on_first(backends, graph, outputs, settings, registry)
+    plan, program = compiled.plan, compiled.program
     try:
         token_limit = graph.table_rows(graph.tokens) or 1
         info = ModelInfo(
             source=checkpoint.source,
             architecture=checkpoint.architecture or "",
-            backend=chosen.name,
+            backend=compiled.backend.name,
             device=program.device,
             jobs=outputs.jobs,
             parallel=parallel,
@@ -152,24 +148,6 @@ def _cache_type(name: str, value: str) -> str:
     if str(value).lower() not in CACHE_TYPES:
         raise InvalidInput(f"{name}={value!r} is not one of {', '.join(CACHE_TYPES)}.")
     return value.lower()
-
-
-def _named_backend(name: str, registry: Registry) -> Backend:
-    backend = registry.backends.require(str(name), BackendError)
-    if reason := backend.unavailable():
-        raise BackendError(f"The backend {name!r} cannot run. {reason}")
-    return backend
-
-
-def _best_backend(registry: Registry) -> Backend:
-    candidates = [each for each in registry.backends.claims() if each.priority is not None]
-    for backend in sorted(candidates, key=lambda each: -(each.priority or 0)):
-        reason = backend.unavailable()
-        if reason is None:
-            return registry.backends[backend.name]  # fails if that name is disputed
-        level = logging.WARNING if backend.expected else logging.INFO
-        _log.log(level, "Not using the backend %r. %s", backend.name, reason)
-    raise BackendError(f"No backend can run here. {registry.backends.listing()}")
 
 
 def _settle_context(asked: int | None, graph: Graph, outputs: Outputs) -> int:

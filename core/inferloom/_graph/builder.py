@@ -102,6 +102,9 @@ class Graph:
     def tanh(self, x: Value) -> Value:
         return self._activation("tanh", x)
 
+    def sigmoid(self, x: Value) -> Value:
+        return self._activation("sigmoid", x)
+
     def gelu_erf(self, x: Value) -> Value:
         return self._activation("gelu_erf", x)
 
@@ -136,19 +139,20 @@ class Graph:
             raise ModelFileError(f"{heads} heads cannot share {kv_heads} key/value heads evenly.")
         for x, count in ((q, heads), (k, kv_heads), (v, kv_heads)):
             _expect_width(x, count * head_size, f"attention with {count} heads of {head_size}")
-        slopes, bias = (
+        slopes, bias, sinks = (
             None if table is None else np.ascontiguousarray(table, np.float32)
-            for table in (attention.alibi_slopes, attention.relative_bias)
+            for table in (attention.alibi_slopes, attention.relative_bias, attention.sinks)
         )
-        if slopes is not None and slopes.shape != (heads,):
-            raise ModelFileError(f"{heads} heads cannot take ALiBi slopes {list(slopes.shape)}.")
+        for name, per_head in (("ALiBi slopes", slopes), ("sinks", sinks)):
+            if per_head is not None and per_head.shape != (heads,):
+                raise ModelFileError(f"{heads} heads cannot take {name} {list(per_head.shape)}.")
         if bias is not None and (bias.ndim != 2 or len(bias) != heads or bias.shape[1] % 2 == 0):
             raise ModelFileError(f"{heads} heads cannot take a relative bias {list(bias.shape)}.")
         if attention.window is not None and attention.window < 1:
             raise ModelFileError(f"An attention window of {attention.window} hides every token.")
         if attention.kind == "cross" and (attention.window or not (slopes is bias is None)):
             raise PluginError("Cross attention takes no window, ALiBi or relative bias.")
-        op = attrs.evolve(attention, alibi_slopes=slopes, relative_bias=bias)
+        op = attrs.evolve(attention, alibi_slopes=slopes, relative_bias=bias, sinks=sinks)
         return self._record(op, [q, k, v], q.width, q.origin)
 
     def apply(self, op: ops.Op | str, *inputs: Value, **settings: Any) -> Any:

@@ -8,7 +8,8 @@ import attrs
 from inferloom import ops
 from inferloom._graph.architecture import Outputs
 from inferloom._graph.builder import Graph, Node, Value
-from inferloom.backend import Plan, Routine, Slot
+from inferloom._graph.features import restrict_to
+from inferloom.backend import Backend, Plan, Routine, Slot
 from inferloom.errors import PluginError
 
 DECODER = "decoder"
@@ -19,10 +20,17 @@ RELEVANCE = "relevance"
 
 
 def make_plan(
-    graph: Graph, outputs: Outputs, kernels: Mapping[str, Callable[..., Any]] = {}
+    graph: Graph,
+    outputs: Outputs,
+    backend: Backend | None = None,
+    kernels: Iterable[ops.Kernel] = (),
 ) -> Plan:
-    """Plan a routine for each output. `kernels` are the backend's own, by the name of their op."""
-    nodes = [_with_kernel(node, kernels) for node in graph.nodes]
+    """Plan a routine for each output, in ops that `backend` has and with its own `kernels`."""
+    nodes = graph.nodes
+    if backend is not None:
+        own = {kernel.op: kernel.compute for kernel in kernels if kernel.backend == backend.name}
+        nodes = [_with_kernel(node, own) for node in nodes]
+        nodes = restrict_to(backend.features, nodes, backend.name)
     routines: dict[str, Routine] = {}
     slots: list[Slot] = []
     if outputs.logits is not None:
@@ -109,10 +117,14 @@ def _claim(wanted: Slot, slots: list[Slot], taken: set[int]) -> int:
     return index
 
 
+def _needs_all_rows(op: ops.AnyOp) -> bool:
+    """Lookups and rope mix no rows, but read the batch's ids or positions, one for each row."""
+    return op.mixes_rows or isinstance(op, ops.Lookup | ops.Rope)
+
+
 def _routine(nodes: Sequence[Node], output: Value) -> Routine:
-    """Drop the unwanted rows as early as possible: after the last op that mixes rows."""
-    needs_all_rows = (ops.Attention, ops.CachedAttention, ops.Lookup)
-    cut = 1 + max(i for i, node in enumerate(nodes) if isinstance(node.op, needs_all_rows))
+    """Drop the unwanted rows as early as possible: after the last op that needs them all."""
+    cut = 1 + max(index for index, node in enumerate(nodes) if _needs_all_rows(node.op))
     planned = list(nodes[:cut])
     narrowed: dict[Value, Value] = {}
 
@@ -123,8 +135,6 @@ def _routine(nodes: Sequence[Node], output: Value) -> Routine:
         return narrowed[value]
 
     for node in nodes[cut:]:
-        if isinstance(node.op, ops.Rope):
-            raise PluginError("Rope must come before a graph's last attention.")
         inputs = tuple(narrow(value) for value in node.inputs)
         narrowed.update((value, attrs.evolve(value)) for value in node.outputs)
         outputs = tuple(narrowed[value] for value in node.outputs)

@@ -11,7 +11,7 @@ from inferloom.backend import Backend
 from inferloom.registry import Registry, discover
 from inferloom.sources import Source
 from inferloom.testing import _attention, _blocks, _models, _row_ops, _steps, _weight_types
-from inferloom.testing._trial import Trial
+from inferloom.testing._trial import Needing, Trial
 from inferloom.testing._verify import Finding, findings, verify
 
 __all__ = ["Case", "Finding", "cases", "check_model", "findings", "verify"]
@@ -24,6 +24,11 @@ class Case:
     name: str
     _check: Callable[[Trial], None] = attrs.field(repr=False)
     _registry: Registry = attrs.field(repr=False)
+
+    @property
+    def features(self) -> frozenset[str]:
+        """Those that it needs. On a backend without them it checks the rewrite, if there is one."""
+        return frozenset([self._check.feature] if isinstance(self._check, Needing) else [])
 
     def run(self, backend: str | Backend, *, device: str | None = None, threads: int = 1) -> None:
         self._check(Trial(backend, self._registry, device=device, threads=threads))

@@ -17,6 +17,7 @@ from inferloom.testing._trial import (
     INPUT_ROWS,
     SIXTEEN_BITS,
     Check,
+    Needing,
     Trial,
     as_logits,
     as_states,
@@ -24,6 +25,8 @@ from inferloom.testing._trial import (
 )
 
 _SLOPES = np.array([0.5, 0.25, 0.03, 0.004], np.float32)
+# From one that is never felt to one that takes nearly all the weight.
+_SINKS = np.array([-200, 0.5, 3, 30], np.float32)
 _BIAS = np.random.default_rng(0).standard_normal((4, 2 * 9 + 1), np.float32)
 
 _CROSS_VARIANTS: dict[str, dict[str, Any]] = {
@@ -128,7 +131,7 @@ def _large_scores(trial: Trial) -> None:
 
 
 def _with_rope(trial: Trial, *, pairing: Literal["adjacent", "halves"], rope_size: int) -> None:
-    """Backends turn queries and keys as they read them, though a rope may span other heads."""
+    """Backends rotate queries and keys as they read them, though a rope may span other heads."""
     g = Graph()
     frequencies = np.geomspace(1, 0.01, 6, dtype=np.float32)
     rope = ops.Rope(head_size=rope_size, frequencies=frequencies, pairing=pairing, magnitude=1.1)
@@ -191,6 +194,17 @@ CHECKS: dict[str, Check] = {
             ("cross", _cross, _CROSS_VARIANTS),
         )
         for name, variant in variants.items()
+    },
+    **{
+        f"attention/{name}": Needing("attention_sinks", partial(check, sinks=sinks))
+        for name, check, sinks in (
+            ("causal/sinks", _uncached, _SINKS),
+            ("bidirectional/sinks", partial(_uncached, kind="bidirectional"), _SINKS),
+            ("cached/sinks", _cached, _SINKS),
+            ("cached/sinks_and_everything", partial(_cached, **_VARIANTS["everything"]), _SINKS),
+            ("cached/long_with_sinks", _long_context, _SINKS[1:3]),
+            ("cross/sinks", _cross, _SINKS),
+        )
     },
     "attention/cached/long": _long_context,
     "attention/cached/long_with_window": partial(_long_context, window=70),

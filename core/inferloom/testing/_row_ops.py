@@ -1,7 +1,7 @@
 """The ops that treat each row on its own, matrices aside."""
 
 from functools import partial
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 import numpy as np
 
@@ -13,7 +13,9 @@ from inferloom._graph.planning import DECODER
 from inferloom.arrays import Floats
 from inferloom.tensor import Tensor
 from inferloom.testing._driver import Driver
-from inferloom.testing._trial import FLOAT32, INPUT_ROWS, Check, Trial, as_logits, given
+from inferloom.testing._trial import FLOAT32, INPUT_ROWS, Check, Needing, Trial, as_logits, given
+
+_BASE_ACTIVATIONS = ("silu", "relu", "tanh", "gelu_erf", "gelu_tanh")
 
 
 def layer(weight: Tensor, bias: Floats | None) -> Weights:
@@ -126,7 +128,8 @@ CHECKS: dict[str, Check] = {
         )
     },
     "op/layer_norm/far_from_zero": _layer_norm_far_from_zero,
-    **{f"op/{kind}": partial(_activation, kind=kind) for kind in get_args(ops.ActivationKind)},
+    **{f"op/{kind}": partial(_activation, kind=kind) for kind in _BASE_ACTIVATIONS},
+    "op/sigmoid": Needing("sigmoid", partial(_activation, kind="sigmoid")),
     "op/arithmetic": _arithmetic,
     "op/slices": _slices,
     "op/slice_as_output": _slice_as_output,

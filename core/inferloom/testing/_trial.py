@@ -9,6 +9,7 @@ import numpy as np
 
 from inferloom._graph.architecture import Outputs
 from inferloom._graph.builder import Graph, Value
+from inferloom._graph.features import MissingFeature
 from inferloom._graph.planning import STATES, make_plan
 from inferloom.arrays import Floats, Ints
 from inferloom.backend import Backend, Plan, Settings
@@ -63,13 +64,9 @@ class Trial:
     @contextlib.contextmanager
     def drive(self, graph: Graph, outputs: Outputs, **cache_types: Any) -> Iterator[Driver]:
         """Compile for the backend under test."""
-        kernels = {
-            kernel.op: kernel.compute
-            for kernel in self.registry.kernels.claims()
-            if kernel.backend == self.backend.name
-        }
         settings = attrs.evolve(self._settings, **cache_types)
-        with _driving(self.backend, make_plan(graph, outputs, kernels), settings) as driver:
+        plan = make_plan(graph, outputs, self.backend, self.registry.kernels.claims())
+        with _driving(self.backend, plan, settings) as driver:
             yield driver
 
     def compare(
@@ -78,7 +75,7 @@ class Trial:
         """The reference always keeps its cache in float32."""
         reference = self.registry.backends.require(REFERENCE, BackendError)
         exact = Settings(threads=1, key_type="f32", value_type="f32")
-        with _driving(reference, make_plan(graph, outputs), exact) as driver:
+        with _driving(reference, make_plan(graph, outputs, reference), exact) as driver:
             expected = [np.array(values) for values in script(driver)]
         with self.drive(graph, outputs, **cache_types) as driver:
             # Nothing is copied, so a result that a later step overwrites is caught.
@@ -97,6 +94,18 @@ class Trial:
 
 
 Check: TypeAlias = Callable[[Trial], None]
+
+
+@attrs.frozen
+class Needing:
+    """A check of something that a backend gets to see only if it declares `feature`."""
+
+    feature: str
+    check: Check
+
+    def __call__(self, trial: Trial) -> None:
+        with contextlib.suppress(MissingFeature):  # a refusal by name is the right answer too
+            self.check(trial)
 
 
 def given(graph: Graph, rows: Floats) -> Value:

@@ -3,6 +3,8 @@
 from inferloom import hookimpl
 from inferloom.backend import Backend, Plan, Program, Settings
 
+_FEATURES = frozenset({"attention_sinks", "sigmoid"})
+
 
 def _compile(plan: Plan, settings: Settings) -> Program:
     from inferloom_numpy._program import NumpyProgram
@@ -12,4 +14,4 @@ def _compile(plan: Plan, settings: Settings) -> Program:
 
 @hookimpl
 def inferloom_backends() -> list[Backend]:
-    return [Backend(name="numpy", compile=_compile, priority=0)]
+    return [Backend(name="numpy", compile=_compile, priority=0, features=_FEATURES)]

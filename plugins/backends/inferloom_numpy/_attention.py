@@ -66,10 +66,14 @@ def _attend_block(
         bias = _bias_by_distance(op, heads, distances)
         scores += np.lib.stride_tricks.sliding_window_view(bias, key_count, axis=1)[:, ::-1]
 
-    scores -= scores.max(axis=2, keepdims=True)
+    peaks = scores.max(axis=2, keepdims=True)
+    scores -= peaks
     scores[scores < _NEGLIGIBLE] = -np.inf
     weights = np.exp(scores, out=scores).reshape(kv_head_count, -1, key_count)
-    mixed: Floats = weights @ v.transpose(1, 0, 2) / weights.sum(axis=2, keepdims=True)
+    totals = weights.sum(axis=2, keepdims=True)
+    if op.sinks is not None:
+        totals += np.exp(op.sinks[heads, None, None] - peaks).reshape(totals.shape)
+    mixed: Floats = weights @ v.transpose(1, 0, 2) / totals
     return mixed.reshape(head_count, query_count, op.head_size).transpose(1, 0, 2)
 
 

@@ -1,0 +1,69 @@
+"""What the ops have gained since the first release, and what stands in where a backend lacks it.
+
+A backend sees a newer op or field only if it declares that feature, so it never ignores one.
+"""
+
+from collections.abc import Callable, Collection, Iterable
+
+import attrs
+import numpy as np
+
+from inferloom import ops
+from inferloom._graph.builder import Node
+from inferloom.errors import BackendError
+
+
+@attrs.frozen(kw_only=True)
+class Feature:
+    name: str
+    is_used_by: Callable[[ops.AnyOp], bool]
+
+    rewrite: Callable[[Node], list[Node]] | None = None
+    """Computes the same outputs without this feature, where that is possible."""
+
+
+class MissingFeature(BackendError):
+    """A model needs a feature that the backend lacks, and that has no rewrite."""
+
+
+def _sigmoid_by_tanh(node: Node) -> list[Node]:
+    """sigmoid(x) = tanh(x / 2) / 2 + 1 / 2"""
+    (result,) = node.outputs
+    halved, tanh = attrs.evolve(result), attrs.evolve(result)
+    half = np.full(result.width, 0.5, np.float32)
+    return [
+        Node(op=ops.Affine(scale=half, shift=0 * half), inputs=node.inputs, outputs=(halved,)),
+        Node(op=ops.Activation(kind="tanh"), inputs=(halved,), outputs=(tanh,)),
+        Node(op=ops.Affine(scale=half, shift=half), inputs=(tanh,), outputs=(result,)),
+    ]
+
+
+FEATURES = (
+    Feature(
+        name="sigmoid",
+        is_used_by=lambda op: isinstance(op, ops.Activation) and op.kind == "sigmoid",
+        rewrite=_sigmoid_by_tanh,
+    ),
+    Feature(
+        name="attention_sinks",
+        is_used_by=lambda op: isinstance(op, ops.Attention) and op.sinks is not None,
+    ),
+)
+
+
+def restrict_to(declared: Collection[str], nodes: Iterable[Node], backend: str) -> list[Node]:
+    """Rewrite each node that needs more than the `declared` features, or refuse by name."""
+    missing = [feature for feature in FEATURES if feature.name not in declared]
+    restricted: list[Node] = []
+    for node in nodes:
+        feature = next((feature for feature in missing if feature.is_used_by(node.op)), None)
+        if feature is None:
+            restricted.append(node)
+        elif feature.rewrite is not None:
+            restricted += restrict_to(declared, feature.rewrite(node), backend)
+        else:
+            raise MissingFeature(
+                f"This model needs the feature {feature.name!r}, which the backend {backend!r} "
+                "lacks. Choose another backend."
+            )
+    return restricted
