@@ -154,3 +154,11 @@ def test_a_program_that_breaks_a_promise_fails(case, program):
     CASES[case].run(Backend(name="sound", compile=Wrapped))
     with pytest.raises(AssertionError):
         CASES[case].run(Backend(name="wrong", compile=program))
+
+
+def test_the_suite_has_the_cases_that_cuda_checks_itself_with():
+    """Here, and not among cuda's tests, so that renaming a case fails without CuPy too."""
+    from inferloom_cuda import _availability
+
+    found = [case.name for case in _availability.self_check_cases()]
+    assert found == list(_availability._SELF_CHECKS)

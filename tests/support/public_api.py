@@ -20,8 +20,6 @@ ROOT = Path(__file__).parents[2]
 SNAPSHOT = ROOT / "tests" / "project" / "public_surface.txt"
 # Modules whose names are still being sorted into libraries.
 PENDING = {
-    "inferloom.backend_parts",
-    "inferloom.passes",
     "inferloom_bert",
     "inferloom_commands",
     "inferloom_files",

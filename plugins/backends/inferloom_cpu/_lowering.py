@@ -9,8 +9,8 @@ import numpy as np
 from inferloom import Value, ops
 from inferloom.arrays import Floats
 from inferloom.backend import Node, Routine
-from inferloom.passes import group_linears
 from inferloom.tensor import Tensor
+from inferloom_backend_kit import group_linears
 from inferloom_cpu import _native
 
 INT32_MAX = 2**31 - 1

@@ -9,8 +9,8 @@ import numpy as np
 from inferloom import ops
 from inferloom.arrays import Floats
 from inferloom.backend import Aborted, Batch, OpTime, Plan, Program, Readout, Result, Settings
-from inferloom.backend_parts import check_cache_types, run_on_host
 from inferloom.errors import BackendError, InvalidInput, ModelClosed
+from inferloom_backend_kit import check_cache_types, run_on_host
 from inferloom_cpu import _native
 from inferloom_cpu._lowering import Buffer, Instruction, lower
 from inferloom_cpu._profile import BYTES, FLOATS, sum_times

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import attrs
 
-from inferloom.passes import Lifetime, assign_offsets
+from inferloom_backend_kit import Lifetime, assign_offsets
 from inferloom_cpu import _native
 from inferloom_cpu._lowering import INT32_MAX, Buffer, Instruction
 

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from inferloom.backend import Plan
-from inferloom.backend_parts import stored_matrices
 from inferloom.tensor import F32, Tensor
+from inferloom_backend_kit import stored_matrices
 from inferloom_cpu import _native
 
 # More would only add to the slices that are in memory twice.

@@ -5,9 +5,13 @@ import functools
 import importlib.util
 import sys
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from inferloom.backend import Backend, Plan, Program, Settings
 from inferloom.errors import BackendError, install_hint
+
+if TYPE_CHECKING:
+    from inferloom.testing import Case
 
 _DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 _EXTRAS = f'{install_hint("cuda")}, or ".[cuda13]" for CUDA 13.'
@@ -21,7 +25,9 @@ _SELF_CHECKS = (
     "step/abort",
     "step/logprobs/5",
 )
-"""Between them they use int8 products, cuBLAS, attention, the cache and a replayed graph."""
+"""Conformance cases that between them use int8 products, cuBLAS, attention, the KV cache and a
+replayed graph. The suite may rename its cases, so tests/backends/test_conformance.py checks these.
+"""
 
 
 def find_missing_software() -> str | None:
@@ -81,8 +87,18 @@ def _check_device() -> None:
 
 @functools.cache  # a failure raises, so only success is remembered
 def _check_kernels(compile_plan: Callable[[Plan, Settings], Program]) -> None:
+    for case in self_check_cases():
+        case.run(Backend(name="cuda", compile=compile_plan))
+
+
+def self_check_cases() -> list["Case"]:
+    """A missing case is an error of its own: neither passed over, nor blamed on the GPU."""
     from inferloom.testing import cases
 
     by_name = {case.name: case for case in cases()}
-    for name in _SELF_CHECKS:
-        by_name[name].run(Backend(name="cuda", compile=compile_plan))
+    if missing := [name for name in _SELF_CHECKS if name not in by_name]:
+        raise BackendError(
+            f"Its self-check needs the conformance cases {', '.join(missing)}, which this "
+            "installation lacks. Reinstall inferloom, and please report it if that does not help."
+        )
+    return [by_name[name] for name in _SELF_CHECKS]

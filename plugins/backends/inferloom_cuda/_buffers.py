@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import attrs
 
-from inferloom.passes import Lifetime, assign_offsets
+from inferloom_backend_kit import Lifetime, assign_offsets
 from inferloom_cuda._device import NULL, Address, Device, round_up
 
 FLOAT_BYTES = 4

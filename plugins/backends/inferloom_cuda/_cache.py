@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from inferloom.arrays import Ints
 from inferloom.backend import CACHE_TYPES, Settings, Slot
-from inferloom.backend_parts import Q8_0_BLOCK
+from inferloom_backend_kit import Q8_0_BLOCK
 from inferloom_cuda._device import NULL, WARP, Device, divide_up, round_up
 
 PAGE_SIZE = WARP

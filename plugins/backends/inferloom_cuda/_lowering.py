@@ -1,11 +1,11 @@
-"""Turns a routine into launches, as few as it can: a decode step is little else but their cost.
+"""Turns a routine into as few launches as it can, since their overhead dominates a decode step.
 
-Products of one input become one product. A product, activation or rope with a single reader waits
-for that reader, which may do it on the way. A value is quantized by the kernel that makes it.
+Products of one input become one product. A product, activation or rope with a single reader is
+deferred, so that the reader can fuse it. A value is quantized by the kernel that makes it.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar, assert_never, get_args
 
 import attrs
@@ -13,6 +13,7 @@ import numpy as np
 
 from inferloom import Value, ops
 from inferloom.backend import Node, Routine, Slot
+from inferloom_backend_kit import group_linears
 from inferloom_cuda import _attention, _rows
 from inferloom_cuda._buffers import ALIGNED_FLOATS, Buffer, Int8Buffer, View, place_buffers
 from inferloom_cuda._cache import SlotLayout
@@ -53,8 +54,8 @@ class Lowered:
 
 def lower(routine: Routine, weights: Weights, slots: Sequence[SlotLayout]) -> Lowered:
     lowering = _Lowering(routine, weights, slots)
-    for node in routine.nodes:
-        lowering.add(node)
+    for group in group_linears(routine.nodes, key=lowering.matrix_key):
+        lowering.add(group)
     output = None if routine.output is None else lowering.view(routine.output)
     instructions = lowering.instructions
     uses = [each.buffers for each in instructions] + ([[output.buffer]] if output else [])
@@ -75,7 +76,7 @@ class _Lowering:
         self._slots = slots
         self._views: dict[Value, View] = {}
         self._int8: dict[Value, Int8Buffer] = {}
-        self._waiting: dict[Value, Node] = {}
+        self._deferred: dict[Value, Node] = {}
         self._ids: dict[Value, str] = {}
         self._selected: set[Value] = set()
         self._readers: defaultdict[Value, list[Node]] = defaultdict(list)
@@ -85,21 +86,31 @@ class _Lowering:
             if isinstance(node.op, ops.SelectRows) or self._selected.intersection(node.inputs):
                 self._selected.update(node.outputs)
 
-    def add(self, node: Node) -> None:
-        if isinstance(node.op, ops.Linear | ops.Activation | ops.Rope):
-            (result,) = node.outputs
-            if result in self._views:
-                return  # it was joined to an earlier product
-            is_alone = not isinstance(node.op, ops.Linear) or len(self._joined_with(node)) == 1
-            if is_alone and len(self._readers[result]) == 1 and result is not self._output:
-                self._waiting[result] = node
-                return
-        self._lower(node)
+    def matrix_key(self, node: Node) -> Hashable:
+        """Products share a matrix if they have one type, and each result starts aligned."""
+        assert isinstance(node.op, ops.Linear)
+        is_aligned = node.op.weight.row_count % ALIGNED_FLOATS == 0
+        return self._weights.type_of(node.op.weight).name if is_aligned else node
+
+    def add(self, group: Sequence[Node]) -> None:
+        node = group[0]
+        if len(group) > 1:
+            self._products(group)
+        elif self._may_fuse_into_reader(node):
+            self._deferred[node.outputs[0]] = node
+        else:
+            self._lower(node)
 
     def view(self, value: Value) -> View:
-        if value in self._waiting:
-            self._lower(self._waiting.pop(value))
+        if value in self._deferred:
+            self._lower(self._deferred.pop(value))
         return self._views[value]
+
+    def _may_fuse_into_reader(self, node: Node) -> bool:
+        if not isinstance(node.op, ops.Linear | ops.Activation | ops.Rope):
+            return False
+        (result,) = node.outputs
+        return len(self._readers[result]) == 1 and result is not self._output
 
     def _lower(self, node: Node) -> None:
         constant, inputs, outputs = self._weights.constant, node.inputs, node.outputs
@@ -110,7 +121,7 @@ class _Lowering:
                 table = self._weights.matrix([op.table])
                 self._emit(table.look_up, self._fresh(outputs[0]), self._ids[inputs[0]])
             case ops.Linear():
-                self._products(node)
+                self._products([node])
             case ops.Norm():
                 x, is_whole_row = self.view(inputs[0]), len(op.weight) == inputs[0].width
                 int8_out = self._int8_out(outputs[0]) if is_whole_row else NULL
@@ -156,25 +167,16 @@ class _Lowering:
             case _:
                 assert_never(op)
 
-    def _joined_with(self, node: Node) -> dict[Node, ops.Linear]:
-        """The products that can share one matrix with this one, which is among them."""
-        products = {x: x.op for x in self._readers[node.inputs[0]] if isinstance(x.op, ops.Linear)}
-        own = products[node]
-        alike = {
-            other: op
-            for other, op in products.items()
-            if self._weights.type_of(op.weight) == self._weights.type_of(own.weight)
-            and op.weight.row_count % ALIGNED_FLOATS == 0
-        }
-        return alike if node in alike else {node: own}
-
-    def _products(self, node: Node) -> None:
-        joined = self._joined_with(node)
-        widths = [op.weight.row_count for op in joined.values()]
-        out = View.fresh(sum(widths), node.inputs[0] in self._selected)
-        for index, member in enumerate(joined):
-            self._views[member.outputs[0]] = out.columns(sum(widths[:index]), widths[index])
-        self._multiply(out, list(joined.values()), node.inputs[0], None)
+    def _products(self, group: Sequence[Node]) -> None:
+        """Run linears of one input as one product, of which each result is some columns."""
+        (x,) = group[0].inputs
+        results = [node.outputs[0] for node in group]
+        out, start = View.fresh(sum(result.width for result in results), x in self._selected), 0
+        for result in results:
+            self._views[result] = out.columns(start, result.width)
+            start += result.width
+        linears = [node.op for node in group if isinstance(node.op, ops.Linear)]
+        self._multiply(out, linears, x, None)
 
     def _multiply(
         self, out: View, linears: Sequence[ops.Linear], value: Value, residual: View | None
@@ -226,9 +228,9 @@ class _Lowering:
 
     def _before_rope(self, value: Value, head_size: int) -> tuple[View, tuple[Any, ...]]:
         """The heads to read, and the rope that the reader has yet to apply."""
-        node = self._waiting.get(value)
+        node = self._deferred.get(value)
         if node and isinstance(node.op, ops.Rope) and node.op.head_size == head_size:
-            del self._waiting[value]
+            del self._deferred[value]
             return self.view(node.inputs[0]), self._rope_arguments(node.op)
         return self.view(value), _NO_ROPE
 
@@ -237,11 +239,11 @@ class _Lowering:
         return frequencies, len(op.frequencies), op.pairing == "adjacent", float(op.magnitude)
 
     def _take(self, value: Value, kind: type[_Op]) -> tuple[_Op, Value] | None:
-        """Take over the op that waits to make `value`, with its input, if it is of this kind."""
-        node = self._waiting.get(value)
+        """Take over the deferred op that makes `value`, with its input, if it is of this kind."""
+        node = self._deferred.get(value)
         if node is None or not isinstance(node.op, kind):
             return None
-        del self._waiting[value]
+        del self._deferred[value]
         return node.op, node.inputs[0]
 
     def _int8_out(self, value: Value) -> Int8Buffer | Address:

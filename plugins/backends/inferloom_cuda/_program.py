@@ -7,7 +7,7 @@ import numpy as np
 
 from inferloom.arrays import Ints
 from inferloom.backend import Aborted, Batch, Plan, Program, Readout, Result, Settings
-from inferloom.backend_parts import check_cache_types
+from inferloom_backend_kit import check_cache_types
 from inferloom_cuda._buffers import View, Workspace
 from inferloom_cuda._cache import PAGE_SIZE, Cache
 from inferloom_cuda._device import NULL, Address, Device

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from inferloom import Value, ops
-from inferloom.backend_parts import run_custom, run_on_host
+from inferloom_backend_kit import run_custom, run_on_host
 from inferloom_cuda._buffers import Int8Buffer, View
 from inferloom_cuda._device import Address
 from inferloom_cuda._sources import ROW_KERNELS

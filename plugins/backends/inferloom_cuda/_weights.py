@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from inferloom.arrays import Floats
 from inferloom.backend import Plan
-from inferloom.backend_parts import stored_matrices
 from inferloom.tensor import Tensor, WeightType
+from inferloom_backend_kit import stored_matrices
 from inferloom_cuda._device import NULL, Address, Device
 from inferloom_cuda._matrices import KNOWN_TYPES, Matrix
 from inferloom_quants import WEIGHT_TYPES

@@ -7,8 +7,8 @@ import numpy as np
 
 from inferloom.arrays import Floats, Ints
 from inferloom.backend import Batch, Settings, Slot
-from inferloom.backend_parts import Q8_0_BLOCK
 from inferloom.errors import BackendError
+from inferloom_backend_kit import Q8_0_BLOCK
 
 _ELEMENTS: dict[str, np.dtype[Any]] = {
     "f32": np.dtype(np.float32),

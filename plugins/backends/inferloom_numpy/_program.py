@@ -18,8 +18,8 @@ from inferloom.backend import (
     Routine,
     Settings,
 )
-from inferloom.backend_parts import check_cache_types, run_on_host
 from inferloom.errors import BackendError
+from inferloom_backend_kit import check_cache_types, run_on_host
 from inferloom_numpy import _rows
 from inferloom_numpy._attention import attend
 from inferloom_numpy._cache import Cache

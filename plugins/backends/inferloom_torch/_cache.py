@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from inferloom.backend import Slot
-from inferloom.backend_parts import Q8_0_BLOCK
+from inferloom_backend_kit import Q8_0_BLOCK
 
 _ELEMENT_TYPES = {"f32": torch.float32, "f16": torch.float16, "q8_0": torch.int8}
 

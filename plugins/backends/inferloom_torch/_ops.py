@@ -13,7 +13,7 @@ import inferloom
 from inferloom import ops
 from inferloom.arrays import Floats
 from inferloom.backend import Node
-from inferloom.backend_parts import run_custom, run_on_host
+from inferloom_backend_kit import run_custom, run_on_host
 from inferloom_torch._attention import Attender
 from inferloom_torch._cache import Rows
 from inferloom_torch._matrices import Matrix

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from inferloom import Value, ops
 from inferloom.backend import Batch, Node, Plan, Program, Readout, Result, Routine, Settings
-from inferloom.backend_parts import check_cache_types, stored_matrices
 from inferloom.errors import BackendError
+from inferloom_backend_kit import check_cache_types, stored_matrices
 from inferloom_quants import WEIGHT_TYPES
 from inferloom_torch._cache import Rows
 from inferloom_torch._matrices import KNOWN_TYPES, load_matrix

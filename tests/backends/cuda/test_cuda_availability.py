@@ -79,6 +79,11 @@ def test_with_wrong_kernels(gpu, assert_passed_over, edit_kernels):
     assert_passed_over("failed their self-check against NumPy")
 
 
+def test_a_missing_case_is_not_blamed_on_the_kernels(gpu, assert_passed_over, monkeypatch):
+    monkeypatch.setattr(_availability, "_SELF_CHECKS", ("step/abort", "step/renamed"))
+    assert_passed_over("needs the conformance cases step/renamed, which")
+
+
 def test_it_is_expected_only_with_cupy_and_a_driver(monkeypatch):
     for has_driver in (False, True):
         monkeypatch.setattr(_availability, "_has_driver", lambda answer=has_driver: answer)

@@ -1,29 +1,11 @@
-"""Rewrites of a routine, and buffer planning, for backends to share."""
+"""Places buffers in one arena, so that those which are never live together share memory."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from typing import TypeVar
 
 import attrs
 
-from inferloom import ops
-from inferloom._graph.builder import Node, Value
-
 Key = TypeVar("Key", bound=Hashable)
-
-
-def group_linears(nodes: Sequence[Node]) -> list[list[Node]]:
-    """Put each node in a group of its own, but join linears of one input at the first of them.
-
-    That gathers q, k and v, and gate and up. The groups are in a valid running order.
-    """
-    groups: list[list[Node]] = []
-    by_input: dict[Value, list[Node]] = {}
-    for node in nodes:
-        group = by_input.setdefault(node.inputs[0], []) if isinstance(node.op, ops.Linear) else []
-        if not group:
-            groups.append(group)
-        group.append(node)
-    return groups
 
 
 @attrs.frozen(kw_only=True)
@@ -36,7 +18,7 @@ class Lifetime:
 
 
 def assign_offsets(lifetimes: Mapping[Key, Lifetime]) -> dict[Key, int]:
-    """Place buffers in one arena, each in the lowest gap among those that it lives beside."""
+    """Give each buffer the lowest offset at which it overlaps no buffer that is still live."""
     offsets: dict[Key, int] = {}
     live: list[tuple[int, int, int]] = []  # start, stop, last moment
     for key, lifetime in sorted(lifetimes.items(), key=lambda item: item[1].first):

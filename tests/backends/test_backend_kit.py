@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from inferloom import Graph, Tensor
-from inferloom.passes import Lifetime, assign_offsets, group_linears
+from inferloom_backend_kit import Lifetime, assign_offsets, group_linears
 
 
 def test_linears_of_one_input_are_joined_across_other_ops():
@@ -17,6 +17,14 @@ def test_linears_of_one_input_are_joined_across_other_ops():
     down = graph.linear(activated, matrix)
     groups = [[node.outputs[0] for node in group] for group in group_linears(graph.nodes)]
     assert groups[-4:] == [[x], [gate, up], [activated], [down]]
+
+
+def test_a_key_keeps_unlike_linears_apart():
+    graph = Graph()
+    x = graph.lookup(graph.tokens, Tensor.from_array("table", np.eye(4)))
+    q, k, v = (graph.linear(x, Tensor.from_array("w", np.ones((rows, 4)))) for rows in (2, 3, 2))
+    groups = group_linears(graph.nodes, key=lambda node: node.outputs[0].width)
+    assert [[node.outputs[0] for node in group] for group in groups[-2:]] == [[q, v], [k]]
 
 
 @given(st.lists(st.tuples(st.integers(1, 9), st.integers(0, 9), st.integers(0, 4)), max_size=20))
