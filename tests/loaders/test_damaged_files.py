@@ -54,7 +54,7 @@ def complaint(source):
         ),
         (lambda data: patched(data, "llama.block_count", 4, "<I", 0), "'llama.block_count' is 0"),
         (lambda data: patched(data, "llama.block_count", 4, "<I", 2**32 - 1), "blk.2.attn_norm"),
-        (lambda data: LFS_POINTER.encode(), "pointer, not the weights.*git lfs pull"),
+        (lambda data: LFS_POINTER.encode(), "pointer, not the file itself.*git lfs pull"),
     ],
 )
 def test_a_damaged_gguf(tmp_path, damage, message):
@@ -93,7 +93,7 @@ def with_empty_norm(_):
         (lambda data: data[:-999], "incomplete: it has {cut:,} bytes, but needs at least {size:,}"),
         (with_empty_norm, r"impossible shape \[16, 0\]"),
         (lambda data: struct.pack("<Q", 2**60) + data[8:], f"header length is {2**60:,}"),
-        (lambda data: LFS_POINTER.encode(), "pointer, not the weights.*git lfs pull"),
+        (lambda data: LFS_POINTER.encode(), "pointer, not the file itself.*git lfs pull"),
     ],
 )
 def test_a_damaged_safetensors_file(tmp_path, damage, message):

@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import io
 import os
 import re
 import tempfile
@@ -58,7 +57,7 @@ def opened(text: Text) -> Iterator[files.TextReader]:
     else:
         if os.path.isfile(check_text(text)):  # noqa: PTH113 (Path raises for a long name)
             raise InvalidInput(f"A str is the text itself. To read the file, give Path({text!r}).")
-        yield files.text_reader(io.BufferedReader(io.BytesIO(text.encode())), "The text")
+        yield files.string_reader(text, "The text")
 
 
 @contextlib.contextmanager

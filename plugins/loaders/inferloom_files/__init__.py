@@ -1,18 +1,19 @@
 """A library for plugins that read and write files. It registers nothing."""
 
-from inferloom_files._files import (
+from inferloom_files._json import read_json, read_json_object
+from inferloom_files._lock import lock
+from inferloom_files._mapped_file import MappedFile
+from inferloom_files._paths import existing_path, part_names
+from inferloom_files._text import (
     MAX_LINE_CHARACTERS,
     MAX_TEXT_BYTES,
     TextReader,
-    lock,
     open_text,
-    read_json,
-    read_json_object,
     read_text,
+    string_reader,
     text_reader,
-    write_whole,
 )
-from inferloom_files._mapping import MappedFile, existing_path, part_names
+from inferloom_files._writing import write_whole
 
 __all__ = [
     "MAX_LINE_CHARACTERS",
@@ -26,6 +27,7 @@ __all__ = [
     "read_json",
     "read_json_object",
     "read_text",
+    "string_reader",
     "text_reader",
     "write_whole",
 ]

@@ -4,45 +4,32 @@ import contextlib
 import math
 import mmap
 import os
-import re
 import stat
 import threading
 import weakref
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
 from inferloom.arrays import Bytes
 from inferloom.errors import ModelFileError
 from inferloom.tensor import Tensor, WeightType
+from inferloom_files._placeholders import refuse_placeholder
 
-# A page fault also maps the page's neighbours, at most to the edges of a huge page.
-_FAULT_REACH = 1 << 21
-
-
-def existing_path(source: str) -> Path | None:
-    """The file or folder that a source names, if there is one."""
-    try:
-        path = Path(source).expanduser()
-        return path if source and path.exists() else None
-    except (OSError, RuntimeError):  # a name that is too long, or the home of an unknown user
-        return None
-
-
-def part_names(name: str) -> list[str]:
-    """The names of all parts, given one like `model-00002-of-00003.gguf`; else just that name."""
-    part = re.fullmatch(r"(.*)-\d{5}-of-(?!00000)(\d{5})(\.\w+)", name)
-    if part is None:
-        return [name]
-    stem, count, suffix = part.groups()
-    return [f"{stem}-{number:05}-of-{count}{suffix}" for number in range(1, int(count) + 1)]
+# A page fault may map the whole huge page around it, so pages are released in such units.
+_HUGE_PAGE_BYTES = 1 << 21
 
 
 class MappedFile:
-    """A header is read from `stream`; the file is mapped when a tensor is first read.
+    """Read the header from `stream`. The first read of a tensor maps the file and closes that.
 
-    It stays open for as long as one of its tensors, or an array read from one, is alive.
+    The mapping lasts for as long as one of its tensors, or an array read from one, is alive.
     """
+
+    path: Path
+    size: int
+    stream: BinaryIO
 
     def __init__(self, path: Path):
         self.path = path
@@ -56,7 +43,8 @@ class MappedFile:
         self.size = os.fstat(self.stream.fileno()).st_size
         self._mapping: mmap.mmap | None = None
         self._lock = threading.Lock()
-        self._refuse_stand_ins()
+        refuse_placeholder(path, self.stream.read(64).decode("latin-1"), ModelFileError)
+        self.stream.seek(0)
 
     def require(self, size: int, what: str) -> None:
         """Fail unless the file has the `size` bytes that it takes to hold `what`."""
@@ -89,7 +77,8 @@ class MappedFile:
         if start < stop and hasattr(mmap, "MADV_DONTNEED"):
             # Every array derived from `view` has it as its base. Dropping pages that another
             # array still uses is harmless: they come back from the page cache.
-            first, last = start - start % _FAULT_REACH, stop + -stop % _FAULT_REACH
+            first = start - start % _HUGE_PAGE_BYTES
+            last = stop + -stop % _HUGE_PAGE_BYTES
             release = weakref.finalize(view, _release, mapping, first, last)
             release.atexit = False
         return view
@@ -105,20 +94,6 @@ class MappedFile:
                     ) from None
                 self.stream.close()  # the mapping has a descriptor of its own
             return self._mapping
-
-    def _refuse_stand_ins(self) -> None:
-        start = self.stream.read(64)
-        self.stream.seek(0)
-        if start.startswith(b"version https://git-lfs"):
-            raise ModelFileError(
-                f"{self.path} is a Git LFS pointer, not the weights. "
-                "Run `git lfs pull` in its repository."
-            )
-        if start.lstrip().lower().startswith((b"<!doctype html", b"<html")):
-            raise ModelFileError(
-                f"{self.path} is a web page, not the weights. Download the file itself: "
-                "on huggingface.co its address has /resolve/ in place of /blob/."
-            )
 
 
 def _release(mapping: mmap.mmap, start: int, stop: int) -> None:

@@ -1,0 +1,131 @@
+"""Reading text as people save it: in UTF-8, UTF-16 or UTF-32, with any line ends."""
+
+import contextlib
+import io
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO, TextIO, cast
+
+import attrs
+
+from inferloom.errors import InferloomError, InvalidInput
+
+MAX_TEXT_BYTES = 1 << 28
+MAX_LINE_CHARACTERS = 1 << 24
+
+_HEAD_BYTES = 4  # all that `json.detect_encoding` looks at
+
+
+@attrs.define
+class TextReader:
+    """Text with its byte order mark gone and every line end `\\n`."""
+
+    name: str
+    _stream: TextIO
+    _encoding: str
+    _error: type[InferloomError]
+
+    @property
+    def normalized(self) -> list[str]:
+        """How what has been read so far differed from plain UTF-8 with `\\n`."""
+        encoding = self._encoding
+        notes = {"utf-8": [], "utf-8-sig": ["byte order mark"]}.get(encoding, [encoding.upper()])
+        seen = self._stream.newlines or ()
+        ends = (seen,) if isinstance(seen, str) else seen
+        names = {"\r\n": "CRLF line ends", "\r": "CR line ends"}
+        return notes + [name for end, name in names.items() if end in ends]
+
+    def read(self, size: int = -1) -> str:
+        """Read `size` characters, or else all that is left, up to `MAX_TEXT_BYTES` of them."""
+        with self._decoding():
+            text = self._stream.read(MAX_TEXT_BYTES + 1 if size < 0 else size)
+        if size < 0 and len(text) > MAX_TEXT_BYTES:
+            raise self._error(_too_large(self.name))
+        return self._without_nul(text)
+
+    def lines(self) -> Iterator[str]:
+        """Yield each line without its end."""
+        with self._decoding():
+            while line := self._stream.readline(MAX_LINE_CHARACTERS + 1):
+                if len(line) > MAX_LINE_CHARACTERS:
+                    raise self._error(
+                        f"{self.name} has a line of over {MAX_LINE_CHARACTERS:,} characters."
+                    )
+                yield self._without_nul(line).removesuffix("\n")
+
+    def _without_nul(self, text: str) -> str:
+        if "\0" in text:
+            raise self._error(
+                f"{self.name} is not a text file: it holds NUL bytes. "
+                "If it is UTF-16 without a byte order mark, save it as UTF-8."
+            )
+        return text
+
+    @contextlib.contextmanager
+    def _decoding(self) -> Iterator[None]:
+        try:
+            yield
+        except UnicodeError as error:
+            raise self._error(
+                f"{self.name} is not UTF-8 or UTF-16 text ({error}). Save it as UTF-8."
+            ) from None
+
+
+def text_reader(
+    stream: io.BufferedIOBase, name: str, error: type[InferloomError] = InvalidInput
+) -> TextReader:
+    """Read text from an open binary stream, such as standard input, and leave it open."""
+    head = stream.read1(_HEAD_BYTES)
+    # A pipe may deliver less at first. Never wait past a line end: its writer may await a reply.
+    if head and not head.endswith(b"\n"):
+        head += stream.readline(_HEAD_BYTES - len(head))
+    encoding = json.detect_encoding(head)
+    decoded = io.TextIOWrapper(cast(BinaryIO, _Rewound(head, stream)), encoding)
+    return TextReader(name, decoded, encoding, error)
+
+
+def string_reader(text: str, name: str) -> TextReader:
+    """Read a `str` as a UTF-8 file that holds it would be read."""
+    encoding = "utf-8-sig" if text.startswith("\ufeff") else "utf-8"
+    stream = io.StringIO(text.removeprefix("\ufeff"), newline=None)
+    return TextReader(name, stream, encoding, InvalidInput)
+
+
+@contextlib.contextmanager
+def open_text(
+    path: str | os.PathLike[str], error: type[InferloomError] = InvalidInput
+) -> Iterator[TextReader]:
+    try:
+        stream = Path(path).open("rb")  # noqa: SIM115 (only the opening is guarded)
+    except OSError as cause:
+        raise error(f"Cannot read {path}: {cause.strerror}.") from None
+    with stream:
+        yield text_reader(stream, str(path), error)
+
+
+def read_text(path: str | os.PathLike[str], error: type[InferloomError] = InvalidInput) -> str:
+    with open_text(path, error) as reader:
+        if Path(path).stat().st_size > MAX_TEXT_BYTES:
+            raise error(_too_large(str(path)))
+        return reader.read()
+
+
+class _Rewound(io.BufferedIOBase):
+    """A stream with the bytes that were read from it put back in front, since pipes cannot seek."""
+
+    def __init__(self, head: bytes, rest: io.BufferedIOBase):
+        self._head = head
+        self._rest = rest
+
+    def readable(self) -> bool:
+        return True
+
+    def read1(self, size: int = -1) -> bytes:
+        head, self._head = self._head, b""
+        return head or self._rest.read1(size)
+
+
+def _too_large(name: str) -> str:
+    return f"{name} is larger than the limit of {MAX_TEXT_BYTES:,} bytes."
