@@ -1,5 +1,6 @@
 """From a source to a checked graph: the steps that `load` and commands like `convert` share."""
 
+import itertools
 import logging
 import os
 import re
@@ -15,7 +16,7 @@ from inferloom._graph.architecture import Architecture, Outputs
 from inferloom._graph.builder import Graph
 from inferloom.errors import InvalidInput, ModelFileError, PluginError, UnsupportedModel
 from inferloom.loader import LoadRequest, Progress
-from inferloom.registry import Registry
+from inferloom.registry import Catalog, Registry
 from inferloom.tokenizer import Tokenizer
 from inferloom.tokenizer._base import load_picklable
 
@@ -159,9 +160,7 @@ def _translate(checkpoint: Checkpoint, registry: Registry) -> Checkpoint:
 def _architecture_of_folder(checkpoint: Checkpoint, registry: Registry) -> Architecture:
     config = checkpoint.metadata
     model_type = config.get("model_type")
-    known = registry.architectures.claims()
-    claims = [each for each in known if each.recognizes and each.recognizes(config)]
-    claims = claims or [each for each in known if model_type in each.model_types]
+    claims = _best_claims(config, registry.architectures)
     if not claims and model_type is None:
         raise ModelFileError(f"The config.json of {checkpoint.source} names no 'model_type'.")
     if not claims:
@@ -172,6 +171,17 @@ def _architecture_of_folder(checkpoint: Checkpoint, registry: Registry) -> Archi
             "Remove the plugin that you do not want."
         )
     return registry.architectures[claims[0].name]
+
+
+def _best_claims(config: Mapping[str, Any], known: Catalog[Architecture]) -> list[Architecture]:
+    """Precedence decides first, and then `recognizes` wins over `model_types`."""
+    tiers = itertools.groupby(known.claims(), lambda each: known.claimants(each.name)[0].precedence)
+    for _, tier in tiers:
+        rivals = list(tier)
+        claims = [each for each in rivals if each.recognizes and each.recognizes(config)]
+        if claims := claims or [e for e in rivals if config.get("model_type") in e.model_types]:
+            return claims
+    return []
 
 
 def _unknown_architecture(

@@ -12,6 +12,7 @@ import pytest
 
 import inferloom_commands
 from inferloom import registry
+from inferloom._plugins import discovery
 from support import cli
 from support.scripted import WatchedBackend
 from support.tiny_models import BOS, EOS, tiny_llama
@@ -78,8 +79,8 @@ def test_info_reads_no_matrix(monkeypatch):
 
 def test_plugins_lists_what_each_provides_and_what_is_wrong(saved, monkeypatch):
     broken = registry.Plugin(name="broken", origin="broken 1.0", error="ImportError: no such thing")
-    installed = registry._installed()
-    monkeypatch.setattr(registry, "_installed", lambda: (*installed, broken))
+    installed = discovery._installed()
+    monkeypatch.setattr(discovery, "_installed", lambda: (*installed, broken))
     rival = saved(
         """
 import inferloom
@@ -97,8 +98,11 @@ def inferloom_backends():
 
     text = cli.run("plugins", "--plugin", rival).out
     assert "broken (broken 1.0)\n  FAILED to load: ImportError: no such thing" in text
-    assert text.count("'numpy' is claimed more than once") == 2
+    assert "The backend 'numpy' is replaced by inferloom_plugin_rival" in text
     assert "cannot run here: It is raining." in text
+
+    twice = cli.run("plugins", "--plugin", rival, "--plugin", rival).out
+    assert twice.count("'numpy' is claimed more than once") == 2
 
 
 @pytest.fixture

@@ -4,12 +4,10 @@ import sys
 
 import pytest
 
-import inferloom
 from inferloom._cli import main
 from inferloom.errors import PluginError
 from inferloom.registry import discover
 from support.scripted import ScriptPlugin
-from support.tiny_models import tiny_llama
 
 GREETER = """
 import click
@@ -80,18 +78,6 @@ def test_the_bare_program_shows_a_first_command(capsys):
 def test_a_faulty_plugin_file_is_explained(plugin_file, source, message):
     with pytest.raises(PluginError, match=message):
         discover([plugin_file(f"import inferloom\n{source}")])
-
-
-def test_a_disputed_name_fails_only_when_it_is_used(plugin_file):
-    def claiming(name):
-        return plugin_file(
-            "import inferloom\n@inferloom.hookimpl\ndef inferloom_architectures():\n"
-            f"    return [inferloom.Architecture(name={name!r}, build=None)]"
-        )
-
-    inferloom.load(tiny_llama(), backend="numpy", plugins=[claiming("bert")]).close()
-    with pytest.raises(PluginError, match=r"'llama' is claimed by llama .* and .*mine\.py"):
-        inferloom.load(tiny_llama(), backend="numpy", plugins=[claiming("llama")])
 
 
 def test_one_plugin_needs_no_list():

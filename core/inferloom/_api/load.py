@@ -13,6 +13,7 @@ from inferloom._graph.architecture import Outputs
 from inferloom._graph.builder import Graph
 from inferloom._graph.planning import ENCODER, make_plan
 from inferloom._jobs.setup import Setup
+from inferloom._options.generation import without_lost_options
 from inferloom._options.option import Option, resolve
 from inferloom.backend import CACHE_TYPES, Settings
 from inferloom.errors import ContextOverflow, InvalidInput, PluginError
@@ -109,7 +110,10 @@ def load(
             normalize=outputs.normalize,
             options=options,
             defaults=defaults,
-            samplers=registry.samplers,
+            samplers={
+                name: without_lost_options(kind, options)
+                for name, kind in registry.samplers.items()
+            },
             found_tokenizer=tokenizer,
             template_source=chat_template,
         )

@@ -4,6 +4,8 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import attrs
+
 from inferloom._options.option import Option
 from inferloom.errors import PluginError
 from inferloom.sampling import SamplerKind
@@ -110,14 +112,32 @@ CORE_OPTIONS = (
 )
 
 
-def declared_options(samplers: Iterable[SamplerKind]) -> Mapping[str, Option]:
-    """The core's options and those of every installed sampler, by name."""
+def declared_options(samplers: Iterable[tuple[int, SamplerKind]]) -> Mapping[str, Option]:
+    """The core's options and the samplers', which come with their precedence, highest first."""
     options = {option.name: option for option in CORE_OPTIONS}
-    for kind in samplers:
+    precedence_of: dict[str, int] = {}
+    for precedence, kind in samplers:
         for option in kind.options:
-            if options.setdefault(option.name, option) is not option:
+            if option.name not in options:
+                options[option.name], precedence_of[option.name] = option, precedence
+            is_outranked = precedence < precedence_of.get(option.name, precedence)
+            if options[option.name] is not option and not is_outranked:
                 raise PluginError(
                     f"The sampler {kind.name!r} declares the option {option.name!r}, "
                     "which is already taken."
                 )
     return options
+
+
+def without_lost_options(kind: SamplerKind, declared: Mapping[str, Option]) -> SamplerKind:
+    """Where another plugin has won an option's name, the sampler sees its own default."""
+    lost = {each.name: each.default for each in kind.options if declared[each.name] is not each}
+    if not lost:
+        return kind
+    instructions = kind.instructions
+    return attrs.evolve(
+        kind,
+        options=tuple(each for each in kind.options if each.name not in lost),
+        create=lambda values, context: kind.create({**values, **lost}, context),
+        instructions=instructions and (lambda values: instructions({**values, **lost})),
+    )

@@ -6,15 +6,19 @@ import importlib.util
 import os
 import sys
 import typing
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import attrs
 import pluggy
 
 from inferloom import hookspecs
 from inferloom._plugins.registry import Plugin, Registry
 from inferloom.errors import PluginError
+
+# So that a later release can add a built-in without breaking a plugin that has its name.
+_BUILT_IN, _INSTALLED, _GIVEN = range(3)
 
 
 def discover(plugins: Iterable[object] = ()) -> Registry:
@@ -31,7 +35,7 @@ def discover(plugins: Iterable[object] = ()) -> Registry:
     for extra in extras:
         name = getattr(extra, "__name__", type(extra).__name__)
         origin = getattr(extra, "__file__", "given by the caller")
-        plugin = _load(name, origin, functools.partial(_same, extra))
+        plugin = _with_records(Plugin(name=name, origin=origin, precedence=_GIVEN), extra)
         if plugin.error:
             raise PluginError(f"The plugin {name} ({origin}) failed to load: {plugin.error}")
         if not plugin.records:
@@ -43,26 +47,27 @@ def discover(plugins: Iterable[object] = ()) -> Registry:
     return Registry(found, extras)
 
 
-def _same(module: object) -> object:
-    return module
-
-
 @functools.cache
 def _installed() -> tuple[Plugin, ...]:
     entries = importlib.metadata.entry_points(group="inferloom")
     # Once for each distribution, since every look at its name parses all of its description.
-    origins = {dist: f"{dist.name} {dist.version}" for dist in {e.dist for e in entries} if dist}
-    return tuple(
-        _load(entry.name, origins[entry.dist] if entry.dist else "", entry.load)
-        for entry in sorted(entries, key=lambda entry: entry.name)
-    )
+    names = {dist: (dist.name, dist.version) for dist in {each.dist for each in entries} if dist}
+    plugins = []
+    for entry in sorted(entries, key=lambda entry: entry.name):
+        name, version = names[entry.dist] if entry.dist else ("", "")
+        precedence = _BUILT_IN if name == "inferloom" else _INSTALLED
+        plugin = Plugin(name=entry.name, origin=f"{name} {version}", precedence=precedence)
+        plugins.append(_with_records(plugin, entry))
+    return tuple(plugins)
 
 
-def _load(name: str, origin: str, import_plugin: Callable[[], object]) -> Plugin:
+def _with_records(plugin: Plugin, source: object) -> Plugin:
+    """Call the hooks of a module, an object or an entry point, and note a failure."""
     try:
-        return Plugin(name=name, origin=origin, records=tuple(_records(import_plugin())))
+        module = source.load() if isinstance(source, importlib.metadata.EntryPoint) else source
+        return attrs.evolve(plugin, records=tuple(_records(module)))
     except (Exception, SystemExit) as error:
-        return Plugin(name=name, origin=origin, error=f"{type(error).__name__}: {error}")
+        return attrs.evolve(plugin, error=f"{type(error).__name__}: {error}")
 
 
 def _records(module: object) -> Iterator[Any]:

@@ -1,7 +1,7 @@
 """What the plugins have registered, by kind and name."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import attrs
@@ -43,15 +43,21 @@ class Plugin:
     records: tuple[Any, ...] = ()
     error: str | None = None
 
+    precedence: int = 0
+    """Where plugins claim the same thing, the highest wins."""
+
 
 class Catalog(Mapping[str, Record]):
-    """The records of one kind, by name. A name that two plugins claim fails only when used."""
+    """The records of one kind by name, those of the highest precedence first.
 
-    def __init__(self, noun: str, kind: type[Record], plugins: Iterable[Plugin]):
+    A name that two plugins of equal precedence claim is disputed, and fails only when it is used.
+    """
+
+    def __init__(self, noun: str, kind: type[Record], plugins: Sequence[Plugin]):
         self.noun = noun
         self._claims: dict[str, list[tuple[Plugin, Record]]] = {}
         self._broken = [plugin.name for plugin in plugins if plugin.error]
-        for plugin in plugins:
+        for plugin in sorted(plugins, key=lambda plugin: -plugin.precedence):
             for record in plugin.records:
                 name: str = record.name
                 if isinstance(record, kind):
@@ -67,7 +73,7 @@ class Catalog(Mapping[str, Record]):
         return name in self._claims
 
     def __getitem__(self, name: str) -> Record:
-        claims = self._claims[name]
+        claims = self._best_claims(name)
         if len(claims) > 1:
             rivals = " and ".join(f"{plugin.name} ({plugin.origin})" for plugin, _ in claims)
             raise PluginError(
@@ -76,8 +82,12 @@ class Catalog(Mapping[str, Record]):
         return claims[0][1]
 
     def claims(self) -> list[Record]:
-        """Every record, those with a disputed name included."""
-        return [record for claims in self._claims.values() for _, record in claims]
+        """Every record that no other replaces, those with a disputed name included."""
+        return [record for name in self for _, record in self._best_claims(name)]
+
+    def claimants(self, name: str) -> list[Plugin]:
+        """The plugins that claim a name, the winner first."""
+        return [plugin for plugin, _ in self._claims[name]]
 
     def require(self, name: str, error: type[InferloomError]) -> Record:
         """Look a name up, or raise `error` with the names that there are."""
@@ -91,6 +101,10 @@ class Catalog(Mapping[str, Record]):
             text += f" Plugins that failed to load: {', '.join(self._broken)}; "
             text += "`inferloom plugins` says why."
         return text
+
+    def _best_claims(self, name: str) -> list[tuple[Plugin, Record]]:
+        claims = self._claims[name]
+        return [claim for claim in claims if claim[0].precedence == claims[0][0].precedence]
 
 
 class Registry:
@@ -113,4 +127,6 @@ class Registry:
     @functools.cached_property
     def options(self) -> Mapping[str, Option]:
         """The generation options: the core's and those of every sampler."""
-        return declared_options(self.samplers.values())
+        samplers = self.samplers
+        ranked = ((samplers.claimants(name)[0].precedence, kind) for name, kind in samplers.items())
+        return declared_options(ranked)

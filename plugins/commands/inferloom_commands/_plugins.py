@@ -1,6 +1,7 @@
 """The `plugins` command."""
 
 import textwrap
+from collections.abc import Iterator
 from typing import Any
 
 import click
@@ -23,9 +24,7 @@ def build(registry: Registry) -> click.Command:
                 print_json(report)
                 continue
             print_line(f"{plugin.name} ({plugin.origin})")
-            lines = [f"{noun}: {', '.join(names)}" for noun, names in report["provides"].items()]
-            lines += [f"FAILED to load: {plugin.error}"] * (plugin.error is not None)
-            for line in lines + report["problems"]:
+            for line in _lines(report, registry):
                 print_line(
                     textwrap.fill(line, _WIDTH, initial_indent="  ", subsequent_indent=" " * 4)
                 )
@@ -35,21 +34,37 @@ def build(registry: Registry) -> click.Command:
 
 def _report(plugin: Plugin, registry: Registry) -> dict[str, Any]:
     provides: dict[str, list[str]] = {}
+    replaced: dict[str, dict[str, str]] = {}
     problems = []
-    own = set(map(id, plugin.records))
     for catalog in (value for value in vars(registry).values() if isinstance(value, Catalog)):
-        claims = catalog.claims()
-        names = [record.name for record in claims]
-        for record in (record for record in claims if id(record) in own):
-            provides.setdefault(catalog.noun, []).append(record.name)
-            if names.count(record.name) > 1:
-                problems.append(f"The {catalog.noun} {record.name!r} is claimed more than once.")
-            if catalog is registry.backends and (reason := record.unavailable()):
-                problems.append(f"The backend {record.name!r} cannot run here: {reason}")
+        for name in catalog:
+            winner, *others = claimants = catalog.claimants(name)
+            if not any(claimant is plugin for claimant in claimants):
+                continue
+            provides.setdefault(catalog.noun, []).append(name)
+            if plugin.precedence < winner.precedence:
+                replaced.setdefault(catalog.noun, {})[name] = winner.name
+            elif others and others[0].precedence == winner.precedence:
+                problems.append(f"The {catalog.noun} {name!r} is claimed more than once.")
+            elif catalog is registry.backends and (reason := catalog[name].unavailable()):
+                problems.append(f"The backend {name!r} cannot run here: {reason}")
     return {
         "name": plugin.name,
         "origin": plugin.origin,
         "provides": provides,
+        "replaced": replaced,
         "error": plugin.error,
         "problems": problems,
     }
+
+
+def _lines(report: dict[str, Any], registry: Registry) -> Iterator[str]:
+    origins = {plugin.name: plugin.origin for plugin in registry.plugins}
+    for noun, names in report["provides"].items():
+        yield f"{noun}: {', '.join(names)}"
+    for noun, winners in report["replaced"].items():
+        for name, winner in winners.items():
+            yield f"The {noun} {name!r} is replaced by {winner} ({origins[winner]})."
+    if report["error"] is not None:
+        yield f"FAILED to load: {report['error']}"
+    yield from report["problems"]

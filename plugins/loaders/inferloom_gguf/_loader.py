@@ -107,7 +107,8 @@ def _open_parts(path: Path) -> Iterator[Part]:
 
 
 def _gather_tensors(parts: list[Part], weight_types: Iterable[WeightType]) -> dict[str, Tensor]:
-    types = {kind.gguf_id: kind for kind in weight_types if kind.gguf_id is not None}
+    # Reversed, so that of two types with one id the first, which has precedence, is kept.
+    types = {kind.gguf_id: kind for kind in reversed([*weight_types]) if kind.gguf_id is not None}
     tensors: dict[str, Tensor] = {}
     for file, header in parts:
         for tensor in _map_tensors(file, header, types):
