@@ -11,9 +11,10 @@ C_SOURCES := $(shell find plugins -name '*.c' -o -name '*.h')
 PYENV_PATH := $(shell printf ':%s' "$$(pyenv root 2> /dev/null)"/versions/3.1[1-9]*/bin)
 TOX := PATH="$$PATH$(PYENV_PATH)" .venv-tox/bin/tox
 DEV := .venv/bin/python
-# Where there is no network, GPU_PYTHON names a Python that has the packages already.
+# Where there is no network, GPU_PYTHON names a Python that has CuPy already.
 GPU := $(or $(GPU_PYTHON),.venv-gpu/bin/python)
 GPU_READY := $(if $(GPU_PYTHON),,.venv-gpu/.installed)
+GPU_CHECK := $(GPU) tests/backends/gpu_check.py
 OTHER_BUILDS := $(DEV) tests/backends/cpu/other_builds.py
 
 .PHONY: run dev test test-slow test-cross test-sanitize fuzz soak bench test-gpu bench-gpu clean
@@ -49,13 +50,13 @@ bench: dev
 	$(DEV) benchmarks/llama_memory.py --llama-cpp '$(LLAMA_CPP)'
 
 test-gpu: $(GPU_READY)
-	INFERLOOM_TEST_GPU=1 $(GPU) -m pytest tests/backends/cuda/test_cuda_conformance.py -m 'not slow'
+	$(GPU_CHECK) --only cuda
 
 bench-gpu: $(GPU_READY)
-	$(GPU) benchmarks/gpu_decode.py
+	$(GPU_CHECK) --only benchmark
 
 clean:
-	rm -rf .venv .venv-* .tox build dist *.egg-info plugins/*/*/_native.*.so
+	rm -rf .venv .venv-* .gpu-wheels .tox build dist *.egg-info plugins/*/*/_native.*.so
 
 .venv/.installed: pyproject.toml setup.py $(C_SOURCES)
 	$(PYTHON) -m venv .venv

@@ -1,10 +1,12 @@
-"""The tests that also run on a real GPU: `make test-gpu`. Only the slow ones need a network."""
+"""The tests that gpu_check.py also runs on a real GPU. Only the slow ones need a network."""
 
+import attrs
 import numpy as np
 import pytest
 
 import inferloom
 from inferloom.errors import BackendError
+from inferloom.registry import discover
 from inferloom.testing import check_model
 from support import assets, llama_cpp
 from support.conformance import CASES, every_case, every_model
@@ -12,6 +14,9 @@ from support.plugin_ops import TABLE, logits_through, plugin
 from support.tiny_models import tiny_llama, tiny_t5
 
 pytestmark = pytest.mark.usefixtures("any_gpu")
+
+# Without its self-check, where one wrong kernel would fail every case and so hide which it is.
+UNCHECKED = attrs.evolve(discover().backends["cuda"], unavailable=lambda: None)
 
 
 def on_both(checkpoint, job, **options):
@@ -22,12 +27,12 @@ def on_both(checkpoint, job, **options):
 
 @every_case
 def test_case(case):
-    case.run("cuda")
+    case.run(UNCHECKED)
 
 
 @every_model
 def test_model(make_model, quantize):
-    check_model("cuda", make_model(), quantize=quantize)
+    check_model(UNCHECKED, make_model(), quantize=quantize)
 
 
 def test_a_matrix_that_goes_to_cublas_in_parts(monkeypatch):

@@ -1,4 +1,5 @@
 import importlib.util
+import os
 
 import pytest
 
@@ -10,6 +11,8 @@ from support.tiny_models import tiny_llama
 
 pytestmark = pytest.mark.reference
 
+DEVICE = os.environ.get("INFERLOOM_TEST_TORCH_DEVICE")  # gpu_check.py sets it
+
 
 def named(*prefixes):
     return pytest.mark.parametrize("name", [name for name in CASES if name.startswith(prefixes)])
@@ -17,12 +20,12 @@ def named(*prefixes):
 
 @every_case
 def test_case(case):
-    case.run("torch")
+    case.run("torch", device=DEVICE)
 
 
 @every_model
 def test_model(make_model, quantize):
-    check_model("torch", make_model(), quantize=quantize)
+    check_model("torch", make_model(), quantize=quantize, device=DEVICE)
 
 
 @named("attention/", "weights/Q4_K/")
