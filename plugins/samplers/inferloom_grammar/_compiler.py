@@ -1,6 +1,9 @@
 """Compiles a source for a tokenizer, and keeps the latest results."""
 
 import threading
+import weakref
+
+import attrs
 
 from inferloom.tokenizer import Tokenizer
 from inferloom_grammar import _limits
@@ -10,16 +13,41 @@ from inferloom_grammar._grammar import Grammar
 from inferloom_grammar._limits import GrammarError
 from inferloom_grammar._program import assemble, outside_of
 from inferloom_grammar._sources import KINDS, Source
-from inferloom_grammar._vocabulary import Vocabulary, vocabulary_of
+from inferloom_grammar._vocabulary import Vocabulary
 
 _MAX_EXAMPLE_BYTES = 20_000
 
-_lock = threading.Lock()
+
+@attrs.frozen
+class _TokenizerCache:
+    """What is kept for as long as a tokenizer lives. Nothing in it may refer to the tokenizer."""
+
+    vocabulary: Vocabulary
+    grammars: dict[tuple[str, str], Grammar] = attrs.field(factory=dict)
+    """By kind and text, the most recently used last."""
+
+
+_caches: dict[int, _TokenizerCache] = {}
+_caches_lock = threading.Lock()
+_grammars_lock = threading.Lock()
+
+
+def _cache_of(tokenizer: Tokenizer) -> _TokenizerCache:
+    if not isinstance(tokenizer, Tokenizer):
+        kind = type(tokenizer).__name__
+        raise GrammarError(f"A grammar is compiled for model.tokenizer, not for a {kind}.")
+    key = id(tokenizer)  # a tokenizer need not be hashable
+    with _caches_lock:
+        if key not in _caches:
+            _caches[key] = _TokenizerCache(Vocabulary(tokenizer))
+            weakref.finalize(tokenizer, _caches.pop, key)
+        return _caches[key]
 
 
 def compile_source(tokenizer: Tokenizer, source: Source) -> Grammar:
-    vocabulary = vocabulary_of(tokenizer)
-    recent, key = vocabulary.grammars, (source.kind, source.text)
+    cache = _cache_of(tokenizer)
+    vocabulary, recent = cache.vocabulary, cache.grammars
+    key = (source.kind, source.text)
     grammar = recent.get(key)
     if grammar is None:
         with _limits.compiling():
@@ -27,7 +55,7 @@ def compile_source(tokenizer: Tokenizer, source: Source) -> Grammar:
             grammar = Grammar(assemble(expr, vocabulary.alphabet), vocabulary)
             if grammar._cache.automaton.start(False) == DEAD:
                 raise _unspellable(recognizer_of(expr, source), source, vocabulary)
-    with _lock:
+    with _grammars_lock:
         recent.pop(key, None)
         recent[key] = grammar
         if len(recent) > _limits.CACHED_GRAMMARS:

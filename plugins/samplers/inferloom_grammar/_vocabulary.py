@@ -1,11 +1,9 @@
-"""What grammars need to know of a tokenizer. It is worked out once for each."""
+"""What grammars need to know of a tokenizer."""
 
 import bisect
 import itertools
-import threading
-import weakref
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,9 +11,6 @@ from numpy.typing import NDArray
 from inferloom.tokenizer import Tokenizer
 from inferloom_grammar import _engine, _ranges
 from inferloom_grammar._limits import GrammarError
-
-if TYPE_CHECKING:
-    from inferloom_grammar._grammar import Grammar
 
 Mask: TypeAlias = NDArray[np.uint32]
 
@@ -52,9 +47,6 @@ class Vocabulary:
         self.alphabet = self._spellable_characters(joined)
         self.end_mask = self.pack(np.isin(np.arange(self.size), list(self.end_tokens)))
 
-        self.grammars: dict[object, Grammar] = {}
-        """Those compiled lately, the most recent last."""
-
     def _spellable_characters(self, joined: bytes) -> _ranges.Ranges:
         """Tokens that hold parts of characters are taken to spell everything beyond ASCII."""
         try:
@@ -83,19 +75,3 @@ class Vocabulary:
             if not self._sorted[index].startswith(text):
                 break
             yield self._sorted[index][len(text) :]
-
-
-_vocabularies: dict[int, Vocabulary] = {}
-_lock = threading.Lock()
-
-
-def vocabulary_of(tokenizer: Tokenizer) -> Vocabulary:
-    if not isinstance(tokenizer, Tokenizer):
-        kind = type(tokenizer).__name__
-        raise GrammarError(f"A grammar is compiled for model.tokenizer, not for a {kind}.")
-    key = id(tokenizer)  # a tokenizer need not be hashable
-    with _lock:
-        if key not in _vocabularies:
-            _vocabularies[key] = Vocabulary(tokenizer)
-            weakref.finalize(tokenizer, _vocabularies.pop, key)
-        return _vocabularies[key]
