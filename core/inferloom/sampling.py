@@ -17,9 +17,9 @@ __all__ = ["Logits", "Sampler", "SamplerContext", "SamplerKind", "largest"]
 
 
 class Logits:
-    """The tokens still in the running, in ascending order of id, and their scores.
+    """The candidate tokens, in ascending order of id, and their logits.
 
-    Change `values` in place, with `-inf` for a token that may not come, or narrow the field with
+    Change `values` in place, with `-inf` for a token that may not come, or drop candidates with
     `keep`, which makes later samplers cheap.
     """
 
@@ -74,21 +74,26 @@ def largest(values: NDArray[Any], count: int) -> NDArray[np.intp]:
     """Index the `count` largest values, best first and ties by index, without a full sort."""
     if count <= 0 or not len(values):
         return np.zeros(0, np.intp)
-    # Ties aside, `count` columns each pass the floor, so all the winners do too, and few others.
+    # Find a threshold cheaply, and sort only the values above it. Lay the values out in columns
+    # and take the (count + 1)th largest column maximum. At least `count` values reach that, so
+    # none of the largest is below it; and only `count` columns can hold a value above it.
     columns = max(1024, 4 * count)
-    sample = values
+    maxima = values
     if len(values) >= 2 * columns:
-        sample = values[: len(values) // columns * columns].reshape(-1, columns).max(axis=0)
-    floor = np.partition(sample, -count - 1)[-count - 1] if count < len(sample) else sample.min()
-    (found,) = (values > floor).nonzero()
-    if len(found) < count:
-        found = np.concatenate([found, np.flatnonzero(values == floor)[: count - len(found)]])
+        maxima = values[: len(values) // columns * columns].reshape(-1, columns).max(axis=0)
+    if count < len(maxima):
+        threshold = np.partition(maxima, -count - 1)[-count - 1]
+    else:
+        threshold = maxima.min()
+    (found,) = (values > threshold).nonzero()
+    if len(found) < count:  # the rest tie with the threshold
+        found = np.concatenate([found, np.flatnonzero(values == threshold)[: count - len(found)]])
     best: NDArray[np.intp] = found[(-values[found]).argsort(kind="stable")[:count]]
     return best
 
 
 class Sampler:
-    """One sequence's step on the way from logits to a token. Override what you need."""
+    """One stage between a sequence's logits and its next token. Override what you need."""
 
     greedy: bool = False
     """Asks for the best token in place of a random draw."""

@@ -11,7 +11,7 @@ import pytest
 
 import inferloom
 import inferloom_grammar
-from inferloom_grammar import _engine, _fallback, _native
+from inferloom_grammar import _automaton, _fallback, _native
 from support import assets
 
 ENGINES = {"c": _native, "python": _fallback}
@@ -50,7 +50,7 @@ class Pieces(inferloom.Tokenizer):
 def using(engine):
     """A tokenizer belongs to the engine that it was first compiled for."""
     module = ENGINES[engine]
-    with mock.patch.multiple(_engine, Automaton=module.Automaton, Trie=module.Trie):
+    with mock.patch.multiple(_automaton, Automaton=module.Automaton, Trie=module.Trie):
         yield
 
 

@@ -28,18 +28,18 @@ def compile(
     choices: Iterable[str] | None = None,
 ) -> "Grammar":
     """Compile one constraint for a tokenizer. `.matcher()` then follows a text through it."""
-    from inferloom_grammar._compiler import compile_source
-    from inferloom_grammar._sources import source_of
+    from inferloom_grammar._compiler import compile_constraint
+    from inferloom_grammar._constraints import constraint_of
 
     given = {"grammar": grammar, "regex": regex, "json_schema": json_schema, "choices": choices}
-    source = source_of(given)
-    if source is None:
+    constraint = constraint_of(given)
+    if constraint is None:
         raise InvalidInput("compile() needs one of grammar=, regex=, json_schema= or choices=.")
-    return compile_source(tokenizer, source)
+    return compile_constraint(tokenizer, constraint)
 
 
 def _as_tuple(choices: Any) -> Any:
-    """An iterator would be used up by the first prompt. Other mistakes are named later."""
+    """Copy an iterator, which the first prompt would use up. Other types are refused later."""
     return choices if isinstance(choices, str | bytes | Mapping) else tuple(choices)
 
 
@@ -92,7 +92,9 @@ def _build_command(registry: Registry) -> "click.Command":
 
 @inferloom.hookimpl
 def inferloom_samplers() -> list[SamplerKind]:
-    switches = (Option(name=n, type=bool, default=False, help=h) for n, h in _SWITCHES.items())
+    switches = (
+        Option(name=name, type=bool, default=False, help=text) for name, text in _SWITCHES.items()
+    )
     return [
         SamplerKind(
             name="grammar",
@@ -111,7 +113,7 @@ def inferloom_commands() -> list[Command]:
 
 
 def __getattr__(name: str) -> Any:
-    """Import the engine on first use, since every start of inferloom imports this module."""
+    """Import these on first use, since every start of inferloom imports this module."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from inferloom_grammar import _grammar

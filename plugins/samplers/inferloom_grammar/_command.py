@@ -15,11 +15,11 @@ from inferloom_commands import (
     print_line,
     standard_input,
 )
-from inferloom_grammar._compiler import compile_source, recognizer_of
-from inferloom_grammar._engine import DEAD, Recognizer
-from inferloom_grammar._limits import compiling, explained
+from inferloom_grammar._automaton import DEAD, Recognizer
+from inferloom_grammar._compiler import compile_constraint, recognizer_of
+from inferloom_grammar._constraints import KINDS, Constraint, constraint_of
+from inferloom_grammar._limits import compiling, limit_errors
 from inferloom_grammar._scanner import line_and_column
-from inferloom_grammar._sources import KINDS, Source, source_of
 
 _MAX_EXPECTED = 12
 
@@ -71,8 +71,8 @@ def build(registry: Registry) -> click.Command:
         if text is not None and file is not None:
             raise click.UsageError("Give either -p or -f, not both.")
         texts += [(kind, files.read_text(name)) for kind, name in paths if name is not None]
-        source = source_of({kind: value for kind, value in texts if value is not None})
-        assert source
+        constraint = constraint_of({kind: value for kind, value in texts if value is not None})
+        assert constraint
         tokenizer = None
         if model is not None:
             with download_bar() as progress:
@@ -81,36 +81,40 @@ def build(registry: Registry) -> click.Command:
                 )
         if file is not None:
             text = standard_input().read() if file == "-" else files.read_text(file)
-        _check(source, tokenizer, text, from_file=file is not None)
+        _check(constraint, tokenizer, text, from_file=file is not None)
         if as_json:
             print_json({"valid": True} | ({} if text is None else {"matches": True}))
         else:
-            noun = KINDS[source.kind]
+            noun = KINDS[constraint.kind]
             print_line(f"The {noun} is valid." if text is None else f"The text matches the {noun}.")
 
     return grammar
 
 
 def _utf8(argument: str) -> str:
-    """Whatever the locale says."""
+    """Read a command-line argument as UTF-8, whatever the locale is."""
     try:
         return argument.encode(errors="surrogateescape").decode()
     except UnicodeError:
         raise click.BadParameter("it is not UTF-8 text.") from None
 
 
-def _check(source: Source, tokenizer: Tokenizer | None, text: str | None, from_file: bool) -> None:
-    if tokenizer and compile_source(tokenizer, source)._items and text is not None:
+def _check(
+    constraint: Constraint, tokenizer: Tokenizer | None, text: str | None, from_file: bool
+) -> None:
+    if tokenizer and compile_constraint(tokenizer, constraint)._token_items and text is not None:
         raise InvalidInput("A grammar with token items matches tokens, so it cannot check a text.")
     with compiling():
-        recognizer = recognizer_of(source.expression(tokenizer), source)
+        recognizer = recognizer_of(constraint.expression(tokenizer), constraint)
     if text is None:
         return
-    with explained():
+    with limit_errors():
         # An editor ends a file with a newline, which the grammar may or may not want.
         shorter = text.removesuffix("\n") if from_file else text
         if _mismatch(recognizer, shorter) and (mismatch := _mismatch(recognizer, text)):
-            raise InvalidInput(f"The text does not match the {KINDS[source.kind]} at {mismatch}.")
+            raise InvalidInput(
+                f"The text does not match the {KINDS[constraint.kind]} at {mismatch}."
+            )
 
 
 def _mismatch(recognizer: Recognizer, text: str) -> str | None:

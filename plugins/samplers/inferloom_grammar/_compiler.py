@@ -1,4 +1,4 @@
-"""Compiles a source for a tokenizer, and keeps the latest results."""
+"""Compiles a constraint for a tokenizer, and caches the latest results."""
 
 import threading
 import weakref
@@ -7,13 +7,13 @@ import attrs
 
 from inferloom.tokenizer import Tokenizer
 from inferloom_grammar import _limits
-from inferloom_grammar._engine import DEAD, Recognizer, shortest_ending
+from inferloom_grammar._automaton import DEAD, Recognizer, shortest_ending
+from inferloom_grammar._bytecode import assemble, outside_of
+from inferloom_grammar._constraints import KINDS, Constraint
 from inferloom_grammar._expressions import Expr
 from inferloom_grammar._grammar import Grammar
 from inferloom_grammar._limits import GrammarError
-from inferloom_grammar._program import assemble, outside_of
-from inferloom_grammar._sources import KINDS, Source
-from inferloom_grammar._vocabulary import Vocabulary
+from inferloom_grammar._token_index import TokenIndex
 
 _MAX_EXAMPLE_BYTES = 20_000
 
@@ -22,7 +22,7 @@ _MAX_EXAMPLE_BYTES = 20_000
 class _TokenizerCache:
     """What is kept for as long as a tokenizer lives. Nothing in it may refer to the tokenizer."""
 
-    vocabulary: Vocabulary
+    token_index: TokenIndex
     grammars: dict[tuple[str, str], Grammar] = attrs.field(factory=dict)
     """By kind and text, the most recently used last."""
 
@@ -39,22 +39,24 @@ def _cache_of(tokenizer: Tokenizer) -> _TokenizerCache:
     key = id(tokenizer)  # a tokenizer need not be hashable
     with _caches_lock:
         if key not in _caches:
-            _caches[key] = _TokenizerCache(Vocabulary(tokenizer))
+            _caches[key] = _TokenizerCache(TokenIndex(tokenizer))
             weakref.finalize(tokenizer, _caches.pop, key)
         return _caches[key]
 
 
-def compile_source(tokenizer: Tokenizer, source: Source) -> Grammar:
+def compile_constraint(tokenizer: Tokenizer, constraint: Constraint) -> Grammar:
     cache = _cache_of(tokenizer)
-    vocabulary, recent = cache.vocabulary, cache.grammars
-    key = (source.kind, source.text)
+    token_index, recent = cache.token_index, cache.grammars
+    key = (constraint.kind, constraint.text)
     grammar = recent.get(key)
     if grammar is None:
         with _limits.compiling():
-            expr = source.expression(tokenizer)
-            grammar = Grammar(assemble(expr, vocabulary.alphabet), vocabulary)
+            expr = constraint.expression(tokenizer)
+            grammar = Grammar(assemble(expr, token_index.alphabet), token_index)
             if grammar._cache.automaton.start(False) == DEAD:
-                raise _unspellable(recognizer_of(expr, source), source, vocabulary)
+                raise _missing_characters_error(
+                    recognizer_of(expr, constraint), constraint, token_index
+                )
     with _grammars_lock:
         recent.pop(key, None)
         recent[key] = grammar
@@ -63,24 +65,26 @@ def compile_source(tokenizer: Tokenizer, source: Source) -> Grammar:
     return grammar
 
 
-def recognizer_of(expr: Expr, source: Source) -> Recognizer:
-    """Refuses a source that allows nothing, whatever the vocabulary."""
+def recognizer_of(expr: Expr, constraint: Constraint) -> Recognizer:
+    """Refuses a constraint that allows nothing, whatever the vocabulary."""
     recognizer = Recognizer(expr)
     if recognizer.matches_nothing():
         reasons = {
             "grammar": ": no way through 'root' comes to an end",
             "json_schema": ": its keywords contradict each other, or it recurs without end",
         }
-        noun = KINDS[source.kind]
-        raise GrammarError(f"No text can satisfy the {noun}{reasons.get(source.kind, '')}.")
+        noun = KINDS[constraint.kind]
+        raise GrammarError(f"No text can satisfy the {noun}{reasons.get(constraint.kind, '')}.")
     return recognizer
 
 
-def _unspellable(recognizer: Recognizer, source: Source, vocabulary: Vocabulary) -> GrammarError:
+def _missing_characters_error(
+    recognizer: Recognizer, constraint: Constraint, token_index: TokenIndex
+) -> GrammarError:
     example = shortest_ending(recognizer.automaton, recognizer.start, _MAX_EXAMPLE_BYTES)
-    missing = dict.fromkeys(outside_of(vocabulary.alphabet).findall(example))
+    missing = dict.fromkeys(outside_of(token_index.alphabet).findall(example))
     names = " or ".join(map(repr, list(missing)[:5])) or "some of its characters"
     return GrammarError(
-        f"This model can write no text that satisfies the {KINDS[source.kind]}: its vocabulary "
+        f"This model can write no text that satisfies the {KINDS[constraint.kind]}: its vocabulary "
         f"has no token for {names}. Do without them, or use another model."
     )

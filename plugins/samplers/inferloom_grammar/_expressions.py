@@ -11,7 +11,7 @@ UNBOUNDED = 2**31 - 1
 
 
 class Op(enum.IntEnum):
-    """Up to EXTERNAL, these are also an automaton's instructions, numbered as in lexer.h."""
+    """All but CHARACTERS are also bytecode instructions, which csrc/lexer.h explains."""
 
     NOTHING = 0
     EMPTY = enum.auto()
@@ -25,7 +25,7 @@ class Op(enum.IntEnum):
     WITHOUT = enum.auto()
     MULTIPLE = enum.auto()
     TEXT = enum.auto()
-    WIDE = enum.auto()
+    NON_ASCII = enum.auto()
     DEFINE = enum.auto()
     EXTERNAL = enum.auto()
     CHARACTERS = enum.auto()
@@ -91,7 +91,7 @@ def sequence(*parts: Expr) -> Expr:
 
 
 def either(*parts: Expr) -> Expr:
-    """Only the last part may nest without limit."""
+    """Put a deeply nested part last: the automaton loops over that one and recurses on others."""
     if NOTHING in parts:
         parts = tuple(part for part in parts if part is not NOTHING)
     if len(parts) < 2:
@@ -132,7 +132,7 @@ def without(a: Expr, b: Expr) -> Expr:
 
 
 def sized(body: Expr, character: Expr, low: int, high: int) -> Expr:
-    """Those matches of `body`, which is made of `character`s, that have so many of them."""
+    """The matches of `body` that have `low` to `high` characters, each a match of `character`."""
     size = repeat(character, low, high)
     op = Op.SIZED if size.op == Op.REPEAT else Op.BOTH
     return Expr(op, (body, size), None, body.nullable and low == 0)

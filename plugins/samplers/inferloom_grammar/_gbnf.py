@@ -131,10 +131,10 @@ class _Parser(Scanner):
         return self.token_item() if self.peek() in ("<", "!") else None
 
     def character(self, opened: int) -> str:
-        character = self.take_inside(opened)
+        character = self.take_enclosed(opened)
         if character != "\\":
             return character
-        letter = self.take_inside(opened)
+        letter = self.take_enclosed(opened)
         if letter in _ESCAPES:
             return _ESCAPES[letter]
         code = self.hex_escape(letter)
@@ -183,23 +183,23 @@ class _Parser(Scanner):
         listed = self.match(_TOKEN_IDS)
         if not listed and (self.source.startswith("<[", self.at) or not self.match(_TOKEN_TEXT)):
             raise self.error("a token is written <text>, <[5]> or <[5,10-20]>", start)
-        spelling = self.source[start : self.at]
-        if spelling not in self.token_items:
+        item_text = self.source[start : self.at]
+        if item_text not in self.token_items:
             if len(self.token_items) == MAX_TOKEN_ITEMS:
                 raise self.error(f"the limit is {MAX_TOKEN_ITEMS:,} different token items", start)
-            ids = self.token_ids(listed[1] if listed else None, spelling.lstrip("!"), start)
-            self.token_items[spelling] = tokens(ids, negated=negated)
-        return self.token_items[spelling]
+            ids = self.token_ids(listed[1] if listed else None, item_text.lstrip("!"), start)
+            self.token_items[item_text] = tokens(ids, negated=negated)
+        return self.token_items[item_text]
 
-    def token_ids(self, listed: str | None, spelling: str, start: int) -> _ranges.Ranges:
+    def token_ids(self, listed: str | None, item_text: str, start: int) -> _ranges.Ranges:
         if self.tokenizer is None:
             raise self.error("a token item can be checked only with a model's tokenizer", start)
         if listed is None:
-            ids = self.tokenizer.encode(spelling, add_special=False, parse_special=True)
+            ids = self.tokenizer.encode(item_text, add_special=False, parse_special=True)
             if len(ids) == 2 and self.tokenizer.token_bytes(ids[0]) == b" ":
                 del ids[0]  # the space that the tokenizer puts before a text
             if len(ids) != 1:
-                raise self.error(f"{spelling!r:.60} is not one token of this vocabulary", start)
+                raise self.error(f"{item_text!r:.60} is not one token of this vocabulary", start)
             return ((ids[0], ids[0]),)
         ends = [part.split("-") for part in listed.split(",")]
         ranges = [(int(pair[0]), int(pair[-1])) for pair in ends]
@@ -210,7 +210,7 @@ class _Parser(Scanner):
 
 
 def _as_loop(rule: Rule, body: Expr) -> Expr:
-    """Write `a ::= x a | y` as `x* y` and `a ::= a x | y` as `y x*`, which the lexer can take."""
+    """Write `a ::= x a | y` as `x* y` and `a ::= a x | y` as `y x*`, which need no parser."""
     before, middle, after = [], [], []
     for part in body.parts if body.op == Op.EITHER else (body,):
         if part.op == Op.SEQUENCE and part.parts[-1] is rule:

@@ -16,7 +16,7 @@ MAX_COMPILE_SECONDS = 10
 """Parts that are each within their limits can still multiply each other's cost."""
 
 MAX_WORK = 3_000_000
-"""Steps of the lexer and parser for one mask or one token. Loading gets more, by its size."""
+"""Lexer and parser operations for one mask or token. Loading gets more, by the grammar's size."""
 
 MAX_STATE_BYTES = 512 << 20
 """For the states that one text passes through, which cannot be dropped."""
@@ -43,7 +43,7 @@ def limit_error(failure: OverflowError) -> GrammarError:
     return GrammarError(f"The grammar {_CAUSES[str(failure)]}.")
 
 
-class explained:
+class limit_errors:
     """A context in which an automaton's OverflowError becomes a GrammarError."""
 
     def __enter__(self) -> None:
@@ -60,19 +60,20 @@ _deadlines = contextvars.ContextVar("grammar deadlines", default=(math.inf, math
 @contextlib.contextmanager
 def compiling() -> Iterator[None]:
     """Start the clock for `check_time`."""
-    clocks = time.monotonic(), time.thread_time()
-    previous = _deadlines.set((clocks[0] + MAX_COMPILE_SECONDS, clocks[1] + MAX_COMPILE_SECONDS))
+    wall, cpu = time.monotonic(), time.thread_time()
+    previous = _deadlines.set((wall + MAX_COMPILE_SECONDS, cpu + MAX_COMPILE_SECONDS))
     try:
-        with explained():
+        with limit_errors():
             yield
     finally:
         _deadlines.reset(previous)
 
 
 def check_time() -> None:
-    # Processor time counts, so that a busy machine fails nothing. The other clock is quicker.
-    on_the_wall, on_the_processor = _deadlines.get()
-    if time.monotonic() > on_the_wall and time.thread_time() > on_the_processor:
+    # The limit is on CPU time, so that a busy machine fails nothing. The wall clock is cheaper to
+    # read and never behind it, so it is checked first.
+    wall_deadline, cpu_deadline = _deadlines.get()
+    if time.monotonic() > wall_deadline and time.thread_time() > cpu_deadline:
         raise GrammarError(
             f"The grammar takes more than the limit of {MAX_COMPILE_SECONDS} seconds to compile, "
             "so it has to be smaller."

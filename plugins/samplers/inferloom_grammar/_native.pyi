@@ -23,14 +23,14 @@ class Automaton:
     def start(self, skips_space: bool, /) -> int: ...
     def step(self, state: int, text: bytes, /) -> int: ...
     def resume(self, state: int, rules: bytes, other: int, /) -> int:
-        """End these external rules, and join the result with another state."""
+        """The state after these token items (external rules) have matched, united with `other`."""
 
     def is_complete(self, state: int, /) -> bool: ...
     def relaxed(self, state: int, /) -> int:
-        """A state with the same mask, shared by states that differ only in far bounds."""
+        """A key for the mask cache: this state without the bounds that no one token can reach."""
 
     def distance(self, state: int, /) -> int:
-        """The bytes in some short way to the end. Unless it is 0, some byte makes it smaller."""
+        """The length of a short text that completes the match. If not 0, some byte lowers it."""
 
     def next_bytes(self, state: int, /) -> bytes: ...
     def mask(self, state: int, trie: Trie, /) -> bytearray:

@@ -23,9 +23,9 @@ from inferloom_grammar._ranges import Ranges
 from inferloom_grammar._scanner import Scanner
 
 Anchored: TypeAlias = dict[tuple[bool, bool], Expr]
-"""A part's matches, by whether they must touch the start of the text and whether its end."""
+"""A part's matches, keyed by (anchored at the text's start, anchored at its end)."""
 
-_FREE = (False, False)
+_UNANCHORED = (False, False)
 
 _BRACES = re.compile(r"\{([0-9]+)(?:(,)([0-9]*))?\}")
 _NO_LOW_BOUND = re.compile(r"\{,[0-9]*\}")
@@ -41,28 +41,28 @@ _CONTROLS = {"t": "\t", "n": "\n", "v": "\v", "f": "\f", "r": "\r"}
 def parse_regex(
     source: str,
     *,
-    spell: Callable[[Ranges], Expr] = characters,
+    encode: Callable[[Ranges], Expr] = characters,
     search: bool = False,
-    generous: bool = False,
+    lenient: bool = False,
 ) -> Expr:
     """Match the texts that the regex matches whole or, with `search`, anywhere.
 
-    Those are the ones that both dialects accept or, if `generous`, at least those that one does.
-    `spell` gives the ways to write a character of a set.
+    Where the dialects differ, a text must match in both. With `lenient`, every text that matches
+    in either is included. `encode` gives the expression for one character of a set.
     """
-    return _Parser(source, spell, search, generous).regex()
+    return _Parser(source, encode, search, lenient).regex()
 
 
 def _if_empty(expr: Expr) -> Expr:
     return EMPTY if expr.nullable else NOTHING
 
 
-def _fewest_rounds(item: Anchored) -> Anchored:
-    """Next to any text, further rounds change nothing, and counting them would multiply states."""
-    if item.keys() != {_FREE} or item[_FREE].op != Op.REPEAT:
+def _fewest_repetitions(item: Anchored) -> Anchored:
+    """At an open end of a search, `x{m,n}` equals `x{m}`, which needs far fewer states."""
+    if item.keys() != {_UNANCHORED} or item[_UNANCHORED].op != Op.REPEAT:
         return item
-    (body,), (low, _) = item[_FREE].parts, item[_FREE].value
-    return {_FREE: repeat(body, low, low)}
+    (body,), (low, _) = item[_UNANCHORED].parts, item[_UNANCHORED].value
+    return {_UNANCHORED: repeat(body, low, low)}
 
 
 def _alternatives(parts: list[Anchored]) -> Anchored:
@@ -70,27 +70,28 @@ def _alternatives(parts: list[Anchored]) -> Anchored:
     return {key: either(*(part[key] for part in parts if key in part)) for key in sorted(keys)}
 
 
-def _followed(head: Anchored, tail: Anchored) -> Anchored:
+def _concatenated(head: Anchored, tail: Anchored) -> Anchored:
+    """Only the empty text can come before a `^` or after a `$`."""
     return _alternatives(
         [
             {
-                (starts or restarts, ends or ended): sequence(
-                    _if_empty(a) if restarts else a, _if_empty(b) if ended else b
+                (head_starts or tail_starts, head_ends or tail_ends): sequence(
+                    _if_empty(a) if tail_starts else a, _if_empty(b) if head_ends else b
                 )
             }
-            for (starts, ended), a in head.items()
-            for (restarts, ends), b in tail.items()
+            for (head_starts, head_ends), a in head.items()
+            for (tail_starts, tail_ends), b in tail.items()
         ]
     )
 
 
 class _Parser(Scanner):
-    def __init__(self, source: str, spell: Callable[[Ranges], Expr], search: bool, generous: bool):
+    def __init__(self, source: str, encode: Callable[[Ranges], Expr], search: bool, lenient: bool):
         super().__init__(source, "regex")
-        self.spell = spell
+        self.encode = encode
         self.search = search
-        self.generous = generous
-        self.anything = repeat(spell(_ranges.ANY))
+        self.lenient = lenient
+        self.anything = repeat(encode(_ranges.ANY))
 
     def regex(self) -> Expr:
         found = [self.branch()]
@@ -105,11 +106,11 @@ class _Parser(Scanner):
         at_start = self.take("^") or self.take("\\A") or not self.search
         conditions = []
         while at_start and (lookahead := self.match(_LOOKAHEAD)):
-            wanted, generous = lookahead[1] == "=", self.generous
-            self.generous = generous == wanted
+            wanted, lenient = lookahead[1] == "=", self.lenient
+            self.lenient = lenient if wanted else not lenient  # negation swaps the two
             with self.group(lookahead.start()):
                 condition = self.padded(self.alternatives(), before=False, after=True)
-            self.generous = generous
+            self.lenient = lenient
             conditions.append((wanted, condition))
         body = self.sequence(open_start=not at_start, open_end=self.search)
         expr = self.padded(body, before=not at_start, after=self.search)
@@ -141,10 +142,10 @@ class _Parser(Scanner):
             items.append(self.repeated(self.item()))
         for index, is_open in ((0, open_start), (-1, open_end)):
             if items and is_open:
-                items[index] = _fewest_rounds(items[index])
-        joined: Anchored = {_FREE: EMPTY}
+                items[index] = _fewest_repetitions(items[index])
+        joined: Anchored = {_UNANCHORED: EMPTY}
         for item in reversed(items):
-            joined = _followed(item, joined)
+            joined = _concatenated(item, joined)
         return joined
 
     def repeated(self, item: Anchored) -> Anchored:
@@ -153,16 +154,16 @@ class _Parser(Scanner):
         if not bounds:
             return item
         self.take("?")  # laziness changes which match is found, not whether there is one
-        if item.keys() == {_FREE}:
-            return {_FREE: repeat(item[_FREE], *bounds)}
+        if item.keys() == {_UNANCHORED}:
+            return {_UNANCHORED: repeat(item[_UNANCHORED], *bounds)}
         if bounds not in ((0, 1), (0, UNBOUNDED), (1, UNBOUNDED)):
             raise self.error("a group that holds ^ or $ can be repeated only by ?, * or +", start)
-        maybe = _alternatives([{_FREE: EMPTY}, item])
+        maybe = _alternatives([{_UNANCHORED: EMPTY}, item])
         if bounds == (0, 1):
             return maybe
-        # Only the first and the last round can touch an end of the text.
-        loop = {_FREE: repeat(item.get(_FREE, NOTHING))}
-        return _followed(item if bounds[0] else maybe, _followed(loop, maybe))
+        # Only the first and the last repetition can touch an end of the text.
+        loop = {_UNANCHORED: repeat(item.get(_UNANCHORED, NOTHING))}
+        return _concatenated(item if bounds[0] else maybe, _concatenated(loop, maybe))
 
     def item(self) -> Anchored:
         start = self.at
@@ -171,8 +172,8 @@ class _Parser(Scanner):
         if self.take("\\Z") or self.take("\\z"):
             return {(False, True): EMPTY}
         if self.take("$"):  # Python lets a last newline follow
-            newline = optional(self.spell(_ranges.of_characters("\n")))
-            return {(False, True): newline if self.generous else EMPTY}
+            newline = optional(self.encode(_ranges.of_characters("\n")))
+            return {(False, True): newline if self.lenient else EMPTY}
         if self.take("("):
             if not self.match(_PLAIN_GROUP):
                 raise self.error(
@@ -186,12 +187,12 @@ class _Parser(Scanner):
             raise self.error(f"{self.source[start]!r} has nothing before it to repeat", start)
         if self.match(_NO_LOW_BOUND):
             raise self.error("write the lower bound too, as in {0,5}", start)
-        return {_FREE: self.spell(self.one_character())}
+        return {_UNANCHORED: self.encode(self.one_character())}
 
     def one_character(self) -> Ranges:
         start = self.at
         if self.take("."):
-            return _regex_classes.dot(generous=self.generous)
+            return _regex_classes.dot(lenient=self.lenient)
         if not self.take("["):
             return self.joined([self.member(start)], negated=False)
         negated = self.take("^")
@@ -203,7 +204,7 @@ class _Parser(Scanner):
     def joined(self, members: list[Ranges | str], *, negated: bool) -> Ranges:
         listed = _ranges.union(pair for m in members if not isinstance(m, str) for pair in m)
         shorthands = "".join(sorted({m for m in members if isinstance(m, str)}))
-        return _regex_classes.character_class(listed, shorthands, negated, self.generous)
+        return _regex_classes.character_class(listed, shorthands, negated, self.lenient)
 
     def member_or_range(self, opened: int) -> Ranges | str:
         start = self.at
@@ -211,10 +212,14 @@ class _Parser(Scanner):
             raise self.error("POSIX classes are not supported; list the characters", start)
         low = self.member(opened)
         dash = self.at
-        if not _is_one(low) or self.source.startswith("-]", dash) or not self.take("-"):
+        if (
+            not _is_single_character(low)
+            or self.source.startswith("-]", dash)
+            or not self.take("-")
+        ):
             return low
         high = self.member(opened)
-        if not _is_one(high):
+        if not _is_single_character(high):
             self.at = dash  # it is a plain '-'
             return low
         if isinstance(low, str) or isinstance(high, str) or high < low:
@@ -224,12 +229,12 @@ class _Parser(Scanner):
     def member(self, opened: int) -> Ranges | str:
         """Some characters, or the letter of a shorthand such as `\\d`."""
         start = self.at
-        character = self.take_inside(opened)
+        character = self.take_enclosed(opened)
         if character != "\\":
             return _ranges.of_characters(character)
         if not self.peek():
             raise self.error("nothing follows this backslash", start)
-        letter = self.take_inside(opened)
+        letter = self.take_enclosed(opened)
         if letter in _regex_classes.SHORTHANDS:
             return letter
         if letter in "pP":
@@ -256,5 +261,5 @@ class _Parser(Scanner):
         return code
 
 
-def _is_one(member: Ranges | str) -> bool:
+def _is_single_character(member: Ranges | str) -> bool:
     return not isinstance(member, str) and len(member) == 1 and member[0][0] == member[0][1]

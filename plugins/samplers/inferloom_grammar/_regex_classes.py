@@ -58,13 +58,13 @@ def general_category(name: str) -> Ranges:
     return union(_categories().get(_LONG_NAMES.get(name, name), ()))
 
 
-def dot(*, generous: bool) -> Ranges:
-    return complement(of_characters("\n" if generous else "\n\r\u2028\u2029"))
+def dot(*, lenient: bool) -> Ranges:
+    return complement(of_characters("\n" if lenient else "\n\r\u2028\u2029"))
 
 
 @functools.lru_cache(maxsize=256)
-def character_class(listed: Ranges, shorthands: str, negated: bool, generous: bool) -> Ranges:
-    """What the class matches in both dialects or, if `generous`, at least what it does in one."""
+def character_class(listed: Ranges, shorthands: str, negated: bool, lenient: bool) -> Ranges:
+    """What the class matches in both dialects or, if `lenient`, all that it does in either."""
     ecmascript, python = list(listed), list(listed)
     for shorthand in shorthands:
         letter, inverted = shorthand.lower(), shorthand.isupper()
@@ -72,11 +72,11 @@ def character_class(listed: Ranges, shorthands: str, negated: bool, generous: bo
             in_python = _PYTHON_SPACE
         elif negated or inverted:
             in_python = _in_python(letter)
-        else:  # erring to the safe side saves a scan of all Unicode
-            in_python = _ECMASCRIPT[letter] + (BEYOND_ASCII if generous else ())
+        else:  # a subset (strict) or a superset (lenient) will do, and saves a scan of Unicode
+            in_python = _ECMASCRIPT[letter] + (BEYOND_ASCII if lenient else ())
         ecmascript += complement(_ECMASCRIPT[letter]) if inverted else _ECMASCRIPT[letter]
         python += complement(in_python) if inverted else in_python
     a, b = union(ecmascript), union(python)
     if negated:
         a, b = complement(a), complement(b)
-    return union(a + b) if generous else intersection(a, b)
+    return union(a + b) if lenient else intersection(a, b)

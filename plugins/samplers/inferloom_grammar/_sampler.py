@@ -8,49 +8,52 @@ import numpy as np
 
 from inferloom.errors import InvalidInput
 from inferloom.sampling import Logits, Sampler, SamplerContext
-from inferloom_grammar._compiler import compile_source
-from inferloom_grammar._engine import shortest_ending
+from inferloom_grammar._automaton import shortest_ending
+from inferloom_grammar._compiler import compile_constraint
+from inferloom_grammar._constraints import Constraint, constraint_of
 from inferloom_grammar._expressions import UNBOUNDED
 from inferloom_grammar._forcing import forced_tokens
-from inferloom_grammar._limits import GrammarError, explained
-from inferloom_grammar._sources import Source, source_of
-from inferloom_grammar._vocabulary import Mask
+from inferloom_grammar._limits import GrammarError, limit_errors
+from inferloom_grammar._token_index import Mask
 
-# For each byte of a mask, the highest logit that each of its eight tokens may keep.
+# Row b has +inf for each set bit of the mask byte b and -inf for each clear one, so that one
+# `minimum` with the logits applies a mask without branches.
 _BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
 _CEILINGS = np.where(_BITS, np.inf, -np.inf).astype(np.float32)
 
 
 def create(options: Mapping[str, Any], context: SamplerContext) -> Sampler | None:
-    source = source_of(options)
-    if source is None:
+    constraint = constraint_of(options)
+    if constraint is None:
         raise InvalidInput("finish_json needs json_schema, or another constraint to finish.")
-    return GrammarSampler(source, context, options["finish_json"], options["fast_forward"])
+    return GrammarSampler(constraint, context, options["finish_json"], options["fast_forward"])
 
 
 def describe_schema(options: Mapping[str, Any]) -> str:
-    source = source_of(options)
-    if source is None or source.kind != "json_schema":
+    constraint = constraint_of(options)
+    if constraint is None or constraint.kind != "json_schema":
         raise InvalidInput("describe_schema needs json_schema.")
-    return f"Answer with JSON that follows this JSON Schema:\n{source.text}"
+    return f"Answer with JSON that follows this JSON Schema:\n{constraint.text}"
 
 
 class GrammarSampler(Sampler):
-    def __init__(self, source: Source, context: SamplerContext, finishes: bool, forwards: bool):
-        grammar = compile_source(context.tokenizer, source)
-        if grammar._items and (finishes or forwards):
+    def __init__(
+        self, constraint: Constraint, context: SamplerContext, finish_json: bool, fast_forward: bool
+    ):
+        grammar = compile_constraint(context.tokenizer, constraint)
+        if grammar._token_items and (finish_json or fast_forward):
             raise InvalidInput("finish_json and fast_forward do not work with GBNF's token items.")
-        self._source = source
+        self._constraint = constraint
         self._context = context
-        self._vocabulary = grammar._vocabulary
+        self._token_index = grammar._token_index
         self._matcher = grammar.matcher(drops_leading_space=context.drops_leading_space)
-        self._finishes, self._forwards = finishes, forwards
+        self._finish_json, self._fast_forward = finish_json, fast_forward
         self._tokens_left = context.max_tokens - 1  # one is kept for the end token
-        if finishes:
+        if finish_json:
             self._check_room()
 
     def _check_room(self) -> None:
-        with explained():
+        with limit_errors():
             needed = self._matcher._cache.endings.tokens_needed(self._matcher._state)
         if needed == UNBOUNDED:
             raise GrammarError("finish_json found no short answer that this vocabulary can spell.")
@@ -62,24 +65,26 @@ class GrammarSampler(Sampler):
 
     def apply(self, logits: Logits) -> None:
         mask, rows = self._mask(), self._context.vocabulary_size
-        octets = mask.astype("<u4", copy=False).view(np.uint8)
+        mask_bytes = mask.astype("<u4", copy=False).view(np.uint8)
         if len(logits) == rows and 8 * np.bitwise_count(mask).sum() > rows:
-            ceilings = _CEILINGS.take(octets, axis=0).ravel()[:rows]
+            ceilings = _CEILINGS.take(mask_bytes, axis=0).ravel()[:rows]
             covered = logits.values[: len(ceilings)]
             np.minimum(covered, ceilings, out=covered)
             logits.values[len(ceilings) :] = -np.inf
-        else:  # few tokens are quicker to keep, and make the later samplers cheap
-            allowed = np.unpackbits(octets, count=rows, bitorder="little").view(bool)
+        else:  # few are allowed: dropping the rest is quicker, and makes later samplers cheap
+            allowed = np.unpackbits(mask_bytes, count=rows, bitorder="little").view(bool)
             logits.keep(allowed if len(logits) == rows else allowed[logits.tokens])
 
     def _mask(self) -> Mask:
         matcher = self._matcher
         mask = matcher.mask()
-        with explained():
-            if self._finishes:
-                late = matcher._cache.endings.too_late(matcher._state, self._tokens_left - 1)
-                if late is not None:
-                    mask &= ~self._vocabulary.pack(late)
+        with limit_errors():
+            if self._finish_json:
+                over_budget = matcher._cache.endings.tokens_over_budget(
+                    matcher._state, self._tokens_left - 1
+                )
+                if over_budget is not None:
+                    mask &= ~self._token_index.pack(over_budget)
             if mask.any() or matcher.is_complete():
                 return mask
             wanted = shortest_ending(matcher._cache.automaton, matcher._state, 16)
@@ -93,23 +98,23 @@ class GrammarSampler(Sampler):
         self._tokens_left -= 1
 
     def fork(self) -> Self:
-        twin = copy.copy(self)
-        twin._matcher = self._matcher.fork()
-        return twin
+        forked = copy.copy(self)
+        forked._matcher = self._matcher.fork()
+        return forked
 
     def forced_tokens(self) -> Sequence[int]:
-        if not self._forwards:
+        if not self._fast_forward:
             return ()
-        cache, state, pieces = self._matcher._cache, self._matcher._state, self._vocabulary.pieces
-        with explained():
+        cache, state, pieces = self._matcher._cache, self._matcher._state, self._token_index.pieces
+        with limit_errors():
             tokens = forced_tokens(
-                cache.automaton, state, self._context.tokenizer, self._vocabulary
+                cache.automaton, state, self._context.tokenizer, self._token_index
             )
-            if self._finishes:
+            if self._finish_json:
                 after = cache.automaton.step(state, b"".join(pieces[token] for token in tokens))
                 if not cache.endings.fits(after, self._tokens_left - len(tokens)):
                     return ()
         return tokens
 
     def parser(self) -> Callable[[str], Any] | None:
-        return self._source.parse if self._source.load else None
+        return self._constraint.parse if self._constraint.load else None

@@ -9,7 +9,7 @@ from inferloom_grammar._limits import MAX_NESTING, GrammarError, check_time
 from inferloom_grammar._ranges import LAST_CODE_POINT
 
 _HEX_DIGITS = {"x": 2, "u": 4, "U": 8}
-_SIGNS = {"*": (0, UNBOUNDED), "+": (1, UNBOUNDED), "?": (0, 1)}
+_QUANTIFIERS = {"*": (0, UNBOUNDED), "+": (1, UNBOUNDED), "?": (0, 1)}
 
 
 def line_and_column(text: str, offset: int) -> str:
@@ -34,7 +34,8 @@ class Scanner:
 
     def take(self, literal: str) -> bool:
         found = self.source.startswith(literal, self.at)
-        self.at += len(literal) * found
+        if found:
+            self.at += len(literal)
         return found
 
     def match(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
@@ -43,8 +44,8 @@ class Scanner:
             self.at = found.end()
         return found
 
-    def take_inside(self, opened: int) -> str:
-        """The next character of something that began at `opened`."""
+    def take_enclosed(self, opened: int) -> str:
+        """Take the next character inside the quote or bracket at `opened`. There must be one."""
         character = self.peek()
         if not character:
             raise self.error(f"this {self.source[opened]!r} is never closed", opened)
@@ -65,11 +66,11 @@ class Scanner:
 
     def bounds(self, braces: re.Pattern[str]) -> tuple[int, int] | None:
         """Read a repetition, if there is one. `braces` finds the low bound, comma and high one."""
-        check_time()  # every item of a source comes by here
+        check_time()  # the parsers call this for every item
         start, sign = self.at, self.peek()
-        if sign in _SIGNS:
+        if sign in _QUANTIFIERS:
             self.at += 1
-            return _SIGNS[sign]
+            return _QUANTIFIERS[sign]
         found = self.match(braces) if sign == "{" else None
         if not found:
             return None
@@ -78,7 +79,9 @@ class Scanner:
             raise self.error(f"a bound may be at most {UNBOUNDED - 1:,}", start)
         if high and int(high) < int(low):
             raise self.error("the upper bound is below the lower one", start)
-        return int(low), int(high) if high else UNBOUNDED if comma else int(low)
+        if not comma:
+            return int(low), int(low)
+        return int(low), int(high) if high else UNBOUNDED
 
     @contextlib.contextmanager
     def group(self, opened: int) -> Iterator[None]:
@@ -89,6 +92,6 @@ class Scanner:
         yield
         self.depth -= 1
         if not self.peek():
-            self.take_inside(opened)
+            self.take_enclosed(opened)  # raises "never closed"
         if not self.take(")"):
             raise self.error(f"expected ')' but found {self.peek()!r}")

@@ -19,7 +19,7 @@ def _multibyte_forms(ranges: Ranges) -> Iterator[Expr]:
                 yield sequence(*(byte_range(mark + a, mark + b) for mark, (a, b) in digits))
 
 
-_ALL_BEYOND_ASCII = Expr(Op.WIDE, (any_of(_multibyte_forms(BEYOND_ASCII)),))
+_ALL_BEYOND_ASCII = Expr(Op.NON_ASCII, (any_of(_multibyte_forms(BEYOND_ASCII)),))
 
 
 @functools.lru_cache(maxsize=1024)

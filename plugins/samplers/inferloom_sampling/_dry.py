@@ -21,7 +21,7 @@ class Dry(WindowSampler):
         self._multiplier: float = options["dry_multiplier"]
         self._base: float = options["dry_base"]
         self._allowed: int = options["dry_allowed_length"]
-        # A longer repeat could not be punished any harder, so the search stops there.
+        # Stop at the length where the penalty reaches LARGEST_SHIFT: more could overflow.
         self._longest = self._allowed
         if self._base > 1:
             self._longest += int(math.log(LARGEST_SHIFT, self._base))
@@ -51,7 +51,7 @@ class Dry(WindowSampler):
         logits.values[indices] -= np.array(list(penalties.values()), np.float32)[present]
 
     def _repeat_lengths(self) -> NDArray[np.intp]:
-        """For each earlier place, how many tokens up to it equal the last tokens of the window."""
+        """For each earlier position, the length of the window's suffix that also ends there."""
         ends = np.arange(len(self.recent) - 1)
         lengths = np.zeros_like(ends)
         for back in range(min(self._tokens_since_breaker, self._longest, len(ends))):

@@ -1,4 +1,4 @@
-"""Samplers that narrow the field before the draw, and leave the scores as they are."""
+"""Truncation samplers: they drop tokens before the draw, and leave the other logits unchanged."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 from inferloom import Logits, Option, Sampler, SamplerContext, SamplerKind
 from inferloom.arrays import Floats
 from inferloom.sampling import largest
-from inferloom_sampling._mass import cheapest_reaching
+from inferloom_sampling._mass import nucleus
 from inferloom_sampling._shared import LARGEST_FACTOR, ShallowSampler, drop_banned, keep_best
 
-# All second differences below this share of the top probability sum to less than twice as much.
+# Tail-free sampling skips probabilities below this share of the highest. Their second differences
+# add up to less than twice this, so they hardly move the cut.
 _NEGLIGIBLE = 1e-7
 
 _MIN_KEEP = Option(
@@ -39,18 +40,18 @@ class _Filter(ShallowSampler):
     limit: float
     min_keep: int
 
-    def _keep(self, logits: Logits, chosen: NDArray[np.intp], merit: Floats) -> None:
-        logits.keep(chosen if len(chosen) >= self.min_keep else largest(merit, self.min_keep))
+    def _keep(self, logits: Logits, chosen: NDArray[np.intp], scores: Floats) -> None:
+        logits.keep(chosen if len(chosen) >= self.min_keep else largest(scores, self.min_keep))
 
-    def _keep_from(self, logits: Logits, floor: float) -> None:
-        self._keep(logits, np.flatnonzero(logits.values >= floor), logits.values)
+    def _keep_at_least(self, logits: Logits, threshold: float) -> None:
+        self._keep(logits, np.flatnonzero(logits.values >= threshold), logits.values)
 
 
 class TopNSigma(_Filter):
     def apply(self, logits: Logits) -> None:
         drop_banned(logits)
         deviation = logits.values.std(dtype=np.float64)
-        self._keep_from(logits, logits.values.max() - self.limit * deviation)
+        self._keep_at_least(logits, logits.values.max() - self.limit * deviation)
 
 
 class TailFree(_Filter):
@@ -69,28 +70,28 @@ class Typical(_Filter):
     def apply(self, logits: Logits) -> None:
         drop_banned(logits)
         probabilities = logits.probabilities()
-        # -ln p less the entropy is the mean logit less this token's own.
+        # |surprise - entropy| equals |logit - expected logit|, which needs no logarithm.
         shifted = logits.values - logits.values.max()
         distances = np.abs(shifted - (probabilities * shifted).sum())
         above_limit = math.nextafter(self.limit, 2)
-        self._keep(logits, cheapest_reaching(distances, probabilities, above_limit), -distances)
+        self._keep(logits, nucleus(distances, probabilities, above_limit), -distances)
 
 
 class TopP(_Filter):
     def apply(self, logits: Logits) -> None:
         gaps = logits.values.max() - logits.values
-        chosen = cheapest_reaching(gaps, logits.probabilities(), self.limit)
+        chosen = nucleus(gaps, logits.probabilities(), self.limit)
         self._keep(logits, chosen, logits.values)
 
 
 class MinP(_Filter):
     def apply(self, logits: Logits) -> None:
-        self._keep_from(logits, logits.values.max() + math.log(self.limit))
+        self._keep_at_least(logits, logits.values.max() + math.log(self.limit))
 
 
 @attrs.define
 class Xtc(_Filter):
-    """Now and then, of the tokens that reach the limit only the least likely stays."""
+    """Exclude top choices: at random, drop all tokens that reach the limit but the least likely."""
 
     probability: float
     random: Callable[[], float]
@@ -99,11 +100,11 @@ class Xtc(_Filter):
         if self.random() >= self.probability:
             return
         drop_banned(logits)
-        stays = logits.probabilities() < self.limit
-        likely = np.flatnonzero(~stays)
+        kept = logits.probabilities() < self.limit
+        likely = np.flatnonzero(~kept)
         if len(likely) > 1 and len(logits) - len(likely) + 1 >= self.min_keep:
-            stays[likely[logits.values[likely].argmin()]] = True
-            logits.keep(stays)
+            kept[likely[logits.values[likely].argmin()]] = True
+            logits.keep(kept)
 
 
 def _create_top_k(options: Mapping[str, Any], context: SamplerContext) -> Sampler | None:
@@ -122,7 +123,7 @@ def _min_keep(options: Mapping[str, Any]) -> int:
     return max(1, int(options["min_keep"]))
 
 
-def _kind(
+def _filter_kind(
     name: str, order: int, sampler: type[_Filter], is_on: Callable[[float], bool], option: Option
 ) -> SamplerKind:
     """A filter whose limit is this option."""
@@ -135,14 +136,14 @@ def _kind(
     return SamplerKind(name=name, order=order, shapes_draw=True, create=create, options=options)
 
 
-def _share(name: str, default: float, help: str, *flags: str) -> Option:
+def _fraction_option(name: str, default: float, help: str, *flags: str) -> Option:
     return Option(
         name=name, help=help, type=float, default=default, minimum=0, maximum=1, flags=flags
     )
 
 
 KINDS = (
-    _kind(
+    _filter_kind(
         "top_n_sigma",
         300,
         TopNSigma,
@@ -170,33 +171,41 @@ KINDS = (
             ),
         ),
     ),
-    _kind(
+    _filter_kind(
         "tfs_z",
         500,
         TailFree,
         lambda z: z < 1,
-        _share("tfs_z", 1.0, "Tail-free sampling: the share of curvature kept; 1 is off.", "--tfs"),
+        _fraction_option(
+            "tfs_z", 1.0, "Tail-free sampling: the share of curvature kept; 1 is off.", "--tfs"
+        ),
     ),
-    _kind(
+    _filter_kind(
         "typ_p",
         600,
         Typical,
         lambda p: p < 1,
-        _share("typical_p", 1.0, "Keep this much of the most typical mass; 1 is off.", "--typical"),
+        _fraction_option(
+            "typical_p", 1.0, "Keep this much of the most typical mass; 1 is off.", "--typical"
+        ),
     ),
-    _kind(
+    _filter_kind(
         "top_p",
         700,
         TopP,
         lambda p: p < 1,
-        _share("top_p", 0.95, "Keep the likeliest tokens up to this much probability; 1 is off."),
+        _fraction_option(
+            "top_p", 0.95, "Keep the likeliest tokens up to this much probability; 1 is off."
+        ),
     ),
-    _kind(
+    _filter_kind(
         "min_p",
         800,
         MinP,
         lambda p: p > 0,
-        _share("min_p", 0.05, "Keep tokens with this share of the best one's chance; 0 is off."),
+        _fraction_option(
+            "min_p", 0.05, "Keep tokens with this share of the best one's chance; 0 is off."
+        ),
     ),
     SamplerKind(
         name="xtc",
@@ -204,8 +213,12 @@ KINDS = (
         shapes_draw=True,
         create=_create_xtc,
         options=(
-            _share("xtc_probability", 0.0, "How often to exclude the top choices; 0 is off."),
-            _share("xtc_threshold", 0.1, "The probability from which a token is a top choice."),
+            _fraction_option(
+                "xtc_probability", 0.0, "How often to exclude the top choices; 0 is off."
+            ),
+            _fraction_option(
+                "xtc_threshold", 0.1, "The probability from which a token is a top choice."
+            ),
             _MIN_KEEP,
         ),
     ),

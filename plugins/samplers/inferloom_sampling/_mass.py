@@ -1,30 +1,30 @@
-"""Finds the head of a distribution in linear time, however flat it is."""
+"""Finds the tokens that hold a given probability mass in linear time, without a full sort."""
 
 import numpy as np
 from numpy.typing import NDArray
 
 from inferloom.arrays import Floats
-from inferloom_sampling._shared import FEW_TO_SORT
+from inferloom_sampling._shared import MAX_TO_SORT
 
-# What is left of a float32 is its exponent and five more bits: 32 buckets for each power of two.
+# Keeps a float32's exponent and five bits of its mantissa: 32 buckets for each power of two.
 _BUCKET_SHIFT = 18
 
 
-def cheapest_reaching(costs: Floats, probabilities: Floats, mass: float) -> NDArray[np.intp]:
-    """Index the fewest entries, cheapest first, whose probabilities sum to at least `mass`.
+def nucleus(costs: Floats, probabilities: Floats, mass: float) -> NDArray[np.intp]:
+    """Index the fewest entries, lowest cost first, whose probabilities sum to at least `mass`.
 
     No cost may be negative. The indices come in no particular order.
     """
-    if len(costs) <= FEW_TO_SORT:
+    if len(costs) <= MAX_TO_SORT:
         return _by_sorting(costs, probabilities, mass)
-    # Floats that are not negative order as their bits do, so only one bucket needs sorting.
+    # Non-negative floats sort like their bits, so only the bucket that crosses `mass` is sorted.
     buckets = costs.view(np.int32) >> _BUCKET_SHIFT
     totals = np.bincount(buckets, probabilities).cumsum()
-    edge = int(np.searchsorted(totals, mass))
-    undecided = np.flatnonzero(buckets == edge)
-    missing = mass - (totals[edge - 1] if edge else 0.0)
+    last_bucket = int(np.searchsorted(totals, mass))
+    undecided = np.flatnonzero(buckets == last_bucket)
+    missing = mass - (totals[last_bucket - 1] if last_bucket else 0.0)
     needed = undecided[_by_sorting(costs[undecided], probabilities[undecided], missing)]
-    return np.concatenate([np.flatnonzero(buckets < edge), needed])
+    return np.concatenate([np.flatnonzero(buckets < last_bucket), needed])
 
 
 def _by_sorting(costs: Floats, probabilities: Floats, mass: float) -> NDArray[np.intp]:

@@ -21,24 +21,24 @@ _RANKS_FITTED = 100
 class _Mirostat(ShallowSampler, abc.ABC):
     target: float
     rate: float
-    most_surprise: float
-    _offered: tuple[NDArray[np.intp], Floats] | None = attrs.field(default=None, init=False)
+    max_surprise: float
+    _candidates: tuple[NDArray[np.intp], Floats] | None = attrs.field(default=None, init=False)
 
     def apply(self, logits: Logits) -> None:
         drop_banned(logits)
-        self._narrow(logits)
-        self._offered = logits.tokens, _surprises(logits)
+        self._truncate(logits)
+        self._candidates = logits.tokens, _surprises(logits)
 
     def accept(self, token: int) -> None:
-        # A forced token was not drawn, so it teaches nothing.
-        if self._offered is not None:
-            tokens, surprises = self._offered
+        # A forced token comes with no `apply` before it, and must not move the limit.
+        if self._candidates is not None:
+            tokens, surprises = self._candidates
             surprise = float(surprises[np.searchsorted(tokens, token)])
-            self.most_surprise -= self.rate * (surprise - self.target)
-            self._offered = None
+            self.max_surprise -= self.rate * (surprise - self.target)
+            self._candidates = None
 
     @abc.abstractmethod
-    def _narrow(self, logits: Logits) -> None: ...
+    def _truncate(self, logits: Logits) -> None: ...
 
 
 @attrs.define
@@ -47,24 +47,24 @@ class Mirostat1(_Mirostat):
 
     vocabulary_size: int
 
-    def _narrow(self, logits: Logits) -> None:
+    def _truncate(self, logits: Logits) -> None:
         best = logits.values[largest(logits.values, _RANKS_FITTED)].astype(np.float64)
         if best[0] == best[-1]:
             return
-        steps = np.log1p(1 / np.arange(1, len(best)))
-        exponent = float(-np.diff(best) @ steps / (steps @ steps))
+        log_rank_ratios = np.log1p(1 / np.arange(1, len(best)))
+        exponent = float(-np.diff(best) @ log_rank_ratios / (log_rank_ratios @ log_rank_ratios))
         excess, log_size = exponent - 1, math.log(self.vocabulary_size)
         scale = excess / -math.expm1(-excess * log_size) if excess else 1 / log_size
-        log_count = (math.log(scale) + self.most_surprise * math.log(2)) / exponent
+        log_count = (math.log(scale) + self.max_surprise * math.log(2)) / exponent
         if log_count < math.log(len(logits)):
             keep_best(logits, max(1, int(math.exp(log_count))))
 
 
 class Mirostat2(_Mirostat):
-    def _narrow(self, logits: Logits) -> None:
-        mild = _surprises(logits) <= self.most_surprise
-        mild[logits.values.argmax()] = True
-        logits.keep(mild)
+    def _truncate(self, logits: Logits) -> None:
+        within_limit = _surprises(logits) <= self.max_surprise
+        within_limit[logits.values.argmax()] = True
+        logits.keep(within_limit)
 
 
 def _surprises(logits: Logits) -> Floats:

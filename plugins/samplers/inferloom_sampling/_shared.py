@@ -13,11 +13,11 @@ from inferloom.sampling import largest
 LARGEST_SHIFT = 1e15
 LARGEST_FACTOR = 1e6
 
-FEW_TO_SORT = 2048
+MAX_TO_SORT = 2048
 
 
 class ShallowSampler(Sampler):
-    """Replaces its state and never changes it in place, so that forks can share it."""
+    """Never changes its state in place, so a shallow copy is enough for a fork."""
 
     def fork(self) -> Self:
         return copy.copy(self)
@@ -44,13 +44,13 @@ def keep_best(logits: Logits, count: int) -> None:
     """Keep `count` tokens. Among equals, the lower ids stay."""
     if count >= len(logits):
         return
-    if count <= FEW_TO_SORT:
+    if count <= MAX_TO_SORT:
         logits.keep(largest(logits.values, count))
         return
-    floor = np.partition(logits.values, -count)[-count]
-    stays = logits.values > floor
-    stays[np.flatnonzero(logits.values == floor)[: count - np.count_nonzero(stays)]] = True
-    logits.keep(stays)
+    threshold = np.partition(logits.values, -count)[-count]
+    kept = logits.values > threshold
+    kept[np.flatnonzero(logits.values == threshold)[: count - np.count_nonzero(kept)]] = True
+    logits.keep(kept)
 
 
 def entropy(logits: Logits) -> float:

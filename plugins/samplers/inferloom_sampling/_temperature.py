@@ -10,8 +10,8 @@ import numpy as np
 from inferloom import Logits, Option, Sampler, SamplerContext, SamplerKind
 from inferloom_sampling._shared import LARGEST_FACTOR, ShallowSampler, drop_banned, entropy
 
-# Colder than this changes no draw, and could overflow float32.
-_COLDEST = 1e-12
+# A lower temperature would change no draw, and could overflow float32.
+_MIN_TEMPERATURE = 1e-12
 
 
 class Greedy(ShallowSampler):
@@ -28,7 +28,7 @@ class Temperature(ShallowSampler):
 
 @attrs.define
 class DynamicTemperature(ShallowSampler):
-    """Cold where the model is sure, and hot where it is not."""
+    """The temperature rises with the entropy of the distribution."""
 
     lowest: float
     highest: float
@@ -37,13 +37,15 @@ class DynamicTemperature(ShallowSampler):
     def apply(self, logits: Logits) -> None:
         drop_banned(logits)
         if len(logits) > 1:
-            doubt = min(entropy(logits) / math.log(len(logits)), 1.0)
-            _divide(logits, self.lowest + (self.highest - self.lowest) * doubt**self.exponent)
+            relative_entropy = min(entropy(logits) / math.log(len(logits)), 1.0)
+            _divide(
+                logits, self.lowest + (self.highest - self.lowest) * relative_entropy**self.exponent
+            )
 
 
 def _divide(logits: Logits, temperature: float) -> None:
     logits.values -= logits.values.max()
-    logits.values /= np.float32(max(temperature, _COLDEST))
+    logits.values /= np.float32(max(temperature, _MIN_TEMPERATURE))
 
 
 def _create(options: Mapping[str, Any], context: SamplerContext) -> Sampler | None:

@@ -53,7 +53,7 @@ def soup(words):
 def compile_and_draw(**constraint):
     with contextlib.suppress(inferloom.InferloomError):
         grammar = compiled(**constraint)
-        if not grammar._items:
+        if not grammar._token_items:
             draw(grammar, random.Random(0), 30)  # asserts that there is no dead end
 
 

@@ -11,12 +11,12 @@ from inferloom_grammar._fallback.earley import Item, Parser
 from inferloom_grammar._fallback.lexer import EMPTY, NOTHING, Lexer
 
 _BYTES_PER_ENTRY = 300
-_SLOWNESS = 5
-"""A step here counts as so many in C, so that a limit is still reached quickly."""
+_WORK_FACTOR = 5
+"""Python gets this many times less work than C, so that it too reaches the limit quickly."""
 
 
 class Trie:
-    """Left implicit: the tokens that are in the same state at some depth move on together."""
+    """Only the token list. `_walk` advances all tokens a byte at a time, grouped by state."""
 
     def __init__(self, text: bytes, starts: bytes, ids: bytes, size: int, /):
         self.text = np.frombuffer(text, np.uint8)
@@ -38,7 +38,7 @@ class Automaton:
         /,
     ):
         self._lock = threading.Lock()
-        self._max_work, self._max_bytes = max_work // _SLOWNESS, max_bytes
+        self._max_work, self._max_bytes = max_work // _WORK_FACTOR, max_bytes
         self._lexer = Lexer(byte_classes, rule_count)
         self._parser = parser = Parser(self._lexer)
         with self._call():

@@ -5,7 +5,15 @@ from typing import NamedTuple, TypeAlias
 
 import attrs
 
-from inferloom_grammar._fallback.lexer import EMPTY, FAR, FIRST_RULE, NOTHING, Lexer, Node, set_bits
+from inferloom_grammar._fallback.lexer import (
+    EMPTY,
+    FIRST_RULE,
+    MAX_LENGTH,
+    NOTHING,
+    Lexer,
+    Node,
+    set_bits,
+)
 
 OUTSIDE, HERE = -1, -2
 
@@ -98,7 +106,7 @@ class Parser:
         return Expansion([item.placed(frame) for item in items], frame, is_complete)
 
     def _frame_of(self, waiters: list[Waiter]) -> int:
-        """A waiter with nothing left to do is replaced by its own callers, as in a tail call."""
+        """A waiter with nothing left to match is replaced by its callers (Leo's optimization)."""
         seen, kept = set(), set()
         while waiters:
             rule, then = waiter = waiters.pop()
@@ -120,14 +128,14 @@ class Parser:
     def distance(self, state: int) -> int:
         while len(self._exit_lengths) < len(self._frames):
             self._measure(self._frames[len(self._exit_lengths)])
-        return min(map(self._length_to_end, self.kernels[state]), default=FAR)
+        return min(map(self._length_to_end, self.kernels[state]), default=MAX_LENGTH)
 
     def _length_to_end(self, item: Item) -> int:
         outer = 0 if item.origin == OUTSIDE else self._exit_lengths[item.origin][item.rule]
-        return min(item.rest.length + outer, FAR)
+        return min(item.rest.length + outer, MAX_LENGTH)
 
     def _measure(self, frame: dict[int, list[Item]]) -> None:
-        lengths, before = dict.fromkeys(frame, FAR), None
+        lengths, before = dict.fromkeys(frame, MAX_LENGTH), None
         self._exit_lengths.append(lengths)
         while lengths != before:
             before = lengths.copy()

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 from inferloom_grammar._expressions import UNBOUNDED, Op
 
-FAR = 1 << 30
+MAX_LENGTH = 1 << 30
 FIRST_RULE = 256
-_PASSES = 16  # that loading may take, besides the usual budget
-_UNSETTLED, _NEVER = -1, -2
+_LOAD_PASSES = 16  # loading gets the work of this many passes on top of the usual budget
+_UNRESOLVED, _NO_MATCH = -1, -2
 _NUMBER_BYTES = sum(1 << byte for byte in b"-.0123456789")
 
 
@@ -20,7 +20,7 @@ class Node:
     def __init__(self, op: int, left: "Node", right: "Node", value: tuple[int, ...]):
         self.op, self.left, self.right, self.value = op, left, right, value
         self.first = 0
-        self.length = _NEVER
+        self.length = _NO_MATCH
         self.derivatives: dict[int, Node] = {}
 
 
@@ -41,7 +41,7 @@ class Lexer:
         self.byte_classes = byte_classes
         self._one_of_each_class = sum(1 << byte_classes.index(c) for c in set(byte_classes))
         self.bodies = [NOTHING] * rule_count
-        self._rule_lengths = [_NEVER] * rule_count
+        self._rule_lengths = [_NO_MATCH] * rule_count
         self._nodes: dict[tuple[object, ...], Node] = {}
         self.work_left = 0
         self.entries = 0
@@ -56,7 +56,7 @@ class Lexer:
         """Run the instructions until no rule finds a shorter match. Returns the root."""
         words = array.array("i", code)
         instructions = list(zip(*[iter(words)] * 4, strict=True))
-        self.work_left += _PASSES * (2 * len(instructions) + len(data))
+        self.work_left += _LOAD_PASSES * (2 * len(instructions) + len(data))
         while True:
             lengths = self._rule_lengths.copy()
             results: list[Node] = []
@@ -83,10 +83,10 @@ class Lexer:
             case Op.REPEAT:
                 return self._repeat(results[a], b, c)
             case Op.BOTH | Op.SIZED | Op.WITHOUT:
-                return self._settle(self._combine(op, results[a], results[b]))
+                return self._resolve(self._combine(op, results[a], results[b]))
             case Op.MULTIPLE:
                 return self._multiple(a, 0)
-            case Op.WIDE:
+            case Op.NON_ASCII:
                 return results[a]
             case Op.DEFINE:
                 self.bodies[a], self._rule_lengths[a] = results[b], results[b].length
@@ -95,9 +95,9 @@ class Lexer:
             case Op.NOTHING | Op.EMPTY:
                 return EMPTY if op == Op.EMPTY else NOTHING
         length = self._rule_lengths[a]
-        if length == _NEVER:
+        if length == _NO_MATCH:
             return NOTHING
-        return self._node(Op.CALL, NOTHING, NOTHING, (a, length), 1 << FIRST_RULE + a, length)
+        return self._node(Op.CALL, NOTHING, NOTHING, (a, length), 1 << (FIRST_RULE + a), length)
 
     def _node(
         self, op: int, left: Node, right: Node, value: tuple[int, ...], first: int, length: int
@@ -108,7 +108,7 @@ class Lexer:
             self.spend()
             self.entries += 1
             node = self._nodes[key] = Node(op, left, right, value)
-            node.first, node.length = first, min(length, FAR)
+            node.first, node.length = first, min(length, MAX_LENGTH)
         return node
 
     def _one_of(self, bits: int) -> Node:
@@ -151,7 +151,7 @@ class Lexer:
             return NOTHING if excludes else left
         first = left.first if excludes else left.first & right.first
         nullable = left.length == 0 and (right.length == 0) != excludes
-        return self._node(op, left, right, (), first, 0 if nullable else _UNSETTLED)
+        return self._node(op, left, right, (), first, 0 if nullable else _UNRESOLVED)
 
     def derive(self, node: Node, symbol: int) -> Node:
         if not node.first >> symbol & 1:
@@ -161,10 +161,10 @@ class Lexer:
         key = self.byte_classes[symbol] if symbol < FIRST_RULE else symbol
         if key not in node.derivatives:
             self.entries += 1
-            node.derivatives[key] = self._derive_anew(node, symbol)
+            node.derivatives[key] = self._derive_uncached(node, symbol)
         return node.derivatives[key]
 
-    def _derive_anew(self, node: Node, symbol: int) -> Node:
+    def _derive_uncached(self, node: Node, symbol: int) -> Node:
         if node.op == Op.REPEAT:
             low, high = node.value
             rest = self._repeat(node.left, max(low - 1, 0), high - (high != UNBOUNDED))
@@ -176,7 +176,7 @@ class Lexer:
                 node if digit < 0 else self._multiple(divisor, (10 * remainder + digit) % divisor)
             )
         if node.op != Op.SEQUENCE and node.op != Op.EITHER:
-            return self._settle(self._derive_combination(node, symbol))
+            return self._resolve(self._derive_combination(node, symbol))
         parts = []
         while node.first >> symbol & 1:
             self.spend()
@@ -192,7 +192,7 @@ class Lexer:
         return self._join([part for part in parts if part is not NOTHING])
 
     def _join(self, parts: list[Node]) -> Node:
-        """In a fixed order and without repeats, which keeps the number of derivatives finite."""
+        """Sort the alternatives and drop duplicates, which keeps the derivatives finite."""
         if len(parts) == 1:
             return parts[0]
         distinct = set()
@@ -224,30 +224,30 @@ class Lexer:
                 later.append(after)
         yield from later
 
-    def _settle(self, start: Node) -> Node:
-        """Search depth first. A match settles the path to it; a failure, all that was seen."""
+    def _resolve(self, start: Node) -> Node:
+        """Return NOTHING if an intersection or difference has no match; see csrc/derivatives.c."""
         seen = {start}
-        path = [(start, self._next_to_try(start))] if start.length == _UNSETTLED else []
+        path = [(start, self._next_to_try(start))] if start.length == _UNRESOLVED else []
         while path:
-            after = next((n for n in path[-1][1] if n.length != _NEVER and n not in seen), None)
+            after = next((n for n in path[-1][1] if n.length != _NO_MATCH and n not in seen), None)
             if after is None:
                 path.pop()
-            elif after.length == _UNSETTLED:
+            elif after.length == _UNRESOLVED:
                 seen.add(after)
                 path.append((after, self._next_to_try(after)))
             else:
                 for before, _ in reversed(path):
-                    if before.length == _UNSETTLED:
+                    if before.length == _UNRESOLVED:
                         before.length = after.length + 1
                     after = before
                 break
-        if start.length == _UNSETTLED:
+        if start.length == _UNRESOLVED:
             for node in seen:
-                node.length = _NEVER
-        return NOTHING if start.length == _NEVER else start
+                node.length = _NO_MATCH
+        return NOTHING if start.length == _NO_MATCH else start
 
 
 def _estimate(node: Node) -> int:
-    if node.length != _UNSETTLED:
+    if node.length != _UNRESOLVED:
         return node.length
     return node.left.length + (0 if node.op == Op.WITHOUT else node.right.length)

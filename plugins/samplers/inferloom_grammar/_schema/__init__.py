@@ -1,7 +1,7 @@
 """JSON Schema, drafts 4 to 2020-12.
 
-`document` finds the subschemas, `keywords` and `reader` turn each into a union of `shapes` with
-the help of `algebra`, and `writer` spells those as expressions.
+`document` finds the subschemas. `keywords` and `reader` turn each into a union of `shapes`, with
+the help of `algebra` and `validator`. `writer` turns the shapes into expressions.
 """
 
 from inferloom_grammar._schema.writer import parse_schema

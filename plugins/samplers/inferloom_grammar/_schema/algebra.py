@@ -19,8 +19,8 @@ from inferloom_grammar._schema.shapes import (
     Object,
     Shape,
     String,
+    conjunction,
     exact,
-    joined,
     negated,
 )
 
@@ -31,10 +31,10 @@ def _merged(a: tuple[_T, ...], b: tuple[_T, ...]) -> tuple[_T, ...]:
     return tuple(dict.fromkeys(a + b)) if a and b else a or b
 
 
-def meet(a: Shape, b: Shape) -> Shape | None:
+def intersect(a: Shape, b: Shape) -> Shape | None:
     """None where the types differ. Neither may be `Constants`."""
     if isinstance(a, Number) and isinstance(b, Number):
-        return _meet_numbers(a, b)
+        return _intersect_numbers(a, b)
     if type(a) is not type(b) or not (isinstance(a, Counted) and isinstance(b, Counted)):
         return None
     low, high = max(a.low, b.low), min(a.high, b.high)
@@ -51,13 +51,15 @@ def meet(a: Shape, b: Shape) -> Shape | None:
         return Array(
             low=low,
             high=high,
-            prefix=tuple(joined(a.item(index), b.item(index)) for index in indices),
-            rest=joined(a.rest, b.rest),
+            prefix=tuple(conjunction(a.item(index), b.item(index)) for index in indices),
+            rest=conjunction(a.rest, b.rest),
             contains=_merged(a.contains, b.contains),
             unique=a.unique or b.unique,
         )
     assert isinstance(a, Object) and isinstance(b, Object)
-    shared = {key: joined(a.members[key], b.members[key]) for key in b.members if key in a.members}
+    shared = {
+        key: conjunction(a.members[key], b.members[key]) for key in b.members if key in a.members
+    }
     return Object(
         low=low,
         high=high,
@@ -66,13 +68,13 @@ def meet(a: Shape, b: Shape) -> Shape | None:
         required=_merged(a.required, b.required),
         rules=_merged(a.rules, b.rules),
         witnesses=_merged(a.witnesses, b.witnesses),
-        keys=joined(a.keys, b.keys),
+        keys=conjunction(a.keys, b.keys),
         low_cause=a.low_cause if a.low > b.low else b.low_cause,
         high_cause=a.high_cause if a.high < b.high else b.high_cause,
     )
 
 
-def _meet_numbers(a: Number, b: Number) -> Number | None:
+def _intersect_numbers(a: Number, b: Number) -> Number | None:
     if {a.integer, b.integer} == {True, False}:
         return None
     highs = filter(None, [a.high, b.high])

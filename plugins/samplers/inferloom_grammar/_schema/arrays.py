@@ -1,4 +1,4 @@
-"""Spells an array shape. It is built from its end, each place knowing what may follow it."""
+"""The expression for an array shape. It is built backwards, from the closing bracket."""
 
 import functools
 from collections.abc import Callable, Hashable
@@ -14,9 +14,16 @@ from inferloom_grammar._expressions import (
     sequence,
     text,
 )
+from inferloom_grammar._schema.json_text import COMMA, WHITESPACE, constant
 from inferloom_grammar._schema.reader import Reader
-from inferloom_grammar._schema.shapes import Array, Constants, Term, identity, joined, negated
-from inferloom_grammar._schema.spelling import COMMA, WHITESPACE, constant
+from inferloom_grammar._schema.shapes import (
+    Array,
+    Constants,
+    Term,
+    conjunction,
+    equality_key,
+    negated,
+)
 
 MAX_UNIQUE_VALUES = 10
 MAX_COUNTING_STATES = 2000
@@ -53,7 +60,7 @@ def _distinct(shape: Array, reader: Reader) -> Expr:
     for option in reader.shapes(shape.rest):
         if not isinstance(option, Constants) or shape.prefix or shape.contains:
             raise shape.unique.refusal("only items from one short 'enum' can be kept distinct")
-        values |= {identity(v): sequence(constant(v), WHITESPACE) for v in option.certain()}
+        values |= {equality_key(v): sequence(constant(v), WHITESPACE) for v in option.certain()}
     if len(values) > MAX_UNIQUE_VALUES:
         raise shape.unique.refusal(f"the items have more than {MAX_UNIQUE_VALUES} values")
 
@@ -85,9 +92,9 @@ def _counting(shape: Array, value: Callable[[Term], Expr]) -> Expr:
         moves = []
         if index < shape.high:
             missing = negated(contains.term, contains.cause) if counts and is_capped else ()
-            moves.append((joined(term, missing), found))
+            moves.append((conjunction(term, missing), found))
             if counts and found < most_matches:
-                moves.append((joined(term, contains.term), found + 1))
+                moves.append((conjunction(term, contains.term), found + 1))
         items = any_of(sequence(value(t), WHITESPACE, rules[next_index, f]) for t, f in moves)
         may_close = index >= shape.low and found >= contains.low
         rule.define(either(_close_if(may_close), sequence(COMMA, items) if index else items))

@@ -1,4 +1,9 @@
-"""The subschemas of a schema, with their paths and the references between them."""
+"""The subschemas of a schema, with their paths and the references between them.
+
+`referencing` (0.37) was tried. It returns a target without its path, which our errors name, so the
+walk here would stay. It also follows one draft strictly, where real schemas mix them: it misses an
+`$id` under draft 7's `$defs`, and raised AttributeError on 1 of 339 test schemas with a `$ref`.
+"""
 
 import re
 from collections.abc import Iterator
@@ -18,36 +23,40 @@ class UnsupportedSchema(GrammarError):
     """A keyword is malformed or cannot be enforced."""
 
 
-class Place:
-    """A subschema. Each exists once, so places are compared by identity."""
+class SchemaNode:
+    """A subschema. Each exists once, so nodes are compared by identity."""
 
-    __slots__ = ("parent", "resource", "schema", "steps", "uri")
+    __slots__ = ("parent", "resource", "schema", "segments", "uri")
 
-    def __init__(self, schema: Any, parent: "Place | None", steps: tuple[str | int, ...]):
+    def __init__(self, schema: Any, parent: "SchemaNode | None", segments: tuple[str | int, ...]):
         self.schema = schema
         self.parent = parent
-        self.steps = steps
-        self.resource: Place = parent.resource if parent else self
+        self.segments = segments
+        """The keys and indices that lead here from the parent."""
+        self.resource: SchemaNode = parent.resource if parent else self
         """The nearest schema with an id of its own, where `#` points."""
         self.uri: str = parent.uri if parent else _ROOT_URI
 
     @property
     def path(self) -> str:
-        steps: list[str | int] = []
-        place: Place | None = self
-        while place:
-            steps[:0], place = place.steps, place.parent
-        return "/".join(["#", *(str(step).replace("~", "~0").replace("/", "~1") for step in steps)])
+        segments: list[str | int] = []
+        node: SchemaNode | None = self
+        while node:
+            segments = [*node.segments, *segments]
+            node = node.parent
+        return "/".join(
+            ["#", *(str(segment).replace("~", "~0").replace("/", "~1") for segment in segments)]
+        )
 
 
 class Keyword(NamedTuple):
-    """What an error blames."""
+    """A keyword of one subschema, for an error to name."""
 
-    place: Place
+    node: SchemaNode
     name: str
 
     def _error(self, problem: str) -> UnsupportedSchema:
-        path = repr(self.place.path[-300:])[1:-1]
+        path = repr(self.node.path[-300:])[1:-1]
         return UnsupportedSchema(f"{self.name!r} at {path} {problem}.")
 
     def malformed(self, expectation: str) -> UnsupportedSchema:
@@ -62,111 +71,113 @@ class Document:
     def __init__(self, schema: Any):
         if not isinstance(schema, dict | bool):
             raise UnsupportedSchema("A JSON Schema must be an object, true or false.")
-        self.root = Place(schema, None, ())
+        self.root = SchemaNode(schema, None, ())
         dialect = schema.get("$schema") if isinstance(schema, dict) else None
         old = _OLD_DRAFT.search(dialect) if isinstance(dialect, str) else None
         self.draft = int(old[1]) if old else 2020
         if self.draft < 4:
             raise Keyword(self.root, "$schema").malformed("draft 4 or later")
-        self._places = {id(schema): self.root}
-        self._named: dict[str, Place] | None = None
-        self._identify(self.root)
+        self._nodes = {id(schema): self.root}
+        self._named: dict[str, SchemaNode] | None = None
+        self._apply_id(self.root)
 
-    def child(self, parent: Place, *steps: str | int) -> Place:
+    def child(self, parent: SchemaNode, *segments: str | int) -> SchemaNode:
         check_time()
         schema = parent.schema
-        for step in steps:
-            schema = schema[step]
+        for segment in segments:
+            schema = schema[segment]
         if isinstance(schema, bool):
-            return Place(schema, parent, steps)
+            return SchemaNode(schema, parent, segments)
         if not isinstance(schema, dict):
-            raise Keyword(parent, str(steps[0])).malformed("made of schemas: objects or booleans")
-        if id(schema) not in self._places:
-            self._places[id(schema)] = place = Place(schema, parent, steps)
-            self._identify(place)
-        return self._places[id(schema)]
+            raise Keyword(parent, str(segments[0])).malformed(
+                "made of schemas: objects or booleans"
+            )
+        if id(schema) not in self._nodes:
+            self._nodes[id(schema)] = node = SchemaNode(schema, parent, segments)
+            self._apply_id(node)
+        return self._nodes[id(schema)]
 
-    def ignores_siblings(self, place: Place) -> bool:
+    def ignores_siblings(self, node: SchemaNode) -> bool:
         """Up to draft 7, a `$ref` stands for its whole schema."""
-        return self.draft <= 7 and "$ref" in place.schema
+        return self.draft <= 7 and "$ref" in node.schema
 
-    def _id_of(self, place: Place) -> str:
-        if isinstance(place.schema, bool) or (place.parent and self.ignores_siblings(place)):
+    def _id_of(self, node: SchemaNode) -> str:
+        if isinstance(node.schema, bool) or (node.parent and self.ignores_siblings(node)):
             return ""
-        found = place.schema.get("id" if self.draft == 4 else "$id")
+        found = node.schema.get("id" if self.draft == 4 else "$id")
         return found if isinstance(found, str) else ""
 
-    def _identify(self, place: Place) -> None:
-        address = self._id_of(place).partition("#")[0]
+    def _apply_id(self, node: SchemaNode) -> None:
+        address = self._id_of(node).partition("#")[0]
         if address:
-            place.uri, place.resource = _joined(place.uri, address), place
+            node.uri, node.resource = _absolute_uri(node.uri, address), node
 
-    def target(self, place: Place) -> Place:
+    def target(self, node: SchemaNode) -> SchemaNode:
         """Follow a `$ref` within this document."""
-        keyword, reference = Keyword(place, "$ref"), place.schema["$ref"]
+        keyword, reference = Keyword(node, "$ref"), node.schema["$ref"]
         if not isinstance(reference, str):
             raise keyword.malformed("a string")
         address, _, fragment = reference.partition("#")
-        uri = _joined(place.uri, address) if address else place.uri
-        resource = self._names().get(uri) if address else place.resource
+        uri = _absolute_uri(node.uri, address) if address else node.uri
+        resource = self._nodes_by_uri().get(uri) if address else node.resource
         if resource is None:
             raise keyword.malformed(
                 f"part of this schema, since nothing is fetched; copy {reference!r:.120} into $defs"
             )
         fragment = unquote(fragment)
         if fragment and not fragment.startswith("/"):
-            found = self._names().get(f"{uri}#{fragment}")
+            found = self._nodes_by_uri().get(f"{uri}#{fragment}")
         else:
             found = self._pointed_at(resource, fragment)
-            if found is None and not address:  # many schemas put ids where they mean only labels
+            if found is None and not address:  # many schemas use ids as labels, not as bases
                 found = self._pointed_at(self.root, fragment)
         if found is None:
             raise keyword.malformed(f"the place of a schema, but {reference!r:.120} is none")
         return found
 
-    def _pointed_at(self, place: Place, pointer: str) -> Place | None:
-        value = place.schema
-        steps: list[str | int] = []
+    def _pointed_at(self, node: SchemaNode, pointer: str) -> SchemaNode | None:
+        value = node.schema
+        segments: list[str | int] = []
         for part in pointer.split("/")[1:]:
             key = part.replace("~1", "/").replace("~0", "~")
             if isinstance(value, dict) and key in value:
-                steps.append(key)
+                segments.append(key)
             elif isinstance(value, list) and _INDEX.fullmatch(key) and int(key) < len(value):
-                steps.append(int(key))
+                segments.append(int(key))
             else:
                 return None
-            value = value[steps[-1]]
+            value = value[segments[-1]]
             if isinstance(value, dict | bool):
-                place, steps = self.child(place, *steps), []
-        return None if steps else place
+                node, segments = self.child(node, *segments), []
+        return None if segments else node
 
-    def _names(self) -> dict[str, Place]:
-        """The places that have an id or an anchor, by URI."""
+    def _nodes_by_uri(self) -> dict[str, SchemaNode]:
+        """The nodes that have an id or an anchor, by URI."""
         if self._named is None:
             self._named = {self.root.uri: self.root}
             pending = [self.root]
             while pending:
-                place = pending.pop()
-                self._named.setdefault(place.uri, place.resource)
-                anchors = [place.schema.get(name) for name in ("$anchor", "$dynamicAnchor")]
-                for anchor in (self._id_of(place).partition("#")[2], *anchors):
+                node = pending.pop()
+                self._named.setdefault(node.uri, node.resource)
+                anchors = [node.schema.get(name) for name in ("$anchor", "$dynamicAnchor")]
+                for anchor in (self._id_of(node).partition("#")[2], *anchors):
                     if anchor and isinstance(anchor, str):
-                        self._named.setdefault(f"{place.uri}#{anchor}", place)
-                pending += self._inner_places(place)
+                        self._named.setdefault(f"{node.uri}#{anchor}", node)
+                pending += self._inner_nodes(node)
         return self._named
 
-    def _inner_places(self, place: Place) -> Iterator[Place]:
-        for name, value in place.schema.items():
+    def _inner_nodes(self, node: SchemaNode) -> Iterator[SchemaNode]:
+        for name, value in node.schema.items():
             if name in _DATA_KEYWORDS:
                 continue
             if isinstance(value, list) or (name in _MAPS and isinstance(value, dict)):
                 keys = range(len(value)) if isinstance(value, list) else value
-                yield from (self.child(place, name, k) for k in keys if isinstance(value[k], dict))
+                yield from (self.child(node, name, k) for k in keys if isinstance(value[k], dict))
             elif isinstance(value, dict):
-                yield self.child(place, name)
+                yield self.child(node, name)
 
 
-def _joined(base: str, address: str) -> str:
+def _absolute_uri(base: str, address: str) -> str:
     try:
         return urljoin(base, address)
     except ValueError:

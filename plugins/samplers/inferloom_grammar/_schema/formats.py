@@ -7,7 +7,7 @@ class Format(NamedTuple):
     generated: str
     """A regex whose matches are all valid."""
 
-    telltale: str = ""
+    necessary: str = ""
     """A regex that is found in every valid string."""
 
 

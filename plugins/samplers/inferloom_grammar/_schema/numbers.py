@@ -1,7 +1,7 @@
 """Numbers within bounds, as expressions over their digits.
 
-Readers round a number with a fraction to the nearest float, so such a number is allowed only if
-it keeps its bounds after that too.
+JSON parsers round a number with a fraction to the nearest float, so such a number is allowed only
+if it is still within its bounds after rounding.
 """
 
 import functools
@@ -31,7 +31,7 @@ from inferloom_grammar._schema.shapes import Bound, Number, exact
 _MAX_DECIMALS = 30
 _MAX_DIVISOR_DIGITS = 5  # proving that no multiple is left can take a state for each remainder
 _TINY = Fraction(1, 10**99)
-_HUGE = 10**308  # the floats end soon after
+_HUGE = 10**308  # just below the largest float
 
 _WHOLE = parse_regex("0|[1-9][0-9]*")
 _DECIMAL = parse_regex(r"(0|[1-9][0-9]*)\.[0-9]+")
@@ -83,35 +83,35 @@ def _negative(bound: Fraction | None) -> Fraction | None:
     return None if bound is None else -bound
 
 
-def _whole_bound(bound: Bound | None, inwards: int) -> Fraction | None:
-    """The outermost integer that the bound lets in."""
+def _whole_bound(bound: Bound | None, direction: int) -> Fraction | None:
+    """The allowed integer nearest to the bound. `direction` is 1 for a minimum, else -1."""
     if bound is None:
         return None
     # Past 2**53, a bound that was written as a float is not quite what its digits say.
     values = [bound.value]
     if abs(bound.value) <= sys.float_info.max and exact(float(bound.value)) == bound.value:
         values.append(Fraction(float(bound.value)))
-    value = max(inwards * value for value in values)
-    return Fraction(inwards * (math.floor(value) + 1 if bound.exclusive else math.ceil(value)))
+    value = max(direction * value for value in values)
+    return Fraction(direction * (math.floor(value) + 1 if bound.exclusive else math.ceil(value)))
 
 
-def _float_bound(bound: Bound | None, inwards: int) -> Fraction | None:
-    """The outermost float that the bound lets in."""
+def _float_bound(bound: Bound | None, direction: int) -> Fraction | None:
+    """The allowed float nearest to the bound. `direction` is 1 for a minimum, else -1."""
     if bound is None:
         return None
     if bound.value == 0:
-        return inwards * _TINY * bound.exclusive
+        return direction * _TINY if bound.exclusive else Fraction(0)
     if abs(bound.value) > _HUGE:
-        return Fraction(-inwards * _HUGE)
+        return Fraction(-direction * _HUGE)
     nearest = float(bound.value)
     is_rounded_integer = bound.value.denominator == 1 and nearest != bound.value
     if bound.exclusive or is_rounded_integer:
-        nearest = math.nextafter(nearest, inwards * math.inf)
+        nearest = math.nextafter(nearest, direction * math.inf)
     return exact(nearest)
 
 
 def _scientific(low: Fraction | None, high: Fraction | None) -> Expr:
-    """Positive numbers with an exponent, where the bounds take in all of one kind."""
+    """Positive numbers with an exponent: those below 1 or those from 1 up, if all are in bounds."""
     small = (low is None or low <= _TINY) and (high is None or high >= 1)
     large = (low is None or low <= 1) and high is None
     return either(_BELOW_ONE if small else NOTHING, _FROM_ONE_UP if large else NOTHING)
@@ -162,7 +162,7 @@ def _multiples(divisor: Fraction, cause: Keyword) -> list[Expr]:
         )
 
     def dividing(form: Expr, count: int) -> Expr:
-        """Read as one whole number, the digits have a whole divisor."""
+        """Those of `form`, with `count` decimals, that are multiples. The point is ignored."""
         whole = int(significant) // math.gcd(int(significant), 10 ** (places - count))
         return both(form, multiple(whole)) if whole > 1 else form
 

@@ -1,10 +1,10 @@
-"""Spells an object shape: the named members in their order, and then any others."""
+"""The expression for an object shape: the named members in their order, and then any others."""
 
 from collections.abc import Callable, Iterator
 
 import attrs
 
-from inferloom_grammar._engine import Recognizer
+from inferloom_grammar._automaton import Recognizer
 from inferloom_grammar._expressions import (
     NOTHING,
     UNBOUNDED,
@@ -17,17 +17,7 @@ from inferloom_grammar._expressions import (
     text,
     without,
 )
-from inferloom_grammar._schema.patterns import Pattern, Verdict
-from inferloom_grammar._schema.reader import MAX_ALTERNATIVES, Reader
-from inferloom_grammar._schema.shapes import (
-    Constants,
-    KeyRule,
-    Object,
-    String,
-    Term,
-    joined,
-)
-from inferloom_grammar._schema.spelling import (
+from inferloom_grammar._schema.json_text import (
     ANY_CONTENT,
     ANY_STRING,
     COLON,
@@ -36,6 +26,16 @@ from inferloom_grammar._schema.spelling import (
     WHITESPACE,
     content,
     quoted,
+)
+from inferloom_grammar._schema.patterns import Pattern, Verdict
+from inferloom_grammar._schema.reader import MAX_ALTERNATIVES, Reader
+from inferloom_grammar._schema.shapes import (
+    Constants,
+    KeyRule,
+    Object,
+    String,
+    Term,
+    conjunction,
 )
 from inferloom_grammar._schema.strings import string_content
 
@@ -54,11 +54,14 @@ class ObjectWriter:
         return any_of(map(self._members, self._with_witnesses_placed(shape)))
 
     def _with_witnesses_placed(self, shape: Object) -> list[Object]:
-        """A witness is a named member or, if it stays in the shape, the last of the others."""
+        """One shape for each choice of the members that satisfy the witness rules.
+
+        Such a member is either named or, if the rule stays in the shape, the last unnamed one.
+        """
         found = [attrs.evolve(shape, witnesses=(), declared=tuple(shape.names()))]
         for witness in shape.witnesses:
             placed = (new for old in found for new in _placements(old, witness))
-            found = [new for new in placed if not self.reader.judge.is_void(new)]
+            found = [new for new in placed if not self.reader.validator.is_empty(new)]
             if len(found) > MAX_ALTERNATIVES:
                 raise witness.cause.refusal(
                     f"it comes to more than {MAX_ALTERNATIVES} alternatives"
@@ -83,7 +86,7 @@ class ObjectWriter:
             raise cause.refusal("there are too many members to count")
         counts = range(top + 1)
         closings = [_CLOSE if count >= low and not shape.witnesses else NOTHING for count in counts]
-        onward = [_run_of(*others, low - count, high, count) for count in counts]
+        onward = [_trailing_members(*others, low - count, high, count) for count in counts]
         for name, member in zip(reversed(names), reversed(members), strict=True):
             after = [either(a, sequence(COMMA, b)) for a, b in zip(closings, onward, strict=True)]
             taken = [
@@ -97,19 +100,19 @@ class ObjectWriter:
         return sequence(_OPEN, either(closings[0], onward[0]))
 
     def _named_member(self, shape: Object, name: str) -> Expr:
-        if shape.keys and self.reader.judge.satisfies(shape.keys, name) != Verdict.YES:
+        if shape.keys and self.reader.validator.satisfies(shape.keys, name) != Verdict.YES:
             return NOTHING
         return sequence(quoted(name), COLON, self.value(shape.member(name)), WHITESPACE)
 
     def _other_members(self, shape: Object, names: list[str]) -> tuple[Expr, Expr | None]:
-        """A member without a name of its own, and the one that must come last, if any."""
+        """The expressions for any unnamed member, and for the one that satisfies the witnesses."""
         members, lasts = [], []
         for keys, matched in self._key_classes(shape, names):
             key = ANY_STRING if keys is ANY_CONTENT else sequence(QUOTE, keys, QUOTE)
-            term = joined(*(rule.term for rule in shape.rules if _covers(rule, matched)))
+            term = conjunction(*(rule.term for rule in shape.rules if _covers(rule, matched)))
             members.append(sequence(key, COLON, self.value(term), WHITESPACE))
             if shape.witnesses and all(_covers(witness, matched) for witness in shape.witnesses):
-                term = joined(term, *(witness.term for witness in shape.witnesses))
+                term = conjunction(term, *(witness.term for witness in shape.witnesses))
                 lasts.append(sequence(key, COLON, self.value(term), WHITESPACE))
         return any_of(members), any_of(lasts) if shape.witnesses else None
 
@@ -123,9 +126,9 @@ class ObjectWriter:
         for pattern, cause in causes.items():
             split = []
             for keys, matched in classes:
-                inside = pattern.narrow if keys is ANY_CONTENT else both(keys, pattern.narrow)
-                split += [(inside, {*matched, pattern}), (without(keys, pattern.wide), matched)]
-            classes = split if len(split) <= 2 else [c for c in split if _is_inhabited(c[0])]
+                inside = pattern.strict if keys is ANY_CONTENT else both(keys, pattern.strict)
+                split += [(inside, {*matched, pattern}), (without(keys, pattern.lenient), matched)]
+            classes = split if len(split) <= 2 else [c for c in split if _matches_something(c[0])]
             if len(classes) > MAX_KEY_CLASSES:
                 raise cause.refusal(f"patterns of keys overlap in over {MAX_KEY_CLASSES} ways")
         named = any_of(map(content, names))
@@ -143,7 +146,7 @@ class ObjectWriter:
         return both(ANY_CONTENT, any_of(found))
 
 
-def _is_inhabited(expr: Expr) -> bool:
+def _matches_something(expr: Expr) -> bool:
     return not Recognizer(expr).matches_nothing()
 
 
@@ -160,13 +163,15 @@ def _placements(shape: Object, witness: KeyRule) -> Iterator[Object]:
         yield shape
         return
     for name in covered:
-        term = joined(shape.members.get(name, ()), witness.term)
+        term = conjunction(shape.members.get(name, ()), witness.term)
         required = tuple(dict.fromkeys([*shape.required, name]))
         yield attrs.evolve(shape, members={**shape.members, name: term}, required=required)
     yield attrs.evolve(shape, witnesses=(*shape.witnesses, witness))
 
 
-def _run_of(member: Expr, last: Expr | None, missing: int, high: int, before: int) -> Expr:
+def _trailing_members(
+    member: Expr, last: Expr | None, missing: int, high: int, before: int
+) -> Expr:
     """One or more of the other members, and the closing brace.
 
     Their keys may repeat, so together they count as only one towards a lower bound.

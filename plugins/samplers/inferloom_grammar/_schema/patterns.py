@@ -1,22 +1,22 @@
 """What `pattern` and `format` ask of a string.
 
 Validators differ at the edges, such as whether `\\w` takes "é". So a pattern has two languages:
-strings are generated from the narrow one, and count as not matching only outside the wide one.
+strings are generated from the strict one, and count as not matching only outside the lenient one.
 """
 
 import enum
 import functools
 import json
 
-from inferloom_grammar._engine import Recognizer
+from inferloom_grammar._automaton import Recognizer
 from inferloom_grammar._expressions import Expr
 from inferloom_grammar._regex import parse_regex
 from inferloom_grammar._schema.formats import FORMATS
-from inferloom_grammar._schema.spelling import spelled
+from inferloom_grammar._schema.json_text import string_character
 
 
 class Verdict(enum.IntEnum):
-    """`min` is "and", and `max` is "or"."""
+    """Three-valued logic, with MAYBE where validators differ. `min` is "and"; `max` is "or"."""
 
     NO = 0
     MAYBE = 1
@@ -31,17 +31,17 @@ class Verdict(enum.IntEnum):
 
 
 class Pattern:
-    def __init__(self, narrow: Expr, wide_source: str):
-        self.narrow = narrow
-        self._wide_source = wide_source
+    def __init__(self, strict: Expr, lenient_source: str):
+        self.strict = strict
+        self._lenient_source = lenient_source
 
     @functools.cached_property
-    def wide(self) -> Expr:
-        return parse_regex(self._wide_source, spell=spelled, search=True, generous=True)
+    def lenient(self) -> Expr:
+        return parse_regex(self._lenient_source, encode=string_character, search=True, lenient=True)
 
     @functools.cached_property
     def _recognizers(self) -> tuple[Recognizer, Recognizer]:
-        return Recognizer(self.narrow), Recognizer(self.wide)
+        return Recognizer(self.strict), Recognizer(self.lenient)
 
     def matches(self, string: str) -> Verdict:
         written = json.dumps(string, ensure_ascii=False)[1:-1].encode(errors="backslashreplace")
@@ -49,13 +49,13 @@ class Pattern:
 
 
 def regex_pattern(source: str) -> Pattern:
-    return Pattern(parse_regex(source, spell=spelled, search=True), source)
+    return Pattern(parse_regex(source, encode=string_character, search=True), source)
 
 
 @functools.cache
 def _format_expression(name: str) -> Expr:
-    return parse_regex(FORMATS[name].generated, spell=spelled)
+    return parse_regex(FORMATS[name].generated, encode=string_character)
 
 
 def format_pattern(name: str) -> Pattern:
-    return Pattern(_format_expression(name), FORMATS[name].telltale)
+    return Pattern(_format_expression(name), FORMATS[name].necessary)

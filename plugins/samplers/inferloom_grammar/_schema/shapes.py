@@ -1,7 +1,7 @@
 """Sets of JSON values of one type. A schema is a union of such shapes.
 
-The shapes of items and members are not worked out until needed, which lets schemas recur: they
-stand here as terms.
+A shape refers to its items and members by terms: conjunctions of subschemas, whose own shapes are
+worked out only when needed. That is what lets a schema be recursive.
 """
 
 from collections.abc import Hashable, Iterable, Mapping
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 import attrs
 
 from inferloom_grammar._expressions import UNBOUNDED
-from inferloom_grammar._schema.document import Keyword, Place
+from inferloom_grammar._schema.document import Keyword, SchemaNode
 from inferloom_grammar._schema.patterns import Pattern, Verdict
 
 
@@ -20,16 +20,16 @@ class Not(NamedTuple):
     cause: Keyword
 
 
-Term: TypeAlias = tuple[Place | Not, ...]
+Term: TypeAlias = tuple[SchemaNode | Not, ...]
 """The values that satisfy all of these."""
 
 ANYTHING: Term = ()
-NO_VALUE: Term = (Place(False, None, ()),)
+NO_VALUE: Term = (SchemaNode(False, None, ()),)
 
 
-def joined(*terms: Term) -> Term:
-    claims = tuple(dict.fromkeys(claim for term in terms for claim in term))
-    return NO_VALUE if NO_VALUE[0] in claims else claims
+def conjunction(*terms: Term) -> Term:
+    conjuncts = tuple(dict.fromkeys(conjunct for term in terms for conjunct in term))
+    return NO_VALUE if NO_VALUE[0] in conjuncts else conjuncts
 
 
 def negated(term: Term, cause: Keyword) -> Term:
@@ -45,12 +45,12 @@ def exact(number: int | float) -> Fraction:
     return Fraction(number if isinstance(number, int) else repr(number))
 
 
-def identity(value: Any) -> Hashable:
+def equality_key(value: Any) -> Hashable:
     """Equal exactly where JSON Schema calls values equal: 1 is 1.0, and is not true."""
     if isinstance(value, list):
-        return list, tuple(map(identity, value))
+        return list, tuple(map(equality_key, value))
     if isinstance(value, dict):
-        return dict, frozenset((key, identity(item)) for key, item in value.items())
+        return dict, frozenset((key, equality_key(item)) for key, item in value.items())
     return (bool, value) if isinstance(value, bool) else value
 
 
@@ -61,13 +61,13 @@ class Constant(NamedTuple):
 
 @attrs.frozen(eq=False)
 class Constants:
-    """Values of any type, by their identity. Null and the booleans occur only here."""
+    """Values of any type, by `equality_key`. Null and the booleans occur only here."""
 
     values: Mapping[Hashable, Constant]
 
     @staticmethod
     def of(values: Iterable[Any]) -> "Constants":
-        return Constants({identity(value): Constant(value) for value in values})
+        return Constants({equality_key(value): Constant(value) for value in values})
 
     def certain(self) -> list[Any]:
         """Those that every validator takes, which alone are generated."""
@@ -111,7 +111,7 @@ class String(Counted):
 
 @attrs.frozen(kw_only=True)
 class Contains:
-    """So many of the items from `start` on satisfy the term."""
+    """Between `low` and `high` of the items from `start` on satisfy the term."""
 
     term: Term
     cause: Keyword
@@ -168,14 +168,14 @@ class Object(Counted):
     high_cause: Keyword | None = None
 
     def names(self) -> list[str]:
-        """The keys that are spoken of by name, in the order that they are written."""
+        """The keys that the schema names, in the order that they are written."""
         exceptions = (name for rule in self.rules + self.witnesses for name in rule.except_names)
         return list(
             dict.fromkeys([*self.declared, *self.required, *self.members, *sorted(exceptions)])
         )
 
     def is_closed(self) -> bool:
-        """Whether it plainly allows no key but those of `names`."""
+        """Whether it certainly allows no key but those of `names`."""
         return any(
             rule.term == NO_VALUE and not rule.pattern and not rule.except_patterns
             for rule in self.rules
@@ -183,7 +183,7 @@ class Object(Counted):
 
     def member(self, key: str) -> Term:
         covering = [rule.term for rule in self.rules if rule.covers(key)]
-        return joined(self.members.get(key, ANYTHING), *covering)
+        return conjunction(self.members.get(key, ANYTHING), *covering)
 
 
 Shape: TypeAlias = Constants | Number | String | Array | Object

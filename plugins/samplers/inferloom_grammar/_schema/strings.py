@@ -3,15 +3,15 @@
 import functools
 
 from inferloom_grammar._expressions import UNBOUNDED, Expr, any_of, both, repeat, sized, without
+from inferloom_grammar._schema.json_text import ANY_CHARACTER, ANY_CONTENT, content
 from inferloom_grammar._schema.shapes import String
-from inferloom_grammar._schema.spelling import ANY_CHARACTER, ANY_CONTENT, content
 
 
 def string_content(shape: String) -> Expr:
-    unwanted = [*(p.wide for p in shape.non_patterns), *map(content, sorted(shape.excluded))]
+    unwanted = [*(p.lenient for p in shape.non_patterns), *map(content, sorted(shape.excluded))]
     if not shape.patterns and not unwanted:
         return repeat(ANY_CHARACTER, shape.low, shape.high)
-    wanted = [pattern.narrow for pattern in shape.patterns] or [ANY_CONTENT]
+    wanted = [pattern.strict for pattern in shape.patterns] or [ANY_CONTENT]
     found = without(functools.reduce(both, wanted), any_of(unwanted))
     if (shape.low, shape.high) == (0, UNBOUNDED):
         return found

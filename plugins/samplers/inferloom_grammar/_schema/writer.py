@@ -1,10 +1,11 @@
 """Turns a schema into expressions, with a rule for each set of arrays and objects."""
 
+import math
 from typing import Any
 
 from inferloom_grammar._expressions import Expr, Rule, any_of, either, sequence
 from inferloom_grammar._limits import GrammarError
-from inferloom_grammar._schema import arrays, numbers, spelling, strings
+from inferloom_grammar._schema import arrays, json_text, numbers, strings
 from inferloom_grammar._schema.document import Document
 from inferloom_grammar._schema.objects import ObjectWriter
 from inferloom_grammar._schema.reader import Reader
@@ -15,7 +16,7 @@ MAX_RULES = 20_000
 
 
 def parse_schema(schema: Any) -> Expr:
-    """The schema must be plain JSON, in which no array or object stands twice."""
+    """The schema must be plain JSON, in which no array or object is shared."""
     _check_values(schema)
     try:
         return _Writer(Document(schema)).write()
@@ -26,7 +27,7 @@ def parse_schema(schema: Any) -> Expr:
 def _check_values(schema: Any) -> None:
     level = [schema]
     for _ in range(MAX_SCHEMA_DEPTH):
-        if any(value - value for value in level if isinstance(value, float)):
+        if any(isinstance(value, float) and not math.isfinite(value) for value in level):
             raise GrammarError("The schema holds NaN or an infinity, which JSON does not have.")
         nested = (
             v.values() if isinstance(v, dict) else v for v in level if isinstance(v, dict | list)
@@ -66,11 +67,11 @@ class _Writer:
 
     def scalar(self, shape: Shape) -> Expr:
         if isinstance(shape, Constants):
-            return any_of(map(spelling.constant, shape.certain()))
+            return any_of(map(json_text.constant, shape.certain()))
         if isinstance(shape, Number):
             return numbers.number(shape)
         assert not isinstance(shape, Array | Object)
-        return sequence(spelling.QUOTE, strings.string_content(shape), spelling.QUOTE)
+        return sequence(json_text.QUOTE, strings.string_content(shape), json_text.QUOTE)
 
     def container(self, shape: Array | Object) -> Expr:
         if isinstance(shape, Array):

@@ -26,35 +26,35 @@ static bool is_state(PyObject *self, long state) {
     return false;
 }
 
-static PyObject *load(PyObject *self, const Program *program) {
+static PyObject *load(PyObject *self, const Bytecode *bytecode) {
     BEGIN_CALL(self);
-    start_parser(parser_of(self), program);
+    init_parser(parser_of(self), bytecode);
     return self;
 }
 
 static PyObject *automaton_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
     PyObject *code, *data, *classes;
-    int rule_count, horizon, max_work, max_bytes;
-    if (!PyArg_ParseTuple(args, "SSSiiii", &code, &data, &classes, &rule_count, &horizon, &max_work,
-                          &max_bytes))
+    int rule_count, longest_token, max_work, max_bytes;
+    if (!PyArg_ParseTuple(args, "SSSiiii", &code, &data, &classes, &rule_count, &longest_token,
+                          &max_work, &max_bytes))
         return NULL;
-    Program program = {.code = (const Instruction *)PyBytes_AsString(code),
-                       .code_count = capped(PyBytes_Size(code) / (Py_ssize_t)sizeof(Instruction)),
-                       .data = (const uint8_t *)PyBytes_AsString(data),
-                       .data_size = capped(PyBytes_Size(data)),
-                       .byte_class = (const uint8_t *)PyBytes_AsString(classes),
-                       .rule_count = rule_count};
-    if (PyBytes_Size(classes) != 256 || horizon < 0 || horizon > MAX_TOKEN_BYTES ||
-        !is_sound(&program))
-        return PyErr_Format(PyExc_ValueError, "not a sound program");
+    Bytecode bytecode = {.code = (const Instruction *)PyBytes_AsString(code),
+                         .code_count = capped(PyBytes_Size(code) / (Py_ssize_t)sizeof(Instruction)),
+                         .data = (const uint8_t *)PyBytes_AsString(data),
+                         .data_size = capped(PyBytes_Size(data)),
+                         .byte_class = (const uint8_t *)PyBytes_AsString(classes),
+                         .rule_count = rule_count};
+    if (PyBytes_Size(classes) != 256 || longest_token < 0 || longest_token > MAX_TOKEN_BYTES ||
+        !is_valid_bytecode(&bytecode))
+        return PyErr_Format(PyExc_ValueError, "not valid bytecode");
 
     PyObject *self = PyType_GenericAlloc(type, 0);
     if (!self)
         return NULL;
     ((AutomatonObject *)self)->max_work = max_work;
     parser_of(self)->budget.max_bytes = max_bytes;
-    parser_of(self)->lexer.horizon = horizon;
-    if (!load(self, &program))
+    parser_of(self)->lexer.longest_token = longest_token;
+    if (!load(self, &bytecode))
         Py_CLEAR(self);
     return self;
 }
@@ -98,21 +98,21 @@ static PyObject *automaton_resume(PyObject *self, PyObject *args) {
     return PyLong_FromLong(resume(parser_of(self), state, numbers, count, other));
 }
 
-typedef PyObject *Question(Parser *parser, StateId state);
+typedef PyObject *StateQuery(Parser *parser, StateId state);
 
-static PyObject *ask(PyObject *self, PyObject *state, Question *question) {
+static PyObject *run_query(PyObject *self, PyObject *state, StateQuery *query) {
     long id = PyLong_AsLong(state);
     if (!is_state(self, id))
         return NULL;
     BEGIN_CALL(self);
-    return question(parser_of(self), (StateId)id);
+    return query(parser_of(self), (StateId)id);
 }
 
 /* Defines a method that takes one state. The body follows. */
 #define STATE_METHOD(name)                                                                         \
-    static Question answer_##name;                                                                 \
+    static StateQuery answer_##name;                                                               \
     static PyObject *automaton_##name(PyObject *self, PyObject *state) {                           \
-        return ask(self, state, answer_##name);                                                    \
+        return run_query(self, state, answer_##name);                                              \
     }                                                                                              \
     static PyObject *answer_##name(Parser *parser, StateId state)
 
@@ -139,31 +139,31 @@ STATE_METHOD(next_bytes) {
 }
 
 /* Fills a bytearray with 32-bit words: a mask, or a state for each token. */
-static PyObject *walk_into(PyObject *self, Vocabulary *vocabulary, StateId state, PyObject *out,
+static PyObject *walk_into(PyObject *self, TokenTrie *trie, StateId state, PyObject *out,
                            bool successors) {
     BEGIN_CALL(self);
-    if (setjmp(vocabulary->budget.escape))
-        return raise_failure(&vocabulary->budget);
+    if (setjmp(trie->budget.escape))
+        return raise_failure(&trie->budget);
     void *words = PyByteArray_AsString(out);
     size_t size = (size_t)PyByteArray_Size(out);
     if (successors) {
-        find_successors(parser_of(self), vocabulary, state, memset(words, DEAD, size));
+        find_successors(parser_of(self), trie, state, memset(words, DEAD, size));
     } else {
-        find_mask(parser_of(self), vocabulary, state);
-        memcpy(words, vocabulary->mask.at, size);
+        find_mask(parser_of(self), trie, state);
+        memcpy(words, trie->mask.at, size);
     }
     return out;
 }
 
 static PyObject *walk_trie(PyObject *self, PyObject *args, bool successors) {
     int state;
-    TrieObject *trie;
-    if (!PyArg_ParseTuple(args, "iO!", &state, trie_type, &trie) || !is_state(self, state))
+    TrieObject *object;
+    if (!PyArg_ParseTuple(args, "iO!", &state, trie_type, &object) || !is_state(self, state))
         return NULL;
-    Vocabulary *vocabulary = &trie->vocabulary;
-    Py_ssize_t words = successors ? vocabulary->size : vocabulary->words;
+    TokenTrie *trie = &object->trie;
+    Py_ssize_t words = successors ? trie->size : trie->words;
     PyObject *out = PyByteArray_FromStringAndSize(NULL, 4 * words);
-    if (out && !walk_into(self, vocabulary, state, out, successors))
+    if (out && !walk_into(self, trie, state, out, successors))
         Py_CLEAR(out);
     return out;
 }

@@ -6,7 +6,7 @@
 
 #include <stdlib.h>
 
-enum { FEW_ALTERNATIVES = 16 }; /* that can all be compared with each other */
+enum { FEW_ALTERNATIVES = 16 }; /* up to this many are compared pairwise */
 
 static void descend(Lexer *lexer) {
     if (++lexer->depth > MAX_DEPTH)
@@ -21,9 +21,10 @@ static int compare_exprs(const void *a, const void *b) {
     return *(const Expr *)a - *(const Expr *)b;
 }
 
-/* Whether the two differ only in the bounds of a last repetition, and `wide` has the wider. */
-static bool covers(const Lexer *lexer, Expr wide, Expr narrow) {
-    const Node *a = node_of(lexer, wide), *b = node_of(lexer, narrow);
+/* Whether the two differ only in the bounds of a last repetition, and those of `outer` are wider.
+ */
+static bool covers(const Lexer *lexer, Expr outer, Expr inner) {
+    const Node *a = node_of(lexer, outer), *b = node_of(lexer, inner);
     if (a->op == OP_SEQUENCE && b->op == OP_SEQUENCE && a->left == b->left) {
         a = node_of(lexer, a->right);
         b = node_of(lexer, b->right);
@@ -32,8 +33,8 @@ static bool covers(const Lexer *lexer, Expr wide, Expr narrow) {
            a->low <= b->low && a->high >= b->high;
 }
 
-/* Under (\S+\s*){0,100}, a text may have used any number of rounds up to its length. Keeping only
-   the reading that leaves the most makes a mask about ten times as quick. */
+/* Under (\S+\s*){0,100}, one text can be read as few repetitions or as many. Keeping only the
+   reading with the most repetitions left makes a mask about ten times as quick. */
 static void drop_covered(const Lexer *lexer, Expr *parts, int32_t count) {
     for (int32_t i = 0; i < count; i++)
         for (int32_t j = 0; j < count; j++)
@@ -94,7 +95,7 @@ static Expr derive_combination(Lexer *lexer, Expr expr, int32_t byte) {
     return combine(lexer, node.op, left, derive(lexer, node.right, byte));
 }
 
-static Expr derive_anew(Lexer *lexer, Expr expr, int32_t symbol) {
+static Expr derive_uncached(Lexer *lexer, Expr expr, int32_t symbol) {
     Node node = *node_of(lexer, expr);
     switch (node.op) {
     case OP_SEQUENCE:
@@ -102,7 +103,7 @@ static Expr derive_anew(Lexer *lexer, Expr expr, int32_t symbol) {
         return derive_list(lexer, expr, symbol);
     case OP_REPEAT: {
         int32_t high = node.high == UNBOUNDED ? UNBOUNDED : node.high - 1;
-        Expr rest = repeat(lexer, node.left, most(node.low - 1, 0), high);
+        Expr rest = repeat(lexer, node.left, max_int(node.low - 1, 0), high);
         return sequence(lexer, derive(lexer, node.left, symbol), rest);
     }
     case OP_MULTIPLE:
@@ -110,7 +111,7 @@ static Expr derive_anew(Lexer *lexer, Expr expr, int32_t symbol) {
             return expr;
         return multiple(lexer, node.high, (int32_t)((node.low * 10LL + symbol - '0') % node.high));
     default:
-        return settle(lexer, derive_combination(lexer, expr, symbol));
+        return resolve(lexer, derive_combination(lexer, expr, symbol));
     }
 }
 
@@ -130,10 +131,10 @@ Expr derive(Lexer *lexer, Expr expr, int32_t symbol) {
     if (known >= 0)
         return lexer->derivatives.at[known];
     descend(lexer);
-    Expr derivative = derive_anew(lexer, expr, symbol);
+    Expr derivative = derive_uncached(lexer, expr, symbol);
     lexer->depth--;
     RESERVE(lexer->budget, lexer->derivatives, 1);
-    /* A search may have come round to this very derivative and stored it already. */
+    /* A search inside `derive_uncached` may have stored this derivative already. */
     if (intern(lexer->budget, &lexer->derivative_keys, key, WORDS(key)) == lexer->derivatives.count)
         PUSH(lexer->budget, lexer->derivatives, derivative);
     return derivative;
@@ -142,7 +143,7 @@ Expr derive(Lexer *lexer, Expr expr, int32_t symbol) {
 /* A guess at how far a combination is from a match, to steer the search. */
 static int64_t estimate(const Lexer *lexer, Expr expr) {
     const Node *node = node_of(lexer, expr);
-    if (node->length != UNSETTLED)
+    if (node->length != UNRESOLVED)
         return node->length;
     int64_t right = node->op == OP_WITHOUT ? 0 : node_of(lexer, node->right)->length;
     return node_of(lexer, node->left)->length + right;
@@ -159,7 +160,7 @@ static Expr next_to_try(Lexer *lexer, int32_t visit) {
         spend(lexer->budget, 1);
         Expr next = derive_combination(lexer, expr, byte);
         const Node *node = node_of(lexer, next);
-        if (node->length == NEVER || node->visit == visit)
+        if (node->length == NO_MATCH || node->visit == visit)
             continue;
         if (tried >= classes || node->length == 0 || estimate(lexer, next) < estimate(lexer, expr))
             return next;
@@ -167,7 +168,8 @@ static Expr next_to_try(Lexer *lexer, int32_t visit) {
     return NOTHING;
 }
 
-/* Depth first. A match settles the path to it; a failure settles all that was seen. */
+/* Searches the derivatives depth first for one that matches. If there is one, every expression on
+   the path to it gets its length. If not, every expression that was visited has no match. */
 static void search(Lexer *lexer, Expr start) {
     int32_t visit = ++lexer->visit, path_base = lexer->path.count, seen_base = lexer->stack.count;
     Expr next = start;
@@ -177,27 +179,27 @@ static void search(Lexer *lexer, Expr start) {
         } else {
             node_of(lexer, next)->visit = visit;
             PUSH(lexer->budget, lexer->stack, next);
-            PUSH(lexer->budget, lexer->path, (SearchStep){next, 0});
+            PUSH(lexer->budget, lexer->path, (SearchEntry){next, 0});
         }
         next = lexer->path.count > path_base ? next_to_try(lexer, visit) : NOTHING;
     } while (lexer->path.count > path_base && node_of(lexer, next)->length < 0);
 
     if (next == NOTHING)
         for (int32_t i = seen_base; i < lexer->stack.count; i++)
-            node_of(lexer, lexer->stack.at[i])->length = NEVER;
+            node_of(lexer, lexer->stack.at[i])->length = NO_MATCH;
     while (lexer->path.count > path_base) {
         Expr before = lexer->path.at[--lexer->path.count].expr;
-        if (node_of(lexer, before)->length == UNSETTLED)
+        if (node_of(lexer, before)->length == UNRESOLVED)
             node_of(lexer, before)->length = capped(node_of(lexer, next)->length + 1);
         next = before;
     }
     lexer->stack.count = seen_base;
 }
 
-Expr settle(Lexer *lexer, Expr expr) {
-    if (node_of(lexer, expr)->length == UNSETTLED)
+Expr resolve(Lexer *lexer, Expr expr) {
+    if (node_of(lexer, expr)->length == UNRESOLVED)
         search(lexer, expr);
-    return node_of(lexer, expr)->length == NEVER ? NOTHING : expr;
+    return node_of(lexer, expr)->length == NO_MATCH ? NOTHING : expr;
 }
 
 static void visit_first_rules(Lexer *lexer, Expr expr) {

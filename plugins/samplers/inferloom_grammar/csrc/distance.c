@@ -1,4 +1,4 @@
-/* How far a state is from the end of a sentence. Frames are measured only when this is asked. */
+/* How many bytes complete the match from a state. Frames are measured only on demand. */
 #include "earley.h"
 
 static int32_t *exit_lengths_of(const Parser *parser, int32_t frame) {
@@ -12,22 +12,23 @@ static int32_t length_to_end(Parser *parser, Item item) {
         const Waiter *waiters = waiters_of(parser, item.origin, &count);
         const int32_t *lengths = exit_lengths_of(parser, item.origin);
         spend(&parser->budget, count);
-        outer = FAR;
+        outer = MAX_LENGTH;
         for (int32_t i = 0; i < count; i++)
             if (waiters[i].called == item.rule)
-                outer = least(outer, lengths[i]);
+                outer = min_int(outer, lengths[i]);
     }
     return capped((int64_t)node_of(&parser->lexer, item.rest)->length + outer);
 }
 
-/* Waiters lead to earlier frames, which are measured, or to each other, which takes rounds. */
+/* A waiter depends on an earlier frame, which is already measured, or on another waiter of this
+   frame, so iterate to a fixed point. */
 static void measure(Parser *parser, int32_t frame) {
     int32_t count;
     const Waiter *waiters = waiters_of(parser, frame, &count);
     RESERVE(&parser->budget, parser->exit_lengths, count + 1);
     int32_t *lengths = exit_lengths_of(parser, frame);
     for (int32_t i = 0; i < count; i++)
-        lengths[i] = FAR;
+        lengths[i] = MAX_LENGTH;
     for (bool changed = true; changed;) {
         changed = false;
         for (int32_t i = 0; i < count; i++) {
@@ -36,7 +37,7 @@ static void measure(Parser *parser, int32_t frame) {
                 then.origin = frame;
             int32_t length = length_to_end(parser, then);
             changed |= length < lengths[i];
-            lengths[i] = least(lengths[i], length);
+            lengths[i] = min_int(lengths[i], length);
         }
     }
     parser->exit_lengths.count += count;
@@ -45,10 +46,10 @@ static void measure(Parser *parser, int32_t frame) {
 int32_t distance(Parser *parser, StateId state) {
     for (; parser->measured_frames < key_count(&parser->frames); parser->measured_frames++)
         measure(parser, parser->measured_frames);
-    int32_t count, nearest = FAR;
+    int32_t count, nearest = MAX_LENGTH;
     const Item *items = kernel_of(parser, state, &count);
     for (int32_t i = 0; i < count; i++)
         if (items[i].rest != NOTHING)
-            nearest = least(nearest, length_to_end(parser, items[i]));
+            nearest = min_int(nearest, length_to_end(parser, items[i]));
     return nearest;
 }

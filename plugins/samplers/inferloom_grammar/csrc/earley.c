@@ -18,7 +18,7 @@ static int compare_waiters(const void *a, const void *b) {
 }
 
 /* The state of the items in `parser->kernel`, which is left empty. */
-static StateId take_kernel(Parser *parser) {
+static StateId intern_kernel(Parser *parser) {
     Item *items = parser->kernel.at;
     int32_t count = parser->kernel.count, distinct = 0;
     if (count > 1)
@@ -58,7 +58,8 @@ static void add_waiter(Parser *parser, int32_t called, Item then) {
     intern(&parser->budget, &parser->waiting, &waiter, WORDS(Waiter));
 }
 
-/* Steps through the items that go on when a rule that began at `frame` ends. Start at 0. */
+/* Iterates over the items that continue when `rule`, begun at `frame`, ends. `cursor` starts at 0.
+ */
 static bool next_caller(Parser *parser, int32_t frame, int32_t rule, int32_t *cursor, Item *item) {
     int32_t count;
     const Waiter *waiters = waiters_of(parser, frame, &count);
@@ -87,9 +88,9 @@ static void predict(Parser *parser, Item item) {
     }
 }
 
-/* A waiter with nothing left to do is replaced by its own callers, as in a tail call. So right
+/* A waiter with nothing left to match is replaced by its callers (Leo's optimization). So right
    recursion comes back to the same frame, and costs no more at its end than at its start. */
-static int32_t take_frame(Parser *parser) {
+static int32_t intern_frame(Parser *parser) {
     parser->frame.count = 0;
     for (int32_t i = 0; i < key_count(&parser->waiting); i++) {
         Waiter waiter = *(const Waiter *)key_of(&parser->waiting, i);
@@ -107,7 +108,7 @@ static int32_t take_frame(Parser *parser) {
 }
 
 /* Predicts and completes until nothing is new. Returns whether the root has ended. */
-static bool work_off_agenda(Parser *parser) {
+static bool predict_and_complete(Parser *parser) {
     bool is_complete = false;
     for (int32_t i = 0; i < key_count(&parser->agenda); i++) {
         Item item = *(const Item *)key_of(&parser->agenda, i), caller;
@@ -134,8 +135,8 @@ static void expand(Parser *parser, StateId id) {
         add_to_agenda(parser, kernel[i]);
 
     State state = parser->states.at[id];
-    state.is_complete = work_off_agenda(parser);
-    state.frame = take_frame(parser);
+    state.is_complete = predict_and_complete(parser);
+    state.frame = intern_frame(parser);
     state.items_start = parser->items.count;
     for (int32_t i = 0; i < key_count(&parser->agenda); i++) {
         Item item = *(const Item *)key_of(&parser->agenda, i);
@@ -169,7 +170,7 @@ StateId scan(Parser *parser, StateId id, uint8_t byte) {
         item.rest = derive(&parser->lexer, item.rest, byte);
         add_to_kernel(parser, item);
     }
-    return take_kernel(parser);
+    return intern_kernel(parser);
 }
 
 StateId start_after_space(Parser *parser) {
@@ -178,7 +179,7 @@ StateId start_after_space(Parser *parser) {
     add_kernel_of(parser, parser->start);
     /* An item that matches nothing sets this kernel apart from the plain start's. */
     PUSH(&parser->budget, parser->kernel, (Item){NOTHING, OUTSIDE, OUTSIDE});
-    StateId id = take_kernel(parser);
+    StateId id = intern_kernel(parser);
     State *state = &parser->states.at[id];
     state->skips_space = true;
     add_byte(&state->first, ' ');
@@ -192,7 +193,7 @@ StateId resume(Parser *parser, StateId state, const int32_t *rules, int32_t coun
         for (int32_t at = 0; next_caller(parser, frame, rules[i], &at, &caller);)
             add_to_kernel(parser, caller);
     add_kernel_of(parser, other);
-    return take_kernel(parser);
+    return intern_kernel(parser);
 }
 
 StateId relaxed(Parser *parser, StateId state) {
@@ -201,17 +202,17 @@ StateId relaxed(Parser *parser, StateId state) {
     add_kernel_of(parser, state);
     for (int32_t i = 0; i < parser->kernel.count; i++)
         parser->kernel.at[i].rest = relax(&parser->lexer, parser->kernel.at[i].rest);
-    return take_kernel(parser);
+    return intern_kernel(parser);
 }
 
 static StateId root_state(Parser *parser, Expr rest) {
     add_to_kernel(parser, (Item){rest, OUTSIDE, OUTSIDE});
-    return take_kernel(parser);
+    return intern_kernel(parser);
 }
 
-void start_parser(Parser *parser, const Program *program) {
+void init_parser(Parser *parser, const Bytecode *bytecode) {
     parser->lexer.budget = &parser->budget;
-    Expr root = load_program(&parser->lexer, program);
+    Expr root = load_bytecode(&parser->lexer, bytecode);
     root_state(parser, NOTHING); /* DEAD */
     root_state(parser, EMPTY);   /* FINISHED */
     parser->start = root_state(parser, root);

@@ -28,12 +28,13 @@ enum {
     HERE = -2,    /* the origin of a rule that began at this very frame */
 };
 
-/* Known by its kernel, the items that the last byte left. The rest is filled in on first use. */
+/* An Earley set, identified by its kernel: the items that scanning the last byte produced. The
+   fields are filled in on first use. */
 typedef struct {
     ByteSet first;
     int32_t items_start, item_count; /* in `Parser.items`: those that can take a byte */
     int32_t frame;
-    int32_t row; /* in `Parser.table`, or 0 before a walk has come by */
+    int32_t row; /* in `Parser.table`, or 0 until a walk of the trie reaches it */
     bool is_expanded;
     bool is_complete;
     bool skips_space;
@@ -54,6 +55,7 @@ typedef struct {
     /* A row is a state's id, then for each byte class the next state's row. */
     VECTOR(int32_t) table;
 
+    /* Scratch for the state that is being built. */
     VECTOR(Item) kernel;
     Interner agenda, waiting;
     VECTOR(Waiter) frame;
@@ -70,7 +72,7 @@ static inline const Item *kernel_of(const Parser *parser, StateId state, int32_t
 }
 
 /* earley.c */
-void start_parser(Parser *parser, const Program *program);
+void init_parser(Parser *parser, const Bytecode *bytecode);
 void free_parser(Parser *parser);
 /* Forget what a call that failed left half done. */
 void reset_scratch(Parser *parser);
@@ -81,9 +83,9 @@ StateId scan(Parser *parser, StateId state, uint8_t byte);
 StateId start_after_space(Parser *parser);
 /* The union of `other` and of what follows once any of the rules, which are external, has ended. */
 StateId resume(Parser *parser, StateId state, const int32_t *rules, int32_t count, StateId other);
-/* A state with the same mask, which states that differ only in far bounds have in common. */
+/* This state without its far bounds. It has the same mask, so it serves as the key of a cache. */
 StateId relaxed(Parser *parser, StateId state);
 
 /* distance.c */
-/* The bytes in some short way to the end. Unless it is 0, some byte makes it smaller. */
+/* The length of a short text that completes the match. If not 0, some byte lowers it. */
 int32_t distance(Parser *parser, StateId state);

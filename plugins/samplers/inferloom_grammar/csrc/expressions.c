@@ -3,7 +3,7 @@
 
 #include <stdlib.h>
 
-/* Bounds lie near the head of an expression while they count; deeper ones are left alone. */
+/* A repetition that is being counted down is near the root of an expression, so stop here. */
 enum { RELAX_DEPTH = 6 };
 
 /* Finds or adds the node. A new one is returned through `fresh`, for the caller to fill in. */
@@ -26,15 +26,15 @@ static void may_start_like(Node *node, const Node *part) {
     node->starts_with_call |= part->starts_with_call;
 }
 
-static void contains(Node *node, const Node *part) {
+static void inherit_flags(Node *node, const Node *part) {
     node->is_infinite |= part->is_infinite;
     node->has_far_bound |= part->has_far_bound;
 }
 
-void start_lexer(Lexer *lexer) {
+void init_lexer(Lexer *lexer) {
     Node *node;
     make(lexer, OP_NOTHING, 0, 0, 0, 0, &node);
-    node->length = NEVER;
+    node->length = NO_MATCH;
     make(lexer, OP_EMPTY, 0, 0, 0, 0, &node);
 }
 
@@ -73,8 +73,8 @@ Expr sequence(Lexer *lexer, Expr left, Expr right) {
         may_start_like(node, head);
         if (head->length == 0)
             may_start_like(node, tail);
-        contains(node, head);
-        contains(node, tail);
+        inherit_flags(node, head);
+        inherit_flags(node, tail);
     }
     return expr;
 }
@@ -88,17 +88,17 @@ Expr either(Lexer *lexer, Expr left, Expr right) {
     Expr expr = make(lexer, OP_EITHER, left, right, 0, 0, &node);
     if (node) {
         const Node *one = node_of(lexer, left), *other = node_of(lexer, right);
-        node->length = least(one->length, other->length);
+        node->length = min_int(one->length, other->length);
         may_start_like(node, one);
         may_start_like(node, other);
-        contains(node, one);
-        contains(node, other);
+        inherit_flags(node, one);
+        inherit_flags(node, other);
     }
     return expr;
 }
 
 static bool is_far(const Lexer *lexer, int32_t low, int32_t high) {
-    return high == UNBOUNDED ? low > lexer->horizon + 1 : high > lexer->horizon;
+    return high == UNBOUNDED ? low > lexer->longest_token + 1 : high > lexer->longest_token;
 }
 
 Expr repeat(Lexer *lexer, Expr body, int32_t low, int32_t high) {
@@ -116,14 +116,14 @@ Expr repeat(Lexer *lexer, Expr body, int32_t low, int32_t high) {
         node->is_infinite = high == UNBOUNDED;
         node->has_far_bound = is_far(lexer, low, high);
         may_start_like(node, part);
-        contains(node, part);
+        inherit_flags(node, part);
     }
     return expr;
 }
 
 Expr call(Lexer *lexer, int32_t rule) {
     int32_t length = lexer->rules.at[rule].length;
-    if (length == NEVER)
+    if (length == NO_MATCH)
         return NOTHING;
     Node *node;
     Expr expr = make(lexer, OP_CALL, 0, 0, rule, length, &node);
@@ -165,7 +165,7 @@ Expr combine(Lexer *lexer, Op op, Expr left, Expr right) {
     if (node) {
         const Node *one = node_of(lexer, left), *other = node_of(lexer, right);
         node->first = excludes ? one->first : common_bytes(one->first, &other->first);
-        node->length = one->length == 0 && (other->length == 0) != excludes ? 0 : UNSETTLED;
+        node->length = one->length == 0 && (other->length == 0) != excludes ? 0 : UNRESOLVED;
         node->is_infinite = one->is_infinite;
     }
     return expr;
@@ -178,7 +178,7 @@ static Expr relax_within(Lexer *lexer, Expr expr, int depth) {
     Expr left = relax_within(lexer, node.left, depth - 1);
     if (node.op == OP_REPEAT) {
         if (is_far(lexer, node.low, node.high))
-            return repeat(lexer, left, least(node.low, lexer->horizon + 1), UNBOUNDED);
+            return repeat(lexer, left, min_int(node.low, lexer->longest_token + 1), UNBOUNDED);
         return repeat(lexer, left, node.low, node.high);
     }
     Expr right = relax_within(lexer, node.right, depth - 1);

@@ -1,8 +1,8 @@
 /* The lexer: regular expressions over bytes and calls of rules, and their derivatives.
 
-   The derivative of an expression by a symbol matches what may follow that symbol. Expressions
-   are interned, so they are the states of a DFA that is built only as far as it is used.
-   Every expression but NOTHING matches some text, so no state is a dead end. */
+   The (Brzozowski) derivative of an expression by a symbol matches what may follow that symbol.
+   Expressions are interned, so they are the states of a DFA that is built only as far as it is
+   used. Every expression but NOTHING matches some text, so no state is a dead end. */
 #pragma once
 
 #include "storage.h"
@@ -13,32 +13,31 @@ enum { NOTHING, EMPTY };
 
 enum {
     UNBOUNDED = INT32_MAX,
-    FAR = 1 << 30,    /* lengths stop growing here */
-    FIRST_RULE = 256, /* symbols are the bytes, then the rules */
+    MAX_LENGTH = 1 << 30, /* lengths saturate here */
+    FIRST_RULE = 256,     /* symbols are the bytes, then the rules */
     MAX_DEPTH = 1000,
-    UNSETTLED = -1, /* as a length: not searched yet */
-    NEVER = -2,     /* as a length: there is no match */
+    UNRESOLVED = -1, /* as a length: `resolve` has not looked for a match yet */
+    NO_MATCH = -2,   /* as a length: there is no match */
 };
 
 /* The same numbers as `Op` in _expressions.py. */
 typedef enum {
     OP_NOTHING,
     OP_EMPTY,
-    OP_BYTES,
+    OP_BYTES, /* one byte of a set */
     OP_SEQUENCE,
     OP_EITHER,
     OP_REPEAT,
-    OP_CALL,
-    OP_BOTH,
-    OP_SIZED, /* BOTH, where `right` only counts the characters that `left` is made of */
-    OP_WITHOUT,
-    OP_MULTIPLE,
+    OP_CALL,     /* a rule, which the parser matches */
+    OP_BOTH,     /* intersection */
+    OP_SIZED,    /* BOTH, where `right` only counts the characters that `left` is made of */
+    OP_WITHOUT,  /* difference */
+    OP_MULTIPLE, /* digits that make a multiple of a number */
     /* The rest are instructions only, never nodes. */
-    OP_TEXT,
-    OP_WIDE,
-    OP_DEFINE,
-    OP_EXTERNAL,
-    OP_COUNT,
+    OP_TEXT,      /* a literal */
+    OP_NON_ASCII, /* marks its operand as matching every character beyond ASCII */
+    OP_DEFINE,    /* gives a rule its body, and calls it */
+    OP_EXTERNAL,  /* calls a rule without a body, which only `resume` completes: a token item */
 } Op;
 
 typedef struct {
@@ -46,15 +45,15 @@ typedef struct {
     Expr left, right;
     int32_t low, high; /* REPEAT: the bounds. CALL: the rule. MULTIPLE: remainder and divisor. */
 
-    /* The bytes in some short match. Unless it is 0, some derivative has a smaller one. */
+    /* The length of a short match, not always the shortest. If not 0, some derivative has less. */
     int32_t length;
 
-    int32_t visit;
+    int32_t visit; /* the last traversal that saw this node */
     uint8_t op;
     bool starts_with_call;
     bool is_infinite;
-    bool has_far_bound; /* one that no single token can reach */
-    bool is_wide;       /* it matches every character beyond ASCII */
+    bool has_far_bound;     /* a bound of a repetition that no single token can reach */
+    bool matches_non_ascii; /* it matches every character beyond ASCII */
 } Node;
 
 typedef struct {
@@ -73,16 +72,16 @@ typedef struct {
     int32_t data_size;
     const uint8_t *byte_class; /* 256 entries; bytes of one class behave alike everywhere */
     int32_t rule_count;
-} Program;
+} Bytecode;
 
 typedef struct {
     Expr expr;
-    int32_t tried;
-} SearchStep;
+    int32_t tried; /* byte classes tried so far; each comes up twice */
+} SearchEntry;
 
 typedef struct {
     Budget *budget;
-    int32_t horizon; /* the bytes in the longest token */
+    int32_t longest_token; /* the bytes in the longest token */
     int32_t class_count;
     uint8_t byte_class[256];
     uint8_t class_byte[256]; /* one member of each class */
@@ -95,7 +94,7 @@ typedef struct {
 
     int32_t visit, depth;
     VECTOR(Expr) stack;
-    VECTOR(SearchStep) path;
+    VECTOR(SearchEntry) path;
 } Lexer;
 
 /* Valid until the next expression is made. */
@@ -108,11 +107,11 @@ static inline bool is_nullable(const Lexer *lexer, Expr expr) {
 }
 
 static inline int32_t capped(int64_t length) {
-    return length < FAR ? (int32_t)length : FAR;
+    return length < MAX_LENGTH ? (int32_t)length : MAX_LENGTH;
 }
 
 /* expressions.c */
-void start_lexer(Lexer *lexer);
+void init_lexer(Lexer *lexer);
 void free_lexer(Lexer *lexer);
 Expr one_of(Lexer *lexer, const ByteSet *bytes);
 Expr sequence(Lexer *lexer, Expr left, Expr right);
@@ -120,18 +119,19 @@ Expr either(Lexer *lexer, Expr left, Expr right);
 Expr repeat(Lexer *lexer, Expr body, int32_t low, int32_t high);
 Expr call(Lexer *lexer, int32_t rule);
 Expr multiple(Lexer *lexer, int32_t divisor, int32_t remainder);
-/* BOTH, SIZED or WITHOUT. It may match nothing, so pass it through `settle` before any use. */
+/* BOTH, SIZED or WITHOUT. It may match nothing, so pass it through `resolve` before any use. */
 Expr combine(Lexer *lexer, Op op, Expr left, Expr right);
-/* An expression that no single token can tell from this one, with far bounds taken off. */
+/* This expression without its far bounds. Both allow the same next tokens. */
 Expr relax(Lexer *lexer, Expr expr);
 
 /* derivatives.c */
 Expr derive(Lexer *lexer, Expr expr, int32_t symbol);
-Expr settle(Lexer *lexer, Expr expr);
+/* The expression itself, or NOTHING if it has no match. */
+Expr resolve(Lexer *lexer, Expr expr);
 /* Push on `stack` the rules that a match can start with. */
 void push_first_rules(Lexer *lexer, Expr expr);
 
 /* program.c */
-bool is_sound(const Program *program);
+bool is_valid_bytecode(const Bytecode *bytecode);
 /* Returns the expression of the last instruction. */
-Expr load_program(Lexer *lexer, const Program *program);
+Expr load_bytecode(Lexer *lexer, const Bytecode *bytecode);

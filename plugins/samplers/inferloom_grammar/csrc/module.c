@@ -18,10 +18,10 @@ void free_object(PyObject *self) {
     Py_DECREF(type);
 }
 
-static bool build(Vocabulary *vocabulary) {
-    if (setjmp(vocabulary->budget.escape))
-        return raise_failure(&vocabulary->budget);
-    start_vocabulary(vocabulary);
+static bool build(TokenTrie *trie) {
+    if (setjmp(trie->budget.escape))
+        return raise_failure(&trie->budget);
+    init_token_trie(trie);
     return true;
 }
 
@@ -35,23 +35,23 @@ static PyObject *trie_new(PyTypeObject *type, PyObject *args, PyObject *keywords
                         (const int32_t *)PyBytes_AsString(starts),
                         (const int32_t *)PyBytes_AsString(ids), (int32_t)count};
     if (size < 1 || size > MAX_TOKENS || count > size || PyBytes_Size(starts) != 4 * (count + 1) ||
-        !is_sound_list(&tokens, PyBytes_Size(text), size))
+        !is_valid_token_list(&tokens, PyBytes_Size(text), size))
         return PyErr_Format(PyExc_ValueError, "not a sorted list of tokens");
 
     TrieObject *self = (TrieObject *)PyType_GenericAlloc(type, 0);
     if (!self)
         return NULL;
     self->sources = Py_NewRef(args);
-    self->vocabulary.tokens = tokens;
-    self->vocabulary.size = size;
-    self->vocabulary.budget.max_bytes = INT64_MAX / 2;
-    if (!build(&self->vocabulary))
+    self->trie.tokens = tokens;
+    self->trie.size = size;
+    self->trie.budget.max_bytes = INT64_MAX / 2;
+    if (!build(&self->trie))
         Py_CLEAR(self);
     return (PyObject *)self;
 }
 
 static void trie_dealloc(PyObject *self) {
-    free_vocabulary(&((TrieObject *)self)->vocabulary);
+    free_token_trie(&((TrieObject *)self)->trie);
     Py_DECREF(((TrieObject *)self)->sources);
     free_object(self);
 }

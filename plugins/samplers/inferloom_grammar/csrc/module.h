@@ -3,11 +3,11 @@
 
 #include <Python.h>
 
-#include "vocabulary.h"
+#include "token_trie.h"
 
 typedef struct {
     PyObject_HEAD PyObject *sources; /* the bytes objects that the token list points into */
-    Vocabulary vocabulary;
+    TokenTrie trie;
 } TrieObject;
 
 extern PyTypeObject *trie_type;

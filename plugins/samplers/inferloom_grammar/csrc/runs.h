@@ -2,7 +2,7 @@
 #pragma once
 
 #include "earley.h"
-#include "vocabulary.h"
+#include "token_trie.h"
 
 /* Every text of up to `count` characters of the alphabet may come next. */
 typedef struct {
@@ -11,7 +11,7 @@ typedef struct {
     int32_t tail; /* bytes that are enough to end the match after such a text */
 } Run;
 
-/* The most useful run that a short look finds. Its count is 0 if there is none. */
+/* The most useful run that a bounded search finds. Its count is 0 if there is none. */
 Run find_run(const Parser *parser, const State *state);
 
 /* Whether it is certain that no longer text of the run's alphabet may come next. */

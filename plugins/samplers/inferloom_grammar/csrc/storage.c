@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-enum { FEWEST_SLOTS = 64, FEWEST_ITEMS = 64 };
+enum { MIN_BUCKETS = 64, MIN_CAPACITY = 64 };
 
 _Noreturn void fail(Budget *budget, Failure failure) {
     budget->failure = failure;
@@ -10,7 +10,7 @@ _Noreturn void fail(Budget *budget, Failure failure) {
 }
 
 void *grow(Budget *budget, void *items, int32_t *capacity, int64_t needed, size_t item_size) {
-    int64_t wanted = most(*capacity, FEWEST_ITEMS);
+    int64_t wanted = max_int(*capacity, MIN_CAPACITY);
     while (wanted < needed)
         wanted *= 2;
     int64_t added = (wanted - *capacity) * (int64_t)item_size;
@@ -42,56 +42,56 @@ static bool is_key(const Interner *interner, int32_t id, const int32_t *key, int
 }
 
 /* The slot that holds the key, or the free one where it belongs. */
-static Slot *probe(const Interner *interner, const int32_t *key, int32_t length, uint32_t hash) {
-    uint32_t last = (uint32_t)interner->slots.count - 1;
+static Bucket *probe(const Interner *interner, const int32_t *key, int32_t length, uint32_t hash) {
+    uint32_t last = (uint32_t)interner->buckets.count - 1;
     for (uint32_t i = hash & last;; i = (i + 1) & last) {
-        Slot *slot = &interner->slots.at[i];
-        if (!slot->number ||
-            (slot->hash == hash && is_key(interner, slot->number - 1, key, length)))
-            return slot;
+        Bucket *bucket = &interner->buckets.at[i];
+        if (!bucket->number ||
+            (bucket->hash == hash && is_key(interner, bucket->number - 1, key, length)))
+            return bucket;
     }
 }
 
-static void widen(Budget *budget, Interner *interner) {
-    int32_t count = most(4 * interner->slots.count, FEWEST_SLOTS);
-    RESERVE(budget, interner->slots, count - interner->slots.count);
-    interner->slots.count = count;
-    memset(interner->slots.at, 0, (size_t)count * sizeof(Slot));
+static void rehash(Budget *budget, Interner *interner) {
+    int32_t count = max_int(4 * interner->buckets.count, MIN_BUCKETS);
+    RESERVE(budget, interner->buckets, count - interner->buckets.count);
+    interner->buckets.count = count;
+    memset(interner->buckets.at, 0, (size_t)count * sizeof(Bucket));
     for (int32_t id = 0; id < key_count(interner); id++) {
         const int32_t *key = key_of(interner, id);
         int32_t length = key_length(interner, id);
         uint32_t hash = hash_key(key, length);
-        *probe(interner, key, length, hash) = (Slot){hash, id + 1};
+        *probe(interner, key, length, hash) = (Bucket){hash, id + 1};
     }
 }
 
 int32_t find_key(const Interner *interner, const void *key, int32_t length) {
-    if (!interner->slots.count)
+    if (!interner->buckets.count)
         return -1;
     return probe(interner, key, length, hash_key(key, length))->number - 1;
 }
 
 int32_t intern(Budget *budget, Interner *interner, const void *key, int32_t length) {
-    if (2 * key_count(interner) >= interner->slots.count)
-        widen(budget, interner);
+    if (2 * key_count(interner) >= interner->buckets.count)
+        rehash(budget, interner);
     uint32_t hash = hash_key(key, length);
-    Slot *slot = probe(interner, key, length, hash);
-    if (!slot->number) {
+    Bucket *bucket = probe(interner, key, length, hash);
+    if (!bucket->number) {
         RESERVE(budget, interner->words, length + 1);
         PUSH(budget, interner->ends, interner->words.count + length);
         for (int32_t i = 0; i < length; i++)
             interner->words.at[interner->words.count++] = ((const int32_t *)key)[i];
-        *slot = (Slot){hash, key_count(interner)};
+        *bucket = (Bucket){hash, key_count(interner)};
     }
-    return slot->number - 1;
+    return bucket->number - 1;
 }
 
 void clear_interner(Interner *interner) {
-    interner->slots.count = interner->words.count = interner->ends.count = 0;
+    interner->buckets.count = interner->words.count = interner->ends.count = 0;
 }
 
 void free_interner(Interner *interner) {
-    free(interner->slots.at);
+    free(interner->buckets.at);
     free(interner->words.at);
     free(interner->ends.at);
 }

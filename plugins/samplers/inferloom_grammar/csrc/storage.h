@@ -52,12 +52,12 @@ void *grow(Budget *budget, void *items, int32_t *capacity, int64_t needed, size_
 
 typedef struct {
     uint32_t hash;
-    int32_t number; /* one more than the key's id; 0 in a free slot */
-} Slot;
+    int32_t number; /* one more than the key's id; 0 in a free bucket */
+} Bucket;
 
 /* Numbers the distinct sequences of integers that it is given, from 0 up. */
 typedef struct {
-    VECTOR(Slot) slots; /* open addressing; the count is a power of two */
+    VECTOR(Bucket) buckets; /* open addressing; the count is a power of two */
     VECTOR(int32_t) words;
     VECTOR(int32_t) ends;
 } Interner;
@@ -116,10 +116,10 @@ static inline bool no_bytes(const ByteSet *set) {
 
 int count_bytes(const ByteSet *set);
 
-static inline int32_t least(int32_t a, int32_t b) {
+static inline int32_t min_int(int32_t a, int32_t b) {
     return a < b ? a : b;
 }
 
-static inline int32_t most(int32_t a, int32_t b) {
+static inline int32_t max_int(int32_t a, int32_t b) {
     return a > b ? a : b;
 }

@@ -2,12 +2,13 @@
 
 #include "runs.h"
 
-/* Entries of the table besides rows. A row starts after its state's id, so never at 0. */
-enum { REFUSED = 0, UNKNOWN = -1 };
+/* An entry of the transition table is the next state's row, or one of these. No row is at 0,
+   because each comes after its state's id. */
+enum { REJECTED = 0, UNKNOWN = -1 };
 
 static int32_t row_of(Parser *parser, StateId id) {
     if (id == DEAD)
-        return REFUSED;
+        return REJECTED;
     State *state = expanded(parser, id);
     if (!state->row) {
         const Lexer *lexer = &parser->lexer;
@@ -17,13 +18,13 @@ static int32_t row_of(Parser *parser, StateId id) {
         parser->table.count += lexer->class_count;
         int32_t *row = parser->table.at + state->row;
         for (int32_t i = 0; i < lexer->class_count; i++)
-            row[i] = has_byte(&state->first, lexer->class_byte[i]) ? UNKNOWN : REFUSED;
+            row[i] = has_byte(&state->first, lexer->class_byte[i]) ? UNKNOWN : REJECTED;
     }
     return state->row;
 }
 
 static StateId state_at(const Parser *parser, int32_t row) {
-    return row == REFUSED ? DEAD : parser->table.at[row - 1];
+    return row == REJECTED ? DEAD : parser->table.at[row - 1];
 }
 
 static int32_t fill_entry(Parser *parser, int32_t row, uint8_t byte) {
@@ -32,7 +33,7 @@ static int32_t fill_entry(Parser *parser, int32_t row, uint8_t byte) {
     return next;
 }
 
-/* Adds no rows: a state that a text only passes through is not worth one. */
+/* Uses the table but adds no rows, which pay off only in a walk of the trie. */
 StateId next_state(Parser *parser, StateId state, uint8_t byte) {
     int32_t row = parser->states.at[state].row;
     int32_t next = row ? parser->table.at[row + parser->lexer.byte_class[byte]] : UNKNOWN;
@@ -40,14 +41,14 @@ StateId next_state(Parser *parser, StateId state, uint8_t byte) {
 }
 
 /* Visits the nodes from `at` to `end`, which are whole subtrees of the root, and jumps over each
-   subtree whose first byte is refused. */
-static inline void walk(Parser *parser, Vocabulary *vocabulary, int32_t root, const Trie *trie,
+   subtree whose first byte is rejected. */
+static inline void walk(Parser *parser, TokenTrie *trie, int32_t root, const TrieNodes *tree,
                         int32_t at, int32_t end, StateId *successors) {
     const uint8_t *byte_class = parser->lexer.byte_class;
     const int32_t *table = parser->table.at;
-    const TrieNode *nodes = trie->at;
-    int32_t *rows = vocabulary->path.at;
-    uint32_t *mask = vocabulary->mask.at;
+    const TrieNode *nodes = tree->at;
+    int32_t *rows = trie->path.at;
+    uint32_t *mask = trie->mask.at;
     rows[0] = root;
     while (at < end) {
         TrieNode node = nodes[at];
@@ -56,60 +57,59 @@ static inline void walk(Parser *parser, Vocabulary *vocabulary, int32_t root, co
             next = fill_entry(parser, rows[node.depth], node.byte);
             table = parser->table.at;
         }
-        if (next == REFUSED) {
+        if (next == REJECTED) {
             at = node.end;
             continue;
         }
         rows[node.depth + 1] = next;
         if (!successors)
             set_bit(mask, node.token);
-        else if (node.token < vocabulary->size)
+        else if (node.token < trie->size)
             successors[node.token] = state_at(parser, next);
         at++;
     }
 }
 
-static void walk_all(Parser *parser, Vocabulary *vocabulary, int32_t root, const Trie *trie) {
-    walk(parser, vocabulary, root, trie, 0, trie->count, NULL);
+static void walk_all(Parser *parser, TokenTrie *trie, int32_t root, const TrieNodes *nodes) {
+    walk(parser, trie, root, nodes, 0, nodes->count, NULL);
 }
 
-/* Settles all tokens that start in the run's alphabet, if it can. */
-static bool use_slice(Parser *parser, Vocabulary *vocabulary, const State *state, const Run *run) {
+/* Fills the mask for all tokens that start in the run's alphabet. False if the run is of no use. */
+static bool use_slice(Parser *parser, TokenTrie *trie, const State *state, const Run *run) {
     if (run->count == 0 || (run->count < SHORT_TOKEN && !is_longest(parser, state, run)))
         return false;
-    const Slice *slice = slice_of(vocabulary, &run->alphabet);
-    uint32_t *mask = vocabulary->mask.at;
-    int32_t words = vocabulary->words;
+    const Slice *slice = slice_of(trie, &run->alphabet);
+    uint32_t *mask = trie->mask.at;
+    int32_t words = trie->words;
     if (run->count >= slice->longest) {
         memcpy(mask, slice->mask.at, (size_t)words * sizeof *mask);
     } else {
-        const uint32_t *fitting =
-            vocabulary->up_to_length.at + least(run->count, SHORT_TOKEN) * words;
+        const uint32_t *fitting = trie->up_to_length.at + min_int(run->count, SHORT_TOKEN) * words;
         for (int32_t i = 0; i < words; i++)
             mask[i] = slice->mask.at[i] & fitting[i];
         if (run->count >= SHORT_TOKEN)
-            walk_all(parser, vocabulary, state->row, &vocabulary->long_tokens);
+            walk_all(parser, trie, state->row, &trie->long_tokens);
     }
-    walk_all(parser, vocabulary, state->row, &slice->others);
+    walk_all(parser, trie, state->row, &slice->others);
     return true;
 }
 
-void find_mask(Parser *parser, Vocabulary *vocabulary, StateId id) {
+void find_mask(Parser *parser, TokenTrie *trie, StateId id) {
     row_of(parser, id);
     State state = *expanded(parser, id);
     Run run = find_run(parser, &state);
-    if (!use_slice(parser, vocabulary, &state, &run)) {
-        memset(vocabulary->mask.at, 0, (size_t)vocabulary->words * sizeof(uint32_t));
+    if (!use_slice(parser, trie, &state, &run)) {
+        memset(trie->mask.at, 0, (size_t)trie->words * sizeof(uint32_t));
         run.alphabet = (Alphabet){{0}};
     }
     for (int byte = 0; byte < 256; byte++)
         if (has_byte(&state.first, byte) && !has_byte(&run.alphabet, byte))
-            walk(parser, vocabulary, state.row, &vocabulary->trie, vocabulary->subtrees[byte],
-                 vocabulary->subtrees[byte + 1], NULL);
+            walk(parser, trie, state.row, &trie->nodes, trie->subtrees[byte],
+                 trie->subtrees[byte + 1], NULL);
 }
 
-void find_successors(Parser *parser, Vocabulary *vocabulary, StateId state, StateId *successors) {
+void find_successors(Parser *parser, TokenTrie *trie, StateId state, StateId *successors) {
     int32_t row = row_of(parser, state);
-    if (row != REFUSED)
-        walk(parser, vocabulary, row, &vocabulary->trie, 0, vocabulary->trie.count, successors);
+    if (row != REJECTED)
+        walk(parser, trie, row, &trie->nodes, 0, trie->nodes.count, successors);
 }

@@ -2,12 +2,12 @@
 #pragma once
 
 #include "earley.h"
-#include "vocabulary.h"
+#include "token_trie.h"
 
 StateId next_state(Parser *parser, StateId state, uint8_t byte);
 
 /* Leaves in `vocabulary->mask` the tokens whose text may come next. */
-void find_mask(Parser *parser, Vocabulary *vocabulary, StateId state);
+void find_mask(Parser *parser, TokenTrie *trie, StateId state);
 
 /* Writes the state after each token. Tokens that may not come next are left as they were. */
-void find_successors(Parser *parser, Vocabulary *vocabulary, StateId state, StateId *successors);
+void find_successors(Parser *parser, TokenTrie *trie, StateId state, StateId *successors);

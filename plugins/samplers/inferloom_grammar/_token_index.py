@@ -1,4 +1,4 @@
-"""What grammars need to know of a tokenizer."""
+"""A tokenizer's vocabulary, arranged for grammars: each token's bytes, sorted and as a trie."""
 
 import bisect
 import itertools
@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from inferloom.tokenizer import Tokenizer
-from inferloom_grammar import _engine, _ranges
+from inferloom_grammar import _automaton, _ranges
 from inferloom_grammar._limits import GrammarError
 
 Mask: TypeAlias = NDArray[np.uint32]
@@ -17,7 +17,7 @@ Mask: TypeAlias = NDArray[np.uint32]
 MAX_TOKEN_BYTES = 65535
 
 
-class Vocabulary:
+class TokenIndex:
     """Holds no reference to its tokenizer, so that it can be dropped along with it."""
 
     def __init__(self, tokenizer: Tokenizer):
@@ -26,7 +26,7 @@ class Vocabulary:
         self.adds_leading_space = tokenizer.adds_leading_space
 
         self.pieces = [tokenizer.token_bytes(token) for token in range(self.size)]
-        """The text of each token. One without text is never allowed for its spelling."""
+        """The bytes of each token. Empty for end and control tokens, which never match as text."""
         for token in self.end_tokens | tokenizer.control_tokens:
             self.pieces[token] = b""
 
@@ -41,14 +41,14 @@ class Vocabulary:
         joined = b"".join(self._sorted)
         starts = np.concatenate([[0], lengths.cumsum()]).astype(np.int32)
         ids = np.array(self._ids, np.int32)
-        self.trie = _engine.Trie(joined, starts.tobytes(), ids.tobytes(), self.size)
+        self.trie = _automaton.Trie(joined, starts.tobytes(), ids.tobytes(), self.size)
 
         self.has_byte_tokens = any(not piece.isascii() for piece in self._sorted if len(piece) == 1)
-        self.alphabet = self._spellable_characters(joined)
+        self.alphabet = self._writable_characters(joined)
         self.end_mask = self.pack(np.isin(np.arange(self.size), list(self.end_tokens)))
 
-    def _spellable_characters(self, joined: bytes) -> _ranges.Ranges:
-        """Tokens that hold parts of characters are taken to spell everything beyond ASCII."""
+    def _writable_characters(self, joined: bytes) -> _ranges.Ranges:
+        """If any token holds part of a character, assume that all beyond ASCII can be written."""
         try:
             b"\0".join(self._sorted).decode()
         except UnicodeDecodeError:

@@ -19,12 +19,12 @@ KINDS = {"grammar": "grammar", "regex": "regex", "json_schema": "schema", "choic
 
 
 @attrs.frozen
-class Source:
+class Constraint:
     kind: str
     text: str
 
     load: Callable[[str], Any] | None = attrs.field(default=None, eq=False)
-    """Makes a value of a finished text."""
+    """Turns the finished text into `Completion.parsed`."""
 
     def expression(self, tokenizer: Tokenizer | None) -> Expr:
         if self.kind == "grammar":
@@ -49,7 +49,7 @@ class Source:
             raise InferloomError(f"The finished text could not be loaded: {error}") from error
 
 
-def source_of(options: Mapping[str, Any]) -> Source | None:
+def constraint_of(options: Mapping[str, Any]) -> Constraint | None:
     given = [kind for kind in KINDS if options.get(kind) is not None]
     if len(given) > 1:
         raise GrammarError(f"Give only one of {' and '.join(given)}.")
@@ -57,15 +57,15 @@ def source_of(options: Mapping[str, Any]) -> Source | None:
         return None
     kind, value = given[0], options[given[0]]
     if kind == "json_schema":
-        source = _schema_source(value)
+        constraint = _schema_constraint(value)
     elif kind == "choices":
-        source = Source(kind, json.dumps(_choices(value), ensure_ascii=False))
+        constraint = Constraint(kind, json.dumps(_choices(value), ensure_ascii=False))
     elif isinstance(value, str):
-        source = Source(kind, value)
+        constraint = Constraint(kind, value)
     else:
         raise GrammarError(f"{kind}= takes a string, not {type(value).__name__}.")
-    check_size(source.text, KINDS[kind])
-    return source
+    check_size(constraint.text, KINDS[kind])
+    return constraint
 
 
 def _choices(value: Any) -> list[str]:
@@ -76,21 +76,23 @@ def _choices(value: Any) -> list[str]:
     return choices
 
 
-def _schema_source(value: Any) -> Source:
+def _schema_constraint(value: Any) -> Constraint:
     if isinstance(value, str):
-        return Source("json_schema", value, json.loads)
+        return Constraint("json_schema", value, json.loads)
     if hasattr(value, "model_json_schema") and isinstance(value, type):
-        return _pydantic_source(value.model_json_schema, value.model_validate_json)  # type: ignore[attr-defined]
+        return _pydantic_constraint(value.model_json_schema, value.model_validate_json)  # type: ignore[attr-defined]
     if hasattr(value, "validate_json"):  # a TypeAdapter
-        return _pydantic_source(value.json_schema, value.validate_json)
+        return _pydantic_constraint(value.json_schema, value.validate_json)
     if not isinstance(value, dict | bool):
         raise GrammarError(
             f"json_schema= takes a dict, JSON text or a Pydantic class, not {type(value).__name__}."
         )
-    return Source("json_schema", _dumped(value), json.loads)
+    return Constraint("json_schema", _dumped(value), json.loads)
 
 
-def _pydantic_source(make_schema: Callable[[], Any], validate: Callable[[str], Any]) -> Source:
+def _pydantic_constraint(
+    make_schema: Callable[[], Any], validate: Callable[[str], Any]
+) -> Constraint:
     try:
         schema = make_schema()
     except (TypeError, RuntimeError, NameError) as error:  # the bases of Pydantic's own
@@ -99,7 +101,7 @@ def _pydantic_source(make_schema: Callable[[], Any], validate: Callable[[str], A
         if "properties" in model:  # Pydantic would drop other keys, so they only waste tokens
             model.setdefault("additionalProperties", False)
     _require_tags(schema)
-    return Source("json_schema", _dumped(schema), validate)
+    return Constraint("json_schema", _dumped(schema), validate)
 
 
 def _require_tags(part: Any) -> None:
@@ -114,7 +116,7 @@ def _require_tags(part: Any) -> None:
 
 
 def _dumped(schema: Any) -> str:
-    """Piece by piece, since a dict that holds one part many times can be far larger as text."""
+    """Dump as JSON, but stop at the size limit: shared parts can make the text exponential."""
     pieces, size = [], 0
     try:
         for piece in json.JSONEncoder(ensure_ascii=False).iterencode(schema):

@@ -1,10 +1,10 @@
-"""Tells whether a shape holds a given value, and whether it plainly holds none."""
+"""Tells whether a value belongs to a shape, and whether a shape is certainly empty."""
 
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from inferloom_grammar._engine import Recognizer
+from inferloom_grammar._automaton import Recognizer
 from inferloom_grammar._expressions import both
 from inferloom_grammar._limits import check_time
 from inferloom_grammar._schema.document import UnsupportedSchema
@@ -21,35 +21,35 @@ from inferloom_grammar._schema.shapes import (
     Shape,
     String,
     Term,
+    conjunction,
+    equality_key,
     exact,
-    identity,
-    joined,
 )
 
-_LOOK_DEPTH = 3
+_MAX_EMPTINESS_DEPTH = 3
 _TYPES: dict[type, type] = {int: Number, float: Number, str: String, list: Array, dict: Object}
 
 
-class Judge:
+class Validator:
     def __init__(self, shapes_of: Callable[[Term], list[Shape]]):
         self._shapes_of = shapes_of
         self._depth = 0
-        self._are_apart = functools.cache(_are_apart)  # `oneOf` asks of the same pairs often
+        self._are_disjoint = functools.cache(_are_disjoint)  # `oneOf` repeats pairs
 
     def satisfies(self, term: Term, value: Any) -> Verdict:
         verdict = Verdict.YES
-        for claim in term:
-            if isinstance(claim, Not):
-                verdict = min(verdict, self.satisfies(claim.term, value).negated())
+        for conjunct in term:
+            if isinstance(conjunct, Not):
+                verdict = min(verdict, self.satisfies(conjunct.term, value).negated())
             else:
-                admitted = (self.admits(shape, value) for shape in self._shapes_of((claim,)))
+                admitted = (self.admits(shape, value) for shape in self._shapes_of((conjunct,)))
                 verdict = min(verdict, max(admitted, default=Verdict.NO))
         return verdict
 
     def admits(self, shape: Shape, value: Any) -> Verdict:
         check_time()
         if isinstance(shape, Constants):
-            found = shape.values.get(identity(value))
+            found = shape.values.get(equality_key(value))
             return found.verdict if found else Verdict.NO
         if _TYPES.get(type(value)) is not type(shape):
             return Verdict.NO
@@ -64,13 +64,14 @@ class Judge:
         return min(self._object_verdicts(shape, value))
 
     def _array_verdicts(self, shape: Array, items: list[Any]) -> Iterator[Verdict]:
-        yield Verdict.of(not shape.unique or len(set(map(identity, items))) == len(items))
+        yield Verdict.of(not shape.unique or len(set(map(equality_key, items))) == len(items))
         yield from (self.satisfies(shape.item(index), item) for index, item in enumerate(items))
         for contains in shape.contains:
             verdicts = [self.satisfies(contains.term, item) for item in items[contains.start :]]
             fewest, most = verdicts.count(Verdict.YES), len(verdicts) - verdicts.count(Verdict.NO)
             surely = contains.low <= fewest and most <= contains.high
-            yield Verdict(surely + (contains.low <= most and fewest <= contains.high))
+            possibly = contains.low <= most and fewest <= contains.high
+            yield Verdict(surely + possibly)
 
     def _object_verdicts(self, shape: Object, members: dict[str, Any]) -> Iterator[Verdict]:
         yield Verdict.of(all(key in members for key in shape.required))
@@ -83,13 +84,13 @@ class Judge:
             found = (min(rule.covers(k), self.satisfies(rule.term, v)) for k, v in members.items())
             yield max(found, default=Verdict.NO)
 
-    def cannot_match(self, shape: Shape, other: Shape) -> bool:
-        """Whether the patterns of two string shapes keep them apart."""
+    def are_disjoint(self, shape: Shape, other: Shape) -> bool:
+        """Whether both are string shapes with patterns that no string can match together."""
         if not (isinstance(shape, String) and isinstance(other, String)):
             return False
-        return any(self._are_apart(a, b) for a in shape.patterns for b in other.patterns)
+        return any(self._are_disjoint(a, b) for a in shape.patterns for b in other.patterns)
 
-    def is_void(self, shape: Shape) -> bool:
+    def is_empty(self, shape: Shape) -> bool:
         """True only if it is certain. What is missed here costs time, not correctness."""
         if isinstance(shape, Number):
             return bool(shape.low and shape.high and shape.low >= shape.high.other_side())
@@ -100,7 +101,7 @@ class Judge:
             return any(self._has_no_value(shape.item(index)) for index in needed) or any(
                 c.low
                 and c.start >= len(shape.prefix)
-                and self._has_no_value(joined(shape.rest, c.term))
+                and self._has_no_value(conjunction(shape.rest, c.term))
                 for c in shape.contains
             )
         if isinstance(shape, Object):
@@ -113,7 +114,7 @@ class Judge:
 
     def _has_no_witness(self, shape: Object, witness: KeyRule) -> bool:
         return shape.is_closed() and all(
-            self._has_no_value(joined(shape.member(key), witness.term))
+            self._has_no_value(conjunction(shape.member(key), witness.term))
             for key in shape.names()
             if witness.covers(key)
         )
@@ -121,21 +122,23 @@ class Judge:
     def _has_no_value(self, term: Term) -> bool:
         if term == NO_VALUE:
             return True
-        if len(term) < 2 or self._depth >= _LOOK_DEPTH:
+        if len(term) < 2 or self._depth >= _MAX_EMPTINESS_DEPTH:
             return False
-        if any(isinstance(claim, Not) and set(claim.term) <= set(term) for claim in term):
+        if any(isinstance(conjunct, Not) and set(conjunct.term) <= set(term) for conjunct in term):
             return True
         self._depth += 1
         try:
             return not self._shapes_of(term)
-        except UnsupportedSchema:  # it may only be unfinished; if not, the writer meets it again
+        except UnsupportedSchema:
+            # The term may lead to a schema that is still being read. A real fault is raised
+            # again when the writer reaches it.
             return False
         finally:
             self._depth -= 1
 
 
-def _are_apart(a: Pattern, b: Pattern) -> bool:
-    return Recognizer(both(a.wide, b.wide)).matches_nothing()
+def _are_disjoint(a: Pattern, b: Pattern) -> bool:
+    return Recognizer(both(a.lenient, b.lenient)).matches_nothing()
 
 
 def _admits_number(shape: Number, value: int | float) -> bool:

@@ -59,7 +59,7 @@ def _after_backslash_u(ranges: Ranges) -> Iterator[Expr]:
             yield sequence(leading, text("\\u"), _four_hex_digits(0xDC00 + c, 0xDC00 + d))
 
 
-def _spellings(ranges: Ranges, by_number: Ranges, short: dict[str, str]) -> Expr:
+def _literal_or_escaped(ranges: Ranges, by_number: Ranges, short: dict[str, str]) -> Expr:
     letters = [short[c] for c in short if any(a <= ord(c) <= b for a, b in ranges)]
     numbered = sequence(text("u"), any_of(_after_backslash_u(intersection(ranges, by_number))))
     escape = sequence(text("\\"), either(characters(of_characters(letters)), numbered))
@@ -67,24 +67,26 @@ def _spellings(ranges: Ranges, by_number: Ranges, short: dict[str, str]) -> Expr
 
 
 @functools.lru_cache(maxsize=1024)
-def spelled(ranges: Ranges) -> Expr:
-    """One of these characters inside a string. Printable ASCII has only its usual spelling."""
-    return _spellings(ranges, _NOT_PRINTABLE_ASCII, _SHORT_ESCAPES)
+def string_character(ranges: Ranges) -> Expr:
+    """One of these characters inside a string. Printable ASCII is never a `\\u` escape."""
+    return _literal_or_escaped(ranges, _NOT_PRINTABLE_ASCII, _SHORT_ESCAPES)
 
 
-ANY_CHARACTER = _spellings(ANY, ANY, {**_SHORT_ESCAPES, "/": "/"})
-"""In every spelling that JSON has, but never half of a surrogate pair."""
+ANY_CHARACTER = _literal_or_escaped(ANY, ANY, {**_SHORT_ESCAPES, "/": "/"})
+"""Literal or escaped in any way that JSON allows, but never half of a surrogate pair."""
 
 ANY_STRING = sequence(QUOTE, repeat(ANY_CHARACTER), QUOTE)
 
-ANY_CONTENT = repeat(spelled(ANY))
-"""Only in the spellings of `spelled`, so that other contents can be taken out of it."""
+ANY_CONTENT = repeat(string_character(ANY))
+"""Escaped only as in `string_character`, so that subtracting a string removes all its forms."""
 
 
 def content(string: str) -> Expr:
     """What stands between the quotes."""
     parts = _PLAIN_RUN_OR_ONE.findall(string)
-    return sequence(*(text(run) if run else spelled(of_characters(one)) for run, one in parts))
+    return sequence(
+        *(text(run) if run else string_character(of_characters(one)) for run, one in parts)
+    )
 
 
 def quoted(string: str) -> Expr:

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from inferloom_grammar import _limits
+from inferloom_grammar._bytecode import Bytecode, assemble
 from inferloom_grammar._expressions import Expr
-from inferloom_grammar._program import Program, assemble
 
 if TYPE_CHECKING:
     from inferloom_grammar._native import Automaton, Trie
@@ -29,22 +29,22 @@ FINISHED = 1
 """The state in which the text is complete and nothing can follow."""
 
 
-def load(program: Program, longest_token: int = 0) -> Automaton:
+def load(bytecode: Bytecode, longest_token: int = 0) -> Automaton:
     return Automaton(
-        program.code,
-        program.data,
-        program.byte_classes,
-        program.rule_count,
+        bytecode.code,
+        bytecode.data,
+        bytecode.byte_classes,
+        bytecode.rule_count,
         longest_token,
         _limits.MAX_WORK,
         _limits.MAX_STATE_BYTES,
     )
 
 
-def steps_to_the_end(automaton: Automaton, state: int) -> Iterator[tuple[bytes, int]]:
-    """Each byte of a short text that completes the sentence, and the state after it.
+def path_to_end(automaton: Automaton, state: int) -> Iterator[tuple[bytes, int]]:
+    """Each byte of a short text that completes the match, and the state after it.
 
-    It stops early where only a token item leads on.
+    It stops early at a state that only a token item can leave.
     """
     while distance := automaton.distance(state):
         for byte in automaton.next_bytes(state):
@@ -58,12 +58,12 @@ def steps_to_the_end(automaton: Automaton, state: int) -> Iterator[tuple[bytes, 
 
 
 def shortest_ending(automaton: Automaton, state: int, max_bytes: int) -> str:
-    steps = itertools.islice(steps_to_the_end(automaton, state), max_bytes)
-    return b"".join(byte for byte, _ in steps).decode(errors="replace")
+    path = itertools.islice(path_to_end(automaton, state), max_bytes)
+    return b"".join(byte for byte, _ in path).decode(errors="replace")
 
 
 class Recognizer:
-    """An expression on its own, with no vocabulary."""
+    """Matches texts against an expression, with no tokenizer involved."""
 
     def __init__(self, expr: Expr):
         _limits.check_time()

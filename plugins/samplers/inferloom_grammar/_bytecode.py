@@ -1,4 +1,4 @@
-"""Flattens expressions into the instructions that an automaton is loaded from."""
+"""Flattens expressions into the bytecode that an automaton is loaded from."""
 
 import array
 import functools
@@ -11,10 +11,10 @@ from inferloom_grammar._expressions import Expr, Op
 from inferloom_grammar._limits import MAX_INSTRUCTIONS, GrammarError
 from inferloom_grammar._ranges import ANY, Ranges, complement
 
-# Deeper bodies stay rules: inlined, every level would cost each new state another node.
+# A deeper rule is not inlined, because each level of nesting adds a node to every new state.
 _MAX_INLINED_DEPTH = 12
 _NOT_REGULAR = 1 << 30
-"""The depth of whatever calls a rule."""
+"""Stands as the depth of an expression that calls a rule, so that it is never inlined."""
 
 
 @attrs.frozen(kw_only=True)
@@ -27,7 +27,7 @@ class TokenSet:
 
 
 @attrs.frozen(kw_only=True)
-class Program:
+class Bytecode:
     code: bytes
     """Four int32 to an instruction: its op and operands. The last one is the root."""
 
@@ -37,7 +37,7 @@ class Program:
     token_sets: tuple[TokenSet, ...]
 
 
-def assemble(root: Expr, alphabet: Ranges = ANY) -> Program:
+def assemble(root: Expr, alphabet: Ranges = ANY) -> Bytecode:
     """Characters outside `alphabet` are taken out of the language."""
     return _Assembler(alphabet).assemble(root)
 
@@ -53,7 +53,7 @@ def outside_of(alphabet: Ranges) -> re.Pattern[str]:
 class _Assembler:
     def __init__(self, alphabet: Ranges):
         self.alphabet = alphabet
-        self.find_unspellable = outside_of(alphabet).search
+        self.find_missing_character = outside_of(alphabet).search
         self.code: list[int] = []
         self.depths: list[int] = []
         self.data = bytearray()
@@ -61,12 +61,12 @@ class _Assembler:
         self.rules: dict[Expr, int] = {}
         self.token_sets: list[TokenSet] = []
         self.byte_sets: set[int] = set()
-        self.lone_bytes = set(b" ")  # a leading space may be skipped
+        self.literal_bytes = set(b" ")  # a leading space may be skipped
 
-    def assemble(self, root: Expr) -> Program:
+    def assemble(self, root: Expr) -> Bytecode:
         last = self.visit(root)
-        self.emit(Op.EITHER, last, last)  # an inlined root may have come earlier
-        return Program(
+        self.emit(Op.EITHER, last, last)  # the root must be last, and an inlined one may not be
+        return Bytecode(
             code=array.array("i", self.code).tobytes(),
             data=bytes(self.data),
             byte_classes=self.byte_classes(),
@@ -80,8 +80,8 @@ class _Assembler:
         open_rules: set[Expr] = set()
         stack = [(root, False)]
         while stack:
-            expr, has_parts = stack.pop()
-            if has_parts:
+            expr, parts_are_written = stack.pop()
+            if parts_are_written:
                 results[expr] = self.write(expr, [results[part] for part in expr.parts])
             elif expr in results:
                 continue
@@ -116,20 +116,21 @@ class _Assembler:
         if op == Op.REPEAT:
             low, high = expr.value
             return self.emit(op, result, low, high, depths[result] + 1)
-        if op == Op.WIDE:
+        if op == Op.NON_ASCII:
             return self.emit(op, result)
-        if expr.value and depths[result] <= _MAX_INLINED_DEPTH:
+        may_inline = expr.value
+        if may_inline and depths[result] <= _MAX_INLINED_DEPTH:
             return result  # a regular rule becomes part of the lexer
         return self.emit(Op.DEFINE, self.rule_number(expr), result, depth=_NOT_REGULAR)
 
     def write_leaf(self, expr: Expr) -> int:
         op, offset = expr.op, len(self.data)
         if op == Op.TEXT:
-            if self.find_unspellable(expr.value):
+            if self.find_missing_character(expr.value):
                 return self.emit(Op.NOTHING)
             encoded = expr.value.encode()
             self.data += encoded
-            self.lone_bytes.update(encoded)
+            self.literal_bytes.update(encoded)
             return self.emit(op, offset, len(encoded))
         if op == Op.CHARACTERS:
             return self.visit(_utf8.encoded(expr.value, self.alphabet))
@@ -138,7 +139,7 @@ class _Assembler:
             self.byte_sets.add(expr.value)
             return self.emit(op, offset)
         if op == Op.MULTIPLE:
-            self.lone_bytes.update(b"-.0123456789")
+            self.literal_bytes.update(b"-.0123456789")
             return self.emit(op, expr.value)
         if op == Op.EXTERNAL:
             rule, (ids, negated) = self.rule_number(expr), expr.value
@@ -147,8 +148,8 @@ class _Assembler:
         return self.emit(op)
 
     def byte_classes(self) -> bytes:
-        """Number the bytes so that two have the same number only if nothing tells them apart."""
-        groups = [(1 << 256) - 1 - sum(1 << byte for byte in self.lone_bytes)]
+        """Equivalence classes: bytes share a number only if no instruction tells them apart."""
+        groups = [(1 << 256) - 1 - sum(1 << byte for byte in self.literal_bytes)]
         for bits in self.byte_sets:
             groups = [part for group in groups for part in (group & bits, group & ~bits) if part]
         classes = bytearray(256)
@@ -157,6 +158,6 @@ class _Assembler:
                 byte = group.bit_length() - 1
                 classes[byte] = number
                 group ^= 1 << byte
-        for number, byte in enumerate(sorted(self.lone_bytes), len(groups)):
+        for number, byte in enumerate(sorted(self.literal_bytes), len(groups)):
             classes[byte] = number
         return bytes(classes)
