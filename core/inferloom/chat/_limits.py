@@ -1,4 +1,9 @@
-"""The limits on one rendering of a chat template, which comes from a stranger's model file."""
+"""The limits on time and memory for one rendering of a chat template, which is untrusted code.
+
+MiniJinja's fuel (3.1) bounds both too, and was tried. But it copies strings into Rust, which loses
+the marks of `_own_text`, and it is not the Jinja that transformers renders with: it has no `%`
+formatting, `rsplit`, `partition` or `removeprefix`, and `none is iterable` is true there.
+"""
 
 import contextlib
 import contextvars
@@ -8,7 +13,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, MappingView, Sequence
 from typing import Any, TypeVar
 
-# Compiling cannot be interrupted, and takes time and memory by the product of these two.
+# Compiling cannot be interrupted. Its cost grows with the syntax tree's nodes times their names.
 MAX_PARTS = 1 << 15
 MAX_NAMES = 512
 
@@ -27,43 +32,47 @@ Value = TypeVar("Value")
 
 
 class OverLimit(Exception):
-    """The message goes on from "The chat template ..."."""
+    """Its message completes the sentence "The chat template ..."."""
 
 
 class Budget:
+    """What one rendering has used. `check_*` only tests a limit; `charge*` adds to the total."""
+
     def __init__(self) -> None:
-        # Processor time, so that a busy machine does not make a sound template fail.
+        # CPU time, so that a busy machine does not make a good template fail.
         self._deadline = time.thread_time() + MAX_SECONDS
         self._total = 0
-        self._sizes: dict[int, tuple[object, int]] = {}  # holds the object, to keep its id taken
+        # By id. Each entry holds its object, so that the id cannot be reused.
+        self._sizes: dict[int, tuple[object, int]] = {}
 
-    def tick(self) -> None:
+    def check_time(self) -> None:
         if time.thread_time() > self._deadline:
             raise OverLimit(f"ran for more than {MAX_SECONDS} seconds")
 
-    def allow(self, size: int) -> None:
+    def check_size(self, size: int) -> None:
         """Call before making a value of this size."""
-        self.tick()
+        self.check_time()
         if size > MAX_VALUE_SIZE:
             raise OverLimit(f"needs a text or list of over {MAX_VALUE_SIZE:,} characters")
 
-    def spend(self, size: int) -> None:
+    def charge_size(self, size: int) -> None:
         self._total += size
         if self._total > MAX_TOTAL_SIZE:
             raise OverLimit(f"makes over {MAX_TOTAL_SIZE:,} characters in all")
 
     def charge(self, value: Value) -> Value:
         """Call with every value that was made."""
-        self.allow(self.size(value))
+        self.check_size(self.size(value))
         if isinstance(value, str):
-            self.spend(len(value))
+            self.charge_size(len(value))
         return value
 
-    def each(self, values: Iterable[Value]) -> Iterator[Value]:
+    def within_limits(self, values: Iterable[Value]) -> Iterator[Value]:
+        """Pass the values on, checking the time and their total size at each."""
         total = 0
         for value in values:
             total += ITEM_SIZE + self.size(value)
-            self.allow(total)
+            self.check_size(total)
             yield value
 
     def size(self, value: Any) -> int:
@@ -77,42 +86,42 @@ class Budget:
         if id(value) not in self._sizes:
             items: Any = [*value, *value.values()] if isinstance(value, Mapping) else value
             self._sizes[id(value)] = value, sum(ITEM_SIZE + self.size(item) for item in items)
-            self.spend(ITEM_SIZE * (len(items) + 4))
+            self.charge_size(ITEM_SIZE * (len(items) + 4))
         return self._sizes[id(value)][1]
 
-    def foresee(
+    def check_operation(
         self, name: str, subject: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> None:
-        """Refuse an operator, filter or method whose one step could go far beyond the limits."""
+        """Refuse an operator, filter or method if this one call could far exceed the limits."""
         given = [*args, *kwargs.values()]
         size, given_size = self.size(subject), sum(map(self.size, given))
         match name:
             case "*":
                 for repeated, times in ((subject, given[0]), (given[0], subject)):
                     if isinstance(repeated, str | list | tuple) and isinstance(times, int):
-                        self.allow(self.size(repeated) * times)
+                        self.check_size(self.size(repeated) * times)
             case "-" if any(isinstance(side, MappingView) for side in (subject, *given)):
-                raise OverLimit("makes a set")  # numbers with equal hashes would take minutes
+                raise OverLimit("makes a set")  # colliding hashes could take minutes
             case "**" if abs(given[0]) > MAX_INTEGER_BITS:
                 raise OverLimit(f"needs a number of over {MAX_INTEGER_BITS} bits")
             case "%" if isinstance(subject, str):
-                self._foresee_fields(_PERCENT_FIELD.findall(subject), size, given_size)
+                self._check_format_fields(_PERCENT_FIELD.findall(subject), size, given_size)
             case "format":
-                self._foresee_fields(_brace_fields(subject), size, given_size)
+                self._check_format_fields(_brace_fields(subject), size, given_size)
             case "replace":
                 old, new, *_ = *args, *(kwargs[key] for key in ("old", "new") if key in kwargs)
-                self.allow(size + str(subject).count(str(old)) * len(str(new)))
+                self.check_size(size + str(subject).count(str(old)) * len(str(new)))
             case "indent":
                 width = max([4, *(item for item in given if isinstance(item, int))]) + given_size
-                self.allow(size + (len(str(subject).splitlines()) + 1) * width)
+                self.check_size(size + (len(str(subject).splitlines()) + 1) * width)
             case "strip" | "lstrip" | "rstrip" | "trim" | "rsplit" | "rpartition" | "rfind":
                 if size * given_size > _MAX_COMPARISONS:
                     raise OverLimit(f"asks {name} for over {_MAX_COMPARISONS:,} comparisons")
 
-    def _foresee_fields(self, formats: list[str], size: int, given_size: int) -> None:
+    def _check_format_fields(self, formats: list[str], size: int, given_size: int) -> None:
         if any(_WIDE_FIELD.search(spec) or "(" in spec for spec in formats):
             raise OverLimit("formats a field whose width is computed or over 999")
-        self.allow(size + len(formats) * (given_size + 999))
+        self.check_size(size + len(formats) * (given_size + 999))
 
 
 def _brace_fields(template: str) -> list[str]:

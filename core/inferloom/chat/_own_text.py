@@ -1,7 +1,7 @@
-"""Remembering which characters of a rendered prompt the template wrote itself.
+"""Taint tracking: which characters of a rendered prompt are the template's own.
 
-Only those may spell a control token. A plain `str` counts as the caller's, so an operation that
-loses track turns a marker into text, and never the other way round.
+Only those may form a control token. A plain `str` counts as the caller's, so an operation that
+loses track turns a control token into text, and never the other way round.
 """
 
 import re
@@ -10,13 +10,16 @@ from typing import Any, SupportsIndex
 
 import numpy as np
 
-_FOREIGN = "\0"
+_BLANK = "\0"
 _KEEP_SPACES = bytes(byte if chr(byte).isspace() else 0 for byte in range(256))
-_WIDE_SPACE = re.compile(r"[^\S\0-\x7f]")
+_NON_ASCII_SPACE = re.compile(r"[^\S\0-\x7f]")
 
 
 class OwnText(str):
-    """Its `shadow` is the same text with the caller's characters, whitespace aside, blanked."""
+    """A string with a shadow: a copy in which the caller's characters are replaced by NUL.
+
+    Whitespace is kept, so that `strip` and `split` cut a string and its shadow in the same places.
+    """
 
     _shadow: str
 
@@ -33,7 +36,7 @@ def own(text: str) -> OwnText:
 
 def is_own(text: str, start: int, end: int) -> bool:
     shadow = text._shadow[start:end] if isinstance(text, OwnText) else ""
-    return bool(shadow.strip()) and _FOREIGN not in shadow
+    return bool(shadow.strip()) and _BLANK not in shadow
 
 
 def join(parts: Sequence[str]) -> str:
@@ -71,8 +74,8 @@ def _shadow_of(value: Any) -> Any:
     if isinstance(value, OwnText):
         return value._shadow
     if isinstance(value, str):
-        if _WIDE_SPACE.search(value):
-            return re.sub(r"\S", _FOREIGN, value)
+        if _NON_ASCII_SPACE.search(value):
+            return re.sub(r"\S", _BLANK, value)
         return value.encode("ascii", "replace").translate(_KEEP_SPACES).decode()
     if type(value) in (list, tuple):
         return type(value)(map(_shadow_of, value))
@@ -82,13 +85,15 @@ def _shadow_of(value: Any) -> Any:
 
 
 def _attach(result: Any, shadow: Any) -> Any:
-    """Keep a shadow only if it lines up: the caller's text may have steered the operation."""
+    """Attach the shadow only if it lines up. A match in the caller's text can shift it."""
     if len(result) != len(shadow):
         return result
     if not isinstance(result, str):
         return type(result)(map(_attach, result, shadow))
-    real, shown = (
+    real, in_shadow = (
         np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32)
         for text in (result, shadow)
     )
-    return _with_shadow(result, shadow) if np.all((shown == 0) | (shown == real)) else result
+    return (
+        _with_shadow(result, shadow) if np.all((in_shadow == 0) | (in_shadow == real)) else result
+    )

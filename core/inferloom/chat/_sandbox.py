@@ -1,4 +1,8 @@
-"""Jinja as transformers sets it up for chat, with every step traced and held to a budget."""
+"""Jinja as transformers sets it up for chat, with every operation traced and held to a budget.
+
+This relies on Jinja's internals (`concat`, `wrap_str_format`, `_loop_vars` and the code that it
+generates), so check those before raising the bound on `jinja2` in pyproject.toml.
+"""
 
 import datetime
 import functools
@@ -21,7 +25,7 @@ from jinja2.visitor import NodeTransformer
 from inferloom.chat import _own_text as own_text
 from inferloom.chat._limits import ITEM_SIZE, MAX_NAMES, MAX_PARTS, OverLimit, budget
 
-# Left out are those made for HTML, and those whose cost `Budget.foresee` does not know.
+# Left out are the filters for HTML, and those whose cost `Budget.check_operation` does not know.
 _TEXT_FILTERS = {"capitalize", "indent", "lower", "replace", "string", "title", "trim", "upper"}
 _ITEM_FILTERS = {
     *("dictsort", "groupby", "items", "list", "map", "max", "min", "reject", "rejectattr"),
@@ -54,26 +58,29 @@ def compile_template(source: str) -> jinja2.Template:
 
 
 class _Instrumenter(NodeTransformer):
-    """Sends what Jinja would do inline through filters, whose names clash with no other."""
+    """Wraps in our filters the operations that Jinja would compile to plain, unchecked Python.
+
+    The filters' names hold a space, so that they clash with none of Jinja's.
+    """
 
     def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
         node = super().generic_visit(node)
         match node:
             case nodes.Include() | nodes.Import() | nodes.FromImport() | nodes.Extends():
                 raise jinja2.TemplateSyntaxError("it may not read other files", node.lineno)
-            case nodes.Block(scoped=True):  # its code would list every variable
+            case nodes.Block(scoped=True):  # its compiled code would list every variable
                 raise jinja2.TemplateSyntaxError("a block may not be scoped", node.lineno)
             case nodes.Name(ctx="load"):  # each use of a large value can take milliseconds
-                return _through("in time", node)
+                return _apply_filter("in time", node)
             case nodes.Const(value=str() as text) | nodes.TemplateData(data=text):
-                return _through("own text", nodes.Const(text))
+                return _apply_filter("own text", nodes.Const(text))
             case nodes.Concat():
-                return _through("joined text", nodes.List(node.nodes))
+                return _apply_filter("joined text", nodes.List(node.nodes))
             case nodes.Output():
-                node.nodes = [_through("as text", child) for child in node.nodes]
+                node.nodes = [_apply_filter("as text", child) for child in node.nodes]
             case nodes.For():
-                node.body.insert(0, nodes.ExprStmt(_through("in time", nodes.Const(None))))
-                node.test = node.test and _through("in time", node.test)
+                node.body.insert(0, nodes.ExprStmt(_apply_filter("in time", nodes.Const(None))))
+                node.test = node.test and _apply_filter("in time", node.test)
             case (
                 nodes.List()
                 | nodes.Dict()
@@ -81,15 +88,15 @@ class _Instrumenter(NodeTransformer):
                 | nodes.Tuple(ctx="load")
                 | nodes.Getitem(arg=nodes.Slice())
             ):
-                return _through("in budget", node)
+                return _apply_filter("in budget", node)
         return node
 
 
-def _through(name: str, node: nodes.Node) -> nodes.Filter:
+def _apply_filter(name: str, node: nodes.Node) -> nodes.Filter:
     return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno or 1)
 
 
-class _Generation(Extension):
+class _GenerationTag(Extension):
     """`{% generation %}` marks the assistant's text for training, and changes nothing here."""
 
     tags = {"generation"}  # noqa: RUF012 (as Jinja declares it)
@@ -104,13 +111,13 @@ class _Namespace(Namespace):
         return "<Namespace>"  # its content can change after it was measured
 
 
-class _Plain(ImmutableSandboxedEnvironment):
-    """Has Jinja's own filters and tests."""
+class _StockJinja(ImmutableSandboxedEnvironment):
+    """Runs Jinja's own filters and tests, for `_checked_filter` and `_checked_test`."""
 
     def getitem(self, obj: Any, argument: Any) -> Any:
         """`sort` and its like call this for every item, and then copy and compare the keys."""
-        key = _in_time(super().getitem(obj, argument))
-        budget().spend(budget().size(key))
+        key = _check_time(super().getitem(obj, argument))
+        budget().charge_size(budget().size(key))
         return key
 
 
@@ -121,22 +128,22 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
     @staticmethod
     def concat(parts: Iterable[Any]) -> str:
-        texts = list(budget().each(map(str, parts)))
+        texts = list(budget().within_limits(map(str, parts)))
         return budget().charge(own_text.join(texts))
 
     def wrap_str_format(self, value: Any) -> None:
-        """`Budget.foresee` checks format strings when they are used."""
+        """Turn Jinja's wrapper off: `Budget.check_operation` checks format strings instead."""
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         if operator == "+" and isinstance(left, str) and isinstance(right, str):
             return self.concat([left, right])
         if isinstance(left, str):
             return _run_on_text(operator, self.binop_table[operator], left, right)
-        budget().foresee(operator, left, [right], {})
+        budget().check_operation(operator, left, [right], {})
         return budget().charge(self.binop_table[operator](left, right))
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        budget().allow(budget().size(args) + budget().size(_less_jinja_internals(kwargs)))
+        budget().check_size(budget().size(args) + budget().size(_without_jinja_internals(kwargs)))
         owner, name = None, ""
         if isinstance(function, types.BuiltinMethodType | types.MethodType):
             owner, name = function.__self__, function.__name__
@@ -145,7 +152,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             return _join(items, owner)
         if isinstance(owner, str) and name in _TEXT_METHODS:
             method = getattr(str, name)
-            return _run_on_text(name, method, owner, *args, **_less_jinja_internals(kwargs))
+            return _run_on_text(name, method, owner, *args, **_without_jinja_internals(kwargs))
         if not (
             isinstance(function, Macro | LoopContext | jinja2.Undefined)
             or isinstance(owner, LoopContext)
@@ -153,23 +160,25 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             or any(function is known for known in self.globals.values())
         ):
             raise SecurityError(f"calling {name or type(function).__name__!r} is not allowed")
-        if function in (dict, _Namespace):  # pairs whose keys have equal hashes are slow to add
-            args = tuple(arg if isinstance(arg, dict) else budget().each(arg) for arg in args)
+        if function in (dict, _Namespace):  # keys with colliding hashes are slow to add
+            args = tuple(
+                arg if isinstance(arg, dict) else budget().within_limits(arg) for arg in args
+            )
         return budget().charge(context.call(function, *args, **kwargs))
 
 
-def _in_time(value: Any) -> Any:
-    budget().tick()
+def _check_time(value: Any) -> Any:
+    budget().check_time()
     return value
 
 
-def _less_jinja_internals(kwargs: dict[str, Any]) -> dict[str, Any]:
+def _without_jinja_internals(kwargs: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in kwargs.items() if key not in ("_loop_vars", "_block_vars")}
 
 
 def _run_on_text(name: str, operation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     def checked(subject: Any, /, *given: Any, **named: Any) -> Any:
-        budget().foresee(name, subject, given, named)
+        budget().check_operation(name, subject, given, named)
         return budget().charge(operation(subject, *given, **named))
 
     return own_text.traced(checked, *args, **kwargs)
@@ -205,7 +214,7 @@ def _to_json(
     chunks, size = [], 0
     for chunk in encoder.iterencode(value):
         size += len(chunk)
-        budget().allow(size)
+        budget().check_size(size)
         chunks.append(chunk)
     return budget().charge("".join(chunks))
 
@@ -221,37 +230,38 @@ def _strftime_now(pattern: str) -> str:
 
 
 def _at_run_time(function: Callable[..., Any]) -> Callable[..., Any]:
-    # Jinja runs no filter that takes the context while it compiles, where there is no budget.
+    # Jinja folds constant filter calls while it compiles, when there is no budget yet. It never
+    # folds a filter that takes the context.
     return jinja2.pass_context(lambda context, /, *args, **kwargs: function(*args, **kwargs))
 
 
-def _checked_filter(plain: jinja2.Environment, name: str) -> Callable[..., Any]:
+def _checked_filter(stock: jinja2.Environment, name: str) -> Callable[..., Any]:
     @jinja2.pass_context
     def run(context: Context, subject: Any, /, *args: Any, **kwargs: Any) -> Any:
         def operation(value: Any, /, *given: Any, **named: Any) -> Any:
-            return plain.call_filter(name, value, given, named, context=context)
+            return stock.call_filter(name, value, given, named, context=context)
 
         if name in _TEXT_FILTERS:
             return _run_on_text(name, operation, subject, *args, **kwargs)
         if name in _ITEM_FILTERS and isinstance(subject, str):
-            budget().allow(ITEM_SIZE * len(subject))
+            budget().check_size(ITEM_SIZE * len(subject))
         if name == "groupby":  # it copies its default for every item
             subject = list(subject)
-            budget().spend(len(subject) * budget().size([*args, *kwargs.values()]))
+            budget().charge_size(len(subject) * budget().size([*args, *kwargs.values()]))
         result = operation(subject, *args, **kwargs)
         is_lazy = isinstance(result, Iterator)
-        return budget().each(result) if is_lazy else budget().charge(result)
+        return budget().within_limits(result) if is_lazy else budget().charge(result)
 
     return run
 
 
-def _checked_test(plain: jinja2.Environment, name: str) -> Callable[..., Any]:
+def _checked_test(stock: jinja2.Environment, name: str) -> Callable[..., Any]:
     @jinja2.pass_context
     def run(context: Context, subject: Any, /, *args: Any, **kwargs: Any) -> Any:
-        budget().tick()
+        budget().check_time()
         if name in ("odd", "even", "divisibleby") and isinstance(subject, str):
             raise TypeError(f"only a number can be {name}")  # `%` would format the string
-        return plain.call_test(name, subject, args, kwargs, context=context)
+        return stock.call_test(name, subject, args, kwargs, context=context)
 
     return run
 
@@ -262,25 +272,25 @@ def _sandbox() -> _Sandbox:
         trim_blocks=True,
         lstrip_blocks=True,
         optimized=False,
-        extensions=[_Generation, loopcontrols],
+        extensions=[_GenerationTag, loopcontrols],
     )
-    plain = _Plain()
+    stock = _StockJinja()
     ours: dict[str, Callable[..., Any]] = {
         "own text": own_text.own,
         "joined text": sandbox.concat,
         "as text": lambda value: budget().charge(str(value)),
         "in budget": lambda value: budget().charge(value),
-        "in time": _in_time,
+        "in time": _check_time,
         "format": _format,
         "join": _join,
         "safe": str,
         "tojson": _to_json,
     }
     sandbox.filters = {name: _at_run_time(function) for name, function in ours.items()} | {
-        name: _checked_filter(plain, name)
+        name: _checked_filter(stock, name)
         for name in _TEXT_FILTERS | _ITEM_FILTERS | _OTHER_FILTERS
     }
-    sandbox.tests = {name: _checked_test(plain, name) for name in plain.tests}
+    sandbox.tests = {name: _checked_test(stock, name) for name in stock.tests}
     sandbox.globals = {
         "dict": dict,
         "namespace": _Namespace,
