@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 import inferloom
-from inferloom_quants import WEIGHT_TYPES
+from inferloom.registry import discover
 
 GOAL = 0.70
 DISTINCT_ROWS = 251
@@ -92,7 +92,7 @@ def seconds_to_generate(model, prompts, count, rounds):
 
 
 def main(arguments=None, shape=Shape()):  # noqa: B008 (a tuple)
-    writable = [name for name, kind in WEIGHT_TYPES.items() if kind.quantize]
+    writable = [name for name, kind in discover().weight_types.items() if kind.quantize]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--type", default="Q4_0", choices=writable)
     parser.add_argument("--device", type=int, default=0)
@@ -102,7 +102,7 @@ def main(arguments=None, shape=Shape()):  # noqa: B008 (a tuple)
     parser.add_argument("-r", "--rounds", type=int, default=5)
     options = parser.parse_args(arguments)
 
-    checkpoint = random_model(shape, WEIGHT_TYPES[options.type])
+    checkpoint = random_model(shape, discover().weight_types[options.type])
     with inferloom.load(checkpoint, backend="cuda", device=f"cuda:{options.device}") as model:
         seconds = functools.partial(seconds_to_generate, model, rounds=options.rounds)
         prefill = options.prompt_tokens / seconds([[1] * options.prompt_tokens], 1)

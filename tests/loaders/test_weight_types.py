@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from inferloom.errors import InvalidInput
-from inferloom_quants import WEIGHT_TYPES
+from inferloom.registry import discover
 
+WEIGHT_TYPES = discover().weight_types
 LIKE_GGUF = ["F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1"]
 K_QUANT_BITS = {"Q4_K": 4, "Q5_K": 5, "Q6_K": 6}
 LOSSY = [*LIKE_GGUF[1:], *K_QUANT_BITS]

@@ -4,17 +4,17 @@ from collections.abc import Sequence
 
 from inferloom.arrays import Floats
 from inferloom.backend import Plan
+from inferloom.registry import discover
 from inferloom.tensor import Tensor, WeightType
 from inferloom_backend_kit import stored_matrices
 from inferloom_cuda._device import NULL, Address, Device
 from inferloom_cuda._matrices import KNOWN_TYPES, Matrix
-from inferloom_quants import WEIGHT_TYPES
 
 
 class Weights:
     def __init__(self, device: Device, plan: Plan):
         self._device = device
-        self._stored = stored_matrices(plan, KNOWN_TYPES, WEIGHT_TYPES["F16"])
+        self._stored = stored_matrices(plan, KNOWN_TYPES, discover().weight_types["F16"])
         self._matrices: dict[tuple[Tensor, ...], Matrix] = {}
         self._constants: dict[bytes, Address] = {}
         device.require_memory(sum(kept.nbytes for kept in self._stored.values()), "the weights")

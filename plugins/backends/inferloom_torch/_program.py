@@ -11,8 +11,8 @@ from torch import Tensor
 from inferloom import Value, ops
 from inferloom.backend import Batch, Node, Plan, Program, Readout, Result, Routine, Settings
 from inferloom.errors import BackendError
+from inferloom.registry import discover
 from inferloom_backend_kit import check_cache_types, stored_matrices
-from inferloom_quants import WEIGHT_TYPES
 from inferloom_torch._cache import Rows
 from inferloom_torch._matrices import KNOWN_TYPES, load_matrix
 from inferloom_torch._ops import Binder, Bound
@@ -34,7 +34,7 @@ class TorchProgram(Program):
         self._threads = settings.threads
         self._routines = plan.routines
         self._instructions: dict[str, list[_Instruction]] = {}
-        stored = stored_matrices(plan, KNOWN_TYPES, WEIGHT_TYPES["F16"])
+        stored = stored_matrices(plan, KNOWN_TYPES, discover().weight_types["F16"])
         with self._running("loading the weights"):
             self._binder = Binder(
                 device=device,

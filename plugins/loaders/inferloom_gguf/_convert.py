@@ -24,12 +24,12 @@ from inferloom_commands import (
     print_line,
 )
 from inferloom_files import existing_path, write_whole
-from inferloom_gguf._export import gguf_metadata
 from inferloom_gguf._loader import files_of, has_magic
+from inferloom_gguf._metadata import gguf_metadata
 from inferloom_gguf._writer import write_gguf
 from inferloom_quants import widen_small_tensors
 
-# More gain little, as they queue for the interpreter, and each holds its own rows in memory.
+# More threads gain little because of the GIL, and each holds its own rows in memory.
 _DEFAULT_THREADS = min(4, os.cpu_count() or 1)
 
 
@@ -73,7 +73,7 @@ def build(registry: Registry) -> click.Command:
             checkpoint = widen_small_tensors(checkpoint)
             build_graph(checkpoint, registry)  # a model that would not load is not worth writing
             metadata = gguf_metadata(checkpoint, registry)
-            with _unwinding_on_termination(), write_whole(output) as stream:
+            with _exiting_on_sigterm(), write_whole(output) as stream:
                 write_gguf(stream, metadata, checkpoint.tensors, threads=threads, progress=progress)
                 size = stream.tell()
 
@@ -88,8 +88,8 @@ def build(registry: Registry) -> click.Command:
 
 
 @contextlib.contextmanager
-def _unwinding_on_termination() -> Iterator[None]:
-    """Let SIGTERM clean up, as Ctrl-C does, where by default it ends the process on the spot."""
+def _exiting_on_sigterm() -> Iterator[None]:
+    """Turn SIGTERM into SystemExit, so that the partial file is removed as after Ctrl-C."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -110,7 +110,7 @@ def _check_output(source: str, output: Path) -> None:
     path = existing_path(source)
     if path and any(file.exists() and output.samefile(file) for file in files_of(path)):
         raise InvalidInput(f"{output} is the source itself. Give the new file another name.")
-    # This also protects every file of a folder, and a source that was given in the wrong place.
+    # This also protects the source folder's files, and guards against swapped arguments.
     if output.stat().st_size and not has_magic(output):
         raise InvalidInput(
             f"{output} exists and is not a GGUF file, so it is left alone. Give another name."

@@ -1,4 +1,8 @@
-"""Reads a GGUF header, checking every count and length before anything is allocated for it."""
+"""Reads a GGUF header, checking every count and length before anything is allocated for it.
+
+`gguf.GGUFReader` takes over 100 times as long on GPT-2's vocabulary (gguf 0.19), which would add
+seconds to every start.
+"""
 
 import struct
 from typing import Any
@@ -26,7 +30,7 @@ MAX_RANK = 4
 MAX_DIMENSION = (1 << 31) - 1
 
 _WINDOW_BYTES = 1 << 18
-_LEAST_PER_WINDOW = 1024  # with fewer, reading them one by one is quicker
+_MIN_STRINGS_PER_WINDOW = 1024  # with fewer, reading them one by one is quicker
 
 _LENGTH = struct.Struct("<Q")
 _GGML_MAGICS = (b"lmgg", b"fmgg", b"tjgg")
@@ -77,7 +81,7 @@ def read_header(file: MappedFile) -> Header:
 
 
 class _Reader:
-    """Each method takes the name of the field, for the message if that field is wrong."""
+    """Each method takes the name of the field that it reads, to use in errors."""
 
     def __init__(self, file: MappedFile):
         self.file = file
@@ -128,20 +132,20 @@ class _Reader:
     def _strings(self, count: int, field: str) -> list[str]:
         stream, end = self.file.stream, min(self.file.size, MAX_HEADER_BYTES)
         strings: list[str] = []
-        while count - len(strings) >= _LEAST_PER_WINDOW:
+        while count - len(strings) >= _MIN_STRINGS_PER_WINDOW:
             window = stream.read(min(_WINDOW_BYTES, end - self.position))
             found, size = leading_strings(window, count - len(strings))
             strings += found
             self.position = stream.seek(self.position + size)
-            if len(found) < _LEAST_PER_WINDOW:
+            if len(found) < _MIN_STRINGS_PER_WINDOW:
                 break
-        strings += self._strings_in_turn(count - len(strings), end)
+        strings += self._strings_one_by_one(count - len(strings), end)
         if len(strings) < count:
-            self.string(f"item {len(strings):,} of {field}")  # fails, and says why
+            self.string(f"item {len(strings):,} of {field}")  # raises the precise error
         return strings
 
-    def _strings_in_turn(self, count: int, end: int) -> list[str]:
-        """`string` inlined. It stops before one that would pass `end`."""
+    def _strings_one_by_one(self, count: int, end: int) -> list[str]:
+        """A loop over `string`, inlined for speed. It stops at a string that runs past `end`."""
         read, unpack = self.file.stream.read, _LENGTH.unpack
         position = self.position
         strings = []

@@ -31,7 +31,7 @@ def has_magic(path: Path) -> bool:
 
 
 def files_of(path: Path) -> list[Path]:
-    """All parts of the split model that a file is named as a part of, or else the file alone."""
+    """All parts of a split model, given any one; for another file, just that file."""
     return [path.parent / name for name in part_names(path.name)]
 
 
@@ -74,7 +74,7 @@ def _settings(part: Part) -> Config:
     return Config(source=str(file.path), values=header.metadata)
 
 
-def _place(part: Part) -> tuple[int, int]:
+def _number_and_count(part: Part) -> tuple[int, int]:
     """Which part this is, from 1, and of how many. Merging a split file leaves a count of 0."""
     settings = _settings(part)
     number = settings.integer("split.no", 0, minimum=0) + 1
@@ -84,7 +84,7 @@ def _place(part: Part) -> tuple[int, int]:
 def _open_parts(path: Path) -> Iterator[Part]:
     """Open the parts in order, given any one of them."""
     given = _open(path)
-    given_number, count = _place(given)
+    given_number, count = _number_and_count(given)
     if count == 1:
         yield given
         return
@@ -101,8 +101,10 @@ def _open_parts(path: Path) -> Iterator[Part]:
                 "put all parts in one folder."
             )
         part = given if sibling == path else _open(sibling)
-        if _place(part) != (number, count):
-            raise damaged(part[0], "it says that it is part {} of {}".format(*_place(part)))
+        if _number_and_count(part) != (number, count):
+            raise damaged(
+                part[0], "it says that it is part {} of {}".format(*_number_and_count(part))
+            )
         yield part
 
 

@@ -1,4 +1,8 @@
-"""Writes a checkpoint as GGUF, a few megabytes at a time."""
+"""Writes a checkpoint as GGUF, a few megabytes at a time.
+
+`gguf.GGUFWriter` (0.19) takes only whole tensors, so it would hold the largest in memory: 1 GB for
+Llama 3 8B's embedding in F16. It also opens its file by name, and cannot write an empty array.
+"""
 
 import collections
 import struct
@@ -44,7 +48,10 @@ def write_gguf(
 
 
 def _read_ahead(tensors: Iterable[Tensor], threads: int) -> Iterator[tuple[Bytes, bool]]:
-    """Read, and so quantize, one range of rows on each thread, and yield them in order."""
+    """Yield ranges of rows in order, each with whether it ends its tensor.
+
+    Reading is what quantizes them, so the next few are read on other threads.
+    """
     pending: collections.deque[Future[tuple[Bytes, bool]]] = collections.deque()
 
     def read(tensor: Tensor, start: int, stop: int) -> tuple[Bytes, bool]:
@@ -94,7 +101,7 @@ def _value(key: str, value: Any) -> bytes:
 
 
 def _typed_numbers(value: Any) -> np.ndarray:
-    """llama.cpp takes a key in one type only: u32 for a count, i32 in a list, and else f32."""
+    """Narrow to the types that llama.cpp insists on: u32 for a count, i32 in a list, f32."""
     if isinstance(value, bytes):
         return np.frombuffer(value, np.uint8)
     numbers = np.asarray(value)

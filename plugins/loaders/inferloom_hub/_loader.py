@@ -33,7 +33,8 @@ def accepts(source: str) -> bool:
     match = _SOURCE.fullmatch(source)
     if match is None or existing_path(source):
         return False
-    return match[2] is not None or not source.endswith(_FILE_SUFFIXES)  # else a mistyped path
+    # Without a colon, what ends like a file's name is more likely a mistyped path.
+    return match[2] is not None or not source.endswith(_FILE_SUFFIXES)
 
 
 def load(request: LoadRequest) -> Checkpoint:
@@ -49,7 +50,7 @@ def load(request: LoadRequest) -> Checkpoint:
     cached = _from_cache(snapshot, select) if snapshot else None
     # A GGUF's name tells whether all its parts are there. A folder that another program fetched
     # may lack a file, such as its pooling settings, and only the hub's list would show that.
-    if snapshot and cached and (wanted or snapshot.listed):
+    if snapshot and cached and (wanted or snapshot.has_all_names):
         return _open(cached, request)
     remote = Remote(repository, request.progress)
     try:

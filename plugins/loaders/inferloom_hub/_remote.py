@@ -7,14 +7,14 @@ from pathlib import Path
 
 from inferloom.errors import ModelFileError, suggest
 from inferloom.loader import Progress
-from inferloom_hub._tally import Tally
+from inferloom_hub._progress import DownloadProgress
 
 _LISTING_SECONDS = 10
 _TOKEN_ADVICE = "set HF_TOKEN to a token from https://huggingface.co/settings/tokens"
 
 
 class Unreachable(ModelFileError):
-    """The hub gave no answer, or none about the repository."""
+    """The hub did not answer, or its answer was not about the repository."""
 
 
 class Remote:
@@ -29,7 +29,7 @@ class Remote:
         """The main branch's commit, and the size of each file: 0 where a mirror omits it."""
         from huggingface_hub import HfApi
 
-        with self._explained():
+        with self._translating_errors():
             try:
                 info = HfApi(endpoint=self._endpoint).model_info(
                     self._repository, files_metadata=True, timeout=_LISTING_SECONDS
@@ -43,23 +43,23 @@ class Remote:
     def download(self, commit: str, sizes: Mapping[str, int]) -> None:
         from huggingface_hub import hf_hub_download
 
-        tally = Tally(f"Downloading {self._repository}", sizes, self._progress)
+        combined = DownloadProgress(f"Downloading {self._repository}", sizes, self._progress)
         for name in sizes:
-            with self._explained():
+            with self._translating_errors():
                 path = hf_hub_download(
                     self._repository,
                     name,
                     revision=commit,
                     endpoint=self._endpoint,
-                    tqdm_class=tally.bar_class(name),
+                    tqdm_class=combined.bar_class(name),
                 )
-            tally.finish(name, Path(path).stat().st_size)
+            combined.finish(name, Path(path).stat().st_size)
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         from huggingface_hub import errors
 
-        # Those are OSError and the root error of whichever HTTP client this version uses.
+        # Its bases are OSError and the root error of the HTTP client that this version uses.
         failures = errors.HfHubHTTPError.__bases__
         try:
             yield
@@ -67,9 +67,9 @@ class Remote:
             if not isinstance(error, (*failures, getattr(errors, "XetDownloadError", OSError))):
                 raise
             wrapped = isinstance(error, errors.LocalEntryNotFoundError)
-            raise self._explain(error.__cause__ or error if wrapped else error) from error
+            raise self._translate(error.__cause__ or error if wrapped else error) from error
 
-    def _explain(self, error: BaseException) -> ModelFileError:
+    def _translate(self, error: BaseException) -> ModelFileError:
         from huggingface_hub import constants, errors
 
         name = self._repository

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from inferloom.errors import ModelFileError, suggest
 from inferloom_files import part_names
-from inferloom_safetensors import CONFIG, INDEX, check_config, choose_weights, index_shards
+from inferloom_safetensors import list_weight_files
 
 Fetch: TypeAlias = Callable[[Collection[str]], Path]
 """Makes sure that some files are on disk, and returns the folder that holds them."""
@@ -24,10 +24,9 @@ def fetch_folder(
     repository: str, names: Collection[str], fetch: Fetch, vocabulary_only: bool
 ) -> Path:
     settings = [name for name in names if _SETTINGS.fullmatch(name)]
-    top_level = [name for name in names if "/" not in name]
     ggufs = _gguf_models(names)
-    has_safetensors = any(name.endswith(".safetensors") for name in top_level)
-    if ggufs and not (has_safetensors and CONFIG in names):
+    has_safetensors = any(name.endswith(".safetensors") and "/" not in name for name in names)
+    if ggufs and not (has_safetensors and "config.json" in names):
         choices = _choices(ggufs)
         raise ModelFileError(
             f"{repository} holds GGUF files. Name the one that you want, as in "
@@ -39,13 +38,10 @@ def fetch_folder(
             raise ModelFileError(f"{repository} holds no tokenizer files.")
         return fetch(settings)
 
-    weights = choose_weights(top_level, repository)
-    if CONFIG not in names:
-        raise ModelFileError(f"{repository} has no {CONFIG} to say what model it holds.")
-    # The small files come first, since they can show that the weights would be of no use.
-    folder = fetch([*settings, INDEX] if weights == [INDEX] else settings)
-    check_config(folder / CONFIG, repository)
-    return fetch(index_shards(folder / INDEX) if weights == [INDEX] else weights)
+    def fetch_with_settings(needed: list[str]) -> Path:
+        return fetch(dict.fromkeys([*settings, *needed]))
+
+    return fetch(list_weight_files(repository, names, fetch_with_settings))
 
 
 def fetch_gguf(
@@ -55,10 +51,12 @@ def fetch_gguf(
     models = _gguf_models(names)
     if not models:
         raise ModelFileError(
-            f"{repository} holds no GGUF file. Leave out ':{wanted}', and use `quantize` to get "
+            f"{repository} holds no GGUF file. Leave out ':{wanted}', and use quantize= to get "
             "a smaller type."
         )
-    matches = [name for name in models if name == wanted or _type_of(name) == _plain(wanted)]
+    matches = [
+        name for name in models if name == wanted or _type_of(name) == _canonical_type(wanted)
+    ]
     if len(matches) > 1:
         raise ModelFileError(
             f"{repository} has several {wanted} files. Name one after the colon: "
@@ -81,13 +79,13 @@ def _gguf_models(names: Collection[str]) -> list[str]:
     return sorted({part_names(name)[0] for name in models})
 
 
-def _plain(type_name: str) -> str:
+def _canonical_type(type_name: str) -> str:
     return re.sub("^FP", "F", type_name.upper())
 
 
 def _type_of(name: str) -> str | None:
     found = _TYPE.findall(name.upper())
-    return _plain(found[-1]) if found else None
+    return _canonical_type(found[-1]) if found else None
 
 
 def _choices(models: list[str]) -> list[str]:

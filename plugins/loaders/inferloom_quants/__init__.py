@@ -6,7 +6,7 @@ from inferloom.tensor import WeightType
 from inferloom_quants._recipes import QUANTIZATIONS, widen_small_tensors
 from inferloom_quants._types import WEIGHT_TYPES
 
-__all__ = ["WEIGHT_TYPES", "widen_small_tensors"]
+__all__ = ["widen_small_tensors"]
 
 
 @inferloom.hookimpl

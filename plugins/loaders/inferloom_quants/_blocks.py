@@ -1,7 +1,7 @@
 """What the block quantizers share.
 
 They hold each block as a column, `[values, blocks]`, and return its bytes as a column too. NumPy
-then works along rows thousands long, where a block's 32 values would be all overhead.
+then works along rows thousands long, whereas with rows of 32 its overhead would dominate.
 """
 
 from collections.abc import Callable
@@ -12,28 +12,30 @@ import numpy as np
 from inferloom.arrays import Bytes, Floats
 from inferloom_quants._floats import require_finite, to_half
 
-Encoder: TypeAlias = Callable[[Floats], list[Bytes]]
+BlockQuantizer: TypeAlias = Callable[[Floats], list[Bytes]]
 """Turns blocks into their fields, in the order in which they are stored."""
 
 _VALUES_AT_ONCE = 1 << 18  # on Zen 3, a quarter of this takes the K-quants 1.5 times as long
 _SMALLEST_NORMAL = np.finfo(np.float32).smallest_normal
 
 
-def encode_blocks(encode: Encoder, block_size: int, block_bytes: int, values: Floats) -> Bytes:
+def quantize_blocks(
+    quantize: BlockQuantizer, block_size: int, block_bytes: int, values: Floats
+) -> Bytes:
     blocks = np.asarray(values, np.float32).reshape(-1, block_size)
     stored = np.empty((len(blocks), block_bytes), np.uint8)
     step = _VALUES_AT_ONCE // block_size
-    # Sums overflow only for values whose scale `to_half` goes on to refuse.
+    # Overflow needs no warning: `to_half` refuses the scale of any block in which it happens.
     with np.errstate(all="ignore"):
         for start in range(0, len(blocks), step):
             columns = np.ascontiguousarray(blocks[start : start + step].T)
             require_finite(columns)
-            stored[start : start + step] = np.concatenate(encode(columns)).T
+            stored[start : start + step] = np.concatenate(quantize(columns)).T
     return stored.reshape(len(values), values.shape[1] // block_size * block_bytes)
 
 
 def peaks(columns: Floats) -> Floats:
-    """Each column's value of the greatest size, with its sign; the first such, if they tie."""
+    """Each column's value of the largest magnitude, with its sign; of two such, the first."""
     highest, lowest = columns.max(axis=0), columns.min(axis=0)
     found: Floats = np.where(highest < -lowest, lowest, highest)
     (ties,) = np.nonzero(highest == -lowest)
@@ -42,7 +44,7 @@ def peaks(columns: Floats) -> Floats:
 
 
 def reciprocal(scales: Floats) -> Floats:
-    """1 / scale, but 0 for a scale that is as good as 0."""
+    """1 / scale, but 0 for a scale that is 0 or subnormal."""
     return np.where(np.abs(scales) < _SMALLEST_NORMAL, 0, 1 / scales)
 
 

@@ -1,4 +1,4 @@
-"""The 16-bit float types."""
+"""The 16-bit float types. `gguf` (0.19) takes 2.5 times as long to read or write BF16."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,12 +19,12 @@ def require_finite(values: Floats) -> None:
 def to_half(values: Floats) -> NDArray[np.float16]:
     with np.errstate(over="ignore"):
         halves = values.astype(np.float16, order="C")
-    if _any_special(halves.view(np.uint16), _F16_EXPONENT):
+    if _any_not_finite(halves.view(np.uint16), _F16_EXPONENT):
         raise InvalidInput("Its values need more than the range of 16-bit floats. Use BF16 or F32.")
     return halves
 
 
-def _any_special(bits: NDArray[np.uint16], exponent: int) -> bool:
+def _any_not_finite(bits: NDArray[np.uint16], exponent: int) -> bool:
     """Whether there is an infinity or a NaN, which are the numbers with a full exponent."""
     return bool((bits & exponent).max(initial=0) == exponent)
 
@@ -37,13 +37,13 @@ def _quantize_f16(values: Floats) -> Bytes:
 def _quantize_bf16(values: Floats) -> Bytes:
     require_finite(values)
     bits = np.ascontiguousarray(values, np.float32).view(np.uint32)
-    sums = bits >> 16
-    sums &= 1  # so that a tie goes to the even side
-    sums += 0x7FFF
-    sums += bits
-    sums >>= 16
-    rounded = sums.astype(np.uint16)
-    if _any_special(rounded, _BF16_EXPONENT):
+    biased = bits >> 16
+    biased &= 1  # round half to even
+    biased += 0x7FFF
+    biased += bits
+    biased >>= 16
+    rounded = biased.astype(np.uint16)
+    if _any_not_finite(rounded, _BF16_EXPONENT):
         raise InvalidInput("Its values need more than the range of BF16. Use F32.")
     return rounded.view(np.uint8)
 

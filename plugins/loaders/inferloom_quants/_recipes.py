@@ -18,7 +18,8 @@ _log = logging.getLogger("inferloom.quants")
 # Small tables whose errors reach every token. llama.cpp reads most of them only as F32.
 _SMALL = re.compile(r"(.*_norm|position_embd|token_types|.*attn_rel_b|.*ffn_gate_inp)\.weight")
 _SENSITIVE_ROLES = (r".*attn_(v|qkv)\.weight", r".*\.ffn_down\.weight")
-_FOR_OTHER_WIDTHS = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
+# For rows that are no multiple of the K-quants' 256 values.
+_FALLBACK_TYPES = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
 
 
 @attrs.frozen
@@ -55,11 +56,11 @@ def widen_small_tensors(checkpoint: Checkpoint) -> Checkpoint:
 
 def _apply(recipe: _Recipe, checkpoint: Checkpoint) -> Checkpoint:
     tensors = checkpoint.tensors
-    wishes = dict.fromkeys(tensors, recipe.base)
+    wanted = dict.fromkeys(tensors, recipe.base)
     if recipe.sensitive:
-        wishes |= dict.fromkeys(_sensitive_names(checkpoint), recipe.sensitive)
-    wishes["output.weight" if "output.weight" in tensors else "token_embd.weight"] = recipe.head
-    types = {name: _fitting_type(tensor, wishes[name]) for name, tensor in tensors.items()}
+        wanted |= dict.fromkeys(_sensitive_names(checkpoint), recipe.sensitive)
+    wanted["output.weight" if "output.weight" in tensors else "token_embd.weight"] = recipe.head
+    types = {name: _fitting_type(tensor, wanted[name]) for name, tensor in tensors.items()}
 
     rounded_twice = {
         tensor.type.name
@@ -100,10 +101,10 @@ def _is_small(tensor: Tensor) -> bool:
     return tensor.row_count == 1 or not name.endswith("weight") or bool(_SMALL.fullmatch(name))
 
 
-def _fitting_type(tensor: Tensor, wish: str) -> WeightType:
+def _fitting_type(tensor: Tensor, wanted: str) -> WeightType:
     if _is_small(tensor):
         return F32
-    choices = (WEIGHT_TYPES[kind] for kind in (wish, _FOR_OTHER_WIDTHS.get(wish, wish), "F16"))
+    choices = (WEIGHT_TYPES[kind] for kind in (wanted, _FALLBACK_TYPES.get(wanted, wanted), "F16"))
     return next(kind for kind in choices if tensor.columns % kind.block_size == 0)
 
 

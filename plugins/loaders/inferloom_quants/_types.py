@@ -7,20 +7,20 @@ import numpy as np
 from inferloom.arrays import Bytes, Floats
 from inferloom.tensor import F32, WeightType
 from inferloom_quants import _floats, _k_quants, _plain_quants
-from inferloom_quants._blocks import Encoder, encode_blocks
+from inferloom_quants._blocks import BlockQuantizer, quantize_blocks
 
 # Name, GGUF's id, values in a block, bytes in a block, and how a block is made.
-_BLOCK_TYPES: tuple[tuple[str, int, int, int, Encoder | None], ...] = (
-    ("Q4_0", 2, 32, 18, partial(_plain_quants.centered, bits=4)),
-    ("Q4_1", 3, 32, 20, partial(_plain_quants.offset, bits=4)),
-    ("Q5_0", 6, 32, 22, partial(_plain_quants.centered, bits=5)),
-    ("Q5_1", 7, 32, 24, partial(_plain_quants.offset, bits=5)),
-    ("Q8_0", 8, 32, 34, _plain_quants.signed_bytes),
+_BLOCK_TYPES: tuple[tuple[str, int, int, int, BlockQuantizer | None], ...] = (
+    ("Q4_0", 2, 32, 18, partial(_plain_quants.symmetric, bits=4)),
+    ("Q4_1", 3, 32, 20, partial(_plain_quants.asymmetric, bits=4)),
+    ("Q5_0", 6, 32, 22, partial(_plain_quants.symmetric, bits=5)),
+    ("Q5_1", 7, 32, 24, partial(_plain_quants.asymmetric, bits=5)),
+    ("Q8_0", 8, 32, 34, _plain_quants.symmetric_bytes),
     ("Q2_K", 10, 256, 84, None),
     ("Q3_K", 11, 256, 110, None),
-    ("Q4_K", 12, 256, 144, partial(_k_quants.offset, bits=4)),
-    ("Q5_K", 13, 256, 176, partial(_k_quants.offset, bits=5)),
-    ("Q6_K", 14, 256, 210, _k_quants.centered),
+    ("Q4_K", 12, 256, 144, partial(_k_quants.asymmetric, bits=4)),
+    ("Q5_K", 13, 256, 176, partial(_k_quants.asymmetric, bits=5)),
+    ("Q6_K", 14, 256, 210, _k_quants.symmetric),
     ("IQ2_XXS", 16, 256, 66, None),
     ("IQ2_XS", 17, 256, 74, None),
     ("IQ3_XXS", 18, 256, 98, None),
@@ -45,7 +45,7 @@ def _dequantize(gguf_id: int, raw: Bytes) -> Floats:
 
 
 def _block_type(
-    name: str, gguf_id: int, block_size: int, block_bytes: int, encode: Encoder | None
+    name: str, gguf_id: int, block_size: int, block_bytes: int, quantize: BlockQuantizer | None
 ) -> WeightType:
     return WeightType(
         name=name,
@@ -53,7 +53,7 @@ def _block_type(
         block_size=block_size,
         block_bytes=block_bytes,
         dequantize=partial(_dequantize, gguf_id),
-        quantize=encode and partial(encode_blocks, encode, block_size, block_bytes),
+        quantize=quantize and partial(quantize_blocks, quantize, block_size, block_bytes),
     )
 
 

@@ -3,9 +3,9 @@
 import inferloom
 from inferloom.loader import Loader
 from inferloom_safetensors import _folder, _lone_file
-from inferloom_safetensors._layout import CONFIG, INDEX, check_config, choose_weights, index_shards
+from inferloom_safetensors._layout import list_weight_files
 
-__all__ = ["CONFIG", "INDEX", "check_config", "choose_weights", "index_shards"]
+__all__ = ["list_weight_files"]
 
 
 @inferloom.hookimpl
@@ -16,7 +16,7 @@ def inferloom_loaders() -> list[Loader]:
             description="a Hugging Face folder",
             accepts=_folder.accepts,
             load=_folder.load,
-            priority=-1,  # it takes any folder, so loaders that know theirs come first
+            priority=-1,  # it accepts any folder, so more specific loaders come first
         ),
         Loader(
             name="tokenizer-file",

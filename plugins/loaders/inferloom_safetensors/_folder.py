@@ -9,8 +9,8 @@ from inferloom.errors import ModelFileError
 from inferloom.loader import LoadRequest
 from inferloom.tensor import Tensor
 from inferloom_files import existing_path, part_names
-from inferloom_safetensors._file import read_tensors
-from inferloom_safetensors._layout import CONFIG, INDEX, check_config, choose_weights, index_shards
+from inferloom_safetensors._layout import CONFIG, INDEX, choose_weights, index_shards, read_config
+from inferloom_safetensors._reader import read_tensors
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.txt", "vocab.json")
 _TOKENIZER_SUFFIXES = (".model", ".tiktoken")
@@ -39,7 +39,7 @@ def load(request: LoadRequest) -> Checkpoint:
     if request.vocabulary_only:
         return empty
 
-    config = check_config(folder / CONFIG, request.source) if CONFIG in names else None
+    config = read_config(folder / CONFIG, request.source) if CONFIG in names else None
     files = _weight_files(path, folder, names)
     tensors = _gather_tensors([folder / name for name in files], request)
     if config is None:
@@ -54,7 +54,7 @@ def _weight_files(path: Path, folder: Path, names: set[str]) -> list[str]:
     if path == folder:
         files = choose_weights(names, str(folder))
         return index_shards(folder / INDEX) if files == [INDEX] else files
-    # A shard stands for the whole model.
+    # Naming one shard loads them all.
     shards = index_shards(folder / INDEX) if INDEX in names else []
     return shards if path.name in shards else part_names(path.name)
 

@@ -1,6 +1,6 @@
-"""Which files of a Hugging Face model hold its weights, be they in a folder or on the hub."""
+"""Which files of a Hugging Face model hold its weights, whether in a folder or on the hub."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -16,24 +16,40 @@ PICKLE_ADVICE = (
 )
 
 
-def check_config(path: Path, source: str) -> dict[str, Any]:
-    """Read `config.json`, and refuse a model whose weights another tool has packed."""
+def list_weight_files(
+    source: str, names: Collection[str], fetch: Callable[[list[str]], Path]
+) -> list[str]:
+    """Name the files that hold a remote model's weights, or raise if it could not be loaded.
+
+    `fetch` downloads the small files that it is given, and returns their folder.
+    """
+    weights = choose_weights([name for name in names if "/" not in name], source)
+    if CONFIG not in names:
+        raise ModelFileError(f"{source} has no {CONFIG} to say what model it holds.")
+    is_indexed = weights == [INDEX]
+    folder = fetch([CONFIG, INDEX] if is_indexed else [CONFIG])
+    read_config(folder / CONFIG, source)
+    return index_shards(folder / INDEX) if is_indexed else weights
+
+
+def read_config(path: Path, source: str) -> dict[str, Any]:
+    """Read `config.json`, and refuse a model that GPTQ, AWQ or the like has quantized."""
     config = read_json_object(path, ModelFileError)
-    if packing := config.get("quantization_config"):
-        method = packing.get("quant_method") if isinstance(packing, dict) else None
-        raise packed_weights(source, f"with {method!r:.40}" if method else "by another tool")
+    if quantization := config.get("quantization_config"):
+        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
+        raise foreign_quantization(source, f"with {method!r:.40}" if method else "by another tool")
     return config
 
 
-def packed_weights(source: str, how: str) -> UnsupportedModel:
+def foreign_quantization(source: str, how: str) -> UnsupportedModel:
     return UnsupportedModel(
         f"{source} is quantized {how}. GPTQ, AWQ and the like cannot be read: use a GGUF of the "
-        "model, or its original weights with `quantize`."
+        "model, or its original weights with quantize=."
     )
 
 
 def choose_weights(names: Collection[str], source: str) -> list[str]:
-    """Pick the weight files from a model's file names. `[INDEX]` leaves it to `index_shards`."""
+    """Pick the weight files from a model's file names; `[INDEX]` if an index lists them."""
     for name in ("model.safetensors", INDEX):
         if name in names:
             return [name]
@@ -56,13 +72,13 @@ def choose_weights(names: Collection[str], source: str) -> list[str]:
 def index_shards(path: Path) -> list[str]:
     """The files that an index spreads the tensors over."""
     index = read_json(path, ModelFileError)
-    places = index.get("weight_map") if isinstance(index, dict) else None
-    if not isinstance(places, dict) or not places:
+    weight_map = index.get("weight_map") if isinstance(index, dict) else None
+    if not isinstance(weight_map, dict) or not weight_map:
         raise ModelFileError(f"{path} lacks the 'weight_map' that says where each tensor is.")
-    for shard in places.values():
+    for shard in weight_map.values():
         if not _is_file_name(shard):
             raise ModelFileError(f"{path} names {shard!r:.80}, which is not a file beside it.")
-    return sorted(set(places.values()))
+    return sorted(set(weight_map.values()))
 
 
 def _is_file_name(name: object) -> bool:

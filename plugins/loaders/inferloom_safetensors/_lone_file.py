@@ -1,4 +1,4 @@
-"""Takes the files that no other loader knows: a tokenizer, or something to explain."""
+"""The last loader asked: it opens a file as a tokenizer, or says why the file is no model."""
 
 from pathlib import Path
 

@@ -8,7 +8,6 @@ from inferloom import Attention, Graph, Rope, Tensor
 from inferloom._graph.planning import DECODER
 from inferloom.registry import discover
 from inferloom.testing._trial import Trial, as_logits
-from inferloom_quants import WEIGHT_TYPES
 
 WIDTH = 32
 ROPE = Rope(head_size=16, frequencies=np.full(8, 0.3, np.float32), pairing="halves")
@@ -16,7 +15,7 @@ ROPE = Rope(head_size=16, frequencies=np.full(8, 0.3, np.float32), pairing="halv
 
 def matrix(trial, type_name):
     values = Tensor.from_array("matrix", trial.normal(WIDTH, WIDTH, scale=WIDTH**-0.5))
-    return values.converted(WEIGHT_TYPES[type_name])
+    return values.converted(discover().weight_types[type_name])
 
 
 OPS = {

@@ -73,10 +73,10 @@ def test_no_tensor_is_left_on_the_host(name, quantize, monkeypatch):
 def test_quantized_weights_stay_quantized():
     import torch
 
-    from inferloom_quants import WEIGHT_TYPES
+    from inferloom.registry import discover
     from inferloom_torch._matrices import load_matrix
 
-    tensor = tiny_llama().tensors["output.weight"].converted(WEIGHT_TYPES["Q4_0"])
+    tensor = tiny_llama().tensors["output.weight"].converted(discover().weight_types["Q4_0"])
     matrix = load_matrix(tensor, torch.device("cpu"))
     matrix.multiply(torch.ones(2, tensor.columns))
     held = [x for x in vars(matrix).values() if isinstance(x, torch.Tensor)]

@@ -6,7 +6,7 @@ from typing import Any, Self
 from inferloom.loader import Progress
 
 
-class Tally:
+class DownloadProgress:
     """Adds up the bytes of several files. One of unknown size joins the total once it starts."""
 
     def __init__(self, task: str, sizes: Mapping[str, int], progress: Progress | None):
@@ -17,18 +17,18 @@ class Tally:
 
     def bar_class(self, name: str) -> Any:
         """A class to stand in for tqdm while one file is fetched. It draws nothing."""
-        tally = self
+        combined = self
 
         class Bar:
-            def __init__(self, *, total: int | None = None, initial: int = 0, **looks: object):
-                tally._sizes[name] = total or tally._sizes[name]
-                tally._report(name, initial)
+            def __init__(self, *, total: int | None = None, initial: int = 0, **appearance: object):
+                combined._sizes[name] = total or combined._sizes[name]
+                combined._report(name, initial)
 
             def __enter__(self) -> Self:
                 return self
 
             def update(self, count: int) -> None:
-                tally._report(name, tally._done[name] + int(count))
+                combined._report(name, combined._done[name] + int(count))
 
             def _ignore(self, *arguments: object, **keywords: object) -> None:
                 pass

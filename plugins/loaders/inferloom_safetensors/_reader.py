@@ -1,4 +1,8 @@
-"""Reads one safetensors file: a length, a JSON table of tensors, then their bytes."""
+"""Reads one safetensors file: a length, a JSON table of tensors, then their bytes.
+
+The `safetensors` library (0.8) cannot give NumPy a BF16 tensor, the type that most models are
+stored in, without Torch. Ours are raw views of the mapped file, whatever their type.
+"""
 
 import json
 import logging
@@ -12,7 +16,7 @@ import attrs
 from inferloom.errors import ModelFileError, UnsupportedModel
 from inferloom.tensor import Tensor, WeightType
 from inferloom_files import MappedFile
-from inferloom_safetensors._layout import packed_weights
+from inferloom_safetensors._layout import foreign_quantization
 
 MAX_HEADER_BYTES = 1 << 25
 MAX_RANK = 8
@@ -111,7 +115,7 @@ def _are_sizes(value: object) -> TypeGuard[list[int]]:
 def _weight_type(file: MappedFile, entry: _Entry, known: Mapping[str, WeightType]) -> WeightType:
     tensor = f"the tensor {entry.name!r:.80}"
     if entry.dtype in _INTEGER_TYPES:
-        raise packed_weights(str(file.path), f"into {entry.dtype} integers ({tensor})")
+        raise foreign_quantization(str(file.path), f"into {entry.dtype} integers ({tensor})")
     kind = known.get(entry.dtype)
     if kind is None or kind.block_size > 1:
         plain = ", ".join(name for name, kind in known.items() if kind.block_size == 1)

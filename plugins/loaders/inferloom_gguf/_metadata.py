@@ -53,7 +53,7 @@ def _tokenizer_keys(checkpoint: Checkpoint, registry: Registry) -> dict[str, Any
 def _one_token_per_row(
     metadata: dict[str, Any], row_count: int, checkpoint: Checkpoint
 ) -> dict[str, Any]:
-    """llama.cpp takes the embedding's height from the vocabulary, so spare rows get tokens."""
+    """Pad the vocabulary, as llama.cpp requires a token for every row of the embedding."""
     if _TOKENS not in metadata:
         return {f"{checkpoint.architecture}.vocab_size": row_count}
     tokens = metadata[_TOKENS]
