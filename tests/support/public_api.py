@@ -24,9 +24,7 @@ PENDING = {
     "inferloom_commands",
     "inferloom_files",
     "inferloom_llama",
-    "inferloom_quants",
     "inferloom_ray",
-    "inferloom_safetensors",
     "inferloom_settings",
     "inferloom_tokenizer_kit",
 }

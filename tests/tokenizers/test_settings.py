@@ -40,7 +40,7 @@ def write_bpe(folder, **parts):
 
 
 def test_unknown_pre_tokenizer_is_an_error_that_says_how_to_override_it():
-    with pytest.raises(UnsupportedModel, match=rf"'no-such-splitter'.*--override-kv {KEY}pre=str:"):
+    with pytest.raises(UnsupportedModel, match=rf"'no-such-splitter'.*overrides=.*{KEY}pre"):
         bytes_with(pre="no-such-splitter")
 
 

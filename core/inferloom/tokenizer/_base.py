@@ -46,7 +46,7 @@ class Tokenizer(abc.ABC):
         return self
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        """Another process builds it anew, as its tables may hold hashes and native objects."""
+        """Pickle how to rebuild it: its tables may hold native objects and per-process hashes."""
         if self._origin is None:
             return super().__reduce_ex__(protocol)
         return load_picklable, self._origin
@@ -56,7 +56,7 @@ class Tokenizer(abc.ABC):
 
     @abc.abstractmethod
     def encode_continuation(self, text: str) -> list[int]:
-        """Encode text that goes on from other text: no special token or leading space is added."""
+        """Encode text that continues other text: no special token or leading space is added."""
 
     @abc.abstractmethod
     def token_bytes(self, token: int, *, show_special: bool = False) -> bytes:
@@ -69,7 +69,7 @@ class Tokenizer(abc.ABC):
         return [*self.prefix_tokens, *ids, *self.suffix_tokens] if add_special else ids
 
     def encode_marked(self, text: str, is_control: SpanTest | None) -> list[int]:
-        """Encode a text in which a control token's spelling counts where `is_control` says so."""
+        """Encode a text, matching control tokens only in the spans that `is_control` allows."""
         ids: list[int] = []
         for index, part in enumerate(self.markers.cut(check_text(text), is_control)):
             ids += [part] if isinstance(part, int) else self.encode_run(part, first=index == 0)
@@ -88,14 +88,14 @@ class Tokenizer(abc.ABC):
         return [*opening, *second, *self.suffix_tokens], len(opening)
 
     def decode(self, ids: Iterable[int], *, show_special: bool = False) -> str:
-        spelled = b"".join(
+        encoded = b"".join(
             self.token_bytes(self.check_token(token), show_special=show_special) for token in ids
         )
-        text = spelled.decode(errors="replace")
+        text = encoded.decode(errors="replace")
         return text.removeprefix(" ") if self.adds_leading_space else text
 
     def split(self, text: str, *, max_tokens: int, overlap: int = 0) -> list[str]:
-        """Cut a text into pieces that each encode to `max_tokens` or fewer, specials included."""
+        """Cut a text into chunks that each encode to `max_tokens` or fewer, specials included."""
         return split_text(check_text(text), self.encode, max_tokens, overlap)
 
     def gguf_metadata(self) -> Mapping[str, Any]:
@@ -104,7 +104,7 @@ class Tokenizer(abc.ABC):
 
     @functools.cached_property
     def markers(self) -> Markers:
-        """The tokens that are found by their spelling before the rest of a text is encoded."""
+        """The tokens that are matched in a text before the rest of it is encoded."""
         return Markers(
             Marker(text=self.decode([token], show_special=True), token=token)
             for token in sorted(self.control_tokens)
@@ -112,7 +112,7 @@ class Tokenizer(abc.ABC):
 
     @property
     def named_tokens(self) -> Mapping[str, Any]:
-        """The spellings that a chat template knows as `bos_token`, `eos_token` and so on."""
+        """The texts that a chat template knows as `bos_token`, `eos_token` and so on."""
         tokens = {"bos_token": self.bos_token, "eos_token": self.eos_token}
         return {
             name: self.decode([token], show_special=True)

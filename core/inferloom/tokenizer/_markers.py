@@ -1,4 +1,4 @@
-"""Finding control tokens and added tokens in a text by their spelling."""
+"""Markers: the control and added tokens, which are matched in a text before it is encoded."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 import attrs
 
 SpanTest = Callable[[int, int], bool]
-"""Is asked about `text[start:end]`."""
+"""Given `start` and `end`, says whether `text[start:end]` may become a control token."""
 
 _WORD = re.compile(r"\w")
 # Unicode's whitespace, which unlike Python's leaves out the separators U+001C to U+001F.
@@ -19,16 +19,16 @@ class Marker:
     token: int
 
     control: bool = True
-    """If not, this is an added word, which any text may spell."""
+    """If not, this is a plain added token, which is matched in any text."""
 
     strips_left: bool = False
     strips_right: bool = False
-    """Whether the whitespace on that side goes with the marker."""
+    """Whether the whitespace on that side is dropped."""
 
     whole_word: bool = False
 
     normalized: bool = False
-    """Whether an added word is looked for after the text has been normalized."""
+    """Whether an added token is looked for after the text has been normalized."""
 
 
 class Markers:
@@ -43,23 +43,22 @@ class Markers:
             lengths.setdefault(text[0], set()).add(len(text))
         self._lengths = {first: sorted(found, reverse=True) for first, found in lengths.items()}
         added = {text[0] for text, marker in self._by_text.items() if not marker.control}
-        self._any_opening, self._added_opening = _one_of(lengths), _one_of(added)
+        self._any_first, self._added_first = _one_of(lengths), _one_of(added)
 
     def cut(self, text: str, is_control: SpanTest | None = None) -> Iterator[str | int]:
         """Yield markers' tokens and the text between them, which is never empty."""
-        opening = self._any_opening if is_control else self._added_opening
+        first_characters = self._any_first if is_control else self._added_first
         done = position = 0
-        while opening and (found := opening.search(text, position)):
+        while first_characters and (found := first_characters.search(text, position)):
             start = found.start()
             marker = self._marker_at(text, start, is_control)
             if marker is None:
                 position = start + 1
                 continue
-            if (
-                before := text[done:start].rstrip(_SPACES)
-                if marker.strips_left
-                else text[done:start]
-            ):
+            before = text[done:start]
+            if marker.strips_left:
+                before = before.rstrip(_SPACES)
+            if before:
                 yield before
             yield marker.token
             position = start + len(marker.text)

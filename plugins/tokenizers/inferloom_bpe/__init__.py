@@ -6,7 +6,7 @@ from inferloom.tokenizer import Tokenizer, TokenizerKind
 
 
 def _load(vocabulary: Vocabulary) -> Tokenizer | None:
-    from inferloom_bpe._sources import load
+    from inferloom_bpe._loading import load
 
     return load(vocabulary)
 

@@ -13,9 +13,9 @@ from inferloom_files import open_text, read_text
 
 @attrs.frozen(kw_only=True)
 class Family:
-    """What the file leaves to its publisher's code."""
+    """What a tiktoken file does not say, as its publisher has it in code."""
 
-    splitter: str
+    pre_tokenizer: str
     specials: list[str]
 
 
@@ -43,12 +43,12 @@ def read_ranks(path: Path) -> dict[str, int]:
 
 
 def identify(ranks: dict[str, int]) -> Family | None:
-    """Tell Meta's vocabularies by their size and one of their tokens."""
+    """Recognize Meta's vocabularies by their size and one of their tokens."""
     match len(ranks), ranks.get("Hello"):
         case 128_000, 9906:
-            return Family(splitter="llama-bpe", specials=_spell(_llama3_specials()))
+            return Family(pre_tokenizer="llama-bpe", specials=_bracketed(_llama3_specials()))
         case 200_000, 19873:
-            return Family(splitter="llama4", specials=_spell(_llama4_specials()))
+            return Family(pre_tokenizer="llama4", specials=_bracketed(_llama4_specials()))
     return None
 
 
@@ -78,5 +78,5 @@ def _reserved(group: str, start: int, stop: int) -> list[str]:
     return [f"{group}reserved_special_token_{number}" for number in range(start, stop)]
 
 
-def _spell(names: list[str]) -> list[str]:
+def _bracketed(names: list[str]) -> list[str]:
     return [f"<|{name}|>" for name in names]

@@ -5,7 +5,8 @@ from typing import Any
 
 from inferloom.errors import UnsupportedModel
 from inferloom_bpe import _merges
-from inferloom_tokenizer_kit import KEY, Step, TokenTable, WordTokenizer, list_merges, raw_bytes
+from inferloom_bpe._pre_tokenizers import HOW_TO_NAME
+from inferloom_tokenizer_kit import Component, TokenTable, WordTokenizer, derive_merges, raw_bytes
 
 
 class BytePairTokenizer(WordTokenizer):
@@ -14,18 +15,18 @@ class BytePairTokenizer(WordTokenizer):
     def __init__(
         self,
         table: TokenTable,
-        normalizers: Sequence[Step],
-        splitters: Sequence[Step],
+        normalizers: Sequence[Component],
+        pre_tokenizers: Sequence[Component],
         *,
         whole_words: bool = False,
         unknown: int | None = None,
     ):
-        super().__init__(table, normalizers, splitters)
-        self.splits_at_spaces = "pre" in table.config  # true of all that have a name
+        super().__init__(table, normalizers, pre_tokenizers)
+        self.splits_at_spaces = "pre" in table.config  # all of GGUF's pre-tokenizers do
         self._whole_words = whole_words
         self._unknown = unknown
-        self._byte_level = any(step["type"] == "ByteLevel" for step in splitters)
-        self._ids = table.spellable()
+        self._byte_level = any(component["type"] == "ByteLevel" for component in pre_tokenizers)
+        self._ids = table.encodable_ids()
         self._rank = (
             _merges.rank_by_merges(table.strings("merges"))
             if "merges" in table.config
@@ -39,12 +40,12 @@ class BytePairTokenizer(WordTokenizer):
         symbols = [symbol for symbol in word if symbol in ids]
         if len(symbols) < len(word):
             text = self.piece_bytes(word, 0).decode(errors="replace")
-            self.warn_unspellable(text, dropped=self._unknown is None)
+            self.warn_unencodable(text, dropped=self._unknown is None)
             if self._unknown is not None:
                 symbols = list(word)
         tokens: list[int | None] = []
         for part in _merges.merge(symbols, self._rank):
-            # Merges can reach the spelling of a control token, which must stay text.
+            # If the merges produce a control token, fall back to characters: text must stay text.
             tokens += [ids[part]] if part in ids else [ids.get(s, self._unknown) for s in part]
         return [token for token in tokens if token is not None]
 
@@ -54,14 +55,14 @@ class BytePairTokenizer(WordTokenizer):
     def gguf_metadata(self) -> dict[str, Any]:
         metadata = super().gguf_metadata()
         understood = {"NFC"} if self._byte_level else {"NFC", "Lowercase"}
-        normalizers = {step["type"] for step in self.normalizers}
-        if KEY + "pre" not in metadata or not normalizers <= understood:
-            steps = [*self.normalizers, *self.splitters]
+        normalizers = {component["type"] for component in self.normalizers}
+        if "tokenizer.ggml.pre" not in metadata or not normalizers <= understood:
+            components = [*self.normalizers, *self.pre_tokenizers]
             raise UnsupportedModel(
                 f"GGUF has no name for the way that {self.table.source} splits text, so the file "
-                f"would tokenize differently: {steps!r:.400}. If one of its names is right after "
-                f"all, give it with --override-kv {KEY}pre=str:NAME."
+                f"would tokenize differently: {components!r:.400}. If one of its names is right "
+                f"after all, give it with {HOW_TO_NAME}."
             )
-        if KEY + "merges" not in metadata:
-            metadata[KEY + "merges"] = list(map(" ".join, list_merges(self._ids)))
+        if "tokenizer.ggml.merges" not in metadata:
+            metadata["tokenizer.ggml.merges"] = list(map(" ".join, derive_merges(self._ids)))
         return metadata

@@ -1,4 +1,4 @@
-"""How SentencePiece spells spaces and raw bytes."""
+"""How SentencePiece writes spaces and raw bytes."""
 
 from inferloom_tokenizer_kit import TableTokenizer, TokenTable, TokenType, raw_bytes
 
@@ -15,7 +15,7 @@ class PieceTokenizer(TableTokenizer):
 
 
 def with_byte_types(table: TokenTable) -> TokenTable:
-    """Type the byte tokens as such, which tokenizer.json and early GGUF files do not."""
+    """Mark the byte tokens as BYTE, which tokenizer.json and early GGUF files do not."""
     types = table.types.copy()
     types[[token for token, piece in enumerate(table.tokens) if piece in BYTE_PIECES]] = (
         TokenType.BYTE

@@ -1,4 +1,4 @@
-"""Encoding by the `tokenizers` library, which parts from `sentencepiece` on ties and on spaces."""
+"""Encoding by the `tokenizers` library, which differs from `sentencepiece` on ties and spaces."""
 
 import base64
 from collections.abc import Mapping, Sequence
@@ -8,23 +8,23 @@ import numpy as np
 
 from inferloom.errors import UnsupportedModel
 from inferloom_sentencepiece._pieces import SPACE, PieceTokenizer
-from inferloom_tokenizer_kit import KEY, Step, TokenTable, WordTokenizer, building
+from inferloom_tokenizer_kit import Component, TokenTable, WordTokenizer, blaming_file
 
 
 class PipelineTokenizer(PieceTokenizer, WordTokenizer):
-    """`model` is that part of tokenizer.json."""
+    """`model` is the "model" object of tokenizer.json."""
 
     def __init__(
         self,
         table: TokenTable,
-        normalizers: Sequence[Step],
-        splitters: Sequence[Step],
+        normalizers: Sequence[Component],
+        pre_tokenizers: Sequence[Component],
         model: Mapping[str, Any],
     ):
-        super().__init__(table, normalizers, splitters)
-        self._unknown = table.token("unknown")
+        super().__init__(table, normalizers, pre_tokenizers)
+        self._unknown = table.token_id("unknown")
         self._is_bpe = "merges" in model
-        with building(table.source):
+        with blaming_file(table.source):
             if self._is_bpe:
                 self._model, self._scores = _bpe(table, model)
             else:
@@ -37,11 +37,11 @@ class PipelineTokenizer(PieceTokenizer, WordTokenizer):
             if token.id not in self.control_tokens:
                 ids.append(token.id)
             elif token.id == self._unknown:
-                self.warn_unspellable(
+                self.warn_unencodable(
                     word.encode()[start:end].decode(errors="ignore"), dropped=False
                 )
                 ids.append(token.id)
-            else:  # merges reached the spelling of a control token, which must stay text
+            else:  # the merges produced a control token, but text must stay text
                 ids += [part.id for letter in token.value for part in self._model.tokenize(letter)]
         return ids
 
@@ -51,12 +51,14 @@ class PipelineTokenizer(PieceTokenizer, WordTokenizer):
             "add_space_prefix": self.adds_leading_space,
             "remove_extra_whitespaces": False,
         }
-        for step in [*self.normalizers, *self.splitters]:
-            keys |= self._keys_for(step)
-        return {KEY + key: value for key, value in keys.items()} | super().gguf_metadata()
+        for component in [*self.normalizers, *self.pre_tokenizers]:
+            keys |= self._keys_for(component)
+        return {
+            f"tokenizer.ggml.{key}": value for key, value in keys.items()
+        } | super().gguf_metadata()
 
-    def _keys_for(self, step: Step) -> dict[str, Any]:
-        match step:
+    def _keys_for(self, component: Component) -> dict[str, Any]:
+        match component:
             case (
                 {"type": "Metaspace", "replacement": "▁"}
                 | {"type": "Prepend", "prepend": "▁"}
@@ -72,12 +74,12 @@ class PipelineTokenizer(PieceTokenizer, WordTokenizer):
             } if not self._is_bpe:
                 return {"remove_extra_whitespaces": True}
         raise UnsupportedModel(
-            f"GGUF cannot describe the step {step!r:.200} of {self.table.source}, "
+            f"GGUF cannot describe the step {component!r:.200} of {self.table.source}, "
             "so the file would tokenize differently."
         )
 
 
-def metaspace(scheme: str, *, split: bool) -> Step:
+def metaspace(scheme: str, *, split: bool) -> Component:
     return {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": scheme, "split": split}
 
 
@@ -100,13 +102,13 @@ def _unigram(
 ) -> tuple[Any, Any]:
     from tokenizers.models import Unigram
 
-    # No word holds a space, so text cannot spell a control token that is renamed with one.
-    vocabulary = [
+    # Rename control tokens to hold a space. No word does, so text can never be encoded to them.
+    scored_pieces = [
         (f" {token}" if token in hidden else piece, score)
         for token, (piece, score) in enumerate(model["vocab"])
     ]
     scores = np.zeros(len(table.tokens), np.float32)
-    scores[: len(vocabulary)] = [score for _, score in vocabulary]
+    scores[: len(scored_pieces)] = [score for _, score in scored_pieces]
     if model.get("unk_id") is None:
         raise ValueError("a Unigram model needs an unk_id")
-    return Unigram(vocabulary, model["unk_id"], bool(model.get("byte_fallback"))), scores
+    return Unigram(scored_pieces, model["unk_id"], bool(model.get("byte_fallback"))), scores

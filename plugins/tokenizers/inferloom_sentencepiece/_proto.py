@@ -1,7 +1,6 @@
-"""The few fields of SentencePiece's protocol buffer that encoding depends on."""
+"""The fields of SentencePiece's .model file, a protocol buffer, that encoding depends on."""
 
-import struct
-from collections.abc import Iterator
+import functools
 from typing import Any
 
 import attrs
@@ -10,20 +9,36 @@ from inferloom_tokenizer_kit import TokenType
 
 UNIGRAM, BPE = 1, 2
 
-_VARINT, _FIXED64, _BYTES, _FIXED32 = 0, 1, 2, 5
-_FLOAT = struct.Struct("<f")
-
-# Field numbers: of the model, of a piece, of the trainer's settings and of the normalizer's.
-_PIECE, _TRAINER, _NORMALIZER = 1, 2, 3
-_TEXT, _SCORE, _TYPE = 1, 2, 3
-_ALGORITHM, _SPACE_AS_SUFFIX, _BYTE_FALLBACK = 3, 24, 35
-_PIECE_NAMES = {
-    "unk_token": (45, b"<unk>"),
-    "bos_token": (46, b"<s>"),
-    "eos_token": (47, b"</s>"),
-    "pad_token": (48, b"<pad>"),
+# The part of sentencepiece_model.proto that we use: label, type, name, number and default.
+# `sentencepiece` ships the whole schema, but as generated code that refuses to load on an older
+# protobuf than built it (7.36 for sentencepiece 0.2.3), which would clash with other packages.
+_SCHEMA = {
+    "Piece": [
+        ("required", "bytes", "piece", 1, None),
+        ("optional", "float", "score", 2, None),
+        ("optional", "int32", "type", 3, "1"),
+    ],
+    "TrainerSpec": [
+        ("optional", "int32", "model_type", 3, "1"),
+        ("optional", "bool", "treat_whitespace_as_suffix", 24, None),
+        ("optional", "bool", "byte_fallback", 35, None),
+        ("optional", "bytes", "unk_piece", 45, "<unk>"),
+        ("optional", "bytes", "bos_piece", 46, "<s>"),
+        ("optional", "bytes", "eos_piece", 47, "</s>"),
+        ("optional", "bytes", "pad_piece", 48, "<pad>"),
+    ],
+    "NormalizerSpec": [
+        ("optional", "bytes", "precompiled_charsmap", 2, None),
+        ("optional", "bool", "add_dummy_prefix", 3, "true"),
+        ("optional", "bool", "remove_extra_whitespaces", 4, "true"),
+    ],
+    "Model": [
+        ("repeated", "Piece", "pieces", 1, None),
+        # Optional in the original. Requiring them detects a file cut between two pieces.
+        ("required", "TrainerSpec", "trainer_spec", 2, None),
+        ("required", "NormalizerSpec", "normalizer_spec", 3, None),
+    ],
 }
-_CHARACTER_MAP, _ADDS_PREFIX, _REMOVES_SPACES = 2, 3, 4
 
 
 @attrs.frozen(kw_only=True)
@@ -40,85 +55,68 @@ class Model:
 
 
 def parse(data: bytes) -> Model:
-    """Raises ValueError for anything else than a whole model."""
-    pieces, scores, types = [], [], []
-    sections: dict[int, dict[int, Any]] = {}
+    """Raises ValueError for anything but a whole model."""
+    from google.protobuf.message import DecodeError
+
     try:
-        for number, value in _fields(data):
-            if number == _PIECE:
-                piece = dict(_fields(value))
-                pieces.append(piece[_TEXT].decode())
-                scores.append(_FLOAT.unpack(piece[_SCORE])[0] if _SCORE in piece else 0.0)
-                types.append(piece.get(_TYPE, TokenType.NORMAL))
-            elif number in (_TRAINER, _NORMALIZER):
-                sections[number] = dict(_fields(value))
-        trainer, normalizer = sections[_TRAINER], sections[_NORMALIZER]
-        return Model(
-            pieces=pieces,
-            scores=scores,
-            types=types,
-            algorithm=trainer.get(_ALGORITHM, UNIGRAM),
-            character_map=normalizer.get(_CHARACTER_MAP, b""),
-            adds_prefix=bool(normalizer.get(_ADDS_PREFIX, True)),
-            removes_spaces=bool(normalizer.get(_REMOVES_SPACES, True)),
-            space_as_suffix=bool(trainer.get(_SPACE_AS_SUFFIX)),
-            names={name: trainer.get(*field).decode() for name, field in _PIECE_NAMES.items()},
-        )
-    except (LookupError, TypeError, AttributeError, struct.error):
-        raise ValueError("a field is missing or of the wrong type") from None
+        message = _message_class().FromString(data)
+    except DecodeError:
+        raise ValueError("it is not a whole protocol buffer") from None
+    if not message.IsInitialized():
+        raise ValueError("a field is missing")
+    entries, trainer, normalizer = (
+        list(message.pieces),
+        message.trainer_spec,
+        message.normalizer_spec,
+    )
+    return Model(
+        pieces=[entry.piece.decode() for entry in entries],
+        scores=[entry.score for entry in entries],
+        types=[entry.type for entry in entries],
+        algorithm=trainer.model_type,
+        character_map=normalizer.precompiled_charsmap,
+        adds_prefix=normalizer.add_dummy_prefix,
+        removes_spaces=normalizer.remove_extra_whitespaces,
+        space_as_suffix=trainer.treat_whitespace_as_suffix,
+        names={
+            f"{role}_token": getattr(trainer, f"{role}_piece").decode()
+            for role in ("unk", "bos", "eos", "pad")
+        },
+    )
 
 
 def serialize(model: Model) -> bytes:
-    score_tag = _varint(_SCORE << 3 | _FIXED32)
-    types = {kind: _number(_TYPE, kind) for kind in set(model.types)}
-    parts = [
-        _bytes(_PIECE, _bytes(_TEXT, piece.encode()) + score_tag + _FLOAT.pack(score) + types[kind])
-        for piece, score, kind in zip(model.pieces, model.scores, model.types, strict=True)
-    ]
-    trainer = _number(_ALGORITHM, model.algorithm)
-    trainer += _number(_BYTE_FALLBACK, TokenType.BYTE in types)
-    normalizer = _bytes(_CHARACTER_MAP, model.character_map)
-    normalizer += _number(_ADDS_PREFIX, model.adds_prefix)
-    normalizer += _number(_REMOVES_SPACES, model.removes_spaces)
-    return b"".join([*parts, _bytes(_TRAINER, trainer), _bytes(_NORMALIZER, normalizer)])
+    message = _message_class()(
+        trainer_spec={
+            "model_type": model.algorithm,
+            "byte_fallback": TokenType.BYTE in model.types,
+        },
+        normalizer_spec={
+            "precompiled_charsmap": model.character_map,
+            "add_dummy_prefix": model.adds_prefix,
+            "remove_extra_whitespaces": model.removes_spaces,
+        },
+    )
+    add = message.pieces.add
+    for piece, score, kind in zip(model.pieces, model.scores, model.types, strict=True):
+        add(piece=piece.encode(), score=score, type=kind)
+    return bytes(message.SerializeToString())
 
 
-def _fields(data: bytes) -> Iterator[tuple[int, Any]]:
-    position = 0
-    while position < len(data):
-        tag, position = _read_varint(data, position)
-        if tag & 7 == _VARINT:
-            number, position = _read_varint(data, position)
-            yield tag >> 3, number
-            continue
-        if tag & 7 == _BYTES:
-            size, position = _read_varint(data, position)
-        else:
-            size = {_FIXED32: 4, _FIXED64: 8}[tag & 7]
-        if position + size > len(data):
-            raise ValueError("it ends in the middle of a field")
-        yield tag >> 3, data[position : position + size]
-        position += size
+@functools.cache
+def _message_class() -> Any:
+    from google.protobuf import descriptor_pb2, message_factory
 
-
-def _read_varint(data: bytes, position: int) -> tuple[int, int]:
-    if data[position] < 0x80:
-        return data[position], position + 1
-    value = 0
-    for index, byte in enumerate(data[position : position + 10]):
-        value |= (byte & 0x7F) << 7 * index
-        if byte < 0x80:
-            return value, position + index + 1
-    raise ValueError("a number has no end")
-
-
-def _varint(value: int) -> bytes:
-    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + _varint(value >> 7)
-
-
-def _number(field: int, value: int) -> bytes:
-    return _varint(field << 3 | _VARINT) + _varint(value)
-
-
-def _bytes(field: int, value: bytes) -> bytes:
-    return _varint(field << 3 | _BYTES) + _varint(len(value)) + value
+    file = descriptor_pb2.FileDescriptorProto(name="model.proto")
+    for message_name, fields in _SCHEMA.items():
+        message = file.message_type.add(name=message_name)
+        for label, kind, name, number, default in fields:
+            message.field.add(
+                label=f"LABEL_{label.upper()}",
+                type="TYPE_MESSAGE" if kind in _SCHEMA else f"TYPE_{kind.upper()}",
+                type_name=f".{kind}" if kind in _SCHEMA else None,
+                name=name,
+                number=number,
+                default_value=default,
+            )
+    return message_factory.GetMessages([file])["Model"]

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 
 import attrs
 
-from inferloom_tokenizer_kit import Step
+from inferloom_tokenizer_kit import Component
+
+HOW_TO_NAME = "overrides= and the key tokenizer.ggml.pre"
 
 _CONTRACTION = r"'s|'t|'re|'ve|'m|'ll|'d"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -30,25 +32,25 @@ def _by_case(ending: str, digits: str) -> str:
 
 
 @attrs.frozen
-class Splitter:
-    """Each expression splits the pieces that the one before it left."""
+class PreTokenizer:
+    """Each regular expression further splits the output of the one before."""
 
     expressions: tuple[str, ...]
 
     whole_words: bool = False
-    """Whether a word that is a token is taken as it is, whatever the merges would make of it."""
+    """tokenizer.json's `ignore_merges`: a word that is in the vocabulary skips the merges."""
 
     adds_bos: bool = False
 
-    def steps(self) -> list[Step]:
-        splits: list[Step] = [
+    def components(self) -> list[Component]:
+        splits: list[Component] = [
             {"type": "Split", "pattern": {"Regex": regex}, "behavior": "Isolated", "invert": False}
             for regex in self.expressions
         ]
         return [*splits, byte_level(use_regex=False)]
 
 
-def byte_level(*, use_regex: bool, add_prefix_space: bool = False) -> Step:
+def byte_level(*, use_regex: bool, add_prefix_space: bool = False) -> Component:
     return {
         "type": "ByteLevel",
         "add_prefix_space": add_prefix_space,
@@ -57,24 +59,24 @@ def byte_level(*, use_regex: bool, add_prefix_space: bool = False) -> Step:
     }
 
 
-# Of the names for one splitter, the first is the one that conversion writes.
+# Each key lists a pre-tokenizer's names. `convert` writes the first.
 _NAMED = {
     "gpt-2 phi-2 mpt olmo roberta-bpe jina-v1-en jina-v2-code jina-v2-de jina-v2-es jina-de "
-    "jina-es": Splitter((_GPT2,)),
-    "llama-bpe llama3 llama-v3 falcon3": Splitter(
+    "jina-es": PreTokenizer((_GPT2,)),
+    "llama-bpe llama3 llama-v3 falcon3": PreTokenizer(
         (_llama3(_UP_TO_THREE_DIGITS),), whole_words=True, adds_bos=True
     ),
-    "smaug-bpe dbrx": Splitter((_llama3(_UP_TO_THREE_DIGITS),)),
-    "qwen2 deepseek-r1-qwen stablelm2": Splitter((_llama3(_DIGIT),)),
-    "smollm starcoder refact command-r": Splitter((_DIGIT, _GPT2)),
-    "tekken pixtral": Splitter((_by_case("", _DIGIT),), whole_words=True, adds_bos=True),
-    "llama4 gpt-4o": Splitter((_by_case(f"(?i:{_CONTRACTION})?", _UP_TO_THREE_DIGITS),)),
-    "falcon": Splitter((r"[\p{P}\$\+<=>\^~\|`]+", _GPT2, _THREE_DIGITS)),
-    "deepseek-coder": Splitter((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, _DIGIT)),
-    "deepseek-llm": Splitter(
+    "smaug-bpe dbrx": PreTokenizer((_llama3(_UP_TO_THREE_DIGITS),)),
+    "qwen2 deepseek-r1-qwen stablelm2": PreTokenizer((_llama3(_DIGIT),)),
+    "smollm starcoder refact command-r": PreTokenizer((_DIGIT, _GPT2)),
+    "tekken pixtral": PreTokenizer((_by_case("", _DIGIT),), whole_words=True, adds_bos=True),
+    "llama4 gpt-4o": PreTokenizer((_by_case(f"(?i:{_CONTRACTION})?", _UP_TO_THREE_DIGITS),)),
+    "falcon": PreTokenizer((r"[\p{P}\$\+<=>\^~\|`]+", _GPT2, _THREE_DIGITS)),
+    "deepseek-coder": PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, _DIGIT)),
+    "deepseek-llm": PreTokenizer(
         (
             r"[\r\n]",
-            # Cased letters, less lower-case Armenian and modern Georgian, which its list omits.
+            # Cased letters, except lower-case Armenian and modern Georgian, which its list omits.
             "\\s?[\\p{Lu}\\p{Ll}\\p{Lt}&&[^\u0560-\u0588\u10c7-\u10ff\u2d00-\u2d2d]]+",
             "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
             r"(?<!\s)\s+$",  # looking behind keeps a long run of spaces from taking quadratic time
@@ -82,30 +84,32 @@ _NAMED = {
             _DIGITS,
         )
     ),
-    "default": Splitter((r"[\p{P}\$\+<=>\^~\|]+", _GPT2, _DIGITS, _THREE_DIGITS)),
+    "default": PreTokenizer((r"[\p{P}\$\+<=>\^~\|]+", _GPT2, _DIGITS, _THREE_DIGITS)),
 }
-SPLITTERS = {name: splitter for names, splitter in _NAMED.items() for name in names.split()}
+PRE_TOKENIZERS = {
+    name: pre_tokenizer for names, pre_tokenizer in _NAMED.items() for name in names.split()
+}
 
 
-def recognise(steps: Sequence[Step], whole_words: bool) -> str | None:
+def gguf_name(components: Sequence[Component], whole_words: bool) -> str | None:
     """GGUF's name for a byte-level pre-tokenizer of tokenizer.json, if it has one."""
-    expressions = tuple(regex for step in steps for regex in _expressions(step))
-    for name, splitter in SPLITTERS.items():
-        # Llama 4's files ask for whole words, and its merges reach every word without that.
-        if splitter.expressions == expressions and (
-            splitter.whole_words == whole_words or name == "llama4"
+    expressions = tuple(regex for component in components for regex in _expressions(component))
+    for name, pre_tokenizer in PRE_TOKENIZERS.items():
+        # Llama 4's files set `ignore_merges`, but its merges give the same tokens without it.
+        if pre_tokenizer.expressions == expressions and (
+            pre_tokenizer.whole_words == whole_words or name == "llama4"
         ):
             return name
     return None
 
 
-def _expressions(step: Step) -> list[str | None]:
-    """What a step splits by; None stands for what no expression does."""
-    match step:
+def _expressions(component: Component) -> list[str | None]:
+    """The expressions that split as a component does; `[None]` if there are none."""
+    match component:
         case {"type": "ByteLevel", "add_prefix_space": False}:
-            return [_GPT2] if step.get("use_regex", True) else []
+            return [_GPT2] if component.get("use_regex", True) else []
         case {"type": "Digits"}:
-            return [_DIGIT if step["individual_digits"] else _DIGITS]
+            return [_DIGIT if component["individual_digits"] else _DIGITS]
         case {"type": "Split", "behavior": "Isolated", "pattern": {"Regex": str(regex)}}:
             return [regex.replace("\r", r"\r").replace("\n", r"\n")]
         case {"type": "Split", "behavior": "Removed", "invert": True, "pattern": {"Regex": regex}}:

@@ -10,19 +10,19 @@ import numpy as np
 from inferloom import Vocabulary
 from inferloom.errors import ModelFileError, UnsupportedModel
 from inferloom.tokenizer import Marker, Tokenizer
-from inferloom_files import MAX_TEXT_BYTES
+from inferloom_files import MAX_TEXT_BYTES, MappedFile
 from inferloom_sentencepiece import _proto
 from inferloom_sentencepiece._pieces import SPACE, with_byte_types
 from inferloom_sentencepiece._pipeline import PipelineTokenizer, metaspace
 from inferloom_sentencepiece._processor import SentencePieceTokenizer
 from inferloom_tokenizer_kit import (
     MAX_TOKENS,
-    Step,
+    Component,
     TokenizerFiles,
     TokenTable,
     TokenType,
     build_tokenizer,
-    list_merges,
+    derive_merges,
 )
 
 _GGUF_DEFAULTS: dict[str, dict[str, Any]] = {
@@ -44,8 +44,8 @@ def load(vocabulary: Vocabulary) -> Tokenizer | None:
 
 
 def _from_files(files: TokenizerFiles) -> Tokenizer | None:
-    if files.definition:
-        return _from_definition(files)
+    if files.tokenizer_json:
+        return _from_tokenizer_json(files)
     model = _read_model(files)
     return None if model is None else _from_model(files, model)
 
@@ -58,12 +58,12 @@ def _from_gguf(table: TokenTable) -> Tokenizer | None:
     if typed := table.of_type(TokenType.UNKNOWN):
         table = table.with_defaults(unknown_token_id=typed[0])
     table = with_byte_types(table.with_defaults(**defaults))
-    table = attrs.evolve(table, markers=_space_eating_markers(table))
-    return SentencePieceTokenizer(table, cuts_added_words=True)
+    table = attrs.evolve(table, markers=_phi3_markers(table))
+    return SentencePieceTokenizer(table, splits_at_added_tokens=True)
 
 
-def _space_eating_markers(table: TokenTable) -> dict[int, Marker]:
-    """GGUF has no key for these, so Phi-3's are told by its tokens."""
+def _phi3_markers(table: TokenTable) -> dict[int, Marker]:
+    """Phi-3's markers strip the spaces after them. GGUF cannot say so: go by its tokens."""
     special = {table.tokens[t]: t for t in table.of_type(TokenType.CONTROL, TokenType.ADDED)}
     if {"<|assistant|>", "<|placeholder1|>"} <= special.keys():
         return {
@@ -84,15 +84,15 @@ def _family_settings(files: TokenizerFiles) -> tuple[dict[str, Any], dict[str, s
     if _family(files) == "t5":
         return {"add_bos_token": False, "add_eos_token": True}, {"bos_token": ""}
     if _family(files) == _XLM_ROBERTA:
-        framing = dict.fromkeys(("add_bos_token", "add_eos_token", "add_sep_token"), True)
-        return framing, {"sep_token": "</s>", "mask_token": "<mask>"}
-    return {"add_bos_token": not files.definition, "add_eos_token": False}, {}
+        flags = dict.fromkeys(("add_bos_token", "add_eos_token", "add_sep_token"), True)
+        return flags, {"sep_token": "</s>", "mask_token": "<mask>"}
+    return {"add_bos_token": not files.tokenizer_json, "add_eos_token": False}, {}
 
 
-def _from_definition(files: TokenizerFiles) -> Tokenizer | None:
-    model = files.definition["model"]
-    normalizers, splitters = files.steps("normalizer"), files.steps("pre_tokenizer")
-    marks_spaces = any(SPACE in step.values() for step in normalizers + splitters)
+def _from_tokenizer_json(files: TokenizerFiles) -> Tokenizer | None:
+    model = files.tokenizer_json["model"]
+    normalizers, pre_tokenizers = files.components("normalizer"), files.components("pre_tokenizer")
+    marks_spaces = any(SPACE in component.values() for component in normalizers + pre_tokenizers)
     if files.model_type not in ("Unigram", "BPE") or not marks_spaces:
         return None
     keys, names = _family_settings(files)
@@ -102,54 +102,56 @@ def _from_definition(files: TokenizerFiles) -> Tokenizer | None:
         tokens, keys["model"] = [piece for piece, _ in model["vocab"]], "t5"
         unknown = tokens[model["unk_id"]]
     usual = _GEMMA_NAMES if "<bos>" in tokens else _NAMES  # Gemma's "<s>" is an HTML tag
-    table = files.table(tokens, keys=keys, names=usual | names | {"unk_token": unknown})
-    return _pipeline(files, table, normalizers, splitters, model)
+    table = files.make_table(tokens, keys=keys, names=usual | names | {"unk_token": unknown})
+    return _pipeline(files, table, normalizers, pre_tokenizers, model)
 
 
 def _pipeline(
     files: TokenizerFiles,
     table: TokenTable,
-    normalizers: list[Step],
-    splitters: list[Step],
+    normalizers: list[Component],
+    pre_tokenizers: list[Component],
     model: Mapping[str, Any],
 ) -> Tokenizer:
-    """For some of its classes transformers puts its own steps in the place of the file's."""
-    maps = [step for step in normalizers if step["type"] == "Precompiled"]
+    """For some tokenizer classes, transformers replaces the file's components. Do the same."""
+    maps = [component for component in normalizers if component["type"] == "Precompiled"]
     if _family(files) in ("t5", _XLM_ROBERTA) and maps:
         normalizers = maps
-        splitters = [{"type": "WhitespaceSplit"}, metaspace("always", split=True)]
+        pre_tokenizers = [{"type": "WhitespaceSplit"}, metaspace("always", split=True)]
     elif _is_rebuilt_as_llama(files):
         scheme = "always" if files.settings.get("legacy") else "first"
         adds_space = files.settings.get("add_prefix_space") is not False
-        normalizers, splitters = [], [metaspace(scheme if adds_space else "never", split=False)]
+        normalizers, pre_tokenizers = (
+            [],
+            [metaspace(scheme if adds_space else "never", split=False)],
+        )
     if files.is_overridden("add_space_prefix"):
         scheme = "always" if table.flag("add_space_prefix") else "never"
-        normalizers = [step for step in normalizers if step["type"] != "Prepend"]
-        splits = [step.get("split", True) for step in splitters if step["type"] == "Metaspace"]
-        splitters = [step for step in splitters if step["type"] != "Metaspace"]
-        splitters.append(metaspace(scheme, split=any(splits)))
+        normalizers = [component for component in normalizers if component["type"] != "Prepend"]
+        splits = [
+            component.get("split", True)
+            for component in pre_tokenizers
+            if component["type"] == "Metaspace"
+        ]
+        pre_tokenizers = [
+            component for component in pre_tokenizers if component["type"] != "Metaspace"
+        ]
+        pre_tokenizers.append(metaspace(scheme, split=any(splits)))
     types = table.types.copy()
-    if (unknown := table.token("unknown")) is not None:
+    if (unknown := table.token_id("unknown")) is not None:
         types[unknown] = TokenType.UNKNOWN
     table = with_byte_types(table.with_values(token_type=types))
-    return PipelineTokenizer(table, files.lowercasing + normalizers, splitters, model)
+    return PipelineTokenizer(table, files.extra_normalizers + normalizers, pre_tokenizers, model)
 
 
 def _is_rebuilt_as_llama(files: TokenizerFiles) -> bool:
-    model_type = files.json("config.json").get("model_type")
+    model_type = files.read_json("config.json").get("model_type")
     return files.family == "llama" and model_type not in ("phi3", "mistral")
 
 
 def _read_model(files: TokenizerFiles) -> _proto.Model | None:
-    try:
-        with files.path.open("rb") as stream:
-            data = stream.read(MAX_TEXT_BYTES)
-    except OSError as error:
-        raise ModelFileError(f"Cannot read {files.path}: {error.strerror}.") from None
-    if data.startswith(b"version https://git-lfs"):
-        raise ModelFileError(
-            f"{files.path} is a Git LFS pointer, not the file itself. Run `git lfs pull`."
-        )
+    file = MappedFile(files.path)
+    data = file.stream.read(min(file.size, MAX_TEXT_BYTES))
     if data[0:1] + data[2:3] != b"\n\n":  # the tags of the first piece and of its text
         return None
     try:
@@ -171,20 +173,20 @@ def _from_model(files: TokenizerFiles, model: _proto.Model) -> Tokenizer:
     keys, names = _family_settings(files)
     keys["model"] = "llama" if model.algorithm == _proto.BPE else "t5"
     keys["add_bos_token"] &= model.names["bos_token"] in model.pieces
-    table = files.table(model.pieces, keys=keys, names=model.names | names, types=model.types)
+    table = files.make_table(model.pieces, keys=keys, names=model.names | names, types=model.types)
 
     is_rebuilt = _family(files) in ("t5", _XLM_ROBERTA) and model.character_map and files.family
     if model.algorithm == _proto.UNIGRAM and is_rebuilt:
         stored = base64.b64encode(model.character_map).decode()
-        maps: list[Step] = [{"type": "Precompiled", "precompiled_charsmap": stored}]
-        vocabulary = list(zip(model.pieces, model.scores, strict=True))
-        unigram = {"vocab": vocabulary, "unk_id": model.types.index(TokenType.UNKNOWN)}
+        maps: list[Component] = [{"type": "Precompiled", "precompiled_charsmap": stored}]
+        scored_pieces = list(zip(model.pieces, model.scores, strict=True))
+        unigram = {"vocab": scored_pieces, "unk_id": model.types.index(TokenType.UNKNOWN)}
         return _pipeline(files, table, maps, [], unigram)
     if model.algorithm == _proto.BPE and _is_rebuilt_as_llama(files):
         ids = {piece: token for token, piece in enumerate(model.pieces)}
-        bpe = {"vocab": ids, "merges": list_merges(ids), "byte_fallback": True, "fuse_unk": True}
+        bpe = {"vocab": ids, "merges": derive_merges(ids), "byte_fallback": True, "fuse_unk": True}
         return _pipeline(files, table, [], [], bpe | {"unk_token": model.names["unk_token"]})
-    if files.lowercasing:
+    if files.extra_normalizers:
         raise UnsupportedModel(f"{files.source} asks for lower case, which needs a tokenizer.json.")
     table = table.with_defaults(
         scores=np.pad(
@@ -196,7 +198,7 @@ def _from_model(files: TokenizerFiles, model: _proto.Model) -> Tokenizer:
         add_space_prefix=model.adds_prefix,
         remove_extra_whitespaces=model.removes_spaces,
     )
-    return SentencePieceTokenizer(table, cuts_added_words=bool(table.markers))
+    return SentencePieceTokenizer(table, splits_at_added_tokens=bool(table.markers))
 
 
 def _with_family_tokens(files: TokenizerFiles, model: _proto.Model) -> _proto.Model:

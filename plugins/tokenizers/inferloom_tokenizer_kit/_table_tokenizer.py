@@ -1,0 +1,156 @@
+"""The base class of tokenizers that are built from a `TokenTable`."""
+
+import functools
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import attrs
+
+from inferloom.tokenizer import Marker, Markers, Tokenizer, check_text
+from inferloom_tokenizer_kit._end_tokens import END_PIECES
+from inferloom_tokenizer_kit._table import (
+    KEY_PREFIX,
+    ROLES,
+    TEMPLATE_KEY,
+    TokenTable,
+    TokenType,
+    raw_bytes,
+)
+
+_log = logging.getLogger("inferloom.tokenizer")
+
+
+class TableTokenizer(Tokenizer):
+    """Handles special and added tokens. A subclass writes `encode_plain` and `piece_bytes`."""
+
+    table: TokenTable
+
+    adds_space_after_markers = True
+    """Whether the leading space also goes before text that follows a marker."""
+
+    def __init__(self, table: TokenTable):
+        self.table = table
+        self._pieces = table.tokens
+        self._added = frozenset(table.of_type(TokenType.ADDED))
+        self._has_warned = False
+        self.control_tokens = frozenset(
+            table.of_type(TokenType.UNKNOWN, TokenType.CONTROL, TokenType.UNUSED)
+        )
+        self.bos_token, self.eos_token = table.token_id("bos"), table.token_id("eos")
+        self.prefix_tokens, self.suffix_tokens = (
+            self._added_special("bos"),
+            self._added_special("eos"),
+        )
+        self.end_tokens = self._find_end_tokens()
+        if table.metadata.get(TEMPLATE_KEY):
+            self.chat_template = attrs.evolve(table.config, prefix="").text(TEMPLATE_KEY)
+
+    def encode_plain(self, text: str, *, leading_space: bool) -> list[int]:
+        """Encode text without markers. Add the tokenizer's leading space only if asked to."""
+        raise NotImplementedError
+
+    def piece_bytes(self, piece: str, token: int) -> bytes:
+        """The bytes of a token that is neither a control token nor an added token."""
+        raise NotImplementedError
+
+    def added_bytes(self, piece: str) -> bytes:
+        """The bytes of an added token that is no control token."""
+        return raw_bytes(piece)
+
+    def __len__(self) -> int:
+        return len(self._pieces)
+
+    def encode_run(self, text: str, *, first: bool) -> list[int]:
+        return self.encode_plain(text, leading_space=first or self.adds_space_after_markers)
+
+    def encode_continuation(self, text: str) -> list[int]:
+        ids: list[int] = []
+        for part in self.markers.cut(check_text(text)):
+            ids += [part] if isinstance(part, int) else self.encode_plain(part, leading_space=False)
+        return ids
+
+    def encode_pair(self, first: Sequence[int], second: Sequence[int]) -> tuple[list[int], int]:
+        separator = self.table.token_id("seperator")
+        between = [*self.suffix_tokens]
+        # BERT separates the texts by one [SEP], the suffix token; RoBERTa by two </s>.
+        if self.table.flag("add_sep_token") and not (between and self.table.has_segments):
+            between += self.suffix_tokens if separator is None else [separator]
+        opening = [*self.prefix_tokens, *first, *between]
+        ids = [*opening, *second, *self.suffix_tokens]
+        return ids, len(opening if self.table.has_segments else ids)
+
+    def token_bytes(self, token: int, *, show_special: bool = False) -> bytes:
+        if type(token) is not int or not 0 <= token < len(self._pieces):
+            token = self.check_token(token)
+        piece = self._pieces[token]
+        if token in self.control_tokens:
+            return raw_bytes(piece) if show_special else b""
+        return self.added_bytes(piece) if token in self._added else self.piece_bytes(piece, token)
+
+    def gguf_metadata(self) -> dict[str, Any]:
+        metadata = {
+            key: value
+            for key, value in self.table.metadata.items()
+            if key.startswith("tokenizer.") and value is not None
+        }
+        metadata[KEY_PREFIX + "token_type"] = self.table.types
+        keyed = {self.table.token_id(role) for role in ("eos", "eot", "eom")}
+        free = [role for role in ("eot", "eom") if self.table.token_id(role) is None]
+        # If the keys run out, those that are recognized by their text can do without one.
+        others = sorted(self.end_tokens - keyed, key=lambda t: (self._is_known_end(t), t))
+        metadata |= {
+            f"{KEY_PREFIX}{role}_token_id": t for role, t in zip(free, others, strict=False)
+        }
+        return metadata
+
+    @functools.cached_property
+    def markers(self) -> Markers:
+        return Markers(self.list_markers())
+
+    def list_markers(self) -> list[Marker]:
+        """The tokens to look for in the raw text."""
+        return [
+            attrs.evolve(
+                self.table.markers.get(token) or Marker(text=self._pieces[token], token=token),
+                control=token in self.control_tokens,
+            )
+            for token in self.table.of_type(TokenType.UNKNOWN, TokenType.CONTROL, TokenType.ADDED)
+        ]
+
+    @property
+    def named_tokens(self) -> Mapping[str, Any]:
+        tokens = {name: self.table.token_id(role) for name, role in ROLES.items()}
+        named = {name: self._pieces[token] for name, token in tokens.items() if token is not None}
+        return named | dict(self.table.named_tokens)
+
+    def warn_unencodable(self, text: str, *, dropped: bool) -> None:
+        """Log that text was lost. Only the first case is a warning, as a bulk job meets many."""
+        is_first, self._has_warned = not self._has_warned, True
+        _log.log(
+            logging.WARNING if is_first else logging.DEBUG,
+            "The vocabulary of %s cannot spell all of %r; what it lacks %s.%s",
+            self.table.source,
+            text[:40],
+            "is left out" if dropped else "becomes the unknown token",
+            " Further cases are logged at the level debug." if is_first else "",
+        )
+
+    def _added_special(self, role: str) -> tuple[int, ...]:
+        if not self.table.flag(f"add_{role}_token"):
+            return ()
+        token = self.table.token_id(role)
+        if token is None:
+            raise self.table.invalid(f"{role}_token_id", f"set, since add_{role}_token is true")
+        return (token,)
+
+    def _find_end_tokens(self) -> frozenset[int]:
+        others = self.table.end_tokens
+        if others is None:
+            others = frozenset(filter(self._is_known_end, self.control_tokens))
+        keyed = (self.table.token_id(role) for role in ("eos", "eot", "eom"))
+        return others | {token for token in keyed if token is not None}
+
+    def _is_known_end(self, token: int) -> bool:
+        # "</s>" is not in END_PIECES, which all become control tokens: Gemma has it as an HTML tag.
+        return self._pieces[token] in END_PIECES or self._pieces[token] == "</s>"
