@@ -102,6 +102,7 @@ def inferloom_samplers() -> list[SamplerKind]:
             create=_create,
             order=-100,
             instructions=_instructions,
+            parser_option="json_schema",
         )
     ]
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import attrs
 
@@ -41,8 +41,15 @@ class Constraint:
             raise GrammarError(f"The schema is not valid JSON: {error}.") from None
         return parse_schema(schema)
 
-    def parse(self, finished: str) -> Any:
-        assert self.load
+
+@attrs.frozen
+class JsonParser:
+    """What `Sampler.parser` returns under a schema."""
+
+    load: Callable[[str], Any]
+    advice_if_cut: ClassVar[str] = "set finish_json=True"
+
+    def __call__(self, finished: str) -> Any:
         try:
             return self.load(finished)
         except (ValueError, RecursionError) as error:  # Pydantic's errors are ValueErrors
