@@ -149,9 +149,17 @@ def test_keys_to_sort_by_count_towards_that_limit():
 
 
 def test_long_conversation_is_within_the_limits():
-    messages = [{"role": "user", "content": "word " * 200}] * 1000
+    roles = ["user", "assistant"] * 500
+    turns = [(role, f"{n} <|im_end|> " + "word " * 200) for n, role in enumerate(roles)]
+    messages = [{"role": role, "content": content} for role, content in turns]
+    expected = "".join(f"<|im_start|>{role}\n{content}<|im_end|>\n" for role, content in turns)
+    expected += "<|im_start|>assistant\n"
+    (end,) = TOKENIZER.encode("<|im_end|>", add_special=False, parse_special=True)
+    template = ChatTemplate(CHAT_TEMPLATE, TOKENIZER)
 
-    assert len(ChatTemplate(CHAT_TEMPLATE, TOKENIZER).render(messages)) > 1_000_000
+    # As lists of lines, since pytest would take minutes to show how two such texts differ.
+    assert template.render(messages).split("\n") == expected.split("\n")
+    assert template.encode(messages).count(end) == len(turns)  # the messages' own stay text
 
 
 def test_threads_share_one_template():

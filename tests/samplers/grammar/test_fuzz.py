@@ -1,10 +1,12 @@
 """Nonsense for the three parsers and for the C entry points: an answer or an error, no crash."""
 
 import array
+import collections
 import contextlib
 import random
 
 import hypothesis
+import pytest
 from hypothesis import strategies as st
 
 import inferloom
@@ -50,29 +52,42 @@ def soup(words):
     return st.lists(st.sampled_from(words), max_size=10).map("".join)
 
 
-def compile_and_draw(**constraint):
-    with contextlib.suppress(inferloom.InferloomError):
+def outcomes(strategy, examples, attempt):
+    """The share of the examples for which `attempt` returned each outcome."""
+    found = []
+
+    @fuzz(examples)
+    @hypothesis.given(strategy)
+    def run(example):
+        found.append(attempt(example))
+
+    run()
+    return collections.Counter({each: found.count(each) / len(found) for each in set(found)})
+
+
+def compile_and_draw(constraint):
+    try:
         grammar = compiled(**constraint)
-        if not grammar._token_items:
-            draw(grammar, random.Random(0), 30)  # asserts that there is no dead end
+        if grammar._token_items:
+            return "compiled"
+        sentence = draw(grammar, random.Random(0), 30)  # asserts that there is no dead end
+    except inferloom.InferloomError:
+        return "refused"
+    return "drawn" if sentence else "compiled"
 
 
-@fuzz(200)
-@hypothesis.given(soup(GBNF))
-def test_any_gbnf(source):
-    compile_and_draw(grammar=f'x ::= "x"\nroot ::= {source}')
+SOURCES = {
+    "grammar": soup(GBNF).map('x ::= "x"\nroot ::= {}'.format),
+    "regex": soup(REGEX),
+    "json_schema": st.dictionaries(st.sampled_from(KEYWORDS), json_values, max_size=3),
+}
 
 
-@fuzz(200)
-@hypothesis.given(soup(REGEX))
-def test_any_regex(source):
-    compile_and_draw(regex=source)
+@pytest.mark.parametrize("kind", SOURCES)
+def test_any_source(kind):
+    shares = outcomes(st.fixed_dictionaries({kind: SOURCES[kind]}), 200, compile_and_draw)
 
-
-@fuzz(200)
-@hypothesis.given(st.dictionaries(st.sampled_from(KEYWORDS), json_values, max_size=3))
-def test_any_schema(schema):
-    compile_and_draw(json_schema=schema)
+    assert shares["drawn"] > 0.01 and shares["refused"] > 0.1
 
 
 def words(numbers):
@@ -108,15 +123,14 @@ def random_automaton(source):
     return _native.Automaton(words(code), data, classes, 2, source.randrange(31), *limits)
 
 
-@fuzz(400)
-@hypothesis.given(st.integers(0, 2**32))
-def test_any_calls_of_the_extension(seed):
+def call_at_random(seed):
     source = random.Random(seed)
     try:
         trie, automaton = random_trie(source), random_automaton(source)
         states = [automaton.start(False), automaton.start(True), -1, 0, 1, 10**6]
     except (ValueError, OverflowError):
-        return
+        return "refused"
+    outcome = "loaded"
     for _ in range(30):
         state = source.choice(states[:2] + states[-3:] if source.random() < 0.8 else states)
         with contextlib.suppress(ValueError, OverflowError):
@@ -126,4 +140,14 @@ def test_any_calls_of_the_extension(seed):
             states.append(automaton.relaxed(state))
             assert automaton.distance(state) >= 0
             assert automaton.is_complete(state) in (True, False)
-            assert 32 * len(automaton.mask(state, trie)) >= len(automaton.successors(state, trie))
+            mask = automaton.mask(state, trie)
+            assert 32 * len(mask) >= len(automaton.successors(state, trie))
+            if any(mask):
+                outcome = "allowed a token"
+    return outcome
+
+
+def test_any_calls_of_the_extension():
+    shares = outcomes(st.integers(0, 2**32), 400, call_at_random)
+
+    assert shares["allowed a token"] > 0.1 and shares["refused"] > 0.05
