@@ -28,6 +28,8 @@ SIGNS = [
     "[a-c]",
 ]
 GBNF = [*SIGNS, "root", "x", "::=", "\nx ::= ", '"a"', "#", "!", "<[97]>", "<", ">", "%json", "{}"]
+# Few soups of GBNF's signs parse, so other examples are made of these.
+GBNF_ITEMS = ['"a"', '"é"', "[a-c]", "[^a]", ".", " x ", " root ", '("a" | x)', "|", "*", "{0,3}"]
 REGEX = [*SIGNS, "(?:", "(?=", "(?!", "\\d", "\\S", "\\Z", "[^", "\\p{", "\\ud83d"]
 KEYWORDS = """
     type enum const $ref $id id $anchor $defs $schema allOf anyOf oneOf not if then else properties
@@ -77,7 +79,7 @@ def compile_and_draw(constraint):
 
 
 SOURCES = {
-    "grammar": soup(GBNF).map('x ::= "x"\nroot ::= {}'.format),
+    "grammar": (soup(GBNF) | soup(GBNF_ITEMS)).map('x ::= "x"\nroot ::= {}'.format),
     "regex": soup(REGEX),
     "json_schema": st.dictionaries(st.sampled_from(KEYWORDS), json_values, max_size=3),
 }
@@ -87,7 +89,7 @@ SOURCES = {
 def test_any_source(kind):
     shares = outcomes(st.fixed_dictionaries({kind: SOURCES[kind]}), 200, compile_and_draw)
 
-    assert shares["drawn"] > 0.01 and shares["refused"] > 0.1
+    assert shares["drawn"] > 0.05 and shares["refused"] > 0.1
 
 
 def words(numbers):
