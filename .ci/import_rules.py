@@ -1,5 +1,6 @@
-"""An import-linter contract for the borders between the core and the plugins."""
+"""Contracts for import-linter: the borders between the core and the plugins, and no cycles."""
 
+import graphlib
 from pathlib import Path
 
 from importlinter import Contract, ContractCheck, output
@@ -23,6 +24,37 @@ class Borders(Contract):
     def render_broken_contract(self, check):
         for problem in check.metadata["problems"]:
             output.print_error(problem)
+
+
+class NoCycles(Contract):
+    """No module imports itself through others, even lazily or under TYPE_CHECKING.
+
+    The stock `acyclic_siblings` takes a folder for one module, so it would refuse a public module
+    that exports a name from a private folder in which some other file imports it.
+    """
+
+    def check(self, graph, verbose):
+        imports = {module: _python_imports(graph, module) for module in sorted(graph.modules)}
+        try:
+            graphlib.TopologicalSorter(imports).prepare()
+        except graphlib.CycleError as error:
+            return ContractCheck(kept=False, metadata={"cycle": error.args[1][::-1]})
+        return ContractCheck(kept=True)
+
+    def render_broken_contract(self, check):
+        output.print_error(" imports ".join(check.metadata["cycle"]))
+
+
+def _python_imports(graph, importer):
+    """The graph has no C extensions, and shows an import of one as an import of its package."""
+    return [
+        imported
+        for imported in sorted(graph.find_modules_directly_imported_by(importer))
+        if any(
+            detail["line_contents"] != f"from {imported} import _native"
+            for detail in graph.get_import_details(importer=importer, imported=imported)
+        )
+    ]
 
 
 def _broken_rule(importer, imported):
