@@ -1,7 +1,7 @@
 """Every expected failure is an `InferloomError` whose message names the cause and the way out."""
 
 import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 __all__ = [
     "BackendError",
@@ -63,17 +63,3 @@ def suggest(name: str, known: Iterable[str]) -> str:
 def install_hint(extra: str) -> str:
     """Say how to install one of the optional extras."""
     return f'Install it from your clone of inferloom with: pip install ".[{extra}]"'
-
-
-def different_settings(earlier: Mapping[str, object], now: Mapping[str, object]) -> str | None:
-    """What keeps a run from resuming an earlier one, or None if their settings are the same."""
-
-    def shown(value: object) -> str:
-        return "not set" if value is None else f"{value!r:.60}"
-
-    changes = [
-        f"{name} was {shown(earlier.get(name))} and is now {shown(now.get(name))}"
-        for name in sorted({*earlier, *now})
-        if earlier.get(name) != now.get(name)
-    ]
-    return f"different settings: {'; '.join(changes)}" if changes else None

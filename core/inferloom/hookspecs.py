@@ -6,6 +6,7 @@ import pluggy
 
 from inferloom._graph.architecture import Architecture
 from inferloom.backend import Backend
+from inferloom.cluster import Cluster
 from inferloom.command import Command
 from inferloom.loader import Loader, Quantization
 from inferloom.ops import Kernel, Op
@@ -16,6 +17,7 @@ from inferloom.tokenizer import TokenizerKind
 __all__ = [
     "inferloom_architectures",
     "inferloom_backends",
+    "inferloom_clusters",
     "inferloom_commands",
     "inferloom_loaders",
     "inferloom_ops",
@@ -36,6 +38,11 @@ def inferloom_architectures() -> Iterable[Architecture]:
 @hookspec
 def inferloom_backends() -> Iterable[Backend]:
     """Ways to run a graph."""
+
+
+@hookspec
+def inferloom_clusters() -> Iterable[Cluster]:
+    """Ways to run a command on many machines."""
 
 
 @hookspec

@@ -14,8 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from inferloom.errors import InvalidInput
-from inferloom_commands import _job
-from inferloom_commands._inputs import Inputs, Item
+from inferloom_command_kit import Item, LocalRunner, _bulk, _job
 from support import cli
 from support.tiny_models import tiny_bert, write_gguf
 
@@ -65,7 +64,7 @@ def test_wrong_encoding_is_found_before_any_work(tiny, saved):
 
 @pytest.mark.parametrize("counted", [1, 3])
 def test_input_that_changes_during_the_run_is_an_error(tiny, saved, monkeypatch, counted):
-    monkeypatch.setattr(Inputs, "survey", lambda inputs: (counted, ""))
+    monkeypatch.setattr(_bulk, "count_and_hash", lambda inputs: (counted, ""))
     lines = saved("a\nb\n")
     arguments = ["-m", tiny.bert, "--lines", lines, "-o", lines.with_suffix(".npy")]
     assert "changed while" in cli.refusal("embed", *arguments)
@@ -149,7 +148,7 @@ def test_order_holds_however_far_the_model_reads_ahead(kinds, ahead, limit):
     seen = ""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_job, "_MAX_WAITING", limit)
-        for record in job.records(None, items()):
+        for record in job.records(LocalRunner(None), items()):
             assert record["index"] == record.get("of", len(seen)) == len(seen) >= read - limit
             seen += record["kind"]
     assert seen == kinds

@@ -10,7 +10,7 @@ import time
 import attrs
 import pytest
 
-import inferloom_commands
+import inferloom_command_kit
 from inferloom import registry
 from inferloom._plugins import discovery
 from support import cli
@@ -151,7 +151,7 @@ def test_bench_table(tiny, kind, tests):
 
 def test_download_bar_shows_each_task_on_a_terminal(capsys, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
-    with inferloom_commands.download_bar() as progress:
+    with inferloom_command_kit.download_bar() as progress:
         progress("model.gguf", 1_000_000, 4_000_000)
         progress("tokenizer.json", 0, 500)
     printed = capsys.readouterr()
@@ -160,7 +160,10 @@ def test_download_bar_shows_each_task_on_a_terminal(capsys, monkeypatch):
     assert "tokenizer.json" in printed.err
 
 
-def test_entry_module_is_light_and_still_exports_every_name():
-    check = "import sys, inferloom_commands; sys.exit(bool({'click', 'tqdm'} & set(sys.modules)))"
+def test_finding_the_plugins_imports_no_command():
+    check = """
+import sys, inferloom.registry
+inferloom.registry.discover()
+sys.exit(" ".join({"click", "tqdm", "ray", "inferloom_command_kit"} & set(sys.modules)) or 0)
+"""
     subprocess.run([sys.executable, "-c", check], check=True)
-    assert all(callable(getattr(inferloom_commands, name)) for name in inferloom_commands.__all__)

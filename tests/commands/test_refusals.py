@@ -36,7 +36,7 @@ def split(line, tiny):
         ("rerank -m {llama} -q a b", "cannot rerank.*It can generate"),
         ("rerank -m {t5} -q a b", "cannot rerank.*It can generate"),
         ("generate -m /no/such.gguf -p a", "/no/such.gguf does not exist"),
-        ("generate -m /no/such.gguf -p a --top-p 2", "top_p=2.0.*at most 1"),
+        ("generate -m /no/such.gguf -p a --top-p 2", "--top-p 2.0.*at most 1"),
         ("generate -m {llama} -f /no/such.txt", "Cannot read /no/such.txt"),
         ("generate -m {llama} -f {llama}", "not .*text"),
         ("generate -m {llama} -p a -o /no/such/out.txt", "Cannot write /no/such/out.txt"),

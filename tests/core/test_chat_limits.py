@@ -179,7 +179,7 @@ def test_threads_share_one_template():
         ("".join(f"{{{{ v{number} }}}}" for number in range(513)), "over 512 names"),
         ("{% block a scoped %}{% endblock %}", "may not be scoped"),
         ("{{ range(9) - {}.keys() }}", "makes a set"),
-        ("a\n{% if %}", "cannot be compiled at line 2.*--chat-template-file"),
+        ("a\n{% if %}", "cannot be compiled at line 2.*chat_template="),
         ("{{ " + "(" * 5000 + "1" + ")" * 5000 + " }}", "cannot be compiled"),
         ("{{ raise_exception('Roles must alternate') }}", "refuses.*: Roles must alternate"),
         ("{{ messages[0].content + 1 }}", "failed on these messages.*TypeError"),

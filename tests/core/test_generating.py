@@ -289,7 +289,7 @@ def test_a_missing_ability_is_explained(load):
     hello = [{"role": "user", "content": "Hi"}]
     with pytest.raises(UnsupportedJob, match=r"has no decoder\. It can embed"):
         load(tiny_bert()).generate([1])
-    with pytest.raises(UnsupportedJob, match="--chat-template-file"):
+    with pytest.raises(UnsupportedJob, match="chat_template="):
         load(tiny_llama(vocabulary=True, chat_template=None)).chat(hello)
     with pytest.raises(UnsupportedJob, match="without a tokenizer"):
         load(tiny_llama()).generate("text")

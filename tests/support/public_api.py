@@ -21,10 +21,8 @@ SNAPSHOT = ROOT / "tests" / "project" / "public_surface.txt"
 # Modules whose names are still being sorted into libraries.
 PENDING = {
     "inferloom_bert",
-    "inferloom_commands",
     "inferloom_files",
     "inferloom_llama",
-    "inferloom_ray",
     "inferloom_settings",
     "inferloom_tokenizer_kit",
 }

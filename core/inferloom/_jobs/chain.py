@@ -16,7 +16,7 @@ from inferloom.sampling import Logits, Sampler, SamplerContext, SamplerKind, lar
 def broken_logits() -> BackendError:
     return BackendError(
         "The model's output is not finite. Its weights may be damaged, or its keys and values may "
-        "overflow the cache's type; in that case f32 for -ctk and -ctv helps."
+        "overflow the cache's type; in that case cache_type_k='f32' and cache_type_v='f32' help."
     )
 
 

@@ -19,7 +19,7 @@ from inferloom.errors import InvalidInput
 
 Outcome = TypeVar("Outcome")
 
-_TOO_LONG = "Shorten the text, split it, or ask for truncation (truncate=True, --truncate)."
+_TOO_LONG = "Shorten the text, split it, or cut it with truncate=True."
 _OPTIONS = {
     name: Option(name=name, help="", type=kind)
     for kind, names in (

@@ -64,8 +64,8 @@ class Setup:
         source = self.template_source or self.tokenizer.chat_template
         if not source:
             raise UnsupportedJob(
-                f"{self.info.source} has no chat template. Give one with --chat-template-file "
-                "(chat_template= in Python), or use generate, which continues plain text."
+                f"{self.info.source} has no chat template. Give one with chat_template=, "
+                "or use generate, which continues plain text."
             )
         return ChatTemplate(source, self.tokenizer)
 

@@ -10,6 +10,7 @@ from inferloom._graph.architecture import Architecture
 from inferloom._options.generation import declared_options
 from inferloom._options.option import Option
 from inferloom.backend import Backend
+from inferloom.cluster import Cluster
 from inferloom.errors import InferloomError, PluginError, suggest
 from inferloom.loader import Loader, Quantization
 from inferloom.ops import Kernel, Op
@@ -115,6 +116,7 @@ class Registry:
         self.extras = extras
         self.architectures = Catalog("architecture", Architecture, self.plugins)
         self.backends = Catalog("backend", Backend, self.plugins)
+        self.clusters = Catalog("cluster", Cluster, self.plugins)
         self.commands = Catalog("command", Command, self.plugins)
         self.kernels = Catalog("kernel", Kernel, self.plugins)
         self.loaders = Catalog("loader", Loader, self.plugins)

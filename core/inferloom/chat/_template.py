@@ -94,7 +94,7 @@ class ChatTemplate:
 def _explained(failure: str) -> Iterator[None]:
     from inferloom.chat._sandbox import Refusal
 
-    way_out = "Another can be given with --chat-template-file, or chat_template= in Python."
+    way_out = "Another can be given with chat_template=."
     try:
         yield
     except Refusal as error:

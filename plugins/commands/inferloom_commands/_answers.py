@@ -8,15 +8,26 @@ import attrs
 import click
 
 from inferloom import Completion, InferloomError, Model
-from inferloom_commands import _bulk
-from inferloom_commands._bulk_flags import BulkOptions
-from inferloom_commands._formats import JsonLines, TextLines
-from inferloom_commands._inputs import Inputs, Item
-from inferloom_commands._job import Job, Record
-from inferloom_commands._output import json_line, note, print_line, print_text
+from inferloom.registry import Registry
+from inferloom_command_kit import (
+    BulkOptions,
+    ClusterOptions,
+    Inputs,
+    Item,
+    Job,
+    ModelOptions,
+    Runner,
+    json_line,
+    load_model,
+    note,
+    open_runner,
+    print_line,
+    run_bulk,
+    write_output,
+)
 from inferloom_commands._tokens import note_tokens
 
-_NOTHING = {"text": "", "tokens": []}
+_NO_ANSWER = {"text": "", "tokens": []}
 
 
 @attrs.frozen(kw_only=True)
@@ -29,7 +40,7 @@ class Answerer:
     """The messages that each conversation starts with. None continues plain text."""
 
     def check_output(self, bulk: BulkOptions, *, one_each: bool) -> None:
-        """Refuse options whose results the output has no room for."""
+        """Refuse options whose results the output's format cannot hold."""
         if bulk.suffix == ".npy":
             raise click.UsageError("Only embed writes .npy files. Give -o a .txt or .jsonl file.")
         needs = {
@@ -41,20 +52,57 @@ class Answerer:
             if needs_json and not self.as_json:
                 raise click.UsageError(f"{flag} needs --json here.")
 
-    def run(self, origin: _bulk.Origin, inputs: Inputs, bulk: BulkOptions) -> None:
+    def run(
+        self,
+        inputs: Inputs,
+        bulk: BulkOptions,
+        model_options: ModelOptions,
+        registry: Registry,
+        cluster: ClusterOptions | None,
+    ) -> None:
+        if len(inputs.texts) == 1 and bulk.output is None:
+            (item,) = inputs.items()
+            with load_model(model_options, registry) as model:
+                self.answer(model, self.prompt(item), [])
+            return
         job = Job(
             compute=self._records,
-            failed={**_NOTHING, "finish_reason": "error"},
-            blank={**_NOTHING, "finish_reason": "stop"},
+            failed={**_NO_ANSWER, "finish_reason": "error"},
+            blank={**_NO_ANSWER, "finish_reason": "stop"},
         )
-        if len(inputs.texts) == 1 and bulk.output is None and isinstance(origin.model, Model):
-            (item,) = inputs.items()
-            self.answer(origin.model, self.prompt(item), [])
-        elif self.as_json or inputs.path is not None:
-            _bulk.run(job, inputs, bulk, JsonLines() if self.as_json else TextLines(), origin)
-        else:
-            texts = map(self._plain_text, job.records(origin.model, inputs.items(), strict=True))
-            _bulk.write_all(bulk, ("\n\n".join(texts) + "\n").encode())
+        with open_runner(model_options, registry, cluster) as runner:
+            if self.opening is not None:
+                runner.call(self.check_template)
+            if self.as_json or inputs.path is not None:
+                run_bulk(
+                    job,
+                    inputs,
+                    bulk,
+                    runner,
+                    model_options=model_options,
+                    registry=registry,
+                    settings=self._settings(runner, model_options),
+                    format="json" if self.as_json else "text",
+                )
+            else:
+                texts = map(self._plain_text, job.records(runner, inputs.items(), strict=True))
+                write_output(bulk, ("\n\n".join(texts) + "\n").encode())
+
+    def check_template(self, model: Model) -> None:
+        """A missing or broken chat template should fail once, and before anyone has typed."""
+        model.chat_tokens(self.prompt(Item(index=0, text="Hello")), **self.options)
+
+    def _settings(self, runner: Runner, model_options: ModelOptions) -> dict[str, Any]:
+        """What a resumed run must have in common with this one."""
+        if self.opening is None:
+            return {"command": "generate", **self.options}
+        given_template = model_options.keywords.get("chat_template")
+        return {
+            "command": "chat",
+            "system": self.opening[0]["content"] if self.opening else None,
+            "chat_template": given_template or runner.tokenizer.chat_template,
+            **self.options,
+        }
 
     def prompt(self, item: Item) -> Any:
         """An input as a text or as messages. Its own system message wins over `opening`."""
@@ -82,10 +130,10 @@ class Answerer:
     def _stream(self, model: Model, prompt: Any, pieces: list[str]) -> None:
         done = None
         try:
-            with model.stream(self._shown(model, prompt), **self.options) as chunks:
+            with model.stream(self._with_tokens_noted(model, prompt), **self.options) as chunks:
                 for chunk in chunks:
                     pieces.append(chunk.text)
-                    print_text(chunk.text)
+                    print_line(chunk.text, end="")
                     done = chunk.completion
         finally:
             if pieces:
@@ -93,21 +141,23 @@ class Answerer:
         if done is not None:
             _note_timings(done)
 
-    def _plain_text(self, record: Record) -> str:
+    def _plain_text(self, record: dict[str, Any]) -> str:
         """Each of `n` answers, or the best beam."""
         answers = [record, *record.get("alternatives", ())][: self.options.get("n", 1)]
         return "\n\n".join(answer["text"] for answer in answers)
 
-    def _records(self, model: Model, items: Iterable[Item]) -> Iterator[Record | InferloomError]:
+    def _records(
+        self, model: Model, items: Iterable[Item]
+    ) -> Iterator[dict[str, Any] | InferloomError]:
         for done in self._completions(model, map(self.prompt, items)):
             yield done.error or _record(done)
 
     def _completions(self, model: Model, prompts: Iterable[Any]) -> Iterator[Completion]:
         each = model.generate_each if self.opening is None else model.chat_each
-        shown = (self._shown(model, prompt) for prompt in prompts)
-        return each(shown, errors="return", **self.options)
+        noted = (self._with_tokens_noted(model, prompt) for prompt in prompts)
+        return each(noted, errors="return", **self.options)
 
-    def _shown(self, model: Model, prompt: Any) -> Any:
+    def _with_tokens_noted(self, model: Model, prompt: Any) -> Any:
         if self.verbose_prompt:
             # A prompt that cannot be encoded fails again when it is run, and is reported then.
             with contextlib.suppress(InferloomError):
@@ -120,9 +170,13 @@ class Answerer:
         return prompt
 
 
-def _record(done: Completion) -> Record:
-    """No timings are in it, so that the same run gives the same bytes."""
-    record: Record = {"text": done.text, "tokens": done.tokens, "finish_reason": done.finish_reason}
+def _record(done: Completion) -> dict[str, Any]:
+    """A completion without its timings, so that the same run gives the same bytes."""
+    record: dict[str, Any] = {
+        "text": done.text,
+        "tokens": done.tokens,
+        "finish_reason": done.finish_reason,
+    }
     optional = {
         "prompt_tokens": done.usage.prompt_tokens,
         "stop_string": done.stop_string,
@@ -140,11 +194,10 @@ def _note_timings(done: Completion) -> None:
     computed = usage.prompt_tokens - usage.cached_tokens
     # The first token comes with the prompt. An end token took a step, but is not in `tokens`.
     steps = len(done.tokens) - (done.finish_reason == "length" or done.stop_string is not None)
+    ending = ", cut at the limit" if done.finish_reason == "length" else ""
     note(
         f"prompt: {usage.prompt_tokens} tokens{_rate(computed, usage.prompt_seconds)}; "
-        f"answer: {len(done.tokens)} tokens{_rate(steps, usage.generation_seconds)}"
-        + ", cut at the limit"
-        * (done.finish_reason == "length")
+        f"answer: {len(done.tokens)} tokens{_rate(steps, usage.generation_seconds)}{ending}"
     )
 
 

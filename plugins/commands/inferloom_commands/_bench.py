@@ -13,16 +13,24 @@ import inferloom
 from inferloom import Completion
 from inferloom.errors import ContextOverflow
 from inferloom.registry import Registry
-from inferloom_commands._flags import Decorator, command, json_flag
-from inferloom_commands._model import ModelOptions, load_model, model_flags
-from inferloom_commands._output import print_json, print_text, progress_bar, table
+from inferloom_command_kit import (
+    ModelOptions,
+    command,
+    json_flag,
+    load_model,
+    model_flags,
+    print_json,
+    print_line,
+    progress_bar,
+    table,
+)
 from inferloom_commands._profile import check_can_profile, take_profiles
 
 _WARM_UP_STEPS = 2
 
 
 class Bench:
-    """Times `sequences` at once, each of which has `depth` tokens in the cache already."""
+    """Times `sequences` at once, each of which has `depth` tokens in the KV cache already."""
 
     def __init__(self, model: inferloom.Model, sequences: int, depth: int):
         self.model, self.sequences, self.depth = model, sequences, depth
@@ -31,7 +39,7 @@ class Bench:
         if depth:
             self._generate(self._prefixes, 1)
 
-    def prompt_speed(self, count: int) -> float:
+    def prefill_speed(self, count: int) -> float:
         prompts = [prefix + self._random_tokens(count) for prefix in self._prefixes]
         started = time.perf_counter()
         if "generate" in self.model.info.jobs:
@@ -43,7 +51,7 @@ class Bench:
         return computed / (time.perf_counter() - started)
 
     def decode_speed(self, count: int) -> float:
-        """The first token comes with the prompt, so the clock starts there."""
+        """The prefill gives the first token, so the clock starts after it."""
         prompts = [prefix + self._random_tokens(1) for prefix in self._prefixes]
         usages = [done.usage for done in self._generate(prompts, count + 1)]
         first = min(usage.prompt_seconds for usage in usages)
@@ -57,7 +65,7 @@ class Bench:
             temperature=0,
             ignore_eos=True,
             speculate=False,
-            # Only the depth is reused, as every timed token is drawn afresh.
+            # Timed tokens are random, so only the `depth` prefix can hit the prefix cache.
             reuse_prefix=self.depth > 0,
         )
 
@@ -66,23 +74,23 @@ class Bench:
         return tokens
 
 
-def _count(*spellings: str, default: int, help: str, minimum: int = 0) -> Decorator:
+def _count(*names: str, default: int, help: str, minimum: int = 0) -> Callable[[Any], Any]:
     kind = click.IntRange(min=minimum)
     return click.option(
-        *spellings, type=kind, default=default, show_default=True, metavar="N", help=help
+        *names, type=kind, default=default, show_default=True, metavar="N", help=help
     )
 
 
 def build(registry: Registry) -> click.Command:
     @command("bench", "-m HuggingFaceTB/SmolLM2-135M-Instruct --quantize Q8_0 -p 512 -n 64 -t 2")
-    @_count("-p", "--n-prompt", default=512, help="Tokens in the prompt test; 0 leaves it out.")
+    @_count("-p", "--n-prompt", default=512, help="Tokens in the prefill test; 0 leaves it out.")
     @_count("-n", "--n-gen", default=128, help="Tokens in the decode test; 0 leaves it out.")
-    @_count("-d", "--depth", "--n-depth", default=0, help="Tokens in the cache before each test.")
+    @_count("-d", "--depth", "--n-depth", default=0, help="Tokens in the KV cache at the start.")
     @_count("-r", "--repetitions", default=5, minimum=1, help="Timed runs of each test.")
     @click.option("--warmup/--no-warmup", default=True, help="Run each test first, untimed.")
     @click.option("--profile", is_flag=True, help="Run each test once more, and time every op.")
     @json_flag
-    @model_flags
+    @model_flags()
     def bench(
         model_options: ModelOptions,
         n_prompt: int,
@@ -96,7 +104,7 @@ def build(registry: Registry) -> click.Command:
         """Measure tokens a second on random token ids, as llama-bench does.
 
         With --parallel N, that many sequences run together and their speeds are summed.
-        An encoder has only the prompt test.
+        An encoder has only the prefill test.
         """
         if not n_prompt and not n_gen:
             raise click.UsageError("With -p 0 and -n 0 there is nothing to measure.")
@@ -115,10 +123,10 @@ def build(registry: Registry) -> click.Command:
                 runs = range(repetitions if count else 0)
                 return [test(count) for _ in progress_bar(iterable=runs, unit="run", leave=False)]
 
-            prompt = measure(runner.prompt_speed, n_prompt, n_prompt)
+            prompt = measure(runner.prefill_speed, n_prompt, n_prompt)
             decode = measure(runner.decode_speed, n_gen, min(n_gen, _WARM_UP_STEPS))
             tests = [
-                ("prompt", runner.prompt_speed, n_prompt),
+                ("prompt", runner.prefill_speed, n_prompt),
                 ("decode", runner.decode_speed, n_gen),
             ]
             runs = {name: functools.partial(test, count) for name, test, count in tests if count}
@@ -136,15 +144,17 @@ def build(registry: Registry) -> click.Command:
             figures = _figures("prompt", n_prompt, prompt) | _figures("decode", n_gen, decode)
             print_json(setting | figures | (profiles.record() if profiles else {}))
             return
-        suffix = f" at depth {depth}" * (depth > 0) + f" x {sequences}" * (sequences > 1)
+        suffix = f" at depth {depth}" if depth else ""
+        if sequences > 1:
+            suffix += f" x {sequences}"
         rows = [
             [f"{name} {count}{suffix}", info.backend, info.device, _mean_and_deviation(speeds)]
             for name, count, speeds in (("prompt", n_prompt, prompt), ("decode", n_gen, decode))
             if speeds
         ]
-        print_text(table([["test", "backend", "device", "tokens a second"], *rows]))
+        print_line(table([["test", "backend", "device", "tokens a second"], *rows]), end="")
         if profiles:
-            print_text(profiles.text())
+            print_line(profiles.text(), end="")
 
     return bench
 
@@ -156,7 +166,7 @@ def _check_fit(model: inferloom.Model, n_prompt: int, n_gen: int, depth: int) ->
         raise click.UsageError(f"-d needs a decoder-only model, which {info.source} is not.")
     if not n_prompt and not n_gen:
         raise click.UsageError(f"{info.source} cannot generate, so it needs -p above 0.")
-    needed = depth + max(n_prompt + is_decoder, n_gen + 2)
+    needed = depth + max(n_prompt + 1 if is_decoder else n_prompt, n_gen + 2)
     if needed > info.context:
         raise ContextOverflow(
             f"These tests need a context of {needed}, but it is {info.context}. "

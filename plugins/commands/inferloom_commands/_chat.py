@@ -2,22 +2,30 @@
 
 from typing import Any
 
+import attrs
 import click
 
-from inferloom import Model
 from inferloom.registry import Registry
+from inferloom_command_kit import (
+    BulkOptions,
+    ClusterOptions,
+    ModelOptions,
+    bulk_flags,
+    chat_template_flag,
+    cluster_flags,
+    command,
+    escaped_text,
+    generation_flags,
+    json_flag,
+    load_model,
+    model_flags,
+    prompt_flags,
+    read_prompt,
+)
 from inferloom_commands._answers import Answerer
-from inferloom_commands._bulk import Origin
-from inferloom_commands._bulk_flags import BulkOptions, bulk_flags
+from inferloom_commands._cluster_checks import check_cluster
 from inferloom_commands._conversation import Conversation
-from inferloom_commands._flags import command, json_flag
-from inferloom_commands._generation_flags import generation_flags
-from inferloom_commands._inputs import Item
-from inferloom_commands._model import ModelOptions, chat_template_flag, model_flags
-from inferloom_commands._ray import check_bulk, load_anywhere, ray_flags
-from inferloom_commands._text import escape_flag, escaped_text, prompt_flags, read_prompt
 from inferloom_commands._tokens import verbose_prompt_flag
-from inferloom_ray import Cluster
 
 
 def build(registry: Registry) -> click.Command:
@@ -44,17 +52,16 @@ def build(registry: Registry) -> click.Command:
         help="Read --system from a file.",
     )
     @chat_template_flag
-    @escape_flag
     @json_flag
     @verbose_prompt_flag
-    @bulk_flags
-    @model_flags
-    @ray_flags
+    @bulk_flags()
+    @model_flags()
+    @cluster_flags(registry)
     def chat(
         model_options: ModelOptions,
         texts: list[str],
         bulk: BulkOptions,
-        cluster: Cluster | None,
+        cluster: ClusterOptions | None,
         options: dict[str, Any],
         system: str | None,
         system_file: str | None,
@@ -71,7 +78,7 @@ def build(registry: Registry) -> click.Command:
             if system is not None:
                 raise click.UsageError("Give either --system or --system-file, not both.")
             system = read_prompt(system_file)
-        check_bulk(cluster, bulk, verbose_prompt=verbose_prompt)
+        check_cluster(cluster, bulk, verbose_prompt=verbose_prompt)
         inputs = bulk.inputs(texts, takes_messages=True) if texts or bulk.path else None
         if inputs is None and bulk.output is not None:
             raise click.UsageError("-o needs -p, -f, --lines or --jsonl.")
@@ -83,20 +90,13 @@ def build(registry: Registry) -> click.Command:
         )
         answerer.check_output(bulk, one_each=inputs is None or inputs.path is not None)
 
-        with load_anywhere(cluster, model_options, registry, chat_template=chat_template) as model:
-            if isinstance(model, Model):
-                # A missing or broken template should fail once, and before anyone has typed.
-                model.chat_tokens(answerer.prompt(Item(index=0, text="Hello")), **options)
-            if inputs is None:
-                assert isinstance(model, Model)  # --ray needs a file of inputs
-                Conversation(answerer, model, bulk.template).run()
-                return
-            settings = {
-                "command": "chat",
-                "system": system,
-                "chat_template": chat_template or model.tokenizer.chat_template,
-                **options,
-            }
-            answerer.run(Origin(model, model_options, registry, settings), inputs, bulk)
+        keywords = {**model_options.keywords, "chat_template": chat_template}
+        model_options = attrs.evolve(model_options, keywords=keywords)
+        if inputs is not None:
+            answerer.run(inputs, bulk, model_options, registry, cluster)
+            return
+        with load_model(model_options, registry) as model:
+            answerer.check_template(model)
+            Conversation(answerer, model, bulk.template).run()
 
     return chat

@@ -9,10 +9,8 @@ import click
 
 from inferloom import Model
 from inferloom.errors import ContextOverflow, InvalidInput
+from inferloom_command_kit import Item, note, standard_input, with_flag_names
 from inferloom_commands._answers import Answerer
-from inferloom_commands._inputs import Item
-from inferloom_commands._output import note
-from inferloom_commands._text import standard_input
 
 _HELP = (
     "Ctrl-C stops an answer, /clear forgets the conversation, and /exit or Ctrl-D leaves.\n"
@@ -45,7 +43,7 @@ class Conversation:
                 except InvalidInput as error:
                     if not is_typed:
                         raise
-                    note(str(error))
+                    note(with_flag_names(str(error)))
 
     def _take_turn(self, text: str, *, can_interrupt: bool) -> None:
         question = {"role": "user", "content": text}
@@ -101,7 +99,7 @@ def _typed_turns() -> Iterator[str]:
             note("")
             return
         except KeyboardInterrupt:
-            # One that was meant for an answer which had just ended must not lose the conversation.
+            # Only a second Ctrl-C leaves: the first may have been meant for the last answer.
             if was_interrupted:
                 raise
             was_interrupted = True

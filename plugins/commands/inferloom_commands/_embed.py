@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import attrs
 import click
@@ -12,22 +13,34 @@ from inferloom import InferloomError, Model
 from inferloom.arrays import Floats
 from inferloom.errors import InvalidInput
 from inferloom.registry import Registry
-from inferloom_commands import _bulk
-from inferloom_commands._bulk_flags import BulkOptions, bulk_flags
-from inferloom_commands._flags import Flag, bundle, command
-from inferloom_commands._formats import Format, JsonLines, NpyRows
-from inferloom_commands._inputs import Inputs, Item
-from inferloom_commands._job import Job, Record
-from inferloom_commands._model import ModelOptions, model_flags
-from inferloom_commands._norms import EUCLIDEAN, NO_NORM, normalized
-from inferloom_commands._output import json_line, table
-from inferloom_commands._ray import check_bulk, load_anywhere, ray_flags
-from inferloom_commands._text import escape_flag, escaped_text, prompt_flags
-from inferloom_commands._tokens import TRUNCATE, VERBOSE_PROMPT, note_tokens
-from inferloom_ray import Cluster, RemoteModel
+from inferloom_command_kit import (
+    BulkOptions,
+    ClusterOptions,
+    Inputs,
+    Item,
+    Job,
+    ModelOptions,
+    Runner,
+    bulk_flags,
+    bundle,
+    cluster_flags,
+    command,
+    escaped_text,
+    json_line,
+    model_flags,
+    normalized,
+    open_runner,
+    prompt_flags,
+    run_bulk,
+    table,
+    write_output,
+)
+from inferloom_commands._cluster_checks import check_cluster
+from inferloom_commands._tokens import note_tokens, truncate_flag, verbose_prompt_flag
 
 MAX_COMPARED = 1000
 
+_EUCLIDEAN = 2
 _LABEL_CHARACTERS = 40
 
 
@@ -42,15 +55,19 @@ class Embedding:
     truncate: bool
     verbose_prompt: bool
 
-    def records(self, model: Model, items: Iterable[Item]) -> Iterator[Record | InferloomError]:
-        for result in self._vectors(model, (self._shown(model, item.text) for item in items)):
+    def records(
+        self, model: Model, items: Iterable[Item]
+    ) -> Iterator[dict[str, Any] | InferloomError]:
+        for result in self._vectors(
+            model, (self._with_tokens_noted(model, item.text) for item in items)
+        ):
             yield (
                 result
                 if isinstance(result, InferloomError)
                 else {"embedding": self._scaled(result)}
             )
 
-    def _shown(self, model: Model, text: str) -> str:
+    def _with_tokens_noted(self, model: Model, text: str) -> str:
         if self.verbose_prompt:
             with contextlib.suppress(InferloomError):  # reported when the text is run
                 note_tokens(
@@ -70,7 +87,7 @@ class Embedding:
             yield from model.embed_each(
                 texts,
                 errors="return",
-                normalize=None if self.norm is None else self.norm == EUCLIDEAN,
+                normalize=None if self.norm is None else self.norm == _EUCLIDEAN,
                 pooling=self.pooling,
                 instruction=self.instruction,
                 **shared,
@@ -78,7 +95,7 @@ class Embedding:
 
     def _scaled(self, vectors: Floats) -> Floats:
         """The model applies the Euclidean norm itself, but only to a pooled vector."""
-        if self.norm is None or (self.norm == EUCLIDEAN and self.pooling != "none"):
+        if self.norm is None or (self.norm == _EUCLIDEAN and self.pooling != "none"):
             return vectors
         return normalized(vectors, self.norm)
 
@@ -86,27 +103,30 @@ class Embedding:
 _embedding_flags = bundle(
     "embedding",
     Embedding,
-    Flag(
-        ["--pooling"],
+    click.option(
+        "--pooling",
         type=click.Choice(["mean", "cls", "last", "max", "none"]),
         help="How tokens become one vector; none gives one per token.  [default: the model's]",
     ),
-    Flag(
-        ["--embd-normalize", "norm"],
-        type=click.IntRange(min=NO_NORM),
+    click.option(
+        "--embd-normalize",
+        "norm",
+        type=click.IntRange(min=-1),
         metavar="N",
         help="-1 none, 0 to int16's range, 1 taxicab, 2 Euclidean, or a higher p-norm.  "
         "[default: the model's]",
     ),
-    Flag(
-        ["--instruction"],
+    click.option(
+        "--instruction",
         type=escaped_text,
         metavar="TEXT",
         help="Text before each input that is left out of the pooling.",
     ),
-    Flag(["--bidirectional"], is_flag=True, help="Let a decoder's tokens see those after them."),
-    TRUNCATE,
-    VERBOSE_PROMPT,
+    click.option(
+        "--bidirectional", is_flag=True, help="Let a decoder's tokens see those after them."
+    ),
+    truncate_flag,
+    verbose_prompt_flag,
 )
 
 
@@ -117,24 +137,23 @@ def build(registry: Registry) -> click.Command:
         "-m sentence-transformers/all-MiniLM-L6-v2 --lines texts.txt -o vectors.npy --resume",
     )
     @prompt_flags("text")
-    @escape_flag
     @_embedding_flags
     @click.option("--similarity", is_flag=True, help="Print each pair's cosine, not the vectors.")
     @click.option("--json", "as_json", is_flag=True, help="Print JSON, as vectors are anyway.")
-    @bulk_flags
-    @model_flags
-    @ray_flags
+    @bulk_flags()
+    @model_flags()
+    @cluster_flags(registry)
     def embed(
         model_options: ModelOptions,
         texts: list[str],
         bulk: BulkOptions,
-        cluster: Cluster | None,
+        cluster: ClusterOptions | None,
         embedding: Embedding,
         similarity: bool,
         as_json: bool,
     ) -> None:
         """Print a JSON line with each text's vector, or write a matrix with -o NAME.npy."""
-        check_bulk(cluster, bulk, verbose_prompt=embedding.verbose_prompt)
+        check_cluster(cluster, bulk, verbose_prompt=embedding.verbose_prompt)
         inputs = bulk.inputs(texts)
         as_matrix = bulk.suffix == ".npy"
         if embedding.pooling == "none" and (as_matrix or similarity or embedding.instruction):
@@ -146,28 +165,34 @@ def build(registry: Registry) -> click.Command:
             raise click.UsageError("--similarity does not go with a .npy file or --resume.")
 
         job = Job(compute=embedding.records, failed={"embedding": None})
-        with load_anywhere(cluster, model_options, registry) as model:
+        with open_runner(model_options, registry, cluster) as runner:
             if similarity:
-                text = _similarities(job, model, inputs, as_json=as_json or bulk.implies_json)
-                _bulk.write_all(bulk, text.encode())
+                text = _similarities(job, runner, inputs, as_json=as_json or bulk.implies_json)
+                write_output(bulk, text.encode())
                 return
-            form: Format = NpyRows(model.info.embedding_width or 0) if as_matrix else JsonLines()
-            settings = {"command": "embed", **attrs.asdict(embedding), "verbose_prompt": None}
-            origin = _bulk.Origin(model, model_options, registry, settings)
-            _bulk.run(job, inputs, bulk, form, origin)
+            run_bulk(
+                job,
+                inputs,
+                bulk,
+                runner,
+                model_options=model_options,
+                registry=registry,
+                settings={"command": "embed", **attrs.asdict(embedding), "verbose_prompt": None},
+                format="npy" if as_matrix else "json",
+            )
 
     return embed
 
 
-def _similarities(job: Job, model: Model | RemoteModel, inputs: Inputs, *, as_json: bool) -> str:
+def _similarities(job: Job, runner: Runner, inputs: Inputs, *, as_json: bool) -> str:
     items = list(itertools.islice(inputs.items(), MAX_COMPARED + 1))
     if not 0 < len(items) <= MAX_COMPARED:
         raise InvalidInput(
             f"--similarity compares from 1 to {MAX_COMPARED:,} texts. For more, write their "
             "vectors with -o NAME.npy."
         )
-    vectors = [record["embedding"] for record in job.records(model, items, strict=True)]
-    units = normalized(np.stack(vectors), EUCLIDEAN)
+    vectors = [record["embedding"] for record in job.records(runner, items, strict=True)]
+    units = normalized(np.stack(vectors), _EUCLIDEAN)
     cosines = np.clip(units @ units.T, -1, 1)
     if as_json:
         return "".join(

@@ -5,16 +5,21 @@ from typing import Any
 import click
 
 from inferloom.registry import Registry
+from inferloom_command_kit import (
+    BulkOptions,
+    ClusterOptions,
+    ModelOptions,
+    bulk_flags,
+    cluster_flags,
+    command,
+    generation_flags,
+    json_flag,
+    model_flags,
+    prompt_flags,
+)
 from inferloom_commands._answers import Answerer
-from inferloom_commands._bulk import Origin
-from inferloom_commands._bulk_flags import BulkOptions, bulk_flags
-from inferloom_commands._flags import command, json_flag
-from inferloom_commands._generation_flags import generation_flags
-from inferloom_commands._model import ModelOptions, model_flags
-from inferloom_commands._ray import check_bulk, load_anywhere, ray_flags
-from inferloom_commands._text import escape_flag, prompt_flags
+from inferloom_commands._cluster_checks import check_cluster
 from inferloom_commands._tokens import verbose_prompt_flag
-from inferloom_ray import Cluster
 
 
 def build(registry: Registry) -> click.Command:
@@ -25,30 +30,27 @@ def build(registry: Registry) -> click.Command:
     )
     @generation_flags(registry)
     @prompt_flags("prompt")
-    @escape_flag
     @json_flag
     @verbose_prompt_flag
-    @bulk_flags
-    @model_flags
-    @ray_flags
+    @bulk_flags()
+    @model_flags()
+    @cluster_flags(registry)
     def generate(
         model_options: ModelOptions,
         texts: list[str],
         bulk: BulkOptions,
-        cluster: Cluster | None,
+        cluster: ClusterOptions | None,
         options: dict[str, Any],
         as_json: bool,
         verbose_prompt: bool,
     ) -> None:
         """Continue a prompt as it is, with no chat template, and print what follows it."""
-        check_bulk(cluster, bulk, verbose_prompt=verbose_prompt)
+        check_cluster(cluster, bulk, verbose_prompt=verbose_prompt)
         inputs = bulk.inputs(texts)
         answerer = Answerer(
             options=options, as_json=as_json or bulk.implies_json, verbose_prompt=verbose_prompt
         )
         answerer.check_output(bulk, one_each=inputs.path is not None)
-        with load_anywhere(cluster, model_options, registry) as model:
-            settings = {"command": "generate", **options}
-            answerer.run(Origin(model, model_options, registry, settings), inputs, bulk)
+        answerer.run(inputs, bulk, model_options, registry, cluster)
 
     return generate

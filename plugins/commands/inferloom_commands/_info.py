@@ -10,9 +10,17 @@ import numpy as np
 
 from inferloom import Checkpoint, UnsupportedModel, sources
 from inferloom.registry import Registry
-from inferloom_commands._flags import command, json_flag
-from inferloom_commands._model import ModelOptions, checkpoint_flags, download_bar
-from inferloom_commands._output import json_line, print_json, print_text, table
+from inferloom_command_kit import (
+    ModelOptions,
+    command,
+    download_bar,
+    json_flag,
+    json_line,
+    model_flags,
+    print_json,
+    print_line,
+    table,
+)
 
 _LONGEST_LIST = 16
 _LONGEST_CELL = 100
@@ -23,7 +31,7 @@ def build(registry: Registry) -> click.Command:
     @click.option("--metadata", is_flag=True, help="Also list the GGUF keys.")
     @click.option("--tensors", is_flag=True, help="Also list the tensors.")
     @json_flag
-    @checkpoint_flags
+    @model_flags(running=False)
     def info(model_options: ModelOptions, metadata: bool, tensors: bool, as_json: bool) -> None:
         """Check a model's tensors against its architecture, and say what it is and can do.
 
@@ -65,7 +73,7 @@ def _show(
     if as_json:
         print_json(summary | lists)
     else:
-        print_text("\n".join(table(rows) for rows in tables if rows))
+        print_line("\n".join(table(rows) for rows in tables if rows), end="")
 
 
 def _summary(checkpoint: Checkpoint, registry: Registry) -> dict[str, Any]:

@@ -7,8 +7,7 @@ from typing import Any
 import click
 
 from inferloom.registry import Catalog, Plugin, Registry
-from inferloom_commands._flags import command, json_flag
-from inferloom_commands._output import print_json, print_line
+from inferloom_command_kit import command, json_flag, print_json, print_line
 
 _WIDTH = 100
 

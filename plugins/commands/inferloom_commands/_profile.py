@@ -9,7 +9,7 @@ import attrs
 
 import inferloom
 from inferloom.backend import OpTime
-from inferloom_commands._output import table
+from inferloom_command_kit import table
 
 
 @attrs.frozen(kw_only=True)
@@ -51,7 +51,7 @@ class Profiles:
         return table([heading, *(self._row(*row, whole.seconds) for row in rows)])
 
     def _least_seconds(self, op: OpTime) -> float:
-        """What the op would take at whichever of the machine's limits it meets first."""
+        """The op's roofline time: that of reading its weights or of its arithmetic, if longer."""
         return max(
             op.weight_bytes / (self.read_bandwidth or math.inf),
             op.operations / self.arithmetic_rates.get(op.arithmetic or "", math.inf),

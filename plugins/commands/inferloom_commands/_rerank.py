@@ -4,11 +4,20 @@ import click
 
 from inferloom.errors import InvalidInput
 from inferloom.registry import Registry
-from inferloom_commands._bulk_flags import BulkOptions, input_flags
-from inferloom_commands._flags import command, json_flag
-from inferloom_commands._model import ModelOptions, load_model, model_flags
-from inferloom_commands._output import print_json, print_text, table
-from inferloom_commands._text import escape_flag, escaped_text, prompt_flags
+from inferloom_command_kit import (
+    BulkOptions,
+    ModelOptions,
+    bulk_flags,
+    command,
+    escaped_text,
+    json_flag,
+    load_model,
+    model_flags,
+    print_json,
+    print_line,
+    prompt_flags,
+    table,
+)
 from inferloom_commands._tokens import note_tokens, truncate_flag, verbose_prompt_flag
 
 
@@ -22,13 +31,12 @@ def build(registry: Registry) -> click.Command:
     )
     @prompt_flags("document")
     @click.argument("documents", nargs=-1, type=escaped_text)
-    @escape_flag
     @click.option("--top", type=click.IntRange(min=1), metavar="N", help="Print only the best N.")
     @truncate_flag
     @json_flag
     @verbose_prompt_flag
-    @input_flags
-    @model_flags
+    @bulk_flags(output=False)
+    @model_flags()
     def rerank(
         model_options: ModelOptions,
         query: str,
@@ -64,6 +72,8 @@ def build(registry: Registry) -> click.Command:
             for item, score in best:
                 print_json({"index": item.index, **item.passed, "score": score})
         else:
-            print_text(table([f"{score:9.4f}", str(item.index), item.text] for item, score in best))
+            print_line(
+                table([f"{score:9.4f}", str(item.index), item.text] for item, score in best), end=""
+            )
 
     return rerank

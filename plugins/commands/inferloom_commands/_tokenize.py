@@ -8,10 +8,16 @@ import click
 import inferloom
 from inferloom.errors import InvalidInput
 from inferloom.registry import Registry
-from inferloom_commands._flags import command, json_flag
-from inferloom_commands._model import ModelOptions, download_bar, source_flags
-from inferloom_commands._output import print_json, print_line
-from inferloom_commands._text import escape_flag, or_piped, prompt_flags
+from inferloom_command_kit import (
+    ModelOptions,
+    command,
+    download_bar,
+    json_flag,
+    model_flags,
+    print_json,
+    print_line,
+    prompt_flags,
+)
 from inferloom_commands._tokens import token_lines
 
 
@@ -21,8 +27,7 @@ def build(registry: Registry) -> click.Command:
         '-m HuggingFaceTB/SmolLM2-135M-Instruct -p "Hello, world"',
         '-m HuggingFaceTB/SmolLM2-135M-Instruct --decode -p "19556 28 905"',
     )
-    @prompt_flags("text")
-    @escape_flag
+    @prompt_flags("text", required=True)
     @click.option("--ids", is_flag=True, help="Print only the ids, as a list.")
     @click.option("--count", is_flag=True, help="Print only the number of tokens.")
     @click.option("--decode", is_flag=True, help="Read token ids, and print their text.")
@@ -37,7 +42,7 @@ def build(registry: Registry) -> click.Command:
         help="Read the spelling of a control token as that token. Off by default.",
     )
     @json_flag
-    @source_flags
+    @model_flags(quantize=False, running=False)
     def tokenize(
         model_options: ModelOptions,
         texts: list[str],
@@ -54,7 +59,6 @@ def build(registry: Registry) -> click.Command:
         """
         if ids + count + decode > 1:
             raise click.UsageError("Give only one of --ids, --count and --decode.")
-        texts = or_piped(texts)
         with download_bar() as progress:
             tokenizer = inferloom.load_tokenizer(
                 model_options.source,

@@ -2,19 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 
+import click
+
 from inferloom import Tokenizer
-from inferloom_commands._flags import Flag, single
-from inferloom_commands._output import note, one_line
+from inferloom_command_kit import note, one_line
 
-VERBOSE_PROMPT = Flag(
-    ["--verbose-prompt"], is_flag=True, help="Show each input's tokens on stderr."
+verbose_prompt_flag = click.option(
+    "--verbose-prompt", is_flag=True, help="Show each input's tokens on stderr."
 )
-TRUNCATE = Flag(
-    ["--truncate"], is_flag=True, help="Cut a text that is too long, where it would be an error."
+truncate_flag = click.option(
+    "--truncate", is_flag=True, help="Cut a text that is too long, where it would be an error."
 )
-
-verbose_prompt_flag = single(VERBOSE_PROMPT)
-truncate_flag = single(TRUNCATE)
 
 
 def _piece(tokenizer: Tokenizer, token: int) -> str:

@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import inferloom
 from inferloom.command import Command
@@ -13,6 +13,14 @@ if TYPE_CHECKING:
 
     from inferloom_perplexity._compare import compare
     from inferloom_perplexity._perplexity import perplexity
+else:
+
+    def __getattr__(name: str) -> object:
+        """Import on first use, since every start of inferloom imports this module."""
+        if name not in ("compare", "perplexity"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}._{name}"), name)
+
 
 __all__ = ["compare", "perplexity"]
 
@@ -33,10 +41,3 @@ def inferloom_commands() -> list[Command]:
 def _build(module: str, registry: Registry) -> "click.Command":
     command: click.Command = importlib.import_module(f"{__name__}.{module}").build(registry)
     return command
-
-
-def __getattr__(name: str) -> Any:
-    """Import a function on first use, since every start of inferloom imports this module."""
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}._{name}"), name)

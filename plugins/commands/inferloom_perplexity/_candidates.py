@@ -16,38 +16,38 @@ from inferloom_perplexity._perplexity import no_perplexity
 
 
 @attrs.frozen(kw_only=True)
-class Contestant:
-    """The base, or a candidate."""
+class Variant:
+    """One model of a comparison: the base, or a candidate."""
 
     name: str
     source: str
     load_options: Mapping[str, Any]
 
 
-def list_contestants(
+def list_variants(
     sources: Iterable[str | os.PathLike[str]],
     quantize: Iterable[str],
     cache_types: Iterable[str],
     load_options: Mapping[str, Any],
-) -> list[Contestant]:
+) -> list[Variant]:
     """The base, the other sources, then the base under each `quantize` and cache type."""
     paths = list(map(_path, sources))
     short_names = [Path(path).name or path for path in paths]
     names = short_names if len(set(short_names)) == len(set(paths)) else paths
-    variants = [(name, path, dict[str, Any]()) for name, path in zip(names, paths, strict=True)]
+    entries = [(name, path, dict[str, Any]()) for name, path in zip(names, paths, strict=True)]
     quantizations = discover(load_options.get("plugins", ())).quantizations
     for name in (str(name).upper() for name in quantize):
         quantizations.require(name, InvalidInput)
-        variants.append((name, paths[0], {"quantize": name}))
+        entries.append((name, paths[0], {"quantize": name}))
     for name in (str(name).lower() for name in cache_types):
-        variants.append((f"cache {name}", paths[0], _cache_options(name)))
-    if len(variants) < 2:
+        entries.append((f"cache {name}", paths[0], _cache_options(name)))
+    if len(entries) < 2:
         raise InvalidInput(
             "There is nothing to compare. Give another model, a quantization or a cache type."
         )
     return [
-        Contestant(name=name, source=path, load_options={**load_options, **options})
-        for name, path, options in variants
+        Variant(name=name, source=path, load_options={**load_options, **options})
+        for name, path, options in entries
     ]
 
 
@@ -70,23 +70,25 @@ def _cache_options(name: str) -> dict[str, str]:
 
 
 @attrs.frozen
-class Vocabulary:
+class OutputVocabulary:
+    """A model's tokenizer, and the width of its logits."""
+
     tokenizer: Tokenizer
     width: int
 
-    def matches(self, other: "Vocabulary") -> bool:
+    def matches(self, other: "OutputVocabulary") -> bool:
         # A GGUF file lists the padding rows as tokens, and a folder does not.
         shared = range(min(len(self.tokenizer), len(other.tokenizer)))
         ours, theirs = self.tokenizer.token_bytes, other.tokenizer.token_bytes
         return self.width == other.width and all(ours(token) == theirs(token) for token in shared)
 
 
-def shared_vocabulary(contestants: list[Contestant], context: int) -> Vocabulary:
+def shared_vocabulary(variants: list[Variant], context: int) -> OutputVocabulary:
     """The base's vocabulary, which each candidate must have too."""
-    base = contestants[0]
+    base = variants[0]
     registry = discover(base.load_options.get("plugins", ()))
     vocabulary = _vocabulary(base, registry, context)
-    for each in contestants:
+    for each in variants:
         if each.source != base.source and not vocabulary.matches(
             _vocabulary(each, registry, context)
         ):
@@ -97,11 +99,13 @@ def shared_vocabulary(contestants: list[Contestant], context: int) -> Vocabulary
     return vocabulary
 
 
-def _vocabulary(contestant: Contestant, registry: Registry, context: int) -> Vocabulary:
-    checkpoint = open_weights(contestant.source, contestant.load_options)
+def _vocabulary(variant: Variant, registry: Registry, context: int) -> OutputVocabulary:
+    checkpoint = open_weights(variant.source, variant.load_options)
     _, outputs = sources.build_graph(checkpoint, registry, context=context)
     if outputs.logits is None or outputs.decoder_start_token is not None:
-        raise no_perplexity(contestant.source)
+        raise no_perplexity(variant.source)
     if checkpoint.vocabulary is None:
-        raise InvalidInput(f"{contestant.source} holds no tokenizer.")
-    return Vocabulary(sources.open_tokenizer(checkpoint.vocabulary, registry), outputs.logits.width)
+        raise InvalidInput(f"{variant.source} holds no tokenizer.")
+    return OutputVocabulary(
+        sources.open_tokenizer(checkpoint.vocabulary, registry), outputs.logits.width
+    )

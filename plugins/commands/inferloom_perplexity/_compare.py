@@ -14,12 +14,11 @@ import numpy as np
 
 from inferloom import InferloomError
 from inferloom.errors import InvalidInput
-from inferloom_perplexity._appending import open_to_append
-from inferloom_perplexity._candidates import Contestant, list_contestants, shared_vocabulary
+from inferloom_command_kit import Journal, open_to_append
+from inferloom_perplexity._candidates import Variant, list_variants, shared_vocabulary
 from inferloom_perplexity._comparison import Comparison, Row, make_row
 from inferloom_perplexity._estimate import ChunkLoss, Estimate
-from inferloom_perplexity._identity import Identity, identity, open_weights, weights_hash
-from inferloom_perplexity._journal import Journal, open_journal
+from inferloom_perplexity._identity import identity, journal_at, open_weights, weights_hash
 from inferloom_perplexity._perplexity import for_chunks, new_tally, saved_losses
 from inferloom_perplexity._protocol import DEFAULT_CONTEXT, Chunk, Chunks, Method
 from inferloom_perplexity._report import Conditions
@@ -47,21 +46,21 @@ def compare(
     on_chunk: Callable[[str, Estimate], None] | None = None,
     **load_options: Any,
 ) -> Comparison:
-    """Hold other files, and the base under each `quantize` and cache type, against the base."""
+    """Compare other files, and the base under each `quantize` and cache type, with the base."""
     method = Method.checked(context, protocol, stride, chunks, shuffle, seed)
-    contestants = list_contestants(
+    variants = list_variants(
         (base, *candidates), _listed(quantize), _listed(cache_types), load_options
     )
     with opened(text) as reader:
-        vocabulary = shared_vocabulary(contestants, context)
+        vocabulary = shared_vocabulary(variants, context)
         with tokenized(reader, vocabulary.tokenizer) as ids, contextlib.ExitStack() as stack:
             cut = Chunks(ids, vocabulary.tokenizer, method)
-            store = _Store(None if checkpoint is None else Path(checkpoint), cut, contestants[0])
+            store = _Store(None if checkpoint is None else Path(checkpoint), cut, variants[0])
             journal = stack.enter_context(store.base_journal())
             logits = stack.enter_context(store.logits(vocabulary.width))
             session = _Session(cut, store, logits, on_chunk or (lambda name, estimate: None))
-            rows = [session.run_base(contestants[0], journal)]
-            rows += map(session.run_candidate, contestants[1:])
+            rows = [session.run_base(variants[0], journal)]
+            rows += map(session.run_candidate, variants[1:])
     return Comparison(**Conditions.values(cut, rows[0].chunk_losses), rows=rows)
 
 
@@ -70,12 +69,12 @@ def _listed(names: Iterable[str]) -> Iterable[str]:
 
 
 class _Store:
-    """A checkpoint's folder. Without one, the logits go to a file that has no name.
+    """The folder of `checkpoint=`. Without one, the logits go to a temporary file.
 
     A journal's first record is the model's cost; one for each chunk follows.
     """
 
-    def __init__(self, folder: Path | None, chunks: Chunks, base: Contestant):
+    def __init__(self, folder: Path | None, chunks: Chunks, base: Variant):
         self.folder, self._chunks, self._base = folder, chunks, base
         self._hashes: dict[str, str] = {}
 
@@ -90,16 +89,16 @@ class _Store:
             ) from None
         except OSError as cause:
             raise InferloomError(f"Cannot make {self.folder}: {cause.strerror}.") from None
-        return open_journal(self.folder / _BASE_JOURNAL, self._identity(self._base))
+        return journal_at(self.folder / _BASE_JOURNAL, self._identity(self._base))
 
-    def journal(self, candidate: Contestant) -> contextlib.AbstractContextManager[Journal]:
+    def journal(self, candidate: Variant) -> contextlib.AbstractContextManager[Journal]:
         """Named after the candidate and its base, so that candidates may come and go."""
         if self.folder is None:
             return contextlib.nullcontext(Journal())
         pair = [self._identity(self._base), self._identity(candidate)]
-        spelled = json.dumps([attrs.asdict(each) for each in pair], sort_keys=True)
-        name = f"candidate-{hashlib.sha256(spelled.encode()).hexdigest()[:16]}.jsonl"
-        return open_journal(self.folder / name, pair[1])
+        described = json.dumps(pair, sort_keys=True)
+        name = f"candidate-{hashlib.sha256(described.encode()).hexdigest()[:16]}.jsonl"
+        return journal_at(self.folder / name, pair[1])
 
     @contextlib.contextmanager
     def logits(self, width: int) -> Iterator[SavedLogits]:
@@ -110,8 +109,8 @@ class _Store:
             with open_to_append(self.folder / _BASE_LOGITS) as file:
                 yield SavedLogits(file, self.folder, width)
 
-    def _identity(self, contestant: Contestant) -> Identity:
-        source, options = contestant.source, contestant.load_options
+    def _identity(self, variant: Variant) -> dict[str, Any]:
+        source, options = variant.source, variant.load_options
         if source not in self._hashes:
             self._hashes[source] = weights_hash(open_weights(source, options))
         return identity(self._hashes[source], options, self._chunks)
@@ -126,7 +125,7 @@ class _Session:
     _base_losses: list[ChunkLoss] = attrs.field(factory=list)
     _crcs: list[int] = attrs.field(factory=list)
 
-    def run_base(self, base: Contestant, journal: Journal) -> Row:
+    def run_base(self, base: Variant, journal: Journal) -> Row:
         order = self._chunks.order
         losses = saved_losses(journal, self._chunks, start=1)
         self._crcs = journal.records(lambda record: int(record["crc"]), start=1)
@@ -138,32 +137,32 @@ class _Session:
         def save(worker: Worker, chunk: Chunk) -> tuple[ChunkLoss, dict[str, Any]]:
             loss, crc = self._logits.save(chunk, worker.logit_slices(chunk))
             if self._store.folder is not None:
-                self._logits.sync()  # before the journal vouches for them
+                self._logits.sync()  # the logits must be on disk before the journal lists them
             self._crcs.append(crc)
             return loss, {"crc": crc}
 
         cost, self._base_losses = self._finish(base, journal, losses, save)
         return make_row(base, cost, self._base_losses, self._base_losses, None)
 
-    def run_candidate(self, candidate: Contestant) -> Row:
+    def run_candidate(self, candidate: Variant) -> Row:
         first_rows = np.cumsum([0, *(loss.tokens for loss in self._base_losses)]).tolist()
         with self._store.journal(candidate) as journal:
             losses = saved_losses(journal, self._chunks, start=1)
             found = journal.records(_divergence, start=1)[: len(losses)]
 
-            def hold(worker: Worker, chunk: Chunk) -> tuple[ChunkLoss, dict[str, Any]]:
+            def measure(worker: Worker, chunk: Chunk) -> tuple[ChunkLoss, dict[str, Any]]:
                 place, slices = len(found), worker.logit_slices(chunk)
                 new = self._logits.compare(chunk, slices, first_rows[place], self._crcs[place])
                 found.append(new)
-                kl = new.kl.astype(str).astype(float).tolist()  # the fewest digits that are exact
+                kl = new.kl.astype(str).astype(float).tolist()  # the shortest exact digits
                 return new.loss, {"kl": kl, "same_top": new.same_top}
 
-            cost, losses = self._finish(candidate, journal, losses, hold)
+            cost, losses = self._finish(candidate, journal, losses, measure)
         return make_row(candidate, cost, losses, self._base_losses, found)
 
     def _finish(
         self,
-        contestant: Contestant,
+        variant: Variant,
         journal: Journal,
         losses: list[ChunkLoss],
         run: Callable[[Worker, Chunk], tuple[ChunkLoss, dict[str, Any]]],
@@ -176,8 +175,8 @@ class _Session:
         tally = new_tally(chunks)
         for loss in losses:
             tally.add(loss)
-        options = for_chunks(contestant.load_options, chunks.method.context) | {"progress": None}
-        with Worker(contestant.source, options) as worker:
+        options = for_chunks(variant.load_options, chunks.method.context) | {"progress": None}
+        with Worker(variant.source, options) as worker:
             if not costs:
                 costs.append(worker.cost(chunks[0]))
                 journal.add({"cost": attrs.asdict(costs[0])})
@@ -185,7 +184,7 @@ class _Session:
                 loss, details = run(worker, chunks[index])
                 journal.add({"loss": attrs.asdict(loss), **details})
                 tally.add(loss)
-                self._on_chunk(contestant.name, tally.estimate)
+                self._on_chunk(variant.name, tally.estimate)
         return costs[0], tally.losses
 
 

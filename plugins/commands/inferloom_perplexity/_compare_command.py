@@ -1,3 +1,5 @@
+"""The `compare` command."""
+
 import csv
 import io
 import re
@@ -9,7 +11,7 @@ import attrs
 import click
 
 from inferloom.registry import Registry
-from inferloom_commands import (
+from inferloom_command_kit import (
     command,
     download_bar,
     json_flag,

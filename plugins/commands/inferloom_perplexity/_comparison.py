@@ -5,9 +5,10 @@ import os
 import attrs
 import numpy as np
 
-from inferloom_perplexity._candidates import Contestant
+from inferloom_perplexity._candidates import Variant
 from inferloom_perplexity._estimate import ChunkLoss, ChunkMean, Tally, exp
 from inferloom_perplexity._identity import model_settings
+from inferloom_perplexity._plot import Series, draw
 from inferloom_perplexity._report import Conditions
 from inferloom_perplexity._saved_logits import Divergence
 from inferloom_perplexity._worker import Cost
@@ -46,13 +47,22 @@ class Comparison(Conditions):
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Draw quality against size, and the running estimates, into a PNG, SVG or PDF file."""
-        from inferloom_perplexity._plot import draw
+        draw([_series(row) for row in self.rows], self.context, path)
 
-        draw(self, path)
+
+def _series(row: Row) -> Series:
+    totals = np.cumsum([loss.total for loss in row.chunk_losses])
+    tokens = np.cumsum([loss.tokens for loss in row.chunk_losses])
+    return Series(
+        name=row.name,
+        mebibytes=row.weight_bytes / 2**20,
+        kl_mean=row.kl_mean,
+        running_perplexity=np.exp(totals / tokens).tolist(),
+    )
 
 
 def make_row(
-    contestant: Contestant,
+    variant: Variant,
     cost: Cost,
     losses: list[ChunkLoss],
     base_losses: list[ChunkLoss],
@@ -75,9 +85,9 @@ def make_row(
         kl = np.concatenate([each.kl for each in divergences], dtype=np.float64)
         same_top = sum(each.same_top for each in divergences)
     return Row(
-        **model_settings(contestant.load_options) | attrs.asdict(cost),
-        name=contestant.name,
-        source=contestant.source,
+        **model_settings(variant.load_options) | attrs.asdict(cost),
+        name=variant.name,
+        source=variant.source,
         perplexity=tally.estimate.perplexity,
         standard_error=tally.estimate.standard_error,
         difference=difference(mean),

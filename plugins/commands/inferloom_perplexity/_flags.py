@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from inferloom_commands import bundle, standard_input
+from inferloom_command_kit import bundle, standard_input
 from inferloom_perplexity._protocol import DEFAULT_CONTEXT, MIN_CONTEXT, PROTOCOLS
 from inferloom_perplexity._text import Text
 
@@ -23,8 +23,9 @@ def _chunk_count(context: click.Context, flag: click.Parameter, count: int | Non
 text_flag = bundle(
     "text",
     _one_text,
-    click.Option(
-        ["-f", "--file"],
+    click.option(
+        "-f",
+        "--file",
         multiple=True,
         required=True,
         metavar="FILE",
@@ -32,22 +33,22 @@ text_flag = bundle(
     ),
 )
 
-# Gives the command `method`, the keywords of `Method.checked` but for the context.
+# Gives the command `method`, the keywords of `Method.checked` except `context`.
 method_flags = bundle(
     "method",
     dict,
-    click.Option(
-        ["--protocol"],
+    click.option(
+        "--protocol",
         type=click.Choice(PROTOCOLS),
         help="Score each window's second half as llama.cpp does, whole windows, or windows that "
         "overlap.  [default: llama.cpp]",
     ),
-    click.Option(["--stride"], type=int, metavar="N", help="Start a window every N tokens."),
-    click.Option(
-        ["--chunks"], type=int, callback=_chunk_count, metavar="N", help="At most N; -1 is all."
+    click.option("--stride", type=int, metavar="N", help="Start a window every N tokens."),
+    click.option(
+        "--chunks", type=int, callback=_chunk_count, metavar="N", help="At most N; -1 is all."
     ),
-    click.Option(["--shuffle"], is_flag=True, help="Take chunks at random from the whole text."),
-    click.Option(["-s", "--seed"], type=int, metavar="N", help="For that order.  [default: 0]"),
+    click.option("--shuffle", is_flag=True, help="Take chunks at random from the whole text."),
+    click.option("-s", "--seed", type=int, metavar="N", help="For that order.  [default: 0]"),
 )
 
 progress_flag = click.option(
@@ -56,7 +57,7 @@ progress_flag = click.option(
 
 
 def with_window_flag(command: click.Command) -> click.Command:
-    """Let the models' `-c` be the size of a window, which never comes from the model."""
+    """Replace the usual `-c` by one that sets a window's size and has a fixed default."""
     window = click.Option(
         ["-c", "--ctx-size", "context"],
         type=click.IntRange(min=MIN_CONTEXT),

@@ -1,35 +1,17 @@
-"""What a checkpoint has to have in common with the run that resumes it."""
+"""What identifies a run in its journal. A run that resumes it must be the same in all of it."""
 
+import contextlib
 import hashlib
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
-import attrs
 import numpy as np
 
 from inferloom import Checkpoint, sources
-from inferloom.errors import different_settings
 from inferloom.registry import discover
+from inferloom_command_kit import Journal, open_journal
 from inferloom_perplexity._protocol import Chunks
-
-
-@attrs.frozen(kw_only=True)
-class Identity:
-    """Hashes of the weights, the text and its ids, and the settings by their names."""
-
-    model: str
-    text: str
-    ids: str
-    settings: Mapping[str, Any]
-
-    def difference(self, earlier: "Identity") -> str | None:
-        if self.model != earlier.model:
-            return "a different model"
-        if self.text != earlier.text:
-            return "a different text"
-        if changes := different_settings(earlier.settings, self.settings):
-            return changes
-        return "a different tokenizer" if self.ids != earlier.ids else None
 
 
 def open_weights(source: sources.Source, load_options: Mapping[str, Any]) -> Checkpoint:
@@ -43,7 +25,7 @@ def open_weights(source: sources.Source, load_options: Mapping[str, Any]) -> Che
 
 
 def weights_hash(checkpoint: Checkpoint) -> str:
-    """Covers every weight and the architecture's settings, but not the model's name or place."""
+    """Hash every weight and the architecture's settings. Stored journals depend on this recipe."""
     digest = hashlib.sha256()
     for key, value in sorted(checkpoint.metadata.items()):
         if key.startswith(f"{checkpoint.architecture}."):
@@ -56,7 +38,7 @@ def weights_hash(checkpoint: Checkpoint) -> str:
 
 
 def model_settings(load_options: Mapping[str, Any]) -> dict[str, Any]:
-    """Those options of `load` that change a model's answers, each in one spelling."""
+    """Those options of `load` that change a model's answers, in a canonical form."""
     quantize = load_options.get("quantize")
     return {
         "backend": load_options.get("backend", "auto"),
@@ -66,10 +48,15 @@ def model_settings(load_options: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def identity(weights: str, load_options: Mapping[str, Any], chunks: Chunks) -> Identity:
-    return Identity(
-        model=weights,
-        text=chunks.text.sha256,
-        ids=chunks.text.ids_sha256,
-        settings=chunks.method.settings | model_settings(load_options),
-    )
+def identity(weights: str, load_options: Mapping[str, Any], chunks: Chunks) -> dict[str, Any]:
+    return {
+        "model": weights,
+        "text": chunks.text.sha256,
+        "ids": chunks.text.ids_sha256,
+        "settings": chunks.method.settings | model_settings(load_options),
+    }
+
+
+def journal_at(path: Path, run: Mapping[str, Any]) -> contextlib.AbstractContextManager[Journal]:
+    """Open the journal of the run that `identity` describes."""
+    return open_journal(path, run, format="inferloom-perplexity", nouns={"ids": "tokenizer"})

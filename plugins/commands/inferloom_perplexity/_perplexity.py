@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,19 +14,18 @@ import inferloom_files as files
 from inferloom import Model, Option, sources
 from inferloom.errors import ContextOverflow, InvalidInput, UnsupportedJob
 from inferloom.results import ModelInfo
+from inferloom_command_kit import Journal, LocalRunner, Runner
 from inferloom_perplexity._estimate import ChunkLoss, Estimate, Tally
-from inferloom_perplexity._identity import identity, open_weights, weights_hash
-from inferloom_perplexity._journal import Journal, open_journal
+from inferloom_perplexity._identity import identity, journal_at, open_weights, weights_hash
 from inferloom_perplexity._protocol import DEFAULT_CONTEXT, Chunk, Chunks, Method
 from inferloom_perplexity._report import Conditions, Report
 from inferloom_perplexity._text import Text, opened, tokenized
-from inferloom_ray import RemoteModel
 
-_REMOTE_BLOCK_CHUNKS = 4  # few, so that a kill or an early stop loses little
+_BLOCK_CHUNKS = 4  # sent to a worker at once; few, so that a kill or an early stop loses little
 
 
 def score_chunks(model: Model, chunks: Iterable[Chunk]) -> Iterator[ChunkLoss]:
-    """All of a run's work with the model: lazy, in order, and picklable like its results."""
+    """Yield each chunk's loss, lazily and in order. This is what a cluster's workers run."""
     indices: collections.deque[int] = collections.deque()
 
     def pairs() -> Iterator[tuple[list[int], list[int]]]:
@@ -36,13 +35,6 @@ def score_chunks(model: Model, chunks: Iterable[Chunk]) -> Iterator[ChunkLoss]:
 
     for score in model.score_each(pairs()):
         yield ChunkLoss.of(indices.popleft(), score.token_logprobs)
-
-
-def _losses(model: Model | RemoteModel, chunks: Iterable[Chunk]) -> Generator[ChunkLoss]:
-    if isinstance(model, RemoteModel):
-        yield from model.each(score_chunks, chunks, block_items=_REMOTE_BLOCK_CHUNKS)
-    else:
-        yield from score_chunks(model, chunks)
 
 
 def perplexity(
@@ -65,7 +57,8 @@ def perplexity(
     `text` is the text itself, or the `Path` of a file.
     """
     shuffle = shuffle or precision is not None
-    run = Run(Method.checked(context, protocol, stride, chunks, shuffle, seed), precision, on_chunk)
+    method = Method.checked(context, protocol, stride, chunks, shuffle, seed)
+    run = Run(method, precision, on_chunk)
     with opened(text) as reader:
         if isinstance(model, Model):
             if checkpoint is not None or load_options:
@@ -73,15 +66,15 @@ def perplexity(
                     f"{next(iter(load_options), 'checkpoint')}= needs the model's source, such as "
                     "its path, in place of a loaded model."
                 )
-            return run.measure(model, reader)
-        saving = None if checkpoint is None else Saving(Path(checkpoint), model, load_options)
+            return run.measure(LocalRunner(model), reader)
+        place = None if checkpoint is None else JournalPlace(Path(checkpoint), model, load_options)
         with inferloom.load(model, **for_chunks(load_options, context)) as loaded:
-            return run.measure(loaded, reader, saving)
+            return run.measure(LocalRunner(loaded), reader, place)
 
 
 def for_chunks(load_options: Mapping[str, Any], context: int) -> dict[str, Any]:
-    # A chunk fills a step by itself. Run alone, it rounds the same way in a resumed run on every
-    # backend, and the cache holds one context.
+    # One chunk is enough to fill a step. Running chunks one at a time makes a resumed run round
+    # the same way on every backend, and keeps the KV cache at one context.
     return {"parallel": 1, **load_options, "context": context}
 
 
@@ -102,19 +95,17 @@ def _check_model(info: ModelInfo, context: int) -> None:
 
 
 @attrs.frozen
-class Saving:
-    """A checkpoint's path, and how the model that it belongs to is loaded."""
+class JournalPlace:
+    """The path of `checkpoint=`, and how to open the model that its journal identifies."""
 
     path: Path
     source: sources.Source
     load_options: Mapping[str, Any]
 
-    def journal(
-        self, info: ModelInfo, chunks: Chunks
-    ) -> contextlib.AbstractContextManager[Journal]:
+    def open(self, info: ModelInfo, chunks: Chunks) -> contextlib.AbstractContextManager[Journal]:
         weights = weights_hash(open_weights(self.source, self.load_options))
         options = {**self.load_options, "backend": info.backend}
-        return open_journal(self.path, identity(weights, options, chunks))
+        return journal_at(self.path, identity(weights, options, chunks))
 
 
 def _checked_precision(precision: float | None) -> float | None:
@@ -129,15 +120,15 @@ class Run:
     on_chunk: Callable[[Estimate], None] | None
 
     def measure(
-        self, model: Model | RemoteModel, reader: files.TextReader, saving: Saving | None = None
+        self, runner: Runner, reader: files.TextReader, place: JournalPlace | None = None
     ) -> Report:
-        info = model.info
+        info = runner.info
         _check_model(info, self.method.context)
         with contextlib.ExitStack() as stack:
-            text = stack.enter_context(tokenized(reader, model.tokenizer))
-            chunks = Chunks(text, model.tokenizer, self.method)
-            journal = stack.enter_context(saving.journal(info, chunks)) if saving else Journal()
-            tally = self._tally(model, chunks, journal)
+            text = stack.enter_context(tokenized(reader, runner.tokenizer))
+            chunks = Chunks(text, runner.tokenizer, self.method)
+            journal = stack.enter_context(place.open(info, chunks)) if place else Journal()
+            tally = self._tally(runner, chunks, journal)
         estimate = tally.estimate
         is_complete = estimate.chunks == chunks.total
         return Report(
@@ -153,14 +144,15 @@ class Run:
             chunk_losses=tally.losses,
         )
 
-    def _tally(self, model: Model | RemoteModel, chunks: Chunks, journal: Journal) -> Tally:
+    def _tally(self, runner: Runner, chunks: Chunks, journal: Journal) -> Tally:
         tally = new_tally(chunks, self.precision)
         for loss in saved_losses(journal, chunks):
             tally.add(loss)
             if tally.is_precise:
                 return tally
         remaining = (chunks[index] for index in chunks.order[len(tally.losses) :])
-        with contextlib.closing(_losses(model, remaining)) as losses:
+        losses = runner.each(score_chunks, remaining, block_size=_BLOCK_CHUNKS)
+        with contextlib.closing(losses):
             for loss in losses:
                 journal.add({"loss": attrs.asdict(loss)})
                 tally.add(loss)
@@ -177,9 +169,13 @@ def new_tally(chunks: Chunks, precision: float | None = None) -> Tally:
 
 
 def saved_losses(journal: Journal, chunks: Chunks, start: int = 0) -> list[ChunkLoss]:
-    """The losses that a journal has of the chunks to run, which are always their first."""
-    losses = journal.records(lambda record: ChunkLoss(**record["loss"]), start)
-    for loss, index in zip(losses, chunks.order, strict=False):
-        if (loss.index, loss.tokens) != (index, len(chunks[index].scored)):
-            raise journal.refusal("it is damaged")
-    return losses[: len(chunks.order)]
+    """The losses in a journal, which must be those of the first chunks in the run's order."""
+    order = iter(chunks.order)
+
+    def parse(record: Any) -> ChunkLoss:
+        loss, index = ChunkLoss(**record["loss"]), next(order, None)
+        if index is not None and (loss.index, loss.tokens) != (index, len(chunks[index].scored)):
+            raise ValueError("the loss is another chunk's")
+        return loss
+
+    return journal.records(parse, start)[: len(chunks.order)]

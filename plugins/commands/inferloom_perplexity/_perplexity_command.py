@@ -1,3 +1,5 @@
+"""The `perplexity` command."""
+
 from pathlib import Path
 from typing import Any
 
@@ -5,25 +7,25 @@ import attrs
 import click
 
 from inferloom.registry import Registry
-from inferloom_commands import (
+from inferloom_command_kit import (
+    ClusterOptions,
     ModelOptions,
+    cluster_flags,
     command,
     json_flag,
-    load_anywhere,
     model_flags,
     note,
+    open_runner,
     print_json,
     print_line,
-    ray_flags,
     table,
 )
 from inferloom_perplexity import _flags, _progress
 from inferloom_perplexity._estimate import MIN_CHUNKS
-from inferloom_perplexity._perplexity import Run, Saving, for_chunks
+from inferloom_perplexity._perplexity import JournalPlace, Run, for_chunks
 from inferloom_perplexity._protocol import Method
 from inferloom_perplexity._report import Report, as_record, condition_lines, span
 from inferloom_perplexity._text import Text, opened
-from inferloom_ray import Cluster
 
 
 def _fraction(text: str) -> float:
@@ -60,8 +62,8 @@ def build(registry: Registry) -> click.Command:
     )
     @_flags.progress_flag
     @json_flag
-    @model_flags
-    @ray_flags
+    @model_flags()
+    @cluster_flags(registry)
     def perplexity(
         text: Text,
         method: dict[str, Any],
@@ -70,7 +72,7 @@ def build(registry: Registry) -> click.Command:
         progress: bool | None,
         as_json: bool,
         model_options: ModelOptions,
-        cluster: Cluster | None,
+        cluster: ClusterOptions | None,
     ) -> None:
         """Measure how well a model predicts a text. Lower is better.
 
@@ -81,11 +83,11 @@ def build(registry: Registry) -> click.Command:
         checked = Method.checked(keywords["context"], **method)
         options = attrs.evolve(model_options, keywords=for_chunks(keywords, checked.context))
         loading = {**keywords, "plugins": registry.extras}
-        saving = Saving(checkpoint, options.source, loading) if checkpoint else None
+        place = JournalPlace(checkpoint, options.source, loading) if checkpoint else None
         with opened(text) as reader, _progress.bars(progress, checkpoint) as bars:
             run = Run(checked, precision, lambda estimate: bars.show("perplexity", estimate))
-            with load_anywhere(cluster, options, registry) as model:
-                report = run.measure(model, reader, saving)
+            with open_runner(options, registry, cluster) as runner:
+                report = run.measure(runner, reader, place)
         if as_json:
             print_json(as_record(report))
         else:

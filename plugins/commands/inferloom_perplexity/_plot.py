@@ -6,16 +6,27 @@ import os
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+import attrs
 
 import inferloom_files as files
 from inferloom import InferloomError
 from inferloom.errors import InvalidInput, install_hint
-from inferloom_perplexity._comparison import Comparison, Row
 
 _FORMATS = ("png", "svg", "pdf")
 _MARKERS = "osD^vPX"
-_SMALLEST_KL = 1e-8  # the saved logits resolve no less, and the axis is logarithmic
+_SMALLEST_KL = 1e-8  # the resolution of the saved logits; a logarithmic axis cannot show 0
+
+
+@attrs.frozen(kw_only=True)
+class Series:
+    """What is drawn of one model."""
+
+    name: str
+    mebibytes: float
+    kl_mean: float
+
+    running_perplexity: list[float]
+    """The estimate after each chunk."""
 
 
 def picture_format(path: str | os.PathLike[str]) -> str:
@@ -29,31 +40,34 @@ def picture_format(path: str | os.PathLike[str]) -> str:
     return kind
 
 
-def draw(comparison: Comparison, path: str | os.PathLike[str]) -> None:
+def draw(models: list[Series], context: int, path: str | os.PathLike[str]) -> None:
+    """The first of `models` is the base."""
     kind = picture_format(path)
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(11, 4.4), layout="constrained")
     quality, running = figure.subplots(1, 2)
-    base, *candidates = comparison.rows
+    base, *candidates = models
     base_style = {"color": "black", "linestyle": "--", "linewidth": 1.2, "zorder": 3}
-    handles = [quality.axvline(_mebibytes(base), **base_style)]
+    handles = [quality.axvline(base.mebibytes, **base_style)]
     running.plot(*_running_estimates(base), **base_style)
-    for number, (row, marker) in enumerate(zip(candidates, itertools.cycle(_MARKERS))):
+    for number, (model, marker) in enumerate(zip(candidates, itertools.cycle(_MARKERS))):
         style: dict[str, Any] = {"color": f"C{number}", "marker": marker}
-        kl = max(row.kl_mean, _SMALLEST_KL)
-        handles += quality.plot(_mebibytes(row), kl, linestyle="none", markersize=8, **style)
-        running.plot(*_running_estimates(row), linewidth=1.2, markersize=4, markevery=[-1], **style)
+        kl = max(model.kl_mean, _SMALLEST_KL)
+        handles += quality.plot(model.mebibytes, kl, linestyle="none", markersize=8, **style)
+        running.plot(
+            *_running_estimates(model), linewidth=1.2, markersize=4, markevery=[-1], **style
+        )
 
     quality.set(title="Quality against size", xlabel="weights (MiB)", yscale="log")
     quality.set_ylabel("mean KL divergence from the base (lower is better)")
     running.set(title="Running estimate", ylabel="perplexity")
-    running.set_xlabel(f"chunks of {comparison.context:,} tokens")
+    running.set_xlabel(f"chunks of {context:,} tokens")
     running.locator_params(axis="x", integer=True)
     for axes in (quality, running):
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
-    names = [f"{base.name} (base)", *(row.name for row in candidates)]
+    names = [f"{base.name} (base)", *(model.name for model in candidates)]
     legend = figure.legend(handles, names, loc="outside right center", frameon=False)
     for label in legend.get_texts():
         label.set_parse_math(False)
@@ -61,11 +75,5 @@ def draw(comparison: Comparison, path: str | os.PathLike[str]) -> None:
         figure.savefig(file, format=kind, dpi=110)
 
 
-def _mebibytes(row: Row) -> float:
-    return row.weight_bytes / 2**20
-
-
-def _running_estimates(row: Row) -> tuple[range, Any]:
-    totals = np.cumsum([loss.total for loss in row.chunk_losses])
-    tokens = np.cumsum([loss.tokens for loss in row.chunk_losses])
-    return range(1, len(totals) + 1), np.exp(totals / tokens)
+def _running_estimates(model: Series) -> tuple[range, list[float]]:
+    return range(1, len(model.running_perplexity) + 1), model.running_perplexity

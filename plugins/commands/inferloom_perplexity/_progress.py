@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from inferloom_commands import note, progress_bar
+from inferloom_command_kit import note, progress_bar
 from inferloom_perplexity._estimate import Estimate
 from inferloom_perplexity._report import span
 

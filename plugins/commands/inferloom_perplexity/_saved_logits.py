@@ -19,7 +19,7 @@ import numpy as np
 from inferloom import InferloomError
 from inferloom.arrays import Floats
 from inferloom.errors import BackendError, InvalidInput
-from inferloom_perplexity._appending import append
+from inferloom_command_kit import append_bytes
 from inferloom_perplexity._estimate import ChunkLoss
 from inferloom_perplexity._protocol import Chunk
 
@@ -48,7 +48,7 @@ class SavedLogits:
         self._row_bytes = vocabulary_size * _CODE.itemsize
 
     def check(self, rows: int) -> None:
-        """Make sure that the file has the `rows` that its journal speaks of."""
+        """Make sure that the file has the `rows` that its journal lists."""
         self._file.seek(0)
         header = self._file.read(len(self._header))
         if rows and (header != self._header or self._file.seek(0, os.SEEK_END) < self._end(rows)):
@@ -66,7 +66,7 @@ class SavedLogits:
                 "a larger disk."
             )
         if not kept_rows:
-            append(self._file, self._header, self._folder)
+            append_bytes(self._file, self._header, self._folder)
 
     def save(self, chunk: Chunk, slices: Iterable[Floats]) -> tuple[ChunkLoss, int]:
         """Append a chunk's rows. Returns its loss and the CRC-32 of what was written."""
@@ -75,13 +75,13 @@ class SavedLogits:
             steps = np.rint(np.minimum(block.logits * (-1 / _STEP), np.iinfo(_CODE).max))
             # Only the top token gets 0, so that rounding never makes a tie for it.
             codes = np.maximum(steps, block.logits < 0).astype(_CODE).tobytes()
-            append(self._file, codes, self._folder)
+            append_bytes(self._file, codes, self._folder)
             crc = zlib.crc32(codes, crc)
             logprobs.append(block.logprobs)
         return ChunkLoss.of(chunk.index, np.concatenate(logprobs)), crc
 
     def compare(self, chunk: Chunk, slices: Iterable[Floats], row: int, crc: int) -> Divergence:
-        """Hold a candidate's logits against the chunk that was saved from `row` on."""
+        """Compare a candidate's logits with the base's, which were saved from `row` on."""
         self._file.seek(self._end(row))
         logprobs, kl, same_top, found_crc = [], [], 0, 0
         for block in _blocks(chunk, slices):
@@ -115,7 +115,7 @@ class SavedLogits:
 
 @attrs.frozen
 class _Block:
-    """A few rows of logits, each less its largest, with what follows from them."""
+    """A few rows of logits, each shifted to a maximum of 0, and their log-softmax terms."""
 
     logits: Floats
     log_totals: Floats

@@ -15,7 +15,7 @@ import inferloom_files as files
 from inferloom import InferloomError, Tokenizer
 from inferloom.errors import InvalidInput
 from inferloom.tokenizer import check_text
-from inferloom_perplexity._appending import append
+from inferloom_command_kit import append_bytes
 
 Text: TypeAlias = str | os.PathLike[str] | files.TextReader
 
@@ -73,7 +73,7 @@ def tokenized(reader: files.TextReader, tokenizer: Tokenizer) -> Iterator[Tokeni
         for ids in encode_in_blocks(read, tokenizer, reader.name):
             stored = np.array(ids, _ID).tobytes()
             ids_digest.update(stored)
-            append(file, stored, tempfile.gettempdir())
+            append_bytes(file, stored, tempfile.gettempdir())
         yield TokenizedText(
             name=reader.name,
             count=file.tell() // _ID.itemsize,
@@ -130,7 +130,7 @@ class _Cut:
 
 
 def _find_cut(text: str, encode: Callable[[str], list[int]]) -> _Cut | None:
-    """Find a late word end across which the tokenizer is seen to join nothing."""
+    """Find a word end, late in the text, at which cutting leaves the tokens unchanged."""
     whole = None
     for place in _late_word_ends(text):
         start = place - MARGIN_CHARACTERS

@@ -1,4 +1,4 @@
-"""A model in a process of its own, so that its peak memory is its alone and all comes back.
+"""A model in a process of its own, to measure its peak memory and then free all of it.
 
 The two sides exchange pickles over the worker's standard input and output. The worker answers
 each request with any number of results and then None.
@@ -25,8 +25,8 @@ from inferloom import InferloomError, Model
 from inferloom.arrays import Floats
 from inferloom.errors import BackendError, InvalidInput
 from inferloom.results import Usage
+from inferloom_command_kit import portable_plugins
 from inferloom_perplexity._protocol import Chunk
-from inferloom_ray import portable_plugins
 
 _TIMED_ROUNDS = 3
 _ENOUGH_SECONDS = 3.0
@@ -78,7 +78,7 @@ class Worker:
             pass
 
     def cost(self, chunk: Chunk) -> Cost:
-        """Ask this first: later work would count in the peak memory."""
+        """Call this before other work, which would count in the peak memory."""
         costs: list[Cost] = list(self._ask(_measure_cost, chunk))
         return costs[0]
 
@@ -87,7 +87,7 @@ class Worker:
 
     def _send(self, message: bytes) -> None:
         assert self._process.stdin
-        with contextlib.suppress(BrokenPipeError):  # its output tells why it has ended
+        with contextlib.suppress(BrokenPipeError):  # `_receive` reports why it has ended
             self._process.stdin.write(message)
             self._process.stdin.flush()
 
@@ -125,7 +125,7 @@ def _measure_cost(model: Model, chunk: Chunk) -> Iterator[Cost]:
     while len(usages) < _TIMED_ROUNDS and sum(u.prompt_seconds for u in usages) < _ENOUGH_SECONDS:
         options = {"temperature": 0, "ignore_eos": True, "reuse_prefix": False}
         usages.append(model.generate(prompt, max_tokens=decoded, **options).usage)
-    # Memory on a GPU is no part of the process's.
+    # The process's peak leaves out GPU memory, so count at least the weights and the KV cache.
     least = model.info.weight_bytes + context * model.info.cache_bytes_per_token
     yield Cost(
         backend=model.info.backend,
@@ -137,7 +137,7 @@ def _measure_cost(model: Model, chunk: Chunk) -> Iterator[Cost]:
 
 
 def _peak_memory() -> int:
-    # On Linux `ru_maxrss` starts from the parent's peak, and this does not.
+    # On Linux `ru_maxrss` inherits the parent's peak, so prefer VmHWM.
     with contextlib.suppress(OSError):
         if found := re.search(rb"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_bytes()):
             return int(found[1]) * 1024

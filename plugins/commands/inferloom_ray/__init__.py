@@ -1,18 +1,22 @@
-"""Runs models on a Ray cluster, for the commands' `--ray`. Ray is imported when it is used."""
+"""Gives the commands `--ray`. Ray itself is imported only when that flag is used."""
 
-from inferloom_ray._cluster import LOCAL, Cluster
-from inferloom_ray._crossing import portable_plugins, portable_source
-from inferloom_ray._data import RemoteModel
-from inferloom_ray._replicas import Application, replicas
-from inferloom_ray._workers import Workers
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import Any
 
-__all__ = [
-    "LOCAL",
-    "Application",
-    "Cluster",
-    "RemoteModel",
-    "Workers",
-    "portable_plugins",
-    "portable_source",
-    "replicas",
-]
+import inferloom
+from inferloom.cluster import Cluster, Workers
+
+
+@inferloom.hookimpl
+def inferloom_clusters() -> list[Cluster]:
+    help = "Run on a Ray cluster: HOST:PORT, auto, or local to start one here."
+    return [Cluster(name="ray", help=help, connect=_connect)]
+
+
+def _connect(
+    address: str, count: int | None, keywords: Mapping[str, Any]
+) -> AbstractContextManager[Workers]:
+    from inferloom_ray._cluster import connect
+
+    return connect(address, count, keywords)

@@ -5,7 +5,7 @@ import importlib.util
 import logging
 import os
 import socket
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -14,8 +14,10 @@ import attrs
 from inferloom import InferloomError
 from inferloom.errors import InvalidInput, install_hint
 from inferloom_ray import _loopback, _stdout
-from inferloom_ray._crossing import explained
-from inferloom_ray._workers import Workers, check_room, share_out
+from inferloom_ray._allocation import Allocation, allocate, check_room
+from inferloom_ray._data import Input, State, map_blocks
+from inferloom_ray._failures import Result, caught, explained
+from inferloom_ray._replicas import replicas
 
 LOCAL = "local"
 
@@ -23,53 +25,81 @@ _CONNECT_SECONDS = 5
 _LOCAL_STORE_BYTES = 512 << 20
 
 
-@attrs.frozen(kw_only=True)
-class Cluster:
-    address: str
-    """`HOST:PORT` of a head node, `auto` for the one that runs here, or `local` for a new one."""
+@attrs.frozen
+class RayWorkers:
+    """`inferloom.cluster.Workers` on Ray's tasks, Ray Data and Ray Serve."""
 
-    workers: int | None = None
+    _allocation: Allocation
 
-    @contextlib.contextmanager
-    def connect(self, keywords: Mapping[str, Any]) -> Iterator[Workers]:
-        """`keywords` are those of `inferloom.load`, which say what a worker needs."""
-        if importlib.util.find_spec("ray") is None:
-            raise InferloomError(f"--ray needs Ray. {install_hint('ray')}")
-        if self.address == LOCAL:
-            _loopback.keep_to_this_machine()
-            _allow_for_a_busy_machine()
-        elif self.address != "auto":
-            _check_reachable(self.address)
-        # Ray Data sets off a false alarm in Ray's core on every run.
-        os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
-        with _stdout.results_only(), contextlib.ExitStack() as stack:
-            import ray
+    @property
+    def threads(self) -> int:
+        return self._allocation.threads
 
-            stack.callback(ray.shutdown)
-            with explained():
-                self._start(keywords)
-                nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
-                free = ray.available_resources()
-            workers = share_out(nodes, self.workers, keywords)
-            check_room(nodes, free, workers, may_grow=self.address != LOCAL)
-            yield workers
-
-    def _start(self, keywords: Mapping[str, Any]) -> None:
+    def call(self, function: Callable[[], Result]) -> Result:
         import ray
 
-        quiet: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
-        if self.address != LOCAL:
-            ray.init(self.address, **quiet)
-            return
-        threads = keywords.get("threads")
-        with _loopback.without_usage_reporter():
-            ray.init(
-                LOCAL,
-                num_cpus=self.workers * threads if self.workers and threads else None,
-                object_store_memory=_LOCAL_STORE_BYTES,
-                include_dashboard=False,
-                **quiet,
-            )
+        task: Any = ray.remote(**self._allocation.resources)(caught)
+        with explained():
+            result: Result | InferloomError = ray.get(task.remote(function))
+        if isinstance(result, InferloomError):
+            raise result
+        return result
+
+    def each(
+        self,
+        start: Callable[[], State],
+        function: Callable[[State, list[Input]], Iterable[Result]],
+        inputs: Iterable[Input],
+        block_size: int,
+    ) -> Iterator[Result]:
+        return map_blocks(self._allocation, start, function, inputs, block_size)
+
+    def serve(
+        self, start: Callable[[], tuple[Any, Callable[[], None]]], **settings: Any
+    ) -> contextlib.AbstractContextManager[None]:
+        return replicas(self._allocation, start, **settings)
+
+
+@contextlib.contextmanager
+def connect(address: str, count: int | None, keywords: Mapping[str, Any]) -> Iterator[RayWorkers]:
+    """`address` is a head's `HOST:PORT`, `auto` for the one here, or `local` for a new one."""
+    if importlib.util.find_spec("ray") is None:
+        raise InferloomError(f"--ray needs Ray. {install_hint('ray')}")
+    if address not in (LOCAL, "auto"):
+        _check_reachable(address)
+    # Ray Data sets off a false alarm in Ray's core on every run.
+    os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
+    with _stdout.results_only(), contextlib.ExitStack() as stack:
+        if address == LOCAL:
+            _allow_for_a_busy_machine()
+            _loopback.keep_to_this_machine()
+        import ray
+
+        stack.callback(ray.shutdown)
+        with explained():
+            _start(address, count, keywords.get("threads"))
+            nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
+            free = ray.available_resources()
+        allocation = allocate(nodes, count, keywords)
+        check_room(nodes, free, allocation, may_grow=address != LOCAL)
+        yield RayWorkers(allocation)
+
+
+def _start(address: str, count: int | None, threads: int | None) -> None:
+    import ray
+
+    quiet: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
+    if address != LOCAL:
+        ray.init(address, **quiet)
+        return
+    with _loopback.without_usage_reporter():
+        ray.init(
+            LOCAL,
+            num_cpus=count * threads if count and threads else None,
+            object_store_memory=_LOCAL_STORE_BYTES,
+            include_dashboard=False,
+            **quiet,
+        )
 
 
 def _allow_for_a_busy_machine() -> None:
@@ -80,7 +110,7 @@ def _allow_for_a_busy_machine() -> None:
 
 
 def _check_reachable(address: str) -> None:
-    """Ray itself would keep trying for minutes."""
+    """Fail at once where nothing listens. Ray itself would retry for minutes."""
     try:
         parts = urlsplit(f"//{address}")
         if not (parts.hostname and parts.port) or parts.path:

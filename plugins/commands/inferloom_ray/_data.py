@@ -5,91 +5,55 @@ import itertools
 import logging
 import math
 import pickle
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
-import attrs
-
-import inferloom
-from inferloom import InferloomError, Model, Tokenizer
-from inferloom.results import ModelInfo
-from inferloom_ray._crossing import Outcome, caught, explained, portable_plugins, portable_source
-from inferloom_ray._workers import Workers
-
-# Enough to fill a model's batches, and little to lose with a worker.
-BLOCK_ITEMS = 256
+from inferloom import InferloomError
+from inferloom_ray._allocation import Allocation
+from inferloom_ray._failures import Result, caught, explained
 
 _BLOCKS_PER_WORKER = 4
 
-Item = TypeVar("Item")
+Input = TypeVar("Input")
+State = TypeVar("State")
 
 
-class RemoteModel:
-    """A model that only the workers load. The arguments are those of `inferloom.load`."""
+def map_blocks(
+    allocation: Allocation,
+    start: Callable[[], State],
+    function: Callable[[State, list[Input]], Iterable[Result]],
+    inputs: Iterable[Input],
+    block_size: int,
+) -> Iterator[Result]:
+    import ray.data
 
-    def __init__(
-        self, workers: Workers, source: str, keywords: Mapping[str, Any], plugins: Sequence[object]
-    ):
-        self._workers = workers
-        self._load = functools.partial(
-            inferloom.load,
-            portable_source(source),
-            **{**keywords, "threads": workers.threads, "plugins": portable_plugins(plugins)},
+    # Each block is pickled whole, so that Arrow converts nothing.
+    blocks = _blocks(inputs, block_size, allocation.count)
+    rows = [{"inputs": pickle.dumps(block)} for block in blocks]
+    if not rows:
+        return
+    logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+    with explained():
+        dataset = ray.data.from_items(rows, override_num_blocks=len(rows))
+        dataset.context.execution_options.preserve_order = True
+        dataset.context.enable_progress_bars = False
+        mapped = dataset.map(
+            _Actor,
+            fn_constructor_args=(start, function),
+            compute=ray.data.ActorPoolStrategy(size=min(allocation.count, len(rows))),
+            **allocation.resources,
         )
-        self._load_tokenizer = functools.partial(
-            inferloom.load_tokenizer, source, overrides=keywords.get("overrides"), plugins=plugins
-        )
-        # One worker loads it first, so that a model is fetched once, and a fault is told once.
-        info = workers.call(functools.partial(_info, self._load))
-        self.info = attrs.evolve(info, source=source) if Path(source).exists() else info
-
-    @functools.cached_property
-    def tokenizer(self) -> Tokenizer:
-        return self._load_tokenizer()
-
-    def each(
-        self,
-        job: Callable[[Model, list[Item]], Iterable[Outcome]],
-        items: Iterable[Item],
-        *,
-        block_items: int = BLOCK_ITEMS,
-    ) -> Generator[Outcome]:
-        """Yield what `job(model, items)` would. An item's result must not depend on the others."""
-        import ray.data
-
-        # Pickled whole, so that Arrow converts nothing.
-        blocks = _blocks(items, block_items, self._workers.count)
-        rows = [{"items": pickle.dumps(block)} for block in blocks]
-        if not rows:
-            return
-        logging.getLogger("ray.data").setLevel(logging.CRITICAL)
-        with explained():
-            dataset = ray.data.from_items(rows, override_num_blocks=len(rows))
-            dataset.context.execution_options.preserve_order = True
-            dataset.context.enable_progress_bars = False
-            results = dataset.map(
-                _Worker,
-                fn_constructor_args=(self._load, job),
-                compute=ray.data.ActorPoolStrategy(size=min(self._workers.count, len(rows))),
-                **self._workers.resources,
-            )
-            for row in results.iter_rows():
-                outcomes = pickle.loads(row["outcomes"])
-                if isinstance(outcomes, InferloomError):
-                    raise outcomes
-                yield from outcomes
+        for row in mapped.iter_rows():
+            results = pickle.loads(row["results"])
+            if isinstance(results, InferloomError):
+                raise results
+            yield from results
 
 
-def _info(load: Callable[[], Model]) -> ModelInfo:
-    with load() as model:
-        return model.info
-
-
-def _blocks(items: Iterable[Item], largest: int, workers: int) -> Iterator[list[Item]]:
+def _blocks(inputs: Iterable[Input], largest: int, workers: int) -> Iterator[list[Input]]:
     """A short input gets smaller blocks, so that it too is spread over the workers."""
     wanted = _BLOCKS_PER_WORKER * workers
-    rest = iter(items)
+    rest = iter(inputs)
     opening = list(itertools.islice(rest, wanted * largest))
     size = math.ceil(len(opening) / wanted)
     rest = itertools.chain(opening, rest)
@@ -97,11 +61,12 @@ def _blocks(items: Iterable[Item], largest: int, workers: int) -> Iterator[list[
         yield block
 
 
-class _Worker:
-    def __init__(self, load: Callable[[], Model], job: Callable[[Model, list[Any]], Iterable[Any]]):
-        self._model = functools.cache(load)
-        self._job = job
+class _Actor:
+    def __init__(self, start: Callable[[], Any], function: Callable[[Any, list[Any]], Any]):
+        # Called with the first block, so that its failure comes back like any other.
+        self._state = functools.cache(start)
+        self._function = function
 
     def __call__(self, row: Mapping[str, bytes]) -> dict[str, bytes]:
-        outcomes = caught(lambda: list(self._job(self._model(), pickle.loads(row["items"]))))
-        return {"outcomes": pickle.dumps(outcomes)}
+        results = caught(lambda: list(self._function(self._state(), pickle.loads(row["inputs"]))))
+        return {"results": pickle.dumps(results)}

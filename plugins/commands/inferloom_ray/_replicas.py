@@ -6,29 +6,19 @@ import secrets
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import attrs
-
 from inferloom.errors import InvalidInput
 from inferloom_ray import _loopback
-from inferloom_ray._crossing import explained
-from inferloom_ray._workers import Workers
+from inferloom_ray._allocation import Allocation
+from inferloom_ray._failures import explained
 
-# Serve's own 10 s is that long without a replica that has died.
+# At Serve's default of 10 s, a dead replica would go unnoticed for that long.
 _HEALTH_CHECK_SECONDS = 2
-
-
-@attrs.frozen(kw_only=True)
-class Application:
-    asgi: Any
-
-    check_health: Callable[[], None]
-    """Raises if the replica should be replaced."""
 
 
 @contextlib.contextmanager
 def replicas(
-    workers: Workers,
-    start: Callable[[], Application],
+    allocation: Allocation,
+    start: Callable[[], tuple[Any, Callable[[], None]]],
     *,
     host: str,
     port: int,
@@ -39,22 +29,24 @@ def replicas(
     from ray import serve
     from ray.serve.exceptions import RayServeException
 
+    _loopback.keep_replicas_on_loopback()  # fails here, before any replica has opened a port
+
     class Replica:
         def __init__(self) -> None:
-            _loopback.keep_replica_on_loopback()
-            self._application = start()
+            _loopback.keep_replicas_on_loopback()
+            self._application, self._check_health = start()
 
         def __serve_build_asgi_app__(self) -> Any:
-            return self._application.asgi
+            return self._application
 
         def check_health(self) -> None:
-            self._application.check_health()
+            self._check_health()
 
     logs = {"log_level": logging.WARNING, "enable_access_log": False}
     deployment = serve.deployment(
-        num_replicas=workers.count,
-        ray_actor_options=workers.resources,
-        # Above the application's own limit, so that it is the one to refuse, in its own words.
+        num_replicas=allocation.count,
+        ray_actor_options=allocation.resources,
+        # Above the application's limit, so that the application refuses first, in its own format.
         max_ongoing_requests=2 * max_requests,
         max_queued_requests=max_requests,
         graceful_shutdown_timeout_s=drain_seconds,
@@ -78,7 +70,7 @@ def replicas(
 
 
 def _check_address(host: str, port: int) -> None:
-    """A Serve that runs already keeps its own, which may be open to more than was asked for."""
+    """A Serve that is already running keeps its address, which may be more exposed than ours."""
     from ray.serve.context import _get_global_client
 
     client: Any = _get_global_client()

@@ -10,15 +10,15 @@ import click
 from inferloom import InferloomError
 from inferloom.errors import install_hint
 from inferloom.registry import Registry
-from inferloom_commands import (
+from inferloom_command_kit import (
+    ClusterOptions,
     ModelOptions,
     chat_template_flag,
+    cluster_flags,
     command,
     generation_flags,
-    many_model_flags,
-    ray_flags,
+    model_flags,
 )
-from inferloom_ray import Cluster
 from inferloom_server._flags import settings_flags
 from inferloom_server._ignored_flags import ignored_flags
 from inferloom_server._settings import ROUTE_OPTIONS, Settings
@@ -59,16 +59,16 @@ def build(registry: Registry) -> click.Command:
         help="How long running requests may take after SIGTERM or Ctrl-C.",
     )
     @ignored_flags
-    @many_model_flags
+    @model_flags(many=True)
     @chat_template_flag
-    @ray_flags
+    @cluster_flags(registry)
     def serve(
         model_options: list[ModelOptions],
         aliases: tuple[str, ...],
         chat_template: str | None,
         options: dict[str, Any],
         settings: Settings,
-        cluster: Cluster | None,
+        cluster: ClusterOptions | None,
         host: str,
         port: int,
         drain_timeout: int,
@@ -81,7 +81,7 @@ def build(registry: Registry) -> click.Command:
             raise click.UsageError(f"--{unused[0]} sets no default: each request asks for its own.")
         if missing := [name for name in _NEEDED if importlib.util.find_spec(name) is None]:
             raise InferloomError(f"The server needs {missing[0]}. {install_hint('server')}")
-        from inferloom_server import _models, _on_ray, _running
+        from inferloom_server import _models, _on_cluster, _running
 
         with_template = [
             attrs.evolve(each, keywords={**each.keywords, "chat_template": chat_template})
@@ -89,7 +89,7 @@ def build(registry: Registry) -> click.Command:
         ]
         models = _models.named(with_template, aliases)
         settings = attrs.evolve(settings, defaults=options)
-        run = _running.run if cluster is None else functools.partial(_on_ray.run, cluster)
+        run = _running.run if cluster is None else functools.partial(_on_cluster.run, cluster)
         run(models, settings, registry, host=host, port=port, drain_timeout=drain_timeout)
 
     return serve

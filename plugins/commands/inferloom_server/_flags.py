@@ -9,7 +9,7 @@ import click
 
 import inferloom_files as files
 from inferloom import Pooling
-from inferloom_commands import bundle
+from inferloom_command_kit import bundle
 from inferloom_server import _settings
 from inferloom_server._settings import Settings
 
@@ -17,7 +17,7 @@ _POSITIVE = click.IntRange(min=1)
 
 
 class _Keys(click.types.StringParamType):
-    envvar_list_splitter = ","  # click's own, whitespace, would make each word of a phrase a key
+    envvar_list_splitter = ","  # click splits at whitespace, which would cut up a passphrase
 
 
 def _make(
@@ -39,7 +39,7 @@ def _make(
     for origin in origins:
         if not re.fullmatch(r"\*|[\w+.-]+://[^/\s*]+", origin):
             raise click.UsageError(f"{origin!r} is not * or an origin such as https://example.org.")
-    # A reranker always ranks.
+    # llama-server needs `rank` to rerank. Here a reranker does so without it.
     pooling = None if pooling == "rank" else pooling
     return Settings(api_keys=keys, origins=origins, pooling=pooling, **others)
 
@@ -51,53 +51,54 @@ def _items(lists: Sequence[str]) -> tuple[str, ...]:
 settings_flags = bundle(
     "settings",
     _make,
-    click.Option(
-        ["--api-key"],
+    click.option(
+        "--api-key",
         type=_Keys(),
         multiple=True,
         envvar=["INFERLOOM_API_KEY", "LLAMA_API_KEY"],
         metavar="KEY,...",
         help="Serve only requests with one of these keys. Also read from INFERLOOM_API_KEY.",
     ),
-    click.Option(["--api-key-file"], metavar="FILE", help="A file with one key on each line."),
-    click.Option(
-        ["--cors-origins"],
+    click.option("--api-key-file", metavar="FILE", help="A file with one key on each line."),
+    click.option(
+        "--cors-origins",
         multiple=True,
         metavar="ORIGIN,...",
         help="Let the pages of these sites call the server; * is any site.",
     ),
-    click.Option(
-        ["--max-requests"],
+    click.option(
+        "--max-requests",
         type=_POSITIVE,
         default=_settings.DEFAULT_MAX_REQUESTS,
         show_default=True,
         metavar="N",
         help="The most requests that run or wait; further ones get a 429.",
     ),
-    click.Option(
-        ["--max-body-bytes"],
+    click.option(
+        "--max-body-bytes",
         type=_POSITIVE,
         default=_settings.DEFAULT_MAX_BODY_BYTES,
         show_default=True,
         metavar="N",
         help="The largest request.",
     ),
-    click.Option(
-        ["-to", "--timeout"],
+    click.option(
+        "-to",
+        "--timeout",
         type=click.IntRange(1, 86_400),
         default=_settings.DEFAULT_TIMEOUT,
         show_default=True,
         metavar="SECONDS",
         help="How long a client may take to send its body, or stop reading its answer.",
     ),
-    click.Option(["--webui/--no-webui", "page"], default=True, help="Serve the page at /."),
-    click.Option(
-        ["--pooling"],
+    click.option("--webui/--no-webui", "page", default=True, help="Serve the page at /."),
+    click.option(
+        "--pooling",
         type=click.Choice([*typing.get_args(Pooling), "none", "rank"]),
         help="How tokens become one embedding.  [default: the model's]",
     ),
-    click.Option(
-        ["--embd-normalize"],
+    click.option(
+        "--embd-normalize",
         type=click.IntRange(min=-1),
         default=_settings.EUCLIDEAN,
         show_default=True,

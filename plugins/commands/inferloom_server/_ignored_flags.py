@@ -1,4 +1,4 @@
-"""llama-server's flags that change nothing here. They are taken, so that its set-ups still run."""
+"""llama-server's flags that change nothing here. They are accepted, so that its scripts run."""
 
 import logging
 from collections.abc import Callable
@@ -21,7 +21,7 @@ _FLAGS = (
     ("-b --batch-size", _VALUE, "-ub sets the size of a step"),
     ("-tb --threads-batch", _VALUE, _ONE_POOL),
     ("--threads-http", _VALUE, _ONE_POOL),
-    ("--cache-reuse", _VALUE, "prompts that start alike always share the cache"),
+    ("--cache-reuse", _VALUE, "prompts that start alike always share the KV cache"),
     ("--jinja", _NO_VALUE, _ALWAYS_ON),
     ("--metrics", _NO_VALUE, _ALWAYS_ON),
     ("-cb --cont-batching", _NO_VALUE, _ALWAYS_ON),
@@ -39,8 +39,8 @@ _log = logging.getLogger("inferloom.server")
 
 
 def ignored_flags(function: Callable[..., None]) -> Callable[..., None]:
-    for spellings, kind, reason in _FLAGS:
-        names = spellings.split()
+    for aliases, kind, reason in _FLAGS:
+        names = aliases.split()
         notice = _notice(" / ".join(names), reason)
         flag = click.option(*names, hidden=True, expose_value=False, callback=notice, **kind)
         function = flag(function)

@@ -10,7 +10,7 @@ from typing import Any
 from inferloom import Model
 from inferloom.errors import ContextOverflow, InvalidInput
 from inferloom.registry import Registry
-from inferloom_commands import ModelOptions, load_model
+from inferloom_command_kit import ModelOptions, load_model
 from inferloom_server._service import Served
 from inferloom_server._settings import Settings
 

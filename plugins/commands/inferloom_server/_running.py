@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 import attrs
 
 from inferloom.registry import Registry
-from inferloom_commands import ModelOptions, note
+from inferloom_command_kit import ModelOptions, note
 from inferloom_server import _listening, _models
 from inferloom_server._app import create_app
 from inferloom_server._guard import is_local

@@ -11,7 +11,7 @@ from fastapi import APIRouter, Response
 from inferloom import Model
 from inferloom.arrays import Floats
 from inferloom.errors import ContextOverflow
-from inferloom_commands import normalized
+from inferloom_command_kit import normalized
 from inferloom_server import _inputs
 from inferloom_server._bodies import EmbeddingBody, JsonObject, JsonRoute, RerankBody
 from inferloom_server._errors import Refusal

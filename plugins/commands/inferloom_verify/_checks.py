@@ -45,7 +45,7 @@ def run(
     if original.folder is None:
         raise InvalidInput(
             f"transformers needs the folder or hub id that {original.source} was made from. "
-            "Give it with --reference (reference= in Python)."
+            "Give it with reference=."
         )
     if any(tensor.type.block_size > 1 for tensor in checkpoint.tensors.values()):
         raise InvalidInput(

@@ -4,7 +4,7 @@ import click
 from inferloom import InferloomError, testing
 from inferloom.registry import Registry
 from inferloom.sources import open_checkpoint
-from inferloom_commands import command, download_bar, json_flag, print_json, print_line
+from inferloom_command_kit import command, download_bar, json_flag, print_json, print_line
 
 _MARKS = {True: "ok", False: "FAILED", None: "not run"}
 

@@ -1,7 +1,6 @@
 """A library for plugins that read and write files. It registers nothing."""
 
 from inferloom_files._json import read_json, read_json_object
-from inferloom_files._lock import lock
 from inferloom_files._mapped_file import MappedFile
 from inferloom_files._paths import existing_path, part_names
 from inferloom_files._text import (
@@ -21,7 +20,6 @@ __all__ = [
     "MappedFile",
     "TextReader",
     "existing_path",
-    "lock",
     "open_text",
     "part_names",
     "read_json",

@@ -15,7 +15,7 @@ import click
 from inferloom.errors import InvalidInput
 from inferloom.registry import Registry
 from inferloom.sources import build_graph, open_checkpoint
-from inferloom_commands import (
+from inferloom_command_kit import (
     command,
     download_bar,
     json_flag,

@@ -15,6 +15,16 @@ if TYPE_CHECKING:
     import click
 
     from inferloom_grammar._grammar import Grammar, Matcher
+else:
+
+    def __getattr__(name: str) -> object:
+        """Import on first use, since every start of inferloom imports this module."""
+        if name not in ("Grammar", "Matcher"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from inferloom_grammar import _grammar
+
+        return getattr(_grammar, name)
+
 
 __all__ = ["Grammar", "Matcher", "compile"]
 
@@ -111,12 +121,3 @@ def inferloom_samplers() -> list[SamplerKind]:
 def inferloom_commands() -> list[Command]:
     summary = "Check a grammar or a schema, or a text against it."
     return [Command(name="grammar", summary=summary, build=_build_command)]
-
-
-def __getattr__(name: str) -> Any:
-    """Import these on first use, since every start of inferloom imports this module."""
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from inferloom_grammar import _grammar
-
-    return getattr(_grammar, name)

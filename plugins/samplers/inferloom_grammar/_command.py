@@ -7,7 +7,7 @@ import inferloom_files as files
 from inferloom.errors import InvalidInput
 from inferloom.registry import Registry
 from inferloom.tokenizer import Tokenizer
-from inferloom_commands import (
+from inferloom_command_kit import (
     command,
     download_bar,
     json_flag,

@@ -21,16 +21,18 @@ from support.tiny_models import tiny_bert, tiny_llama, write_gguf
 pytestmark = pytest.mark.reference
 
 HOLD_A_LOCAL_CLUSTER = """
-import sys, inferloom_commands, inferloom_ray
-with inferloom_ray.Cluster(address="local", workers=2).connect({"threads": 1}):
+import sys, inferloom_command_kit
+from inferloom_ray._cluster import connect
+with connect("local", 2, {"threads": 1}):
     import ray
-    inferloom_commands.print_line(ray.get_runtime_context().gcs_address)
+    inferloom_command_kit.print_line(ray.get_runtime_context().gcs_address)
     sys.stdin.read()
 """
 
 # Ray prints a message at once, but holds its repeats back until it shuts down.
 WRITE_IN_EACH_WAY_THAT_RAY_DOES = """
-import os, subprocess, sys, threading, click, inferloom_commands, inferloom_ray
+import os, subprocess, sys, threading, click, inferloom_command_kit
+from inferloom_ray._cluster import connect
 
 def listen():
     from ray._private.worker import print_to_stdstream
@@ -38,8 +40,8 @@ def listen():
         message = {"lines": [f"Task {number} failed"], "pid": "raylet", "is_err": False}
         print_to_stdstream(message, ignore_prefix=False)
 
-with inferloom_ray.Cluster(address=sys.argv[1]).connect({"threads": 1}):
-    inferloom_commands.print_line("first result")
+with connect(sys.argv[1], None, {"threads": 1}):
+    inferloom_command_kit.print_line("first result")
     listener = threading.Thread(target=listen)
     listener.start()
     listener.join()
@@ -47,14 +49,15 @@ with inferloom_ray.Cluster(address=sys.argv[1]).connect({"threads": 1}):
     click.echo("by click")
     os.write(1, b"by native code")
     subprocess.run([sys.executable, "-c", "print('by a child')"])
-inferloom_commands.print_line("last result")
+inferloom_command_kit.print_line("last result")
 """
 
 SERVE_ON_ANOTHER_PORT = """
-import sys, inferloom_ray
-with inferloom_ray.Cluster(address=sys.argv[1]).connect({"threads": 1}) as workers:
+import sys
+from inferloom_ray._cluster import connect
+with connect(sys.argv[1], None, {"threads": 1}) as workers:
     address = {"host": "127.0.0.1", "port": 0}
-    with inferloom_ray.replicas(workers, None, **address, max_requests=1, drain_seconds=0):
+    with workers.serve(None, **address, max_requests=1, drain_seconds=0):
         pass
 """
 

@@ -8,9 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from inferloom.errors import InvalidInput
-from inferloom_ray import Workers
+from inferloom_ray._allocation import Allocation, allocate, check_room
 from inferloom_ray._data import _blocks
-from inferloom_ray._workers import check_room, share_out
 from support import cli
 
 NODES = [{"memory": 1.0}, {"CPU": 8.0, "GPU": 2.0}, {"CPU": 16.0}]
@@ -28,12 +27,12 @@ NODES = [{"memory": 1.0}, {"CPU": 8.0, "GPU": 2.0}, {"CPU": 16.0}]
     ],
 )
 def test_the_cluster_is_shared_out(count, keywords, expected):
-    workers = share_out(NODES, count, keywords)
+    workers = allocate(NODES, count, keywords)
     assert (workers.count, workers.threads, workers.gpus) == expected
 
 
 def test_a_cluster_that_has_yet_to_grow_is_asked_for_one_worker():
-    assert share_out(NODES[:1], None, {}) == Workers(count=1, threads=1, gpus=0)
+    assert allocate(NODES[:1], None, {}) == Allocation(count=1, threads=1, gpus=0)
 
 
 @pytest.mark.parametrize(
@@ -47,13 +46,13 @@ def test_a_cluster_that_has_yet_to_grow_is_asked_for_one_worker():
     ],
 )
 def test_it_says_why_workers_wait(caplog, count, gpus, free, notice):
-    check_room(NODES, free, Workers(count=count, threads=8, gpus=gpus), may_grow=True)
+    check_room(NODES, free, Allocation(count=count, threads=8, gpus=gpus), may_grow=True)
     assert notice in caplog.text and bool(caplog.text) == bool(notice)
 
 
 def test_a_local_cluster_that_is_too_small_is_not_waited_for():
     with pytest.raises(InvalidInput, match="Change --workers"):
-        check_room(NODES, {}, Workers(count=4, threads=8, gpus=0), may_grow=False)
+        check_room(NODES, {}, Allocation(count=4, threads=8, gpus=0), may_grow=False)
 
 
 @given(st.integers(0, 200), st.integers(1, 9), st.integers(1, 4))

@@ -1,4 +1,4 @@
-"""Text from the command line, where escapes count, and from files, where they never do."""
+"""Text from arguments, in which backslash escapes apply, and from files, in which none do."""
 
 import io
 import re
@@ -11,8 +11,8 @@ import click
 
 import inferloom_files as files
 from inferloom.errors import InvalidInput
-from inferloom_commands._flags import Decorator, Flag, bundle
-from inferloom_commands._output import note
+from inferloom_command_kit._flags import Decorator, bundle
+from inferloom_command_kit._output import note
 
 STANDARD_INPUT = "-"
 
@@ -20,12 +20,12 @@ _ESCAPES_ON = "inferloom.escapes"
 _ESCAPE = re.compile(rb"""\\(?:x([0-9a-fA-F]{2})|([nrt'"\\]))""")
 _LETTERS = {b"n": b"\n", b"r": b"\r", b"t": b"\t"}
 
-# A reader is kept, since dropping it would close the stream beneath it.
+# Keeps each reader alive, as collecting it would close standard input.
 _readers: MutableMapping[object, files.TextReader] = weakref.WeakKeyDictionary()
 
 
 def escaped_text(text: str) -> str:
-    """The type of a flag whose value may hold llama.cpp's escapes. Others stay as they are."""
+    """A click type that applies llama.cpp's escapes. Any other backslash stays."""
     data = text.encode(errors="surrogateescape")
     if click.get_current_context().meta.get(_ESCAPES_ON, True):
         data = _ESCAPE.sub(_unescaped, data)
@@ -39,7 +39,7 @@ def _unescaped(match: re.Match[bytes]) -> bytes:
     return bytes([int(match[1], 16)]) if match[1] else _LETTERS.get(match[2], match[2])
 
 
-escape_flag: Decorator = click.option(
+_ESCAPE_FLAG: Decorator = click.option(
     "-e",
     "--escape/--no-escape",
     default=True,
@@ -68,36 +68,43 @@ def read_prompt(path: str) -> str:
 
 
 def note_blank_ending(text: str, name: str) -> None:
-    """They may be meant, so they stay, but an editor does not show them."""
+    """Warn of blank lines at the end of a file: they change the text, and are easy to miss."""
     _, line_end, last_line = text.removesuffix("\n").rpartition("\n")
     if line_end and not last_line.strip():
         note(f"{name} ends with blank lines, which count as part of its text.")
 
 
-def prompt_flags(noun: str) -> Decorator:
-    """Add `-p` and `-f`. The command gets their `texts`."""
+def prompt_flags(noun: str, *, required: bool = False) -> Decorator:
+    """Add `-p`, `-f` and `--escape`. The command gets a list of `texts`.
+
+    If a text is `required` and neither flag gives one, it is read from a pipe.
+    """
 
     def texts(prompt: Sequence[str], file: Sequence[str]) -> list[str]:
         if prompt and file:
             raise click.UsageError("Give either -p or -f, not both.")
-        return [*prompt, *map(read_prompt, file)]
+        given = [*prompt, *map(read_prompt, file)]
+        return or_piped(given) if required else given
 
     return bundle(
         "texts",
         texts,
-        Flag(
-            ["-p", "--prompt"],
+        click.option(
+            "-p",
+            "--prompt",
             multiple=True,
             type=escaped_text,
             metavar="TEXT",
             help=f"One {noun}, newlines and all. May be repeated.",
         ),
-        Flag(
-            ["-f", "--file"],
+        click.option(
+            "-f",
+            "--file",
             multiple=True,
             metavar="FILE",
             help=f"A file that holds one {noun}; - is standard input. May be repeated.",
         ),
+        _ESCAPE_FLAG,
     )
 
 

@@ -1,15 +1,13 @@
-"""Shares a cluster out among copies of a model."""
+"""Divides a cluster's CPUs and GPUs among copies of a model."""
 
 import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import attrs
 
-from inferloom import InferloomError
 from inferloom.errors import InvalidInput
-from inferloom_ray._crossing import Outcome, caught, explained
 
 Resources: TypeAlias = Mapping[str, float]
 
@@ -17,7 +15,7 @@ _log = logging.getLogger("inferloom.ray")
 
 
 @attrs.frozen(kw_only=True)
-class Workers:
+class Allocation:
     """How many copies of a model run, and what each gets."""
 
     count: int
@@ -28,21 +26,10 @@ class Workers:
     def resources(self) -> dict[str, Any]:
         return {"num_cpus": self.threads, "num_gpus": self.gpus}
 
-    def call(self, function: Callable[[], Outcome]) -> Outcome:
-        """Run a function once, on a worker's resources."""
-        import ray
 
-        task: Any = ray.remote(**self.resources)(caught)
-        with explained():
-            outcome: Outcome | InferloomError = ray.get(task.remote(function))
-        if isinstance(outcome, InferloomError):
-            raise outcome
-        return outcome
-
-
-def share_out(
+def allocate(
     nodes: Sequence[Resources], count: int | None, keywords: Mapping[str, Any]
-) -> Workers:
+) -> Allocation:
     """Unless told otherwise, a worker for each GPU, or for each node with all of its cores."""
     on_gpu = keywords.get("backend") == "cuda" or keywords.get("device", "").startswith("cuda")
     usable = [node for node in nodes if node.get("CPU") and (node.get("GPU") or not on_gpu)]
@@ -53,15 +40,15 @@ def share_out(
     elif count is None:
         count = len(cores) if threads is None else max(1, sum(each // threads for each in cores))
     threads = threads or max(1, min(cores) // math.ceil(count / len(cores)))
-    return Workers(count=count, threads=threads, gpus=int(on_gpu))
+    return Allocation(count=count, threads=threads, gpus=int(on_gpu))
 
 
 def check_room(
-    nodes: Sequence[Resources], free: Resources, workers: Workers, *, may_grow: bool
+    nodes: Sequence[Resources], free: Resources, workers: Allocation, *, may_grow: bool
 ) -> None:
     room = sum(_room(node, workers) for node in nodes)
     if room < workers.count:
-        needs = f"{workers.threads} CPUs" + " and a GPU" * workers.gpus
+        needs = f"{workers.threads} CPUs and a GPU" if workers.gpus else f"{workers.threads} CPUs"
         shortage = f"The cluster has room for {room} of {workers.count} workers with {needs} each."
         if not may_grow:
             raise InvalidInput(f"{shortage} Change --workers, -t or --backend.")
@@ -70,6 +57,6 @@ def check_room(
         _log.warning("Other jobs hold part of the cluster, so workers may have to wait for them.")
 
 
-def _room(resources: Resources, workers: Workers) -> int:
+def _room(resources: Resources, workers: Allocation) -> int:
     by_cpus = int(resources.get("CPU", 0) // workers.threads)
     return min(by_cpus, int(resources.get("GPU", 0))) if workers.gpus else by_cpus

@@ -1,26 +1,18 @@
-"""The flags that choose and set up a model, and loading it with a bar for downloads."""
+"""The flags that choose a model and say how it runs."""
 
-import contextlib
-import functools
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
-import attrs
 import click
 
-import inferloom
 import inferloom_files as files
 from inferloom.backend import CACHE_TYPES
 from inferloom.errors import InvalidInput
-from inferloom.loader import Progress
 from inferloom.registry import Registry, discover
-from inferloom_commands._flags import Flag, bundle, single
-from inferloom_commands._output import progress_bar
-from inferloom_commands._text import note_blank_ending
-
-if TYPE_CHECKING:
-    from tqdm import tqdm
+from inferloom_command_kit._flags import Decorator, bundle, section_option
+from inferloom_command_kit._loading import ModelOptions
+from inferloom_command_kit._text import note_blank_ending
 
 _DEFAULT_HUB_TYPE = "Q4_K_M"
 
@@ -30,49 +22,6 @@ _OVERRIDE_TYPES: dict[str, Callable[[str], Any]] = {
     "bool": {"true": True, "false": False}.__getitem__,
     "str": str,
 }
-
-
-@attrs.frozen(kw_only=True)
-class ModelOptions:
-    """The arguments of `inferloom.load` that the command line gave."""
-
-    source: str
-    keywords: Mapping[str, Any]
-
-
-def load_model(options: ModelOptions, registry: Registry, **keywords: Any) -> inferloom.Model:
-    """Load the model. `keywords` are further arguments of `inferloom.load`."""
-    with download_bar() as progress:
-        return inferloom.load(
-            options.source,
-            progress=progress,
-            plugins=registry.extras,
-            **{**options.keywords, **keywords},
-        )
-
-
-@contextlib.contextmanager
-def download_bar() -> Iterator[Progress]:
-    """A `progress` callback that shows a bar for each task in turn."""
-    bars: dict[str, tqdm[Any]] = {}
-
-    def close() -> None:
-        while bars:
-            bars.popitem()[1].close()
-
-    def progress(task: str, done: int, total: int) -> None:
-        if task not in bars:
-            close()
-            bars[task] = progress_bar(
-                desc=task, total=total, initial=done, unit="B", unit_scale=True, leave=False
-            )
-        bars[task].total = total
-        bars[task].update(done - bars[task].n)
-
-    try:
-        yield progress
-    finally:
-        close()
 
 
 def _each_model(
@@ -134,53 +83,59 @@ def _unless_automatic(
     return number if number is not None and number > 0 else None
 
 
-_flag = functools.partial(Flag, section="Model")
+_option = section_option("Model")
 
 
-def _count(spellings: list[str], help: str, automatic: int = 1) -> Flag:
-    """A count, where numbers from `automatic` up to 0 leave the choice to the model."""
+def _count(names: list[str], help: str, automatic: int = 1) -> Decorator:
+    """A positive count. The numbers from `automatic` to 0 mean that the default applies."""
     kind = click.IntRange(min=automatic)
-    return _flag(spellings, type=kind, callback=_unless_automatic, metavar="N", help=help)
+    return _option(*names, type=kind, callback=_unless_automatic, metavar="N", help=help)
 
 
-def _named(flag: str, metavar: str, help: str, names: Callable[[Registry], Iterable[str]]) -> Flag:
-    """One of the names that plugins register, which a shell can complete."""
+def _named(
+    flag: str, metavar: str, help: str, names: Callable[[Registry], Iterable[str]]
+) -> Decorator:
+    """A flag whose value is a name that a plugin registers. A shell can complete it."""
 
     def complete(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:
         return [name for name in names(discover()) if name.lower().startswith(start.lower())]
 
-    return _flag([flag], metavar=metavar, help=help, shell_complete=complete)
+    return _option(flag, metavar=metavar, help=help, shell_complete=complete)
 
 
-def _cache_type(letter: str, noun: str) -> Flag:
-    return _flag(
-        [f"-ct{letter}", f"--cache-type-{letter}"],
+def _cache_type(letter: str, noun: str) -> Decorator:
+    return _option(
+        f"-ct{letter}",
+        f"--cache-type-{letter}",
         type=click.Choice(CACHE_TYPES, case_sensitive=False),
-        help=f"How the cache stores {noun}.  [default: f16]",
+        help=f"How the KV cache stores {noun}.  [default: f16]",
     )
 
 
-_OVERRIDES = _flag(
-    ["--override-kv", "overrides"],
+override_flag: Decorator = _option(
+    "--override-kv",
+    "overrides",
     multiple=True,
     callback=_overrides,
     metavar="KEY=TYPE:VALUE",
     help="Replace a GGUF key; TYPE is int, float, bool or str. May be repeated.",
 )
 _SOURCE = (
-    _flag(
-        ["-m", "--model"],
+    _option(
+        "-m",
+        "--model",
         multiple=True,
         metavar="SOURCE",
         help="A GGUF file, a Hugging Face folder, a hub id, or hub-id:TYPE for a GGUF there.",
     ),
-    _flag(
-        ["-hf", "--hf-repo"],
+    _option(
+        "-hf",
+        "--hf-repo",
         multiple=True,
         metavar="ID[:TYPE]",
         help=f"A GGUF on the hub. TYPE is {_DEFAULT_HUB_TYPE} unless given.",
     ),
-    _OVERRIDES,
+    override_flag,
 )
 _QUANTIZE = _named(
     "--quantize",
@@ -195,32 +150,39 @@ _RUNNING = (
         "What does the arithmetic.  [default: auto]",
         lambda found: found.backends,
     ),
-    _flag(["-dev", "--device"], metavar="NAME", help="The backend's device, such as cuda:1."),
+    _option("-dev", "--device", metavar="NAME", help="The backend's device, such as cuda:1."),
     _count(["-t", "--threads"], "CPU threads; -1 chooses.", automatic=-1),
     _count(["-c", "--ctx-size", "context"], "Tokens per sequence; 0 is the model's.", automatic=0),
     _count(["-np", "--parallel"], "The most sequences that run together.", automatic=-1),
     _count(["-ub", "--step-tokens", "step_tokens"], "The most tokens in one step."),
-    _count(["--cache-tokens"], "The most tokens in the cache, over all sequences."),
+    _count(["--cache-tokens"], "The most tokens in the KV cache, over all sequences."),
     _cache_type("k", "keys"),
     _cache_type("v", "values"),
 )
 
-override_flag = single(_OVERRIDES)
-chat_template_flag = bundle(
+chat_template_flag: Decorator = bundle(
     "chat_template",
     _template,
-    _flag(
-        ["--chat-template-file"],
+    _option(
+        "--chat-template-file",
+        option="chat_template",
         metavar="FILE",
         help="A Jinja chat template in place of the model's own.",
     ),
 )
 
 # For a command that names its models itself: it gets `keywords` for `ModelOptions`.
-running_flags = bundle("keywords", _given, _OVERRIDES, *_RUNNING)
+running_flags: Decorator = bundle("keywords", _given, override_flag, *_RUNNING)
 
-# Each gives the command `model_options`; the last gives a list, those of -m first.
-source_flags = bundle("model_options", _one_model, *_SOURCE)
-checkpoint_flags = bundle("model_options", _one_model, *_SOURCE, _QUANTIZE)
-model_flags = bundle("model_options", _one_model, *_SOURCE, _QUANTIZE, *_RUNNING)
-many_model_flags = bundle("model_options", _each_model, *_SOURCE, _QUANTIZE, *_RUNNING)
+
+def model_flags(*, quantize: bool = True, running: bool = True, many: bool = False) -> Decorator:
+    """Add `-m` and its companions. The command gets `model_options`, a list of them if `many`.
+
+    `quantize` adds `--quantize`, and `running` the flags about the backend and the KV cache.
+    """
+    flags = list(_SOURCE)
+    if quantize:
+        flags.append(_QUANTIZE)
+    if running:
+        flags += _RUNNING
+    return bundle("model_options", _each_model if many else _one_model, *flags)

@@ -6,14 +6,14 @@ import json
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import attrs
 
 import inferloom_files as files
 from inferloom.errors import InvalidInput
-from inferloom_commands._output import note
-from inferloom_commands._text import STANDARD_INPUT, standard_input
+from inferloom_command_kit._output import note
+from inferloom_command_kit._text import STANDARD_INPUT, standard_input
 
 TEXT_FIELDS = ("text", "prompt", "input")
 MAX_ID_CHARACTERS = 4096
@@ -29,14 +29,16 @@ class Item:
     error: InvalidInput | None = None
 
     is_blank: bool = False
-    """It has only whitespace, the template aside."""
+    """Whether its line has only whitespace."""
 
     passed: Mapping[str, Any] = attrs.field(factory=dict)
-    """What goes into its output line as it is."""
+    """Fields that are copied to its output line, such as `id`."""
 
 
 @attrs.frozen(kw_only=True)
 class Inputs:
+    """The `texts` of the arguments, or else the lines of the file at `path`."""
+
     texts: Sequence[str] = ()
     path: str | None = None
     is_json: bool = False
@@ -44,48 +46,15 @@ class Inputs:
     template: str = "{}"
     takes_messages: bool = False
 
-    @property
-    def can_be_read_twice(self) -> bool:
-        return self.path is None or (self.path != STANDARD_INPUT and Path(self.path).is_file())
-
-    @contextlib.contextmanager
-    def stored(self) -> Iterator[Self]:
-        """The same inputs in a form that can be read twice: a pipe's go to a temporary file."""
-        if self.can_be_read_twice:
-            yield self
-            return
-        with tempfile.TemporaryDirectory() as folder:
-            copy = Path(folder, "inputs")
-            with files.write_whole(copy) as stream:
-                stream.writelines(f"{line}\n".encode() for line in self._lines())
-            yield attrs.evolve(self, path=str(copy))
-
-    def survey(self) -> tuple[int, str]:
-        """Count and hash the inputs. This also finds a bad encoding before any work is done."""
-        count, digest = 0, hashlib.sha256()
-        for line in self._lines():
-            count += 1
-            digest.update(f"{len(line)}:{line}".encode())
-        return count, digest.hexdigest()
-
     def items(self, start: int = 0) -> Iterator[Item]:
         last_blanks = 0
-        for index, line in enumerate(self._lines()):
+        for index, line in enumerate(_lines(self)):
             last_blanks = 0 if line.strip() else last_blanks + 1
             if index >= start:
                 is_json = self.is_json and line.strip()
                 yield self._from_json(index, line) if is_json else self._from_text(index, line, {})
         if last_blanks and self.path is not None:
             note(f"The input ends with blank lines ({last_blanks:,}), and each gets a result.")
-
-    def _lines(self) -> Iterator[str]:
-        if self.path is None:
-            yield from self.texts
-        elif self.path == STANDARD_INPUT:
-            yield from standard_input().lines()
-        else:
-            with files.open_text(self.path) as reader:
-                yield from reader.lines()
 
     def _from_text(self, index: int, text: str, passed: Mapping[str, Any]) -> Item:
         return Item(
@@ -111,7 +80,8 @@ class Inputs:
         return Item(index=index, messages=content, passed=passed)
 
     def _content_of(self, record: Mapping[str, Any]) -> str | list[Any]:
-        known = [self.field] if self.field else [*TEXT_FIELDS, *["messages"] * self.takes_messages]
+        usual = [*TEXT_FIELDS, "messages"] if self.takes_messages else TEXT_FIELDS
+        known = [self.field] if self.field else usual
         found = [name for name in known if name in record]
         if len(found) != 1:
             raise InvalidInput(
@@ -126,6 +96,42 @@ class Inputs:
         if self.template != "{}":
             raise InvalidInput("--template applies to texts, but this line holds messages.")
         return content
+
+
+def can_be_read_twice(inputs: Inputs) -> bool:
+    return inputs.path is None or (inputs.path != STANDARD_INPUT and Path(inputs.path).is_file())
+
+
+@contextlib.contextmanager
+def rereadable(inputs: Inputs) -> Iterator[Inputs]:
+    """The same inputs in a form that can be read twice: a pipe's go to a temporary file."""
+    if can_be_read_twice(inputs):
+        yield inputs
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder, "inputs")
+        with files.write_whole(copy) as stream:
+            stream.writelines(f"{line}\n".encode() for line in _lines(inputs))
+        yield attrs.evolve(inputs, path=str(copy))
+
+
+def count_and_hash(inputs: Inputs) -> tuple[int, str]:
+    """This pass also finds a bad encoding before any work is done."""
+    count, digest = 0, hashlib.sha256()
+    for line in _lines(inputs):
+        count += 1
+        digest.update(f"{len(line)}:{line}".encode())
+    return count, digest.hexdigest()
+
+
+def _lines(inputs: Inputs) -> Iterator[str]:
+    if inputs.path is None:
+        yield from inputs.texts
+    elif inputs.path == STANDARD_INPUT:
+        yield from standard_input().lines()
+    else:
+        with files.open_text(inputs.path) as reader:
+            yield from reader.lines()
 
 
 def _decoded(line: str) -> Any:

@@ -10,11 +10,11 @@ import click
 import inferloom_files as files
 from inferloom import Option
 from inferloom.registry import Registry
-from inferloom_commands._flags import Callback, Decorator, Flag, bundle, flags_of
-from inferloom_commands._text import escaped_text
+from inferloom_command_kit._flags import Callback, Decorator, bundle, flags_of, section_option
+from inferloom_command_kit._text import escaped_text
 
-# llama.cpp's spellings of the core's options, and its numbers for "no limit" and "no seed".
-_SPELLINGS = {
+# llama.cpp's flags for the core's options, and its numbers for "no limit" and "no seed".
+_ALIASES = {
     "max_tokens": ("-n", "--n-predict", "--predict"),
     "seed": ("-s",),
     "stop": ("-r", "--reverse-prompt"),
@@ -25,11 +25,13 @@ _NOT_SET = {"max_tokens": (-1, -2), "seed": (-1,)}
 _METAVARS = {int: "N", float: "X"}
 _PARSERS: dict[type, Callable[[str], Any]] = {dict: json.loads, int: int, float: float}
 
+_option = section_option("Generation")
+
 
 def generation_flags(registry: Registry) -> Decorator:
     """The command gets `options`: only those given, so that a model's own defaults hold.
 
-    Put this above the command's other flags, which keep their spellings in a clash.
+    Put this above the command's other flags, which then keep their names in a clash.
     """
     declared = registry.options
 
@@ -42,30 +44,30 @@ def generation_flags(registry: Registry) -> Decorator:
     return decorate
 
 
-def _flags(option: Option, taken: set[str]) -> Iterator[Flag]:
-    def claim(spellings: Sequence[str]) -> list[str]:
-        free = [spelling for spelling in dict.fromkeys(spellings) if spelling not in taken]
+def _flags(option: Option, taken: set[str]) -> Iterator[Decorator]:
+    def claim(wanted: Sequence[str]) -> list[str]:
+        free = [name for name in dict.fromkeys(wanted) if name not in taken]
         taken.update(free)
         return free
 
     dashed = option.name.replace("_", "-")
-    spellings = claim([f"--{dashed}"]) or claim([f"--option-{dashed}"])
-    spellings += claim([*option.flags, *_SPELLINGS.get(option.name, ())])
-    settings: dict[str, Any] = {"section": "Generation", "help": _help(option)}
+    names = claim([f"--{dashed}"]) or claim([f"--option-{dashed}"])
+    names += claim([*option.flags, *_ALIASES.get(option.name, ())])
+    settings: dict[str, Any] = {"option": option.name, "help": _help(option)}
     if option.type is bool:
-        spellings[0] += f"/--no-{spellings[0].removeprefix('--')}"
+        names[0] += f"/--no-{names[0].removeprefix('--')}"
         settings["default"] = None
     else:
-        # The others are parsed later, so that the text of a file takes the same way.
+        # click parses only plain numbers. `_parsed` does the rest, for a flag and a file alike.
         settings["type"] = option.type if _is_number(option) else _text_type(option)
         settings["metavar"] = _METAVARS.get(option.type, "TEXT")
         settings["multiple"] = option.type is list
-    yield Flag([*spellings, f"value_{option.name}"], **settings)
+    yield _option(*names, f"value_{option.name}", **settings)
 
-    if file_spellings := claim(option.file_flags):
-        yield Flag(
-            [*file_spellings, f"file_{option.name}"],
-            section="Generation",
+    if file_names := claim(option.file_flags):
+        yield _option(
+            *file_names,
+            f"file_{option.name}",
             metavar="FILE",
             help=f"Read --{dashed} from a file.",
         )
@@ -80,7 +82,7 @@ def _text_type(option: Option) -> Callable[[str], str]:
 
 
 def _help(option: Option) -> str:
-    text = option.help + " May be repeated." * (option.type is list)
+    text = f"{option.help} May be repeated." if option.type is list else option.help
     if option.default is None or option.default is False or option.default == ():
         return text
     return f"{text}  [default: {json.dumps(option.default, default=str)}]"
@@ -97,7 +99,7 @@ def _given(declared: Mapping[str, Option], **values: Any) -> dict[str, Any]:
             value = text.splitlines() if option.type is list else text
         if value not in (None, (), *_NOT_SET.get(name, ())):
             given[name] = _parsed(option, value, path or f"--{name.replace('_', '-')}")
-            option.checked(given[name])  # now, and not after a long download
+            option.checked(given[name])  # fail now, not after a long download
     return given
 
 

@@ -9,12 +9,14 @@ from typing import Any, TypeAlias
 import attrs
 
 from inferloom import InferloomError, Model
-from inferloom_commands._inputs import Item
-from inferloom_ray import RemoteModel
+from inferloom_command_kit._inputs import Item
+from inferloom_command_kit._messages import with_flag_names
+from inferloom_command_kit._runner import Runner
 
 Record: TypeAlias = dict[str, Any]
 
-# Inputs that need no model wait for those before them. This many start a new batch.
+# Blank and unreadable lines queue behind the inputs before them. To bound memory, `compute` is
+# drained and called anew when the queue is this long.
 _MAX_WAITING = 10_000
 
 
@@ -23,21 +25,24 @@ class Job:
     """What a command does with each input."""
 
     compute: Callable[[Model, Iterable[Item]], Iterable[Record | InferloomError]]
-    """Lazy, in order, and picklable. An error is one input's own failure."""
+    """Yields each item's record, or its error, lazily and in order. It must be picklable."""
 
     failed: Mapping[str, Any]
-    """The record of a failure, less its message."""
+    """The record of an input that failed, to which the message is added as `error`."""
 
     blank: Mapping[str, Any] | None = None
     """The record of a blank line, or None to compute it like any other."""
 
     def records(
-        self, model: Model | RemoteModel, items: Iterable[Item], *, strict: bool = False
+        self, runner: Runner, items: Iterable[Item], *, strict: bool = False
     ) -> Iterator[Record]:
-        """A failure is raised if `strict`, and else is that input's record."""
-        if isinstance(model, RemoteModel):
-            yield from model.each(functools.partial(self.records, strict=strict), items)
-            return
+        """Yield a record for each item. With `strict`, the first failure is raised instead."""
+        for record in runner.each(functools.partial(self._records, strict=strict), items):
+            if "error" in record:
+                record["error"] = with_flag_names(record["error"])
+            yield record
+
+    def _records(self, model: Model, items: Iterable[Item], *, strict: bool) -> Iterator[Record]:
         items = iter(items)
         for first in items:
             for item, outcome in self._outcomes(model, itertools.chain([first], items)):
@@ -55,13 +60,13 @@ class Job:
         def to_compute() -> Iterator[Item]:
             for item in items:
                 waiting.append(item)
-                if self._known(item) is None:
+                if self._without_model(item) is None:
                     yield item
                 if len(waiting) >= _MAX_WAITING:
                     return
 
         def ready() -> Iterator[tuple[Item, Record | InferloomError]]:
-            while waiting and (known := self._known(waiting[0])) is not None:
+            while waiting and (known := self._without_model(waiting[0])) is not None:
                 yield waiting.popleft(), known
 
         for outcome in self.compute(model, to_compute()):
@@ -69,7 +74,8 @@ class Job:
             yield waiting.popleft(), outcome
         yield from ready()
 
-    def _known(self, item: Item) -> Record | InferloomError | None:
+    def _without_model(self, item: Item) -> Record | InferloomError | None:
+        """The outcome of a blank or unreadable line, or None if the model has to run."""
         if item.is_blank and self.blank is not None:
             return dict(self.blank)
         return item.error

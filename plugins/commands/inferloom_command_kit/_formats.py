@@ -1,13 +1,16 @@
-"""How a bulk run's results are stored, in a way that shows how far an interrupted run came."""
+"""The file formats of a bulk run. In each, the records of an interrupted run can be counted."""
 
 import io
 from collections.abc import Mapping
-from typing import Any, BinaryIO, Protocol
+from typing import Any, BinaryIO, Literal, Protocol, TypeAlias
 
 import attrs
 import numpy as np
 
-from inferloom_commands._output import json_line, one_line
+from inferloom.results import ModelInfo
+from inferloom_command_kit._output import json_line, one_line
+
+FormatName: TypeAlias = Literal["json", "text", "npy"]
 
 
 class Format(Protocol):
@@ -19,7 +22,7 @@ class Format(Protocol):
     def encode(self, record: Mapping[str, Any]) -> bytes: ...
 
     def whole_records(self, stream: BinaryIO) -> tuple[int, int]:
-        """How many there are from here on, and their bytes. A torn last one does not count."""
+        """Count the complete records from the stream's position on, and their bytes."""
 
 
 class _Lines:
@@ -71,3 +74,8 @@ class NpyRows:
         start, row_bytes = stream.tell(), 4 * self.width
         count = (stream.seek(0, io.SEEK_END) - start) // row_bytes
         return count, count * row_bytes
+
+
+def format_named(name: FormatName, info: ModelInfo) -> Format:
+    formats: list[Format] = [JsonLines(), TextLines(), NpyRows(info.embedding_width or 0)]
+    return {each.name: each for each in formats}[name]

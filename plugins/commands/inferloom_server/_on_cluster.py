@@ -1,11 +1,12 @@
-"""The same routes on replicas behind Ray Serve."""
+"""The same routes on a cluster's replicas, such as Ray Serve's."""
 
 import contextlib
 import functools
+from collections.abc import Callable
+from typing import Any
 
-import inferloom_ray
 from inferloom.registry import Registry, discover
-from inferloom_commands import ModelOptions
+from inferloom_command_kit import ClusterOptions, ModelOptions, portable_plugins
 from inferloom_server import _listening, _models, _running
 from inferloom_server._app import create_app
 from inferloom_server._service import Service
@@ -13,7 +14,7 @@ from inferloom_server._settings import Settings
 
 
 def run(
-    cluster: inferloom_ray.Cluster,
+    cluster: ClusterOptions,
     models: dict[str, ModelOptions],
     settings: Settings,
     registry: Registry,
@@ -22,24 +23,17 @@ def run(
     port: int,
     drain_timeout: float,
 ) -> None:
-    if cluster.address == inferloom_ray.LOCAL or port == 0:
+    if cluster.address == "local" or port == 0:
         with _listening.bind(host, port) as probe:
             host, port = probe.getsockname()[:2]
     settings = _running.for_host(settings, host)
     with cluster.connect(next(iter(models.values())).keywords) as workers:
-        portable = {
-            name: ModelOptions(
-                source=inferloom_ray.portable_source(options.source),
-                keywords={**options.keywords, "threads": workers.threads},
-            )
-            for name, options in models.items()
-        }
-        recipe = (portable, settings, inferloom_ray.portable_plugins(registry.extras))
-        # Serve would meet a model that cannot load by trying again, and again.
+        remote = {name: options.on_workers(workers) for name, options in models.items()}
+        recipe = (remote, settings, portable_plugins(registry.extras))
+        # Load once first: the cluster would restart a replica that cannot load, again and again.
         workers.call(functools.partial(_try_loading, *recipe))
         with (
-            inferloom_ray.replicas(
-                workers,
+            workers.serve(
                 functools.partial(_start, *recipe),
                 host=host,
                 port=port,
@@ -60,8 +54,8 @@ def _try_loading(
 
 def _start(
     models: dict[str, ModelOptions], settings: Settings, plugins: list[object]
-) -> inferloom_ray.Application:
+) -> tuple[Any, Callable[[], None]]:
     service = Service(settings)
     # Nothing closes these models: they end with the replica's process.
     service.open(_models.load_all(models, settings, discover(plugins), contextlib.ExitStack()))
-    return inferloom_ray.Application(asgi=create_app(service), check_health=service.check_health)
+    return create_app(service), service.check_health

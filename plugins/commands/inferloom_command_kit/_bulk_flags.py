@@ -1,21 +1,22 @@
 """The flags that say where many inputs come from and where their results go."""
 
-import functools
 from collections.abc import Iterator
 from pathlib import Path
 
 import attrs
 import click
 
-from inferloom_commands._flags import PATH_METAVARS, Decorator, Flag, bundle
-from inferloom_commands._inputs import TEXT_FIELDS, Inputs
-from inferloom_commands._text import escaped_text, or_piped
+from inferloom_command_kit._flags import PATH_METAVARS, Decorator, bundle, section_option
+from inferloom_command_kit._inputs import TEXT_FIELDS, Inputs
+from inferloom_command_kit._text import escaped_text, or_piped
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 
 
 @attrs.frozen(kw_only=True)
 class BulkOptions:
+    """The values of `bulk_flags`."""
+
     lines: str | None
     jsonl: str | None
     field: str | None = None
@@ -31,9 +32,9 @@ class BulkOptions:
             raise click.UsageError("--field needs --jsonl.")
         if "{}" not in self.template:
             raise click.UsageError("--template needs a {} where each text goes, as in '<2de> {}'.")
-        if self.resume and (self.path is None or not self.writes_plain_file):
+        if self.resume and (self.path is None or not self.output or not is_plain_file(self.output)):
             raise click.UsageError("--resume needs -o with a file, and --lines or --jsonl.")
-        self._protect_what_is_read()
+        self._refuse_to_overwrite_inputs()
 
     @property
     def path(self) -> str | None:
@@ -47,14 +48,7 @@ class BulkOptions:
     def implies_json(self) -> bool:
         return self.jsonl is not None or self.suffix in _JSON_SUFFIXES
 
-    @property
-    def writes_plain_file(self) -> bool:
-        """Whether the output is a file on a disk, and not a pipe or a device."""
-        if self.output is None or self.output.match("/dev/*") or self.output.match("/dev/fd/*"):
-            return False
-        return self.output.is_file() or not self.output.exists()
-
-    def _protect_what_is_read(self) -> None:
+    def _refuse_to_overwrite_inputs(self) -> None:
         if self.output is not None and self.output.is_file():
             for source in _files_given(click.get_current_context()):
                 if Path(source).exists() and self.output.samefile(source):
@@ -78,6 +72,13 @@ class BulkOptions:
         )
 
 
+def is_plain_file(path: Path) -> bool:
+    """Whether an output is, or will be, a file on a disk and not a pipe or a device."""
+    if path.match("/dev/*") or path.match("/dev/fd/*"):
+        return False
+    return path.is_file() or not path.exists()
+
+
 def _files_given(context: click.Context) -> Iterator[str]:
     """The values of every flag that names a file to read, those of plugins included."""
     for flag in context.command.params:
@@ -85,39 +86,41 @@ def _files_given(context: click.Context) -> Iterator[str]:
             yield from value if flag.multiple else [value]
 
 
-_flag = functools.partial(Flag, section="Many inputs")
+_option = section_option("Many inputs")
 
 _SOURCES = (
-    _flag(["--lines"], metavar="FILE", help="Each line is one input; - is standard input."),
-    _flag(["--jsonl"], metavar="FILE", help="Each line is a JSON object; its id passes through."),
-    _flag(
-        ["--field"],
+    _option("--lines", metavar="FILE", help="Each line is one input; - is standard input."),
+    _option("--jsonl", metavar="FILE", help="Each line is a JSON object; its id passes through."),
+    _option(
+        "--field",
         metavar="KEY",
         help=f"The key that holds the input.  [default: {' or '.join(TEXT_FIELDS)}]",
     ),
 )
 _RUN = (
-    _flag(
-        ["--template"],
+    _option(
+        "--template",
         default="{}",
         type=escaped_text,
         metavar="TEXT",
         help="Text around each input, which takes the place of {}.",
     ),
-    _flag(
-        ["-o", "--output"],
+    _option(
+        "-o",
+        "--output",
         type=click.Path(dir_okay=False, readable=False),
         callback=lambda context, flag, path: None if path in (None, "-") else Path(path),
         help="Write the results here.",
     ),
-    _flag(["--resume"], is_flag=True, help="Finish an output file that was interrupted."),
-    _flag(
-        ["--progress/--no-progress"],
+    _option("--resume", is_flag=True, help="Finish an output file that was interrupted."),
+    _option(
+        "--progress/--no-progress",
         default=None,
         help="Show a progress bar.  [default: on a terminal]",
     ),
 )
 
-# Each gives the command `bulk`.
-input_flags: Decorator = bundle("bulk", BulkOptions, *_SOURCES)
-bulk_flags: Decorator = bundle("bulk", BulkOptions, *_SOURCES, *_RUN)
+
+def bulk_flags(*, output: bool = True) -> Decorator:
+    """Add `--lines` and `--jsonl`, and with `output` also `-o` and its companions, as `bulk`."""
+    return bundle("bulk", BulkOptions, *_SOURCES, *(_RUN if output else ()))

@@ -17,14 +17,14 @@ from inferloom import InferloomError
 if TYPE_CHECKING:
     from tqdm import tqdm
 
-# What JSON leaves as it is, although terminals obey it or `str.splitlines` breaks at it.
+# Characters that `json.dumps` leaves unescaped, but that control a terminal or end a line.
 _UNSAFE_IN_JSON = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 _UNSAFE_IN_LINE = re.compile("[\\\\\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 _UNSAFE_ON_TERMINAL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def print_bytes(data: bytes) -> None:
-    """Print exactly this, except that a terminal is shown control codes and obeys none."""
+    """Print bytes unchanged, except that control codes are escaped for a terminal."""
     if sys.stdout.isatty():
         data = _UNSAFE_ON_TERMINAL.sub(_escaped, data.decode(errors="replace")).encode()
     try:
@@ -32,23 +32,19 @@ def print_bytes(data: bytes) -> None:
     except BrokenPipeError:
         raise
     except OSError as cause:
-        if sys.platform == "win32" and cause.errno == errno.EINVAL:  # its word for a closed pipe
+        if sys.platform == "win32" and cause.errno == errno.EINVAL:  # a closed pipe, on Windows
             raise BrokenPipeError from None
         abandon_stdout()
         raise InferloomError(f"Cannot write to standard output: {cause.strerror}.") from None
 
 
 def abandon_stdout() -> None:
-    """Or else Python would fail again, and loudly, when it flushes at exit."""
+    """Point stdout at the null device, so that the flush at exit does not fail once more."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def print_text(text: str) -> None:
-    print_bytes(text.encode(errors="backslashreplace"))
-
-
-def print_line(text: str = "") -> None:
-    print_text(text + "\n")
+def print_line(text: str = "", *, end: str = "\n") -> None:
+    print_bytes((text + end).encode(errors="backslashreplace"))
 
 
 def print_json(value: Any) -> None:
@@ -93,7 +89,7 @@ def _escaped(match: re.Match[str]) -> str:
 
 
 def _plain(value: np.ndarray[Any, Any] | np.generic) -> Any:
-    # By way of text, a float32 gets the fewest digits that bring it back exactly.
+    # Going through `str` gives a float32 the fewest digits that round-trip.
     return (value.astype(str).astype(float) if value.dtype == np.float32 else value).tolist()
 
 

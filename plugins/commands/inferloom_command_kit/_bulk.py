@@ -1,0 +1,170 @@
+"""Runs a job over many inputs in flat memory, and writes each record as it comes."""
+
+import contextlib
+import hashlib
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+import inferloom_files as files
+from inferloom import InferloomError
+from inferloom.errors import InvalidInput
+from inferloom.registry import Registry
+from inferloom.results import ModelInfo
+from inferloom.sources import open_checkpoint
+from inferloom_command_kit._appending import writing
+from inferloom_command_kit._bulk_flags import BulkOptions, is_plain_file
+from inferloom_command_kit._formats import FormatName, format_named
+from inferloom_command_kit._inputs import Inputs, can_be_read_twice, count_and_hash, rereadable
+from inferloom_command_kit._job import Job, Record
+from inferloom_command_kit._loading import ModelOptions
+from inferloom_command_kit._output import note, print_bytes, progress_bar
+from inferloom_command_kit._output_file import OutputFile, journal_path
+from inferloom_command_kit._runner import Runner
+
+MAX_FAILURES_SHOWN = 10
+
+_CHANGED = "The input file changed while it was being read. Run again once it is complete."
+
+
+def run_bulk(
+    job: Job,
+    inputs: Inputs,
+    bulk: BulkOptions,
+    runner: Runner,
+    *,
+    model_options: ModelOptions,
+    registry: Registry,
+    settings: Mapping[str, Any],
+    format: FormatName = "json",
+) -> None:
+    """Write every input's record. If some of them failed, raise once all are written.
+
+    `settings` are the job's own. A resumed run must have the same, and the same model and inputs.
+    """
+    encoder = format_named(format, runner.info)
+    if inputs.path is None:
+        records = list(job.records(runner, inputs.items(), strict=True))
+        write_output(bulk, encoder.header(len(records)) + b"".join(map(encoder.encode, records)))
+        return
+
+    with contextlib.ExitStack() as stack:
+        if bulk.output is not None:
+            inputs = stack.enter_context(rereadable(inputs))
+        if bulk.output is not None and is_plain_file(bulk.output):
+            count, digest = count_and_hash(inputs)
+            run = {
+                "model": _fingerprint(model_options, registry),
+                "input": digest,
+                "count": count,
+                "settings": _all_settings(runner.info, model_options, inputs, format, settings),
+            }
+            output = stack.enter_context(OutputFile(bulk.output, encoder, run, resume=bulk.resume))
+            progress = _Progress(count, output.done, output.failed)
+            remaining = job.records(runner, inputs.items(output.done))
+            for record in progress.watch(remaining, bulk.progress):
+                output.append(record)
+            output.finish()
+        else:
+            write = stack.enter_context(_stream(bulk.output))
+            progress = _Progress(count_and_hash(inputs)[0] if can_be_read_twice(inputs) else None)
+            write(encoder.header(progress.total or 0))
+            # Results on the same terminal would tear the bar, and show the progress anyway.
+            shares_terminal = bulk.output is None and sys.stdout.isatty()
+            show_bar = bool(bulk.progress) if shares_terminal else bulk.progress
+            for record in progress.watch(job.records(runner, inputs.items()), show_bar):
+                write(encoder.encode(record))
+    progress.raise_if_any_failed()
+
+
+def write_output(bulk: BulkOptions, data: bytes) -> None:
+    """Write a complete result to `-o`, or else to standard output."""
+    if bulk.output is not None and is_plain_file(bulk.output):
+        with files.write_whole(bulk.output) as stream:
+            stream.write(data)
+            journal_path(bulk.output).unlink(missing_ok=True)
+    else:
+        with _stream(bulk.output) as write:
+            write(data)
+
+
+def _all_settings(
+    info: ModelInfo, options: ModelOptions, inputs: Inputs, format: str, own: Mapping[str, Any]
+) -> dict[str, Any]:
+    settings = {
+        "backend": info.backend,
+        "context": info.context,
+        "cache_type_k": info.cache_type_k,
+        "cache_type_v": info.cache_type_v,
+        "quantize": options.keywords.get("quantize", "").upper() or None,
+        "overrides": options.keywords.get("overrides"),
+        "jsonl": inputs.is_json,
+        "field": inputs.field,
+        "template": inputs.template,
+        "format": format,
+        **own,
+    }
+    return {name: value for name, value in settings.items() if value is not None}
+
+
+def _fingerprint(options: ModelOptions, registry: Registry) -> str:
+    """Hash the metadata and three rows of each tensor. Stored journals depend on this recipe."""
+    overrides = options.keywords.get("overrides")
+    checkpoint = open_checkpoint(options.source, registry, overrides=overrides)
+    digest = hashlib.sha256()
+    for name, tensor in sorted(checkpoint.tensors.items()):
+        digest.update(f"{name} {tensor.type.name} {list(tensor.shape)}".encode())
+        for row in (0, tensor.row_count // 2, tensor.row_count - 1):
+            digest.update(tensor.read(row, row + 1).tobytes())
+    for key, value in sorted(checkpoint.metadata.items()):
+        if isinstance(value, str | int | float):
+            digest.update(f"{key} {value!a}".encode())
+    return digest.hexdigest()
+
+
+@contextlib.contextmanager
+def _stream(path: Path | None) -> Iterator[Callable[[bytes], object]]:
+    if path is None:
+        yield print_bytes
+    else:
+        with writing(path), path.open("ab") as stream:
+            yield stream.write
+
+
+@attrs.define
+class _Progress:
+    """Tells the user how the run is going."""
+
+    total: int | None
+    done: int = 0
+    failed: int = 0
+
+    def watch(self, records: Iterable[Record], show_bar: bool | None) -> Iterator[Record]:
+        if self.done:
+            note(f"Resuming after {self.done:,} of {self.total:,} inputs.")
+        first, started = self.done, time.perf_counter()
+        with progress_bar(wanted=show_bar, total=self.total, initial=first, unit=" inputs") as bar:
+            for record in records:
+                if self.done == self.total:
+                    raise InvalidInput(_CHANGED)
+                yield record
+                self.done += 1
+                self.failed += "error" in record
+                if "error" in record and self.failed <= MAX_FAILURES_SHOWN:
+                    place = f"Input at index {record['index']} (line {record['index'] + 1})"
+                    bar.write(f"{place}: {record['error']}", file=sys.stderr)
+                bar.update()
+        if self.total not in (None, self.done):
+            raise InvalidInput(_CHANGED)
+        note(f"{self.done - first:,} inputs in {time.perf_counter() - started:.2f} s")
+
+    def raise_if_any_failed(self) -> None:
+        if self.failed:
+            raise InferloomError(
+                f"{self.failed:,} of {self.done:,} inputs failed. Each keeps its place in the "
+                'output, where a JSON line has the reason under "error".'
+            )

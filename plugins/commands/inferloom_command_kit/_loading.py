@@ -1,0 +1,74 @@
+"""Loading the model that a command line names, here or in another process."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import attrs
+
+import inferloom
+from inferloom.cluster import Workers
+from inferloom.loader import Progress
+from inferloom.registry import Registry
+from inferloom_command_kit._output import progress_bar
+
+if TYPE_CHECKING:
+    from tqdm import tqdm
+
+
+@attrs.frozen(kw_only=True)
+class ModelOptions:
+    """The arguments of `inferloom.load` that the command line gave."""
+
+    source: str
+    keywords: Mapping[str, Any]
+
+    def on_workers(self, workers: Workers) -> Self:
+        """The same model for a cluster's workers, which have their own folder and threads."""
+        path = Path(self.source)
+        return attrs.evolve(
+            self,
+            source=str(path.absolute()) if path.exists() else self.source,
+            keywords={**self.keywords, "threads": workers.threads},
+        )
+
+
+def load_model(options: ModelOptions, registry: Registry, **keywords: Any) -> "inferloom.Model":
+    """Load the model. `keywords` are further arguments of `inferloom.load`."""
+    with download_bar() as progress:
+        return inferloom.load(
+            options.source,
+            progress=progress,
+            plugins=registry.extras,
+            **{**options.keywords, **keywords},
+        )
+
+
+@contextlib.contextmanager
+def download_bar() -> Iterator[Progress]:
+    """A `progress` callback that shows a bar for each task in turn."""
+    bars: dict[str, tqdm[Any]] = {}
+
+    def close() -> None:
+        while bars:
+            bars.popitem()[1].close()
+
+    def progress(task: str, done: int, total: int) -> None:
+        if task not in bars:
+            close()
+            bars[task] = progress_bar(
+                desc=task, total=total, initial=done, unit="B", unit_scale=True, leave=False
+            )
+        bars[task].total = total
+        bars[task].update(done - bars[task].n)
+
+    try:
+        yield progress
+    finally:
+        close()
+
+
+def portable_plugins(plugins: Iterable[object]) -> list[object]:
+    """`plugins=` for another process. It could not import a file's module, so it gets the path."""
+    return [getattr(plugin, "__file__", plugin) for plugin in plugins]

@@ -1,0 +1,14 @@
+"""What a bulk command cannot do on a cluster."""
+
+import click
+
+from inferloom_command_kit import BulkOptions, ClusterOptions
+
+
+def check_cluster(
+    cluster: ClusterOptions | None, bulk: BulkOptions, *, verbose_prompt: bool
+) -> None:
+    if cluster is not None and bulk.path is None:
+        raise click.UsageError(f"--{cluster.kind.name} needs --lines or --jsonl.")
+    if cluster is not None and verbose_prompt:
+        raise click.UsageError(f"--verbose-prompt does not go with --{cluster.kind.name}.")
