@@ -27,7 +27,7 @@ def build(registry: Registry) -> click.Command:
         threads: int | None,
         as_json: bool,
     ) -> None:
-        """Run a model beside transformers and name the first op at which they part.
+        """Run a model beside transformers and name the first op at which they diverge.
 
         Then check its tokenizer, batching and each installed backend.
         """
