@@ -20,10 +20,7 @@ ROOT = Path(__file__).parents[2]
 SNAPSHOT = ROOT / "tests" / "project" / "public_surface.txt"
 # Modules whose names are still being sorted into libraries.
 PENDING = {
-    "inferloom_bert",
     "inferloom_files",
-    "inferloom_llama",
-    "inferloom_settings",
     "inferloom_tokenizer_kit",
 }
 

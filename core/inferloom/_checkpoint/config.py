@@ -19,13 +19,20 @@ class Config:
     source: str
     values: Mapping[str, Any] = attrs.field(repr=False)
     prefix: str = ""
+    _defaults: Mapping[str, Any] = attrs.field(factory=dict, repr=False)
 
     def __contains__(self, key: str) -> bool:
         return self.get(key) is not None
 
     def get(self, key: str, default: Any = None) -> Any:
         value = self.values.get(self.prefix + key)
+        if value is None:
+            value = self._defaults.get(key)
         return default if value is None else value
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
+        """A view in which these values stand in for absent keys, ahead of a reader's default."""
+        return attrs.evolve(self, defaults={**self._defaults, **defaults})
 
     def integer(self, key: str, default: int | None = None, *, minimum: int = 1) -> int:
         value = self._required(key, default)
@@ -38,6 +45,18 @@ class Config:
         if not isinstance(value, int | float | np.number) or not math.isfinite(value):
             raise self.wrong(key, "a finite number")
         return float(value)
+
+    def positive(self, key: str, default: float | None = None) -> float:
+        if (value := self.number(key, default)) <= 0:
+            raise self.wrong(key, "above 0")
+        return value
+
+    def numbers(self, key: str) -> list[float]:
+        values = self.get(key)
+        is_list = isinstance(values, list | tuple | np.ndarray) and len(values) > 0
+        if not is_list or not all(isinstance(x, int | float | np.generic) for x in values):
+            raise self.wrong(key, "a list of numbers")
+        return [float(x) for x in values]
 
     def text(self, key: str, default: str | None = None) -> str:
         value = self._required(key, default)
@@ -80,9 +99,16 @@ class Config:
             f"{self.source}: {self.prefix + key!r} is {found!r:.80}, but must be {expected}."
         )
 
+    def unsupported(self, key: str, why: str) -> UnsupportedModel:
+        found = self.get(key)
+        return UnsupportedModel(
+            f"{self.source} sets {self.prefix + key!r} to {found!r:.80}, which is not supported: "
+            f"{why}."
+        )
+
     def _required(self, key: str, default: object) -> Any:
         value = self.get(key, default)
-        if isinstance(value, int) and value.bit_length() > 128:  # sums in floats would overflow
+        if isinstance(value, int) and value.bit_length() > 128:  # would overflow a float
             raise self.wrong(key, "a number of at most 128 bits")
         if value is None:
             raise ModelFileError(f"{self.source} lacks the setting {self.prefix + key!r}.")

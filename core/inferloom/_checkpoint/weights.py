@@ -6,7 +6,10 @@ from inferloom.tensor import Tensor
 
 
 class Weights:
-    """A place in the tree of tensor names: `w["blk.0"]["attn_q"].weight`."""
+    """A place in the tree of tensor names: `w["blk.0"]["attn_q"].weight`.
+
+    A tensor without a suffix, such as GGUF's `blk.0.ssm_a`, is the weight of its own place.
+    """
 
     def __init__(self, checkpoint: Checkpoint, path: str = "", used: set[str] | None = None):
         self._checkpoint = checkpoint
@@ -17,11 +20,11 @@ class Weights:
         return Weights(self._checkpoint, self._below(name), self._used)
 
     def __contains__(self, name: str) -> bool:
-        return self._below(f"{name}.weight") in self._checkpoint.tensors
+        return self[name]._weight_name() in self._checkpoint.tensors
 
     @property
     def weight(self) -> Tensor:
-        tensor = self._use("weight")
+        tensor = self._use(self._weight_name())
         if tensor is None:
             raise ModelFileError(
                 f"{self._checkpoint.source} lacks the tensor {self._below('weight')!r}."
@@ -30,7 +33,7 @@ class Weights:
 
     @property
     def bias(self) -> Tensor | None:
-        return self._use("bias")
+        return self._use(self._below("bias"))
 
     def unused(self) -> list[str]:
         """Name the checkpoint's tensors that nothing has asked for."""
@@ -39,6 +42,10 @@ class Weights:
     def _below(self, name: str) -> str:
         return f"{self._path}.{name}" if self._path else name
 
-    def _use(self, name: str) -> Tensor | None:
-        self._used.add(self._below(name))
-        return self._checkpoint.tensors.get(self._below(name))
+    def _weight_name(self) -> str:
+        suffixed = self._below("weight")
+        return suffixed if suffixed in self._checkpoint.tensors else self._path
+
+    def _use(self, full_name: str) -> Tensor | None:
+        self._used.add(full_name)
+        return self._checkpoint.tensors.get(full_name)

@@ -4,17 +4,17 @@ from functools import partial
 
 from inferloom import Architecture, hookimpl
 from inferloom_gemma._huggingface import from_huggingface
-from inferloom_gemma._model import GEMMA2, GEMMA3, build
+from inferloom_gemma._model import build
 
 
 @hookimpl
 def inferloom_architectures() -> list[Architecture]:
     return [
         Architecture(
-            name=generation.name,
-            model_types=(generation.name, f"{generation.name}_text"),
-            build=partial(build, generation=generation),
-            from_huggingface=partial(from_huggingface, generation=generation),
+            name=name,
+            model_types=(name, f"{name}_text"),
+            build=partial(build, architecture=name),
+            from_huggingface=partial(from_huggingface, architecture=name),
         )
-        for generation in (GEMMA2, GEMMA3)
+        for name in ("gemma2", "gemma3")
     ]

@@ -1,107 +1,45 @@
 """The decoder of the Gemma 2 and Gemma 3 reports (Gemma Team, 2024 and 2025)."""
 
-import attrs
+from inferloom import Config, Graph, Outputs, Value, Weights
+from inferloom_layers import Layer, decoder, gated_feed_forward, read_attention, self_attention
 
-from inferloom import Config, Graph, Outputs, Rope, Value, Weights
-from inferloom_llama import read_attention, read_rope, rope_frequencies, self_attention
-from inferloom_settings import numbers, positive, with_embedding_settings
-
-
-@attrs.frozen(kw_only=True)
-class Generation:
-    """What a generation's files leave unsaid."""
-
-    name: str
-    period: int
-    """One layer in this many sees past the window."""
-
-    layers_of_27b: int
-    window: int
-    score_cap: float
-    logit_cap: float
-    """For these three, 0 stands for none."""
-
-    local_rope_base: float | None
-    """Where layers with a window have a rope of their own, which is never stretched."""
+# The published models' settings, which GGUF files may leave out.
+_DEFAULTS: dict[str, dict[str, float]] = {
+    "gemma2": {
+        "attention.sliding_window": 4096,
+        "attention.sliding_window_pattern": 2,
+        "attn_logit_softcapping": 50.0,
+        "final_logit_softcapping": 30.0,
+    },
+    "gemma3": {"attention.sliding_window_pattern": 6, "rope.freq_base_swa": 10000.0},
+}
+_LAYERS_OF_27B = {"gemma2": 46, "gemma3": 62}
 
 
-GEMMA2 = Generation(
-    name="gemma2",
-    period=2,
-    layers_of_27b=46,
-    window=4096,
-    score_cap=50.0,
-    logit_cap=30.0,
-    local_rope_base=None,
-)
-GEMMA3 = Generation(
-    name="gemma3",
-    period=6,
-    layers_of_27b=62,
-    window=0,
-    score_cap=0.0,
-    logit_cap=0.0,
-    local_rope_base=10000.0,
-)
-
-
-def build(g: Graph, w: Weights, c: Config, *, generation: Generation) -> Outputs:
+def build(g: Graph, w: Weights, c: Config, *, architecture: str) -> Outputs:
+    c = c.with_defaults(_DEFAULTS[architecture])
     c.choice("attention.causal", [True], True)
-    eps = c.number("attention.layer_norm_rms_epsilon")
-    layers = c.integer("block_count")
-    x = g.lookup(g.tokens, w["token_embd"])
-    x = x * x.width**0.5
+    is_27b = c.integer("block_count") == _LAYERS_OF_27B[architecture]
 
-    local = read_attention(c)
-    # The 27B models scale their scores as if the heads filled the width.
-    size = x.width / local.heads if layers == generation.layers_of_27b else local.head_size
-    local = attrs.evolve(
-        local,
-        scale=positive(c, "attention.scale", size**-0.5),
-        soft_cap=c.number("attn_logit_softcapping", generation.score_cap) or None,
-        window=c.integer("attention.sliding_window", generation.window, minimum=0) or None,
+    def mixer(g: Graph, x: Value, layer: Layer) -> Value:
+        attention = read_attention(layer)
+        # The 27B models scale their scores as if the heads filled the width.
+        size = x.width / attention.heads if is_27b else attention.head_size
+        scale = c.positive("attention.scale", size**-0.5)
+        soft_cap = c.number("attn_logit_softcapping", 0.0) or None
+        h = self_attention(g, x, layer, rope="halves", scale=scale, soft_cap=soft_cap)
+        return layer.norm(h, "post_attention_norm")
+
+    def feed_forward(g: Graph, x: Value, layer: Layer) -> Value:
+        h = gated_feed_forward(g, x, layer, activation="gelu_tanh")
+        return layer.norm(h, "post_ffw_norm")
+
+    return decoder(
+        g,
+        w,
+        c,
+        mixer=mixer,
+        feed_forward=feed_forward,
+        embedding_scale=w["token_embd"].weight.columns ** 0.5,
+        logit_cap=c.number("final_logit_softcapping", 0.0) or None,
     )
-    rope = read_rope(g, w, c, local.head_size, "halves")
-    local_rope = _local_rope(c, rope, generation)
-
-    for layer in range(layers):
-        block = w[f"blk.{layer}"]
-        h = g.rms_norm(x, block["attn_norm"], eps)
-        if local.window and _has_window(c, layer, generation):
-            h = self_attention(g, h, block, local, local_rope, eps)
-        else:
-            h = self_attention(g, h, block, attrs.evolve(local, window=None), rope, eps)
-        x = x + g.rms_norm(h, block["post_attention_norm"], eps)
-        h = feed_forward(g, g.rms_norm(x, block["ffn_norm"], eps), block)
-        x = x + g.rms_norm(h, block["post_ffw_norm"], eps)
-    states = g.rms_norm(x, w["output_norm"], eps)
-
-    logits = None
-    if c.flag("inferloom.has_head", True):
-        logits = g.linear(states, w["output" if "output" in w else "token_embd"])
-        if limit := c.number("final_logit_softcapping", generation.logit_cap):
-            logits = g.tanh(logits * (1 / limit)) * limit
-    length = c.integer("context_length")
-    outputs = Outputs(context_length=length, logits=logits, states=states, pooling="last")
-    return with_embedding_settings(outputs, c)
-
-
-def feed_forward(g: Graph, x: Value, w: Weights) -> Value:
-    gate = g.gelu_tanh(g.linear(x, w["ffn_gate"]))
-    return g.linear(gate * g.linear(x, w["ffn_up"]), w["ffn_down"])
-
-
-def _has_window(c: Config, layer: int, generation: Generation) -> bool:
-    """The pattern is a period, or a truth value for each layer."""
-    key = "attention.sliding_window_pattern"
-    if isinstance(c.get(key, 0), int):
-        return (layer + 1) % c.integer(key, generation.period) != 0
-    pattern = numbers(c, key)
-    return bool(pattern[layer % len(pattern)])
-
-
-def _local_rope(c: Config, rope: Rope, generation: Generation) -> Rope:
-    if generation.local_rope_base is None:
-        return rope
-    base = positive(c, "rope.freq_base_swa", generation.local_rope_base)
-    return attrs.evolve(rope, frequencies=rope_frequencies(c, base, rope.head_size), magnitude=1.0)

@@ -3,17 +3,20 @@
 import re
 
 from inferloom import Checkpoint, Tensor
-from inferloom_bert import LAYER, translate
-from inferloom_settings import ACTIVATION_KEY, activation_name
+from inferloom_layers import translate_activation, translate_encoder
 
-_NAMES = {
-    LAYER + r"attention\.self\.layer_norm_([qk])": r"blk.\1.attn_\2_norm",
-    LAYER + "layer_norm_1": r"blk.\1.attn_norm_2",
-    LAYER + r"mlp\.gated_layers": r"blk.\1.ffn_gate+ffn_up",
-    LAYER + r"mlp\.up_gated_layer": r"blk.\1.ffn_up+ffn_gate",
-    LAYER + r"mlp\.up_layer": r"blk.\1.ffn_up",
-    LAYER + r"mlp\.(?:wo|down_layer)": r"blk.\1.ffn_down",
-    LAYER + r"(?:mlp\.layernorm|layer_norm_2)": r"blk.\1.layer_output_norm",
+# `a+b` marks a fused matrix, with the rows of `a` first.
+_LAYER_NAMES = {
+    "attention.self.layer_norm_q": "attn_q_norm",
+    "attention.self.layer_norm_k": "attn_k_norm",
+    "layer_norm_1": "attn_norm_2",
+    "mlp.gated_layers": "ffn_gate+ffn_up",
+    "mlp.up_gated_layer": "ffn_up+ffn_gate",
+    "mlp.up_layer": "ffn_up",
+    "mlp.wo": "ffn_down",
+    "mlp.down_layer": "ffn_down",
+    "mlp.layernorm": "layer_output_norm",
+    "layer_norm_2": "layer_output_norm",
 }
 _GATES = {"geglu": "gelu_erf", "reglu": "relu"}
 _MEAN_POOLING = 1
@@ -23,11 +26,14 @@ def from_huggingface(checkpoint: Checkpoint) -> Checkpoint:
     c = checkpoint.config
     c.choice("emb_pooler", ["mean"], "mean")
     feed_forward = c.choice("feed_forward_type", ["original", *_GATES], "original")
-    settings = {
-        ACTIVATION_KEY: _GATES.get(feed_forward) or activation_name(c, "hidden_act", "gelu"),
-        "pooling_type": _MEAN_POOLING,
-    }
-    view = translate(checkpoint, "jina-bert-v2", settings=settings, names=_NAMES)
+    if feed_forward in _GATES:
+        activation = {"inferloom.activation": _GATES[feed_forward]}
+    else:
+        activation = translate_activation(c, "hidden_act", "gelu")
+    settings = {**activation, "pooling_type": _MEAN_POOLING}
+    view = translate_encoder(
+        checkpoint, "jina-bert-v2", settings=settings, layer_names=_LAYER_NAMES
+    )
 
     # Fused matrices are split, since llama.cpp takes the wrong half of the code variant's.
     changes: dict[str, Tensor | None] = {}

@@ -1,41 +1,22 @@
-"""LLaMA, and the families that differ from it only in their settings: Mistral, Qwen2 and Qwen3."""
+"""LLaMA (Touvron et al., 2023), and Mistral, which GGUF stores as LLaMA with a sliding window."""
 
-from functools import partial
+from inferloom import Architecture, Checkpoint, hookimpl
+from inferloom_layers import decoder, translate_decoder, translate_window
 
-from inferloom import Architecture, hookimpl
-from inferloom_llama._huggingface import LAYER, from_huggingface, windowed_layers
-from inferloom_llama._model import Scales, build, read_attention, self_attention
-from inferloom_llama._rope import read_rope, rope_frequencies
 
-__all__ = [
-    "LAYER",
-    "Scales",
-    "build",
-    "from_huggingface",
-    "read_attention",
-    "read_rope",
-    "rope_frequencies",
-    "self_attention",
-    "windowed_layers",
-]
+def from_huggingface(checkpoint: Checkpoint) -> Checkpoint:
+    c = checkpoint.config
+    window = translate_window(c, default=4096) if c.get("model_type") == "mistral" else {}
+    return translate_decoder(checkpoint, "llama", settings=window)
 
 
 @hookimpl
 def inferloom_architectures() -> list[Architecture]:
-    llama = Architecture(
-        name="llama",
-        model_types=("llama", "mistral"),
-        build=build,
-        from_huggingface=from_huggingface,
-    )
-    # GGUF keeps Qwen's query and key rows in transformers' order.
-    qwens = [
+    return [
         Architecture(
-            name=name,
-            model_types=(name,),
-            build=partial(build, pairing="halves"),
-            from_huggingface=partial(from_huggingface, architecture=name, pairing="halves"),
+            name="llama",
+            model_types=("llama", "mistral"),
+            build=decoder,
+            from_huggingface=from_huggingface,
         )
-        for name in ("qwen2", "qwen3")
     ]
-    return [llama, *qwens]

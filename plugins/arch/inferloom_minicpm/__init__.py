@@ -5,9 +5,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import inferloom_llama
 from inferloom import Architecture, Checkpoint, Config, Graph, Outputs, Weights, hookimpl
-from inferloom_settings import positive
+from inferloom_layers import decoder, translate_decoder
 
 logger = logging.getLogger("inferloom.minicpm")
 
@@ -25,12 +24,15 @@ def build(g: Graph, w: Weights, c: Config) -> Outputs:
             "in the wrong order. If it writes nonsense, convert the model again.",
             c.source,
         )
-    scales = inferloom_llama.Scales(
-        embedding=c.number("embedding_scale", _EMBEDDING_SCALE),
-        residual=c.number("residual_scale", _DEPTH_SCALE / math.sqrt(c.integer("block_count"))),
-        logits=1 / positive(c, "logit_scale", c.integer("embedding_length") / _BASE_WIDTH),
+    layers, width = c.integer("block_count"), c.integer("embedding_length")
+    return decoder(
+        g,
+        w,
+        c,
+        embedding_scale=c.number("embedding_scale", _EMBEDDING_SCALE),
+        residual_scale=c.number("residual_scale", _DEPTH_SCALE / math.sqrt(layers)),
+        logit_scale=1 / c.positive("logit_scale", width / _BASE_WIDTH),
     )
-    return inferloom_llama.build(g, w, c, scales=scales)
 
 
 def from_huggingface(checkpoint: Checkpoint) -> Checkpoint:
@@ -40,10 +42,10 @@ def from_huggingface(checkpoint: Checkpoint) -> Checkpoint:
     scales = {
         "embedding_scale": c.number("scale_emb"),
         "residual_scale": c.number("scale_depth") / math.sqrt(c.integer("num_hidden_layers")),
-        "logit_scale": c.integer("hidden_size") / positive(c, "dim_model_base"),
+        "logit_scale": c.integer("hidden_size") / c.positive("dim_model_base"),
     }
-    return inferloom_llama.from_huggingface(
-        checkpoint, architecture="minicpm", tied_by_default=True, settings=scales
+    return translate_decoder(
+        checkpoint, "minicpm", defaults={"tie_word_embeddings": True}, settings=scales
     )
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from inferloom import Checkpoint, Config
 from inferloom.errors import ModelFileError
-from inferloom_settings import ACTIVATION_KEY, activation_name, embedding_settings
+from inferloom_layers import translate_activation, translate_embedding_settings
 
 _BLOCK = r"(enc|dec)oder\.block\.(\d+)\.layer\."
 _NAMES = {
@@ -48,8 +48,8 @@ def from_huggingface(checkpoint: Checkpoint) -> Checkpoint:
         "attention.layer_norm_rms_epsilon": eps,
         "attention.relative_buckets_count": c.integer("relative_attention_num_buckets", 32),
         "inferloom.relative_max_distance": c.integer("relative_attention_max_distance", 128),
-        ACTIVATION_KEY: activation_name(c, "dense_act_fn", activation),
-        **embedding_settings(checkpoint),
+        **translate_activation(c, "dense_act_fn", activation),
+        **translate_embedding_settings(checkpoint),
     }
     # The three embedding tables are one, and a folder may hold it under any or all of its names.
     copies = [name for name in _EMBEDDINGS if name in checkpoint.tensors][1:]

@@ -8,7 +8,14 @@ import numpy as np
 from inferloom import Attention, Config, Graph, Outputs, Tensor, Value, Weights
 from inferloom.arrays import Floats
 from inferloom.errors import ModelFileError
-from inferloom_settings import activation, with_embedding_settings
+from inferloom_layers import (
+    Layer,
+    gated_feed_forward,
+    plain_feed_forward,
+    read_attention,
+    read_layers,
+    with_embedding_settings,
+)
 
 _MAX_DISTANCE = 1 << 16
 
@@ -41,40 +48,36 @@ def stack(
     g: Graph, embeddings: Weights, w: Weights, c: Config, layers: int, encoded: Value | None = None
 ) -> Value:
     """The encoder, or with `encoded` the decoder."""
-    eps = c.number("attention.layer_norm_rms_epsilon", 1e-6)
-    heads = c.integer("attention.head_count")
-    head_size = c.integer("attention.key_length", c.integer("embedding_length") // heads)
-    cross = Attention(heads=heads, kv_heads=heads, head_size=head_size, kind="cross", scale=1.0)
-    own = attrs.evolve(cross, kind="causal" if encoded else "bidirectional")
-
+    c = c.with_defaults({"attention.layer_norm_rms_epsilon": 1e-6})
     x = g.lookup(g.tokens, embeddings)
-    for layer in range(layers):
-        block = w[f"blk.{layer}"]
-        # The first block's table serves them all, except in umT5, where each has its own.
-        if layer == 0 or "attn_rel_b" in block:
-            bias = relative_bias(block["attn_rel_b"].weight, c, two_sided=not encoded)
-            own = attrs.evolve(own, relative_bias=bias)
-        h = g.rms_norm(x, block["attn_norm"], eps)
-        x = x + attend(g, h, h, block, "attn", own)
+    for layer in read_layers(w, c, count=layers):
+        # The first layer's table serves them all, except in umT5, where each has its own.
+        if layer.index == 0 or "attn_rel_b" in layer.weights:
+            bias = relative_bias(layer.weights["attn_rel_b"].weight, c, two_sided=not encoded)
+        unscaled = attrs.evolve(read_attention(layer), scale=1.0)
+        own = attrs.evolve(
+            unscaled, kind="causal" if encoded else "bidirectional", relative_bias=bias
+        )
+        h = layer.norm(x, "attn_norm")
+        x = x + attend(g, h, h, layer.weights, "attn", own)
         if encoded:
-            h = g.rms_norm(x, block["cross_attn_norm"], eps)
-            x = x + attend(g, h, encoded, block, "cross_attn", cross)
-        x = x + feed_forward(g, g.rms_norm(x, block["ffn_norm"], eps), block, c)
-    return g.rms_norm(x, w["output_norm"], eps)
+            cross = attrs.evolve(unscaled, kind="cross")
+            h = layer.norm(x, "cross_attn_norm")
+            x = x + attend(g, h, encoded, layer.weights, "cross_attn", cross)
+        x = x + feed_forward(g, layer.norm(x, "ffn_norm"), layer)
+    return g.rms_norm(x, w["output_norm"], c.number("attention.layer_norm_rms_epsilon"))
 
 
-def attend(g: Graph, x: Value, source: Value, w: Weights, name: str, attention: Attention) -> Value:
+def attend(g: Graph, x: Value, memory: Value, w: Weights, name: str, attention: Attention) -> Value:
     q = g.linear(x, w[f"{name}_q"])
-    k, v = g.linear(source, w[f"{name}_k"]), g.linear(source, w[f"{name}_v"])
+    k, v = g.linear(memory, w[f"{name}_k"]), g.linear(memory, w[f"{name}_v"])
     return g.linear(g.attention(q, k, v, attention), w[f"{name}_o"])
 
 
-def feed_forward(g: Graph, x: Value, w: Weights, c: Config) -> Value:
-    if "ffn_gate" in w:
-        h = activation(g, c, "gelu_tanh")(g.linear(x, w["ffn_gate"])) * g.linear(x, w["ffn_up"])
-    else:
-        h = activation(g, c, "relu")(g.linear(x, w["ffn_up"]))
-    return g.linear(h, w["ffn_down"])
+def feed_forward(g: Graph, x: Value, layer: Layer) -> Value:
+    if "ffn_gate" in layer.weights:
+        return gated_feed_forward(g, x, layer, activation="gelu_tanh")
+    return plain_feed_forward(g, x, layer, activation="relu")
 
 
 def relative_bias(table: Tensor, c: Config, *, two_sided: bool) -> Floats:

@@ -1,4 +1,4 @@
-"""How token states become one vector: from a sentence-transformers folder to keys, to `Outputs`."""
+"""Pooling and its neighbours: from a sentence-transformers folder to keys, and on to `Outputs`."""
 
 from pathlib import Path
 from typing import Any
@@ -7,8 +7,8 @@ import attrs
 
 from inferloom import Checkpoint, Config, Outputs, Pooling
 from inferloom.errors import ModelFileError, UnsupportedModel
-from inferloom_files import read_json, read_json_object
-from inferloom_settings._checks import unsupported
+from inferloom_files import read_json
+from inferloom_layers._huggingface import folder_config, read_config
 
 _POOLING_TYPES: dict[int, Pooling] = {1: "mean", 2: "cls", 3: "last"}
 _NO_POOLING_TYPES = (0, 4)  # "none" and "rank"
@@ -35,7 +35,7 @@ def with_embedding_settings(outputs: Outputs, c: Config) -> Outputs:
     )
 
 
-def embedding_settings(checkpoint: Checkpoint) -> dict[str, Any]:
+def translate_embedding_settings(checkpoint: Checkpoint) -> dict[str, Any]:
     """Read the files that sentence-transformers adds to a folder, if they are there."""
     folder = checkpoint.folder
     if folder is None or not (folder / "modules.json").exists():
@@ -50,7 +50,7 @@ def embedding_settings(checkpoint: Checkpoint) -> dict[str, Any]:
     _refuse_other_steps(checkpoint)
     settings: dict[str, Any] = {"inferloom.max_length": _max_length(checkpoint)}
     if "Pooling" in kinds:
-        pooling = _pooling(_config(folder / paths[1] / "config.json"))
+        pooling = _pooling(read_config(folder / paths[1] / "config.json"))
         types = {name: number for number, name in _POOLING_TYPES.items()}
         settings |= {
             "pooling_type": types.get(pooling),
@@ -60,26 +60,19 @@ def embedding_settings(checkpoint: Checkpoint) -> dict[str, Any]:
     return settings
 
 
-def folder_config(checkpoint: Checkpoint, name: str) -> Config:
-    """Read a JSON file beside `config.json`. One that is absent has no settings."""
-    if checkpoint.folder is None or not (checkpoint.folder / name).exists():
-        return Config(source=name, values={})
-    return _config(checkpoint.folder / name)
-
-
 def _refuse_other_steps(checkpoint: Checkpoint) -> None:
     transformer = folder_config(checkpoint, "sentence_bert_config.json")
     for key in ("processing_kwargs", "query_length", "document_length", "query_expansion"):
         if transformer.get(key):
-            raise unsupported(transformer, key, "every text is tokenized in the same way")
+            raise transformer.unsupported(key, "every text is tokenized in the same way")
     model = folder_config(checkpoint, "config_sentence_transformers.json")
     if "default_prompt_name" in model:
         prompts = model.get("prompts")
         if not isinstance(prompts, dict) or prompts.get(model.text("default_prompt_name")):
             why = "remove it, and put the prompt before each text"
-            raise unsupported(model, "default_prompt_name", why)
+            raise model.unsupported("default_prompt_name", why)
     if "truncate_dim" in model:
-        raise unsupported(model, "truncate_dim", "remove it, and cut the vectors yourself")
+        raise model.unsupported("truncate_dim", "remove it, and cut the vectors yourself")
 
 
 def _modules(path: Path) -> tuple[list[str], list[str]]:
@@ -116,7 +109,3 @@ def _max_length(checkpoint: Checkpoint) -> int | None:
     if tokenizer.number("model_max_length", 2**31) < 2**31:
         return tokenizer.integer("model_max_length")
     return None
-
-
-def _config(path: Path) -> Config:
-    return Config(source=str(path), values=read_json_object(path, ModelFileError))

@@ -1,4 +1,4 @@
-"""Rotary embeddings and the ways of stretching them, from GGUF's keys and tensors."""
+"""Rotary position embedding and its scaling schemes, from GGUF's keys and tensors."""
 
 import math
 from typing import Any, Literal, TypeAlias
@@ -6,16 +6,30 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from inferloom import Config, Graph, Rope, Weights
+from inferloom import Attention, Config, Graph, Rope, Weights
 from inferloom.errors import InvalidInput, ModelFileError
-from inferloom_settings import positive, unsupported
+from inferloom_layers._layer import Layer
 
 Pairing: TypeAlias = Literal["adjacent", "halves"]
 
 _MAX_HEAD_SIZE = 1 << 14
 
 
-def read_rope(g: Graph, w: Weights, c: Config, head_size: int, pairing: Pairing) -> Rope:
+def read_rope(g: Graph, layer: Layer, attention: Attention, pairing: Pairing) -> Rope:
+    """A layer's rope. If windowed layers have a base of their own, theirs is never scaled."""
+    c = layer.config
+    size = c.integer("rope.dimension_count", attention.head_size)
+    # This checks the scaling settings and claims their tensors, even if every layer has a window.
+    frequencies, magnitude = _scaled_frequencies(g, layer.stack_weights, c, size)
+    if attention.window and "rope.freq_base_swa" in c:
+        frequencies, magnitude = rope_frequencies(c, c.positive("rope.freq_base_swa"), size), 1.0
+    return Rope(
+        head_size=attention.head_size, frequencies=frequencies, pairing=pairing, magnitude=magnitude
+    )
+
+
+def _scaled_frequencies(g: Graph, w: Weights, c: Config, size: int) -> tuple[NDArray[Any], float]:
+    """The frequencies, and the factor on the cos/sin table."""
     trained_length = c.integer("context_length")
     context = g.context or trained_length
     if context > trained_length and c.flag("inferloom.dynamic_rope", False):
@@ -23,8 +37,8 @@ def read_rope(g: Graph, w: Weights, c: Config, head_size: int, pairing: Pairing)
             f"Past {trained_length:,} tokens {c.source} needs dynamic rope scaling, which is not "
             f"implemented. Set the context to {trained_length:,} or less."
         )
-    base = positive(c, "rope.freq_base", 10000.0)
-    frequencies = rope_frequencies(c, base, c.integer("rope.dimension_count", head_size))
+    base = c.positive("rope.freq_base", 10000.0)
+    frequencies = rope_frequencies(c, base, size)
     original_length = c.integer("rope.scaling.original_context_length", trained_length)
     # A factor of 0 stands for none.
     factor = c.number("rope.scaling.factor", c.number("rope.scale_linear", 0.0)) or 1.0
@@ -34,20 +48,20 @@ def read_rope(g: Graph, w: Weights, c: Config, head_size: int, pairing: Pairing)
         case "linear":
             frequencies /= factor
         case "yarn":
-            stretched = _yarn_ramp(c, len(frequencies), base, original_length)
-            frequencies *= 1 - stretched + stretched / factor
+            scaled_share = _yarn_ramp(c, len(frequencies), base, original_length)
+            frequencies *= 1 - scaled_share + scaled_share / factor
             magnitude *= c.number("rope.scaling.yarn_attn_factor", yarn_magnitude(factor))
     if "rope_factors_long" in w:
-        # LongRoPE. Cached keys cannot be turned again, so one list serves the whole context.
+        # LongRoPE. Keys in the KV cache are already rotated, so one list serves the whole context.
         short, long = (_divisors(w[f"rope_factors_{n}"], frequencies) for n in ("short", "long"))
         frequencies /= long if context > original_length else short
     elif "rope_freqs" in w:
         frequencies /= _divisors(w["rope_freqs"], frequencies)
-    return Rope(head_size=head_size, frequencies=frequencies, pairing=pairing, magnitude=magnitude)
+    return frequencies, magnitude
 
 
 def rope_frequencies(c: Config, base: float, size: int) -> NDArray[Any]:
-    """The unstretched angle per position of each pair among `size` values."""
+    """The unscaled angle per position of each pair among `size` values."""
     if size > _MAX_HEAD_SIZE or size % 2:
         raise ModelFileError(
             f"{c.source} gives rope {size:,} values a head, but that must be an even number "
@@ -61,15 +75,15 @@ def yarn_magnitude(factor: float, weight: float = 1.0) -> float:
 
 
 def _yarn_ramp(c: Config, pairs: int, base: float, original_length: int) -> NDArray[Any]:
-    """How far each pair is stretched: 0 if it turned often in training, 1 if under once."""
+    """Each pair's share of the scaling: 0 if it rotated often in training, 1 if under once."""
     if base <= 1:
-        raise unsupported(c, "rope.freq_base", "YaRN needs a base above 1")
+        raise c.unsupported("rope.freq_base", "YaRN needs a base above 1")
 
-    def pair_with(turns: float) -> float:
-        return pairs * math.log(original_length / (2 * math.pi * turns)) / math.log(base)
+    def pair_with(rotations: float) -> float:
+        return pairs * math.log(original_length / (2 * math.pi * rotations)) / math.log(base)
 
-    low = pair_with(positive(c, "rope.scaling.yarn_beta_fast", 32.0))
-    high = pair_with(positive(c, "rope.scaling.yarn_beta_slow", 1.0))
+    low = pair_with(c.positive("rope.scaling.yarn_beta_fast", 32.0))
+    high = pair_with(c.positive("rope.scaling.yarn_beta_slow", 1.0))
     if c.flag("rope.scaling.yarn_truncate", True):
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, 2 * pairs - 1)

@@ -1,0 +1,43 @@
+"""The parts that transformer families share. This is a library, not a plugin.
+
+The `translate_` functions serve `from_huggingface`, and the rest serve `build`. A setting that
+GGUF has no key for goes under `<architecture>.inferloom.`, so that a converted file gives the same
+answers as its folder.
+"""
+
+from inferloom_layers._attention import project_qkv, read_attention, self_attention
+from inferloom_layers._decoder import decoder, decoder_outputs
+from inferloom_layers._decoder_huggingface import translate_decoder
+from inferloom_layers._embedding import translate_embedding_settings, with_embedding_settings
+from inferloom_layers._encoder import encoder
+from inferloom_layers._encoder_huggingface import translate_encoder
+from inferloom_layers._feed_forward import (
+    gated_feed_forward,
+    plain_feed_forward,
+    translate_activation,
+)
+from inferloom_layers._layer import Layer, read_layers
+from inferloom_layers._rope import read_rope
+from inferloom_layers._rope_huggingface import translate_rope
+from inferloom_layers._window import translate_window
+
+__all__ = [
+    "Layer",
+    "decoder",
+    "decoder_outputs",
+    "encoder",
+    "gated_feed_forward",
+    "plain_feed_forward",
+    "project_qkv",
+    "read_attention",
+    "read_layers",
+    "read_rope",
+    "self_attention",
+    "translate_activation",
+    "translate_decoder",
+    "translate_embedding_settings",
+    "translate_encoder",
+    "translate_rope",
+    "translate_window",
+    "with_embedding_settings",
+]

@@ -1,0 +1,60 @@
+"""The pre-norm decoder of "LLaMA: Open and Efficient Foundation Language Models" (2023)."""
+
+from inferloom import Config, Graph, Outputs, Value, Weights
+from inferloom_layers._attention import is_causal, self_attention
+from inferloom_layers._embedding import with_embedding_settings
+from inferloom_layers._feed_forward import gated_feed_forward
+from inferloom_layers._layer import Block, NormKind, apply_norm, read_layers
+
+
+def decoder(
+    g: Graph,
+    w: Weights,
+    c: Config,
+    *,
+    mixer: Block = self_attention,
+    feed_forward: Block = gated_feed_forward,
+    norm: NormKind = "rms",
+    norm_names: tuple[str, str] = ("attn_norm", "ffn_norm"),
+    embedding_scale: float = 1.0,
+    residual_scale: float = 1.0,
+    logit_scale: float = 1.0,
+    logit_cap: float | None = None,
+) -> Outputs:
+    """Build a whole decoder; with the defaults, LLaMA. Each scale is a multiplier."""
+    if feed_forward is gated_feed_forward and c.integer("expert_count", 0, minimum=0):
+        raise c.unsupported("expert_count", "mixtures of experts are not implemented")
+    mixer_norm, feed_forward_norm = norm_names
+
+    x = g.lookup(g.tokens, w["token_embd"]) * embedding_scale
+    for layer in read_layers(w, c, norm=norm):
+        x = x + mixer(g, layer.norm(x, mixer_norm), layer) * residual_scale
+        x = x + feed_forward(g, layer.norm(x, feed_forward_norm), layer) * residual_scale
+    states = apply_norm(norm, x, w["output_norm"], c)
+    return decoder_outputs(g, states, w, c, logit_scale=logit_scale, logit_cap=logit_cap)
+
+
+def decoder_outputs(
+    g: Graph,
+    states: Value,
+    w: Weights,
+    c: Config,
+    *,
+    logit_scale: float = 1.0,
+    logit_cap: float | None = None,
+) -> Outputs:
+    """Offer the final norm's result for embeddings, and logits if the model has a head."""
+    logits = None
+    if is_causal(c) and c.flag("inferloom.has_head", True):
+        # Scaling the states instead of the logits saves a pass over the vocabulary.
+        logits = g.linear(states * logit_scale, w["output" if "output" in w else "token_embd"])
+        if logit_cap:
+            logits = g.tanh(logits * (1 / logit_cap)) * logit_cap
+    outputs = Outputs(
+        context_length=c.integer("context_length"),
+        logits=logits,
+        states=states,
+        pooling="last",
+        ignorable=() if logits else (r"output\.weight",),
+    )
+    return with_embedding_settings(outputs, c)
