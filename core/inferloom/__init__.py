@@ -20,15 +20,16 @@ from inferloom.tokenizer import Tokenizer, TokenizerKind
 if TYPE_CHECKING:
     from inferloom._api.load import load, load_tokenizer
     from inferloom._api.model import Model
+    from inferloom._jobs.requests import Request
 else:
 
     def __getattr__(name: str) -> object:
         """The engine is imported on first use: plugins, `--help` and completion need none of it."""
-        if name not in ("Model", "load", "load_tokenizer"):
+        if name not in ("Model", "Request", "load", "load_tokenizer"):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from inferloom._api import load
+        from inferloom._api import load, model
 
-        return getattr(load, name)
+        return getattr(load if name.startswith("load") else model, name)
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})
@@ -50,6 +51,7 @@ __all__ = [
     "Option",
     "Outputs",
     "Pooling",
+    "Request",
     "Rope",
     "Sampler",
     "SamplerContext",

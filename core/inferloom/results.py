@@ -36,6 +36,9 @@ class Usage:
     generation_seconds: float = 0.0
     """From the first token to the last."""
 
+    decode_steps: int = 0
+    """The tokens that were chosen in that time, an end token included."""
+
 
 @attrs.frozen(kw_only=True)
 class Completion:
@@ -129,6 +132,9 @@ class Ranked:
     """The document's place in the input."""
 
     score: float
+
+    prompt_tokens: int = attrs.field(default=0, eq=False)
+    """The length of the query and the document together, as the model ran them."""
 
 
 @attrs.frozen(kw_only=True)

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import inferloom
-from inferloom.chat import ChatTemplate, check_messages
+from inferloom.chat import ChatTemplate, Conversation
 from inferloom.errors import InvalidInput
 from support import assets
 from support.tiny_models import BOS, CHAT_TEMPLATE, EOS, TURN_END, TURN_START, byte_vocabulary
@@ -180,7 +180,7 @@ def test_messages_are_copied_into_the_form_that_templates_expect():
     ]
     parsed = {"function": {"name": "add", "arguments": {"a": 1}}}
 
-    assert check_messages(messages) == [
+    assert Conversation(messages) == [
         {"role": "user", "content": "one\ntwo", "name": "Ann"},
         {"role": "assistant", "content": "", "tool_calls": [parsed]},
     ]

@@ -46,7 +46,6 @@ def test_packages_use_only_each_others_public_names():
         f"{importer} uses {module}.{name}"
         for importer, module, name in sorted(used)
         if name not in PUBLIC.get(module, ()) and module not in public_api.PENDING
-        if name != "check_messages"
     ]
 
     assert ("inferloom_numpy", "inferloom", "hookimpl") in used

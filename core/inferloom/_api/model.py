@@ -15,14 +15,17 @@ from inferloom._engine.engine import Engine
 from inferloom._engine.task import Task
 from inferloom._engine.waiting import Errors
 from inferloom._graph.architecture import Pooling
-from inferloom._jobs.answer import Generation
-from inferloom._jobs.encoding import Embedder, half_of_pair, relevance_task
-from inferloom._jobs.generating import Generator, Messages, Tools
+from inferloom._jobs.embedding import Embedder
+from inferloom._jobs.generation import GenerationTask
+from inferloom._jobs.requests import Preparer, Request, Tools
+from inferloom._jobs.reranking import ranking, relevance_tasks
 from inferloom._jobs.scoring import LogitSlices, Scoring
 from inferloom._jobs.setup import Prompt, Setup, is_one_input
+from inferloom._jobs.starting import Prepared, check_samplers, generation_task
 from inferloom._options.option import Option, resolve
 from inferloom.arrays import Floats
 from inferloom.backend import Program
+from inferloom.chat._messages import Messages
 from inferloom.errors import InferloomError, InvalidInput, UnsupportedJob
 from inferloom.results import Completion, ModelInfo, Ranked, Score, Stats
 from inferloom.tokenizer import Tokenizer
@@ -101,46 +104,63 @@ class Model:
         """The value of each option that is not given."""
         return resolve(self._setup.options, {}, self._setup.defaults)
 
+    def prepare(self, prompt: Prompt | Messages, *, tools: Tools = None, **options: Any) -> Request:
+        """Check and tokenize a prompt or a conversation once, to look at it before it runs."""
+        prepared = Preparer(self._setup, options, tools).either(prompt)
+        check_samplers(prepared)
+        return Request(prepared)
+
+    def check_options(self, call: Literal["generate", "chat"], /, **options: Any) -> None:
+        """Raise what would fail that call whatever its input, such as a grammar that is wrong."""
+        if call not in ("generate", "chat"):
+            raise InvalidInput(f"Options are checked for 'generate' or 'chat', not {call!r:.40}.")
+        tools = options.pop("tools", None)
+        Preparer(self._setup, options, tools).check_options(chat=call == "chat")
+
     @overload
-    def generate(self, prompt: str | Iterable[int], **options: Any) -> Completion: ...
+    def generate(self, prompt: str | Iterable[int] | Request, **options: Any) -> Completion: ...
     @overload
-    def generate(self, prompt: Iterable[Prompt], **options: Any) -> list[Completion]: ...
+    def generate(self, prompt: Iterable[Prompt | Request], **options: Any) -> list[Completion]: ...
     def generate(self, prompt: Any, **options: Any) -> Completion | list[Completion]:
         """Continue a text or a list of token ids. A list of prompts gives a list."""
         done = waiting.wait(self._engine, self._prompt_tasks(prompt, options))
-        return done[0] if is_one_input(prompt) else done
+        return done[0] if _is_one_prompt(prompt) else done
 
-    def chat(self, messages: Messages, *, tools: Tools = None, **options: Any) -> Completion:
+    def chat(
+        self, messages: Messages | Request, *, tools: Tools = None, **options: Any
+    ) -> Completion:
         """Answer a conversation, laid out by the model's chat template."""
-        return self._run(Generator(self._setup, options, tools).for_chat(messages))
+        return self._run(generation_task(Preparer(self._setup, options, tools).chat(messages)))
 
     def chat_tokens(self, messages: Messages, *, tools: Tools = None, **options: Any) -> list[int]:
         """The prompt that `chat` would run."""
-        return Generator(self._setup, options, tools).chat_tokens(messages)
+        return Preparer(self._setup, options, tools).chat_tokens(messages)
 
-    def stream(self, prompt: Prompt | Messages, *, tools: Tools = None, **options: Any) -> Stream:
+    def stream(
+        self, prompt: Prompt | Messages | Request, *, tools: Tools = None, **options: Any
+    ) -> Stream:
         """Yield the answer to a prompt or a conversation in chunks, as it is made."""
         return Stream(self._engine, self._stream_task(prompt, tools, options), self)
 
     def generate_each(
-        self, prompts: Iterable[Prompt], *, errors: Errors = "raise", **options: Any
+        self, prompts: Iterable[Prompt | Request], *, errors: Errors = "raise", **options: Any
     ) -> Iterator[Completion]:
         """Read prompts lazily, run them in batches, and yield their answers in order."""
-        generator = Generator(self._setup, options)
-        generator.check_options(chat=False)
-        return self._completions(generator.for_prompt, prompts, errors)
+        preparer = Preparer(self._setup, options)
+        preparer.check_options(chat=False)
+        return self._completions(preparer.prompt, prompts, errors)
 
     def chat_each(
         self,
-        conversations: Iterable[Messages],
+        conversations: Iterable[Messages | Request],
         *,
         errors: Errors = "raise",
         tools: Tools = None,
         **options: Any,
     ) -> Iterator[Completion]:
-        generator = Generator(self._setup, options, tools)
-        generator.check_options(chat=True)
-        return self._completions(generator.for_chat, conversations, errors)
+        preparer = Preparer(self._setup, options, tools)
+        preparer.check_options(chat=True)
+        return self._completions(preparer.chat, conversations, errors)
 
     def embed(
         self,
@@ -190,8 +210,9 @@ class Model:
         self, query: str, documents: Iterable[str], *, truncate: bool = False
     ) -> list[Ranked]:
         """Score each document against the query, best first."""
-        tasks = self._rerank_tasks(query, documents, truncate)
-        return _ranked(waiting.wait(self._engine, tasks))
+        tasks = relevance_tasks(self._setup, query, documents, truncate)
+        waiting.wait(self._engine, tasks)
+        return ranking(tasks)
 
     def logits(self, ids: Prompt, *, source: Prompt | None = None) -> Floats:
         """Return `[tokens, vocabulary]`. `source` is an encoder-decoder's input."""
@@ -223,14 +244,16 @@ class Model:
     async def agenerate(self, prompt: Any, **options: Any) -> Any:
         """`generate` for asyncio. Cancelling any of the asynchronous forms cancels its work."""
         done = await self._await(lambda: self._prompt_tasks(prompt, options))
-        return done[0] if is_one_input(prompt) else done
+        return done[0] if _is_one_prompt(prompt) else done
 
-    async def achat(self, messages: Messages, *, tools: Tools = None, **options: Any) -> Completion:
-        generator = Generator(self._setup, options, tools)
-        return (await self._await(lambda: [generator.for_chat(messages)]))[0]
+    async def achat(
+        self, messages: Messages | Request, *, tools: Tools = None, **options: Any
+    ) -> Completion:
+        preparer = Preparer(self._setup, options, tools)
+        return (await self._await(lambda: [generation_task(preparer.chat(messages))]))[0]
 
     async def astream(
-        self, prompt: Prompt | Messages, *, tools: Tools = None, **options: Any
+        self, prompt: Prompt | Messages | Request, *, tools: Tools = None, **options: Any
     ) -> AsyncStream:
         """Awaiting it checks the input and starts the work; iterate over what it returns."""
         task = await _off_the_loop(lambda: self._stream_task(prompt, tools, options))
@@ -243,7 +266,11 @@ class Model:
     async def arerank(
         self, query: str, documents: Iterable[str], *, truncate: bool = False
     ) -> list[Ranked]:
-        return _ranked(await self._await(lambda: self._rerank_tasks(query, documents, truncate)))
+        tasks = await _off_the_loop(
+            lambda: relevance_tasks(self._setup, query, documents, truncate)
+        )
+        await waiting.wait_async(self._engine, tasks)
+        return ranking(tasks)
 
     def _run(self, task: Task[Outcome]) -> Outcome:
         return waiting.wait(self._engine, [task])[0]
@@ -261,18 +288,20 @@ class Model:
         return waiting.each(self._engine, make, items, ahead=ahead, errors=errors, owner=self)
 
     def _completions(
-        self, make: Callable[[Item], Generation], items: Iterable[Item], errors: Errors
+        self, prepare: Callable[[Item], Prepared], items: Iterable[Item], errors: Errors
     ) -> Iterator[Completion]:
-        return _failures_as_completions(self._each(make, items, 4 * self.info.parallel, errors))
+        ahead = 4 * self.info.parallel
+        results = self._each(lambda item: generation_task(prepare(item)), items, ahead, errors)
+        return _failures_as_completions(results)
 
     def _prompt_tasks(self, prompts: Any, options: Mapping[str, Any]) -> list[Task[Completion]]:
-        return _tasks(Generator(self._setup, options).for_prompt, prompts)
+        preparer = Preparer(self._setup, options)
+        if _is_one_prompt(prompts):
+            return [generation_task(preparer.prompt(prompts))]
+        return waiting.prepare_all(lambda each: generation_task(preparer.prompt(each)), prompts)
 
-    def _stream_task(self, prompt: Any, tools: Tools, options: Mapping[str, Any]) -> Generation:
-        generator = Generator(self._setup, options, tools)
-        if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
-            return generator.for_chat(prompt)
-        return generator.for_prompt(prompt)
+    def _stream_task(self, prompt: Any, tools: Tools, options: Mapping[str, Any]) -> GenerationTask:
+        return generation_task(Preparer(self._setup, options, tools).either(prompt))
 
     def _slices(self, task: LogitSlices) -> Iterator[Floats]:
         with waiting.running(self._engine, [task]):
@@ -283,21 +312,17 @@ class Model:
             raise InvalidInput(f"Expected a (context, continuation) pair, not {pair!r:.80}.")
         return Scoring(self._setup, *pair)
 
-    def _rerank_tasks(
-        self, query: str, documents: Iterable[str], truncate: bool
-    ) -> list[Task[float]]:
-        self._setup.require("rerank")
-        if is_one_input(documents):
-            raise InvalidInput(f"documents must be a list of strings, not {documents!r:.80}.")
-        asked = half_of_pair(self._setup, query)
-        return waiting.prepare_all(
-            lambda document: relevance_task(self._setup, asked, document, truncate), documents
-        )
-
     def _stacked(self, vectors: list[Floats], texts: object) -> Floats:
         if is_one_input(texts):
             return vectors[0]
         return np.array(vectors, np.float32).reshape(len(vectors), self.info.embedding_width or 0)
+
+
+def _is_one_prompt(given: object) -> bool:
+    starts_with_request = (
+        isinstance(given, list | tuple) and given and isinstance(given[0], Request)
+    )
+    return is_one_input(given) and not starts_with_request
 
 
 def _tasks(make: Callable[[Any], Task[Outcome]], given: Any) -> list[Task[Outcome]]:
@@ -310,11 +335,6 @@ def _failures_as_completions(results: Any) -> Iterator[Completion]:
             if isinstance(result, InferloomError):
                 result = Completion(text="", tokens=[], finish_reason="error", error=result)
             yield result
-
-
-def _ranked(scores: list[float]) -> list[Ranked]:
-    ranked = (Ranked(index=index, score=score) for index, score in enumerate(scores))
-    return sorted(ranked, key=lambda entry: -entry.score)
 
 
 async def _off_the_loop(prepare: Callable[[], Outcome]) -> Outcome:

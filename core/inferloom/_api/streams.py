@@ -8,13 +8,17 @@ from typing import Self
 
 from inferloom._engine.engine import Engine
 from inferloom._engine.waiting import interruptibly
-from inferloom._jobs.answer import Generation
+from inferloom._jobs.generation import GenerationTask
 from inferloom.results import Chunk
 
 
 class _BaseStream:
     def __init__(
-        self, engine: Engine, task: Generation, owner: object, put: Callable[[Chunk | None], None]
+        self,
+        engine: Engine,
+        task: GenerationTask,
+        owner: object,
+        put: Callable[[Chunk | None], None],
     ):
         self._owner = owner  # so that the model outlives its stream
         self._future = task.future
@@ -28,7 +32,8 @@ class _BaseStream:
         self._ended = True
         self._future.cancel()
 
-    def _passes(self, chunk: Chunk | None) -> Chunk | None:
+    def _checked(self, chunk: Chunk | None) -> Chunk | None:
+        """None marks the end of the task, whose error is raised here if it failed."""
         if chunk is None and not self._ended:
             self._ended = True
             self._future.result()
@@ -36,7 +41,7 @@ class _BaseStream:
 
 
 class Stream(_BaseStream):
-    def __init__(self, engine: Engine, task: Generation, owner: object):
+    def __init__(self, engine: Engine, task: GenerationTask, owner: object):
         self._chunks: queue.SimpleQueue[Chunk | None] = queue.SimpleQueue()
         super().__init__(engine, task, owner, self._chunks.put)
 
@@ -45,7 +50,7 @@ class Stream(_BaseStream):
 
     def __next__(self) -> Chunk:
         try:
-            chunk = None if self._ended else self._passes(interruptibly(self._chunks.get))
+            chunk = None if self._ended else self._checked(interruptibly(self._chunks.get))
         except BaseException:
             self.close()
             raise
@@ -61,7 +66,7 @@ class Stream(_BaseStream):
 
 
 class AsyncStream(_BaseStream):
-    def __init__(self, engine: Engine, task: Generation, owner: object):
+    def __init__(self, engine: Engine, task: GenerationTask, owner: object):
         import asyncio
 
         loop = asyncio.get_running_loop()
@@ -79,7 +84,7 @@ class AsyncStream(_BaseStream):
 
     async def __anext__(self) -> Chunk:
         try:
-            chunk = None if self._ended else self._passes(await self._chunks.get())
+            chunk = None if self._ended else self._checked(await self._chunks.get())
         except BaseException:
             self.close()
             raise

@@ -7,10 +7,9 @@ from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import Any
 
-from inferloom._engine.batching import make_batch, result_rows, wanted_positions
+from inferloom._engine.batching import make_batch, result_rows
 from inferloom._engine.scheduler import Scheduler, Step
-from inferloom._engine.task import Task
-from inferloom._graph.planning import ENCODER
+from inferloom._engine.task import Output, Task
 from inferloom.backend import Aborted, Batch, Program, Result
 from inferloom.errors import BackendError, ModelClosed
 from inferloom.results import Stats
@@ -37,16 +36,17 @@ class Engine:
 
     @property
     def stats(self) -> Stats:
-        scheduler, cache = self._scheduler, self._scheduler.cache
+        scheduler = self._scheduler
+        pools = scheduler.memory.pools
         return Stats(
-            running=len(scheduler.running),
+            running=scheduler.running_count,
             waiting=scheduler.waiting_count,
-            cache_tokens_used=cache.pool.used * cache.page_size,
-            cache_tokens_limit=cache.pool.limit * cache.page_size,
+            cache_tokens_used=sum(pool.used * pool.page_size for pool in pools),
+            cache_tokens_limit=sum(pool.limit * pool.page_size for pool in pools),
             steps=self._steps,
             sequence_steps=self._sequence_steps,
             computed_tokens=self._computed_tokens,
-            cached_tokens=scheduler.reused_tokens,
+            cached_tokens=scheduler.cached_tokens,
             preemptions=scheduler.preemptions,
         )
 
@@ -99,25 +99,25 @@ class Engine:
     def _abort_if_unwanted(self) -> None:
         if (current := self._current) is not None:
             step, batch = current
-            if self.closed or all(sequence.task.future.done() for sequence, _ in step.pieces):
+            if self.closed or all(piece.sequence.task.future.done() for piece in step.pieces):
                 batch.abort[0] = 1
 
     def _serve(self) -> None:
         try:
             while not self.closed:
-                if not self._turn():
+                if not self._step():
                     self._take(self._inbox.get())
         except BaseException as crash:
             self._crash = crash
         with self._lock:
             self.closed = True
         self._drain_inbox()
-        for task in self._scheduler.tasks():
+        for task in self._scheduler.tasks:
             task.fail(self._closed_error())
         self.program.close()
 
-    def _turn(self) -> bool:
-        """Run one step, if there is any work."""
+    def _step(self) -> bool:
+        """Run one step. Return False if there was no work, so that the thread may sleep."""
         self._drain_inbox()
         if self._some_task_ended:
             self._some_task_ended = False
@@ -131,8 +131,8 @@ class Engine:
             return True
         except Exception as error:
             cause = BackendError(f"Out of memory: {error}") if type(error) is MemoryError else error
-            for sequence, _ in step.pieces:
-                self._fail(sequence.task, cause)
+            for piece in step.pieces:
+                self._fail(piece.sequence.task, cause)
         else:
             self._deliver(step, result)
         finally:
@@ -146,15 +146,14 @@ class Engine:
     def _take(self, tasks: list[Task[Any]]) -> None:
         for task in tasks:
             if not task.future.done():
-                self._scheduler.add(task.first)
-            del task.first  # ends a cycle, so that a finished task is freed at once
+                self._scheduler.add(task)
 
     def _run(self, step: Step) -> Result:
         batch = make_batch(step)
         self._current = step, batch
         if self.closed or self._some_task_ended:
             self._abort_if_unwanted()
-        if self._reserved_pages < self._scheduler.cache.pool.touched:
+        if any(self._reserved_pages < pool.touched for pool in self._scheduler.memory.pools):
             # Only what this step needs, so that a failure to grow does not doom later steps.
             tables = (batch.page_tables, batch.source_tables)
             needed = 1 + max(int(table.max(initial=-1)) for table in tables)
@@ -170,23 +169,27 @@ class Engine:
         return result
 
     def _deliver(self, step: Step, result: Result) -> None:
-        if step.routine == ENCODER:
-            for sequence, _ in step.pieces:
-                sequence.encoded = True
-            return
+        scheduler = self._scheduler
+        scheduler.mark_computed(step)
         row = 0
-        for sequence, count in step.pieces:
-            wanted = wanted_positions(sequence, count)
-            sequence.computed += count
-            if wanted:
-                sequence.wanted_from = wanted.stop
-                rows = result_rows(result, row, row + len(wanted))
-                row += len(wanted)
-                try:
-                    sequence.task.consume(sequence, wanted.start, rows, self._scheduler)
-                except Exception as error:
-                    self._fail(sequence.task, error)
-            self._scheduler.cache.publish(sequence)
+        for sequence, _, _, wanted in step.pieces:
+            task, first_row = sequence.task, row
+            row += len(wanted)
+            if not wanted or task.future.done():
+                continue
+            output = Output(
+                branch=sequence.branch,
+                position=wanted.start,
+                rows=result_rows(result, first_row, row),
+                cached_tokens=sequence.cached_tokens or 0,
+                running=scheduler.running_count,
+            )
+            try:
+                scheduler.apply(task, task.consume(output))
+                if task not in scheduler.tasks:
+                    task.complete()
+            except Exception as error:
+                self._fail(task, error)
 
     def _fail(self, task: Task[Any], error: Exception) -> None:
         task.fail(error)

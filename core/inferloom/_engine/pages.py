@@ -7,6 +7,12 @@ from collections import OrderedDict
 from collections.abc import Sequence
 
 
+def root_key(salt: bytes, encoder_input: Sequence[int]) -> bytes:
+    """What a sequence's first page builds on: all that decides its content besides its tokens."""
+    content = array("i", [len(encoder_input), *encoder_input]).tobytes() + salt
+    return hashlib.blake2b(content, digest_size=32, person=b"root").digest()
+
+
 def page_key(previous_key: bytes, tokens: Sequence[int]) -> bytes:
     """Name a full page by all the tokens up to its end, too strongly for two to collide."""
     return hashlib.blake2b(previous_key + array("i", tokens).tobytes(), digest_size=32).digest()
@@ -15,11 +21,12 @@ def page_key(previous_key: bytes, tokens: Sequence[int]) -> bytes:
 class PagePool:
     """Hands out reference-counted pages, lowest first, so that memory grows only with use.
 
-    A published page stays findable after its last owner lets go. Such idle pages are kept in
+    A published page stays findable after its last owner releases it. Such idle pages are kept in
     preference to growing only while there are at most `idle_allowance` of them.
     """
 
-    def __init__(self, limit: int, idle_allowance: int):
+    def __init__(self, *, page_size: int, limit: int, idle_allowance: int):
+        self.page_size = page_size
         self.limit = limit
         self.used = 0
         self._idle_allowance = idle_allowance
@@ -37,6 +44,9 @@ class PagePool:
     def touched(self) -> int:
         """How many pages have ever been handed out."""
         return len(self._references)
+
+    def pages_for(self, token_count: int) -> int:
+        return -(-token_count // self.page_size)
 
     def allocate(self) -> int:
         if self._free:
@@ -58,7 +68,7 @@ class PagePool:
             self._references[page] += 1
 
     def release(self, pages: Sequence[int]) -> None:
-        # Tail first: a head is shared by more prompts, so it should be the last to be evicted.
+        # Last page first: earlier ones are shared by more prompts, so they are evicted last.
         for page in reversed(pages):
             self._references[page] -= 1
             if self._references[page] == 0:
@@ -68,8 +78,9 @@ class PagePool:
                 else:
                     heapq.heappush(self._free, page)
 
-    def is_shared(self, page: int) -> bool:
-        return self._references[page] > 1
+    def is_writable(self, page: int) -> bool:
+        """Whether nobody but its one owner reads the page, now or through the prefix cache."""
+        return self._references[page] == 1 and page not in self._key_of
 
     def publish(self, page: int, key: bytes) -> None:
         if key not in self._page_of and page not in self._key_of:

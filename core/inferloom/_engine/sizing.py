@@ -1,9 +1,10 @@
 """How much cache and how large a step a model gets."""
 
-from inferloom._engine.cache import PagedCache
+from inferloom._engine.groups import EncoderOutput, FullAttention, Group
+from inferloom._engine.memory import Memory
 from inferloom._engine.pages import PagePool
 from inferloom._engine.scheduler import Limits, Scheduler
-from inferloom._graph.planning import ENCODER
+from inferloom._graph.planning import DECODER, ENCODER
 from inferloom.backend import Plan, Program, Settings
 from inferloom.errors import InvalidInput
 
@@ -21,16 +22,12 @@ def cache_bytes_per_token(plan: Plan, settings: Settings) -> int:
 
 
 def check_cache_tokens(plan: Plan, context: int, cache_tokens: int | None) -> None:
-    needed = _sides(plan) * context
+    needed = len(_group_kinds(plan)) * context
     if cache_tokens is not None and cache_tokens < needed:
         raise InvalidInput(
             f"cache_tokens={cache_tokens:,} cannot hold one request, which may need "
             f"{needed:,} at a context of {context:,}. Raise it, or lower the context."
         )
-
-
-def _sides(plan: Plan) -> int:
-    return 2 if ENCODER in plan.routines else 1
 
 
 def make_scheduler(
@@ -44,20 +41,28 @@ def make_scheduler(
     parallel: int,
     step_tokens: int | None,
 ) -> Scheduler:
+    kinds = _group_kinds(plan)
     page_size = program.page_size
     page_bytes = max(1, cache_bytes_per_token(plan, settings) * page_size)
-    one_sequence = _sides(plan) * -(-context // page_size)
+    one_sequence = len(kinds) * -(-context // page_size)
     if cache_tokens is None:
-        pool = PagePool(
-            limit=max(one_sequence, _DEFAULT_CACHE_BYTES // page_bytes),
-            idle_allowance=min(_IDLE_PREFIX_BYTES // page_bytes, parallel * one_sequence),
-        )
+        limit = max(one_sequence, _DEFAULT_CACHE_BYTES // page_bytes)
+        idle_allowance = min(_IDLE_PREFIX_BYTES // page_bytes, parallel * one_sequence)
     else:
-        pages = max(one_sequence, -(-cache_tokens // page_size))
-        pool = PagePool(limit=pages, idle_allowance=pages)
+        limit = idle_allowance = max(one_sequence, -(-cache_tokens // page_size))
+    # One pool, because a backend keeps an encoder's output in the same pages as the KV cache.
+    pool = PagePool(page_size=page_size, limit=limit, idle_allowance=idle_allowance)
     limits = Limits(
         step_tokens=step_tokens or program.step_tokens,
         output_rows=max(1, _LOGITS_PER_STEP // vocabulary_size),
         parallel=parallel,
     )
-    return Scheduler(PagedCache(pool, page_size), limits)
+    return Scheduler(Memory({writer: kind(pool) for writer, kind in kinds.items()}), limits)
+
+
+def _group_kinds(plan: Plan) -> dict[str, type[Group]]:
+    """The kinds of memory that a plan needs, by the routine that writes each."""
+    kinds: dict[str, type[Group]] = {DECODER: FullAttention}
+    if ENCODER in plan.routines:
+        kinds[ENCODER] = EncoderOutput
+    return kinds

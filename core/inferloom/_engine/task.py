@@ -1,9 +1,14 @@
-"""The units of work: a task is one request, and runs as one or more sequences."""
+"""What a job and the engine say to each other.
+
+A task states its work, is handed the output rows that it asked for, and answers with changes to
+its sequences. It knows them only as numbered branches: the sequences are the scheduler's.
+"""
 
 import abc
 import contextlib
+from collections.abc import Iterable
 from concurrent.futures import Future, InvalidStateError
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 import attrs
 
@@ -12,12 +17,13 @@ from inferloom.backend import Readout, Result
 
 Outcome = TypeVar("Outcome")
 
+FIRST_BRANCH = 0
 
-@attrs.define(kw_only=True, eq=False)
-class Sequence:
-    """Tokens to run, and the positions whose output rows its task still wants."""
 
-    task: "Task[Any]"
+@attrs.frozen(kw_only=True)
+class Work:
+    """The tokens that a task starts with, and which of their output rows it wants."""
+
     tokens: list[int]
     wanted_from: int
     wanted_to: int | None = None
@@ -28,56 +34,53 @@ class Sequence:
     """For `LOGPROBS`, the token that follows each position."""
 
     second_segment: int | None = None
-    source: list[int] = attrs.field(factory=list)
-    """The encoder's input."""
-
+    encoder_input: list[int] = attrs.field(factory=list)
     reuse_prefix: bool = False
 
-    # The rest is the scheduler's.
-    computed: int = 0
-    reused: int | None = None
-    """Tokens found in the prefix cache when it first ran."""
-    resident: bool = False
-    encoded: bool = False
-    pages: list[int] = attrs.field(factory=list)
-    source_pages: list[int] = attrs.field(factory=list)
-    page_keys: list[bytes] = attrs.field(factory=list)
-
-    @property
-    def ready(self) -> bool:
-        return self.wanted_from < len(self.tokens) and not self.task.paused
-
-    @property
-    def pending(self) -> int:
-        return len(self.tokens) - self.computed
-
-    @property
-    def awaits_encoder(self) -> bool:
-        return bool(self.source) and not self.encoded
-
-    def branch(self, kept: int, tokens: list[int]) -> None:
-        """Keep the first `kept` tokens, go on with `tokens`, and want a row for each of those."""
-        self.tokens[kept:] = tokens
-        self.computed = min(self.computed, kept)
-        self.wanted_from = kept
+    salt: bytes = b""
+    """Whatever decides the KV cache's content besides the tokens and the encoder's input."""
 
 
-class Sequences(Protocol):
-    """What a task may ask of the scheduler."""
+class Output(NamedTuple):
+    """The wanted rows that one step computed for one branch."""
 
-    running: list[Sequence]
+    branch: int
+    position: int
+    """That of the first row."""
+    rows: Result
+    cached_tokens: int
+    """How much of the prompt came from the prefix cache."""
+    running: int
+    """How many sequences the engine is running, this one included."""
 
-    def fork(self, sequence: Sequence) -> Sequence: ...
 
-    def finish(self, sequence: Sequence) -> None: ...
+class Fork(NamedTuple):
+    """Start `branch` as a copy of `parent`."""
+
+    parent: int
+    branch: int
+
+
+class Continue(NamedTuple):
+    """Keep a branch's first `keep` tokens, then go on with `tokens` and get a row for each."""
+
+    branch: int
+    keep: int
+    tokens: list[int]
+
+
+class Finish(NamedTuple):
+    branch: int
+
+
+Change: TypeAlias = Fork | Continue | Finish
 
 
 class Task(abc.ABC, Generic[Outcome]):
     """Made on the caller's thread, then touched only by the engine's. Cancel its `future`."""
 
-    first: Sequence
-
-    def __init__(self) -> None:
+    def __init__(self, work: Work):
+        self.work = work
         self.future: Future[Outcome] = Future()
 
     @property
@@ -86,10 +89,14 @@ class Task(abc.ABC, Generic[Outcome]):
         return False
 
     @abc.abstractmethod
-    def consume(self, sequence: Sequence, position: int, rows: Result, pool: Sequences) -> None:
-        """Take the output rows that start at `position`."""
+    def consume(self, output: Output) -> Iterable[Change]: ...
 
-    def complete(self, outcome: Outcome) -> None:
+    @abc.abstractmethod
+    def outcome(self) -> Outcome:
+        """The result, asked for once the last branch has finished."""
+
+    def complete(self) -> None:
+        outcome = self.outcome()
         with contextlib.suppress(InvalidStateError):  # cancelled meanwhile
             self.future.set_result(outcome)
 

@@ -1,13 +1,15 @@
 """Beam search, scored and stopped as in transformers. Beams share their common pages."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from inferloom._engine.task import Sequence, Sequences
-from inferloom._jobs.answer import Answer, Generation
-from inferloom._jobs.chain import log_softmax, no_token_left, token_logprob
+from inferloom._engine.task import FIRST_BRANCH, Change, Continue, Finish, Fork, Output, Work
+from inferloom._jobs.answer import Answer
+from inferloom._jobs.generation import GenerationTask, Row
+from inferloom._jobs.sampler_chain import log_softmax, no_token_left, token_logprob
 from inferloom.arrays import Floats
 from inferloom.results import Chunk
 from inferloom.sampling import largest
@@ -20,48 +22,45 @@ class _Beam(NamedTuple):
 
 class _Candidate(NamedTuple):
     score: float
-    parent: Sequence
+    parent: int
     token: int
     logprobs: Floats | None
     """The parent's whole row, if they are to be reported."""
 
 
-class BeamSearch(Generation):
-    def __init__(
-        self, options: Mapping[str, Any], prompt: list[int], source: list[int], answer: Answer
-    ):
-        super().__init__(options, prompt, source)
+class BeamSearch(GenerationTask):
+    def __init__(self, work: Work, options: Mapping[str, Any], answer: Answer):
+        super().__init__(work, options)
         self._width: int = options["beams"]
         # Enough that a full set of beams goes on even if every end token is among the best.
         self._candidate_count = self._width * max(2, 1 + len(answer.end_tokens))
         self._max_tokens = answer.max_tokens
         self._length = 0
-        self._live = {self.first: _Beam(answer=answer, score=0.0)}
-        self._reported: dict[Sequence, list[_Candidate]] = {}
+        self._live = {FIRST_BRANCH: _Beam(answer=answer, score=0.0)}
+        self._new_branches = itertools.count(FIRST_BRANCH + 1)
+        self._reported: dict[int, list[_Candidate]] = {}
         self._finished: list[_Beam] = []
 
-    def advance(
-        self, sequence: Sequence, position: int, row: Floats | int, pool: Sequences
-    ) -> bool:
+    def decode(self, output: Output, position: int, rows: list[Row]) -> Iterable[Change]:
+        (row,) = rows
         assert not isinstance(row, int)
-        self._reported[sequence] = self._candidates(sequence, row)
-        if len(self._reported) == len(self._live):
-            self._length += 1
-            survivors = self._select()
-            if survivors and self._may_improve(survivors[0][0].score):
-                self._go_on(survivors, pool)
-            else:
-                self._end(pool)
-        return False
+        self._reported[output.branch] = self._candidates(output.branch, row)
+        if len(self._reported) < len(self._live):
+            return ()
+        self._length += 1
+        survivors = self._select()
+        if survivors and self._may_improve(survivors[0][0].score):
+            return self._extend_beams(survivors, position + 1)
+        return self._end_search()
 
-    def _candidates(self, sequence: Sequence, row: Floats) -> list[_Candidate]:
-        beam = self._live[sequence]
+    def _candidates(self, branch: int, row: Floats) -> list[_Candidate]:
+        beam = self._live[branch]
         logprobs = log_softmax(row)
         reported = None if beam.answer.logprobs is None else logprobs.copy()
         logits = beam.answer.chain.filter(logprobs)
         best = largest(logits.values, self._candidate_count)
         return [
-            _Candidate(beam.score + value, sequence, logits.token_at(index), reported)
+            _Candidate(beam.score + value, branch, logits.token_at(index), reported)
             for index, value in zip(best.tolist(), logits.values[best].tolist(), strict=True)
             if value > -np.inf
         ]
@@ -99,30 +98,29 @@ class BeamSearch(Generation):
     def _normalized(self, score: float, length: int) -> float:
         return float(score / length ** self._options["length_penalty"])
 
-    def _go_on(self, survivors: list[tuple[_Candidate, Answer]], pool: Sequences) -> None:
+    def _extend_beams(self, survivors: list[tuple[_Candidate, Answer]], keep: int) -> list[Change]:
+        """A beam's best child takes over its sequence, and further children get forks."""
         childless = dict.fromkeys(self._live)
         self._live = {}
+        changes: list[Change] = []
         for candidate, answer in survivors:
-            if candidate.parent in childless:
-                del childless[candidate.parent]
-                sequence = candidate.parent
+            branch = candidate.parent
+            if branch in childless:
+                del childless[branch]
             else:
-                sequence = pool.fork(candidate.parent)
-            sequence.branch(self._prompt_length + self._length - 1, [candidate.token])
-            self._live[sequence] = _Beam(answer=answer, score=candidate.score)
-        for sequence in childless:
-            pool.finish(sequence)
+                branch = next(self._new_branches)
+                changes.append(Fork(candidate.parent, branch))
+            changes.append(Continue(branch, keep, [candidate.token]))
+            self._live[branch] = _Beam(answer=answer, score=candidate.score)
+        return changes + [Finish(branch) for branch in childless]
 
-    def _end(self, pool: Sequences) -> None:
-        for sequence in self._live:
-            pool.finish(sequence)
-        self._live = {}
+    def _end_search(self) -> list[Change]:
         if not self._finished:
             raise no_token_left()
-        completions = [self.completion(beam.answer, beam.score) for beam in self._finished]
-        if self.on_chunk is not None:
+        for index, beam in enumerate(self._finished[: self._options["n"]]):
+            done = self._complete_answer(index, beam.answer, beam.score)
             # No text is certain before the end, so a stream gets each answer in one piece.
-            for index, done in enumerate(completions[: self._options["n"] or 1]):
+            if self.on_chunk is not None and index < (self._options["n"] or 1):
                 self.on_chunk(
                     Chunk(
                         text=done.text,
@@ -132,4 +130,4 @@ class BeamSearch(Generation):
                         completion=done,
                     )
                 )
-        self.complete_with(completions[: self._options["n"]])
+        return [Finish(branch) for branch in self._live]

@@ -1,14 +1,14 @@
 """Jobs that run the decoder over given tokens: their logits, or their log-probabilities."""
 
 import queue
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
-from inferloom._engine.task import Sequence, Sequences, Task
+from inferloom._engine.task import Change, Finish, Output, Task, Work
 from inferloom._engine.waiting import interruptibly
-from inferloom._jobs.chain import broken_logits
+from inferloom._jobs.sampler_chain import broken_logits
 from inferloom._jobs.setup import Prompt, Setup
 from inferloom.arrays import Floats
-from inferloom.backend import Readout, Result
+from inferloom.backend import Readout
 from inferloom.errors import InvalidInput
 from inferloom.results import Score
 
@@ -17,38 +17,37 @@ class LogitSlices(Task[None]):
     """Delivers logits a step at a time, and never runs more than a slice ahead of its reader."""
 
     def __init__(self, setup: Setup, ids: Prompt, start: int, source: Prompt | None):
-        super().__init__()
         setup.require("score")
         if setup.info.is_encoder_decoder != (source is not None):
             raise InvalidInput(
                 "An encoder-decoder needs source=, the encoder's input; no other model takes it."
             )
         tokens = setup.prompt_tokens(ids)
-        source_tokens = [] if source is None else setup.prompt_tokens(source)
-        setup.check_fits(max(len(tokens), len(source_tokens)))
+        encoder_input = [] if source is None else setup.prompt_tokens(source)
+        setup.check_fits(max(len(tokens), len(encoder_input)))
         if not isinstance(start, int) or not 0 <= start < len(tokens):
             raise InvalidInput(f"start={start!r} is not a position among {len(tokens)} tokens.")
+        super().__init__(
+            Work(tokens=tokens, encoder_input=encoder_input, wanted_from=start, reuse_prefix=True)
+        )
         self.row_count = len(tokens) - start
         self._slices: queue.SimpleQueue[Floats | None] = queue.SimpleQueue()
         slices = self._slices
         self.future.add_done_callback(lambda _: slices.put(None))
-        self.first = Sequence(
-            task=self,
-            tokens=tokens,
-            source=source_tokens,
-            wanted_from=start,
-            reuse_prefix=source is None,
-        )
 
     @property
     def paused(self) -> bool:
         return not self._slices.empty()
 
-    def consume(self, sequence: Sequence, position: int, rows: Result, pool: Sequences) -> None:
-        self._slices.put(rows.values)
-        if not sequence.pending:
-            pool.finish(sequence)
-            self.complete(None)
+    def consume(self, output: Output) -> Iterable[Change]:
+        rows = output.rows.values
+        assert rows is not None
+        self._slices.put(rows)
+        is_last = output.position + len(rows) == len(self.work.tokens)
+        return [Finish(output.branch)] if is_last else []
+
+    def outcome(self) -> None:
+        """The rows have all gone to `read`."""
 
     def read(self, wake: Callable[[], None]) -> Iterator[Floats]:
         while (rows := interruptibly(self._slices.get)) is not None:
@@ -59,43 +58,45 @@ class LogitSlices(Task[None]):
 
 class Scoring(Task[Score]):
     def __init__(self, setup: Setup, context: Prompt, continuation: Prompt):
-        super().__init__()
         if setup.info.is_encoder_decoder:
-            source = setup.prompt_tokens(context)
+            encoder_input = setup.prompt_tokens(context)
             if isinstance(continuation, str):
                 continuation = setup.tokenizer.encode(continuation, add_special=False)
             before, self._scored = [setup.start_token], setup.ids(continuation)
         else:
-            source = []
+            encoder_input = []
             before, self._scored = _decoder_pair(setup, context, continuation)
         if not self._scored:
             raise InvalidInput("The continuation is empty, so there is nothing to score.")
         tokens = before + self._scored
-        setup.check_fits(max(len(tokens) - 1, len(source)), "Shorten the context or continuation.")
+        setup.check_fits(
+            max(len(tokens) - 1, len(encoder_input)), "Shorten the context or continuation."
+        )
         self._logprobs: list[float] = []
         self._best: list[int] = []
-        self.first = Sequence(
-            task=self,
-            tokens=tokens[:-1],
-            targets=tokens[1:],
-            source=source,
-            wanted_from=len(before) - 1,
-            readout=Readout.LOGPROBS,
-            reuse_prefix=not source,
+        super().__init__(
+            Work(
+                tokens=tokens[:-1],
+                targets=tokens[1:],
+                encoder_input=encoder_input,
+                wanted_from=len(before) - 1,
+                readout=Readout.LOGPROBS,
+                reuse_prefix=not encoder_input,
+            )
         )
 
-    def consume(self, sequence: Sequence, position: int, rows: Result, pool: Sequences) -> None:
+    def consume(self, output: Output) -> Iterable[Change]:
+        rows = output.rows
         assert rows.logprobs is not None and rows.argmax is not None
         if rows.argmax.min() < 0:
             raise broken_logits()
         self._logprobs += rows.logprobs.tolist()
         self._best += rows.argmax.tolist()
-        if not sequence.pending:
-            pool.finish(sequence)
-            is_greedy = self._best == self._scored
-            self.complete(
-                Score(tokens=self._scored, token_logprobs=self._logprobs, is_greedy=is_greedy)
-            )
+        return [Finish(output.branch)] if len(self._best) == len(self._scored) else []
+
+    def outcome(self) -> Score:
+        is_greedy = self._best == self._scored
+        return Score(tokens=self._scored, token_logprobs=self._logprobs, is_greedy=is_greedy)
 
 
 def _decoder_pair(

@@ -12,7 +12,7 @@ from inferloom._options.option import Option
 from inferloom.errors import ContextOverflow, InvalidInput, PluginError, UnsupportedJob
 from inferloom.results import ModelInfo
 from inferloom.sampling import SamplerKind
-from inferloom.tokenizer import Tokenizer
+from inferloom.tokenizer import Tokenizer, refuse_far_too_long
 
 if TYPE_CHECKING:
     from inferloom.chat import ChatTemplate
@@ -78,22 +78,33 @@ class Setup:
     def require(self, job: str) -> None:
         if job not in self.info.jobs:
             lack = {"embed": "gives no token states", "rerank": "has no relevance head"}
-            jobs = " and ".join(", ".join(self.info.jobs).rsplit(", ", 1))
+            *others, last = self.info.jobs
+            jobs = f"{', '.join(others)} and {last}" if others else last
             raise UnsupportedJob(
                 f"{self.info.source} ({self.info.architecture}) cannot {job}: it "
                 f"{lack.get(job, 'has no decoder')}. It can {jobs}."
             )
 
-    def tokens(self, prompt: Prompt, *, parse_special: bool = False) -> list[int]:
-        """Encode a text, or take ids as they are."""
+    def room_after(self, prompt_length: int) -> int:
+        """The longest answer that fits. An encoder-decoder has a context for each stack."""
+        return self.info.context - (0 if self.info.is_encoder_decoder else prompt_length)
+
+    def tokens(
+        self, prompt: Prompt, *, parse_special: bool = False, must_fit: bool = True
+    ) -> list[int]:
+        """Encode a text, or take ids as they are. `must_fit` refuses a hopeless text early."""
         if isinstance(prompt, str):
+            if must_fit:
+                context = self.info.context
+                refuse_far_too_long(self.tokenizer, prompt, context, parse_special=parse_special)
             prompt = self.tokenizer.encode(prompt, parse_special=parse_special)
         return self.ids(prompt)
 
-    def prompt_tokens(self, prompt: Prompt, *, parse_special: bool = False) -> list[int]:
-        is_empty_text = isinstance(prompt, str) and not prompt
-        tokens = [] if is_empty_text else self.tokens(prompt, parse_special=parse_special)
-        if not tokens:
+    def prompt_tokens(
+        self, prompt: Prompt, *, parse_special: bool = False, must_fit: bool = True
+    ) -> list[int]:
+        tokens = self.tokens(prompt, parse_special=parse_special, must_fit=must_fit)
+        if not tokens or (isinstance(prompt, str) and not prompt):
             raise InvalidInput("The prompt is empty. Give some text, or at least one token id.")
         return tokens
 
@@ -101,7 +112,7 @@ class Setup:
         if isinstance(given, np.ndarray):
             given = given.tolist()
         if isinstance(given, bytes | bytearray | Mapping | set) or not isinstance(given, Iterable):
-            hint = " Messages go to chat, as a list." * isinstance(given, Mapping)
+            hint = " Messages go to chat, as a list." if isinstance(given, Mapping) else ""
             raise InvalidInput(f"An input is text or a list of token ids, not {given!r:.80}.{hint}")
         ids = list(given)
         if not set(map(type, ids)) <= {int}:

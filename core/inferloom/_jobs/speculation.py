@@ -2,18 +2,20 @@
 
 from collections.abc import Sequence
 
+from inferloom._engine.scheduler import MAX_DECODE_TOKENS
+
 _MATCH_TOKENS = 3
-_MOST_GUESSES = 7  # with the real token, one tile of the matrix kernels
-_LONGEST_PAUSE = 32
+_MAX_GUESSES = MAX_DECODE_TOKENS - 1  # with the real token, one tile of the matrix kernels
+_MAX_PROOF_TOKENS = 32
 # A step with more rows is bound by arithmetic, where even a right guess gains little.
 _CHEAP_ROWS = 16
 
 
-class Lookup:
+class PromptLookup:
     """Guesses change only how many positions a step covers, never which tokens are chosen.
 
-    A wrong guess costs time, so one is first checked for free against the token that really
-    comes. Only then are guesses run, more of them the longer they hold.
+    A wrong guess costs time, so a match must first predict some real tokens before its guesses
+    are run. The longer it stays right, the more are run at once; each miss demands more proof.
     """
 
     def __init__(self, earlier: Sequence[int]):
@@ -33,7 +35,7 @@ class Lookup:
         else:
             if self._outstanding:
                 paid_off = self._streak >= self._proof_needed + 2
-                doubled = min(2 * self._proof_needed, _LONGEST_PAUSE)
+                doubled = min(2 * self._proof_needed, _MAX_PROOF_TOKENS)
                 self._proof_needed = max(1, self._proof_needed // 2) if paid_off else doubled
             self._cursor, self._streak, self._outstanding = None, 0, 0
         self._history.append(token)
@@ -44,7 +46,7 @@ class Lookup:
         """Up to `limit` tokens, for a step that so many `sequences` share."""
         if self._cursor is None or self._streak < self._proof_needed:
             return []
-        count = min(limit, _MOST_GUESSES, 2 * self._streak, max(0, _CHEAP_ROWS // sequences - 1))
+        count = min(limit, _MAX_GUESSES, 2 * self._streak, max(0, _CHEAP_ROWS // sequences - 1))
         guesses = self._history[self._cursor : self._cursor + count]
         self._outstanding = len(guesses)
         return guesses

@@ -14,11 +14,19 @@ Messages: TypeAlias = Sequence[Mapping[str, Any]]
 Tools: TypeAlias = Sequence[Mapping[str, Any]]
 
 
-def check_messages(messages: Messages) -> list[dict[str, Any]]:
-    """Copy a conversation into the form that templates expect, or say what is wrong with it.
+class Conversation(list[dict[str, Any]]):
+    """A checked copy of messages, in the form that templates expect.
 
-    Every `content` becomes a string, and a tool call's JSON `arguments` become a mapping.
+    Every `content` is a string, and a tool call's JSON `arguments` a mapping. Whatever takes
+    messages takes this without checking it again, so edits have to keep that form.
     """
+
+    def __init__(self, messages: Messages):
+        is_checked = isinstance(messages, Conversation)
+        super().__init__(map(dict, messages) if is_checked else _check_messages(messages))
+
+
+def _check_messages(messages: Messages) -> list[dict[str, Any]]:
     checked = plain_objects(messages, "messages")
     if not checked:
         raise InvalidInput("There are no messages. A chat needs at least one.")

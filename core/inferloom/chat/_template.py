@@ -7,9 +7,9 @@ from typing import Any
 
 from inferloom.chat import _own_text as own_text
 from inferloom.chat._limits import OverLimit, fresh_budget
-from inferloom.chat._messages import Messages, Tools, check_messages, plain_copy, plain_objects
+from inferloom.chat._messages import Conversation, Messages, Tools, plain_copy, plain_objects
 from inferloom.errors import InvalidInput
-from inferloom.tokenizer import Tokenizer, check_text
+from inferloom.tokenizer import Tokenizer, check_text, refuse_far_too_long
 
 MAX_TEMPLATE_CHARACTERS = 1 << 17
 
@@ -58,9 +58,15 @@ class ChatTemplate:
         tools: Tools | None = None,
         add_generation_prompt: bool = True,
         variables: Mapping[str, Any] | None = None,
+        limit: int | None = None,
     ) -> list[int]:
-        """The prompt's ids, with the tokenizer's BOS in front unless the template put it there."""
+        """The prompt's ids, with the tokenizer's BOS in front unless the template put it there.
+
+        A prompt of far more than `limit` tokens is refused before all of it is tokenized.
+        """
         text = self._render(messages, tools, add_generation_prompt, variables)
+        if limit is not None:
+            refuse_far_too_long(self._tokenizer, text, limit, parse_special=True)
         ids = self._tokenizer.encode_marked(text, functools.partial(own_text.is_own, text))
         prefix = list(self._tokenizer.prefix_tokens)
         return ids if ids[: len(prefix)] == prefix else prefix + ids
@@ -76,7 +82,7 @@ class ChatTemplate:
             # A role is one of a few known words, and templates build markers out of it.
             "messages": [
                 message | {"role": own_text.own(message["role"])}
-                for message in check_messages(messages)
+                for message in Conversation(messages)
             ],
             "tools": None if tools is None else plain_objects(tools, "tools"),
             "add_generation_prompt": bool(add_generation_prompt),

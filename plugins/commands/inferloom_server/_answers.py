@@ -1,5 +1,6 @@
 """The generations of one request, and what they used."""
 
+import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any, Self
 
@@ -7,7 +8,6 @@ import attrs
 from starlette.responses import Response
 
 from inferloom import Chunk, Completion
-from inferloom.errors import ContextOverflow
 from inferloom_server import _json
 from inferloom_server._bodies import MAX_INPUTS, JsonObject
 from inferloom_server._errors import Refusal
@@ -34,14 +34,15 @@ class Answers:
         answers = cls(service, served, model.options["n"].checked(options.get("n", 1)))
         if len(prompts) * answers.per_prompt > MAX_INPUTS:
             raise Refusal(400, f"A request may ask for {MAX_INPUTS} answers at most.", param="n")
+        asked = options.get("max_tokens")
+        asked = None if asked is None else model.options["max_tokens"].checked(asked)
+        # As in llama-server, a max_tokens past the context means "to its end".
+        unlimited = options | {"max_tokens": None if asked else asked}
         try:
             for prompt in prompts:
-                try:
-                    stream = await model.astream(prompt, **options)
-                except ContextOverflow:
-                    # As in llama-server, a max_tokens past the context means "to its end".
-                    stream = await model.astream(prompt, **options | {"max_tokens": None})
-                answers._streams.append(stream)
+                request = await asyncio.to_thread(model.prepare, prompt, **unlimited)
+                max_tokens = asked and min(asked, request.room)
+                answers._streams.append(await model.astream(request, max_tokens=max_tokens))
         except BaseException:
             answers.close()
             raise
@@ -95,8 +96,6 @@ def as_one_chunk(index: int, done: Completion) -> Chunk:
 def timings(done: Completion) -> JsonObject:
     usage = done.usage
     computed, made = usage.prompt_tokens - usage.cached_tokens, len(done.tokens)
-    # The first token's time is the prompt's, and an end token takes a step as any other does.
-    steps = max(0, made - (done.finish_reason == "length" or done.stop_string is not None))
     return {
         "cache_n": usage.cached_tokens,
         "prompt_n": computed,
@@ -105,6 +104,6 @@ def timings(done: Completion) -> JsonObject:
         "prompt_per_second": ratio(computed, usage.prompt_seconds),
         "predicted_n": made,
         "predicted_ms": 1000 * usage.generation_seconds,
-        "predicted_per_token_ms": 1000 * ratio(usage.generation_seconds, steps),
-        "predicted_per_second": ratio(steps, usage.generation_seconds),
+        "predicted_per_token_ms": 1000 * ratio(usage.generation_seconds, usage.decode_steps),
+        "predicted_per_second": ratio(usage.decode_steps, usage.generation_seconds),
     }

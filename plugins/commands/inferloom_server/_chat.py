@@ -6,10 +6,10 @@ from typing import ClassVar
 from fastapi import APIRouter, Response
 
 from inferloom import Chunk, Model, Tokenizer
-from inferloom_server import _inputs, _tokens
+from inferloom_server import _tokens
 from inferloom_server._answers import Answers
 from inferloom_server._bodies import ChatBody, JsonObject, JsonRoute
-from inferloom_server._conversation import Conversation, conversation
+from inferloom_server._conversation import Chat, read_chat
 from inferloom_server._json import respond_off_the_loop
 from inferloom_server._openai import openai_response
 from inferloom_server._options import generation_options
@@ -24,18 +24,14 @@ router = APIRouter(route_class=JsonRoute)
 async def chat_completions(body: ChatBody, service: TheService) -> Response:
     served = service.pick(body.model, "generate")
     model = served.model
-    chat = await asyncio.to_thread(_prepare, service, model, body)
+    chat = await asyncio.to_thread(_read, service, model, body)
     answers = await Answers.start(service, served, [chat.messages], chat.options)
     choices = [_Choice(model.tokenizer, chat.reader()) for _ in range(answers.per_prompt)]
     return await openai_response(answers, body, choices)
 
 
-def _prepare(service: Service, model: Model, body: ChatBody) -> Conversation:
-    chat = conversation(model, body, generation_options(service, model, body))
-    # The prompt, and not the messages: a template may leave some of them out.
-    text = _prompt_text(model, chat)
-    _inputs.refuse_if_far_too_long(model.tokenizer, text, model.info.context, parse_special=True)
-    return chat
+def _read(service: Service, model: Model, body: ChatBody) -> Chat:
+    return read_chat(model, body, generation_options(service, model, body))
 
 
 class _Choice:
@@ -86,17 +82,10 @@ async def apply_template(body: ChatBody, service: TheService) -> Response:
     model = service.pick(body.model, "generate").model
 
     def laid_out() -> JsonObject:
-        chat = conversation(model, body, generation_options(service, model, body))
-        if model.chat_template is None:  # let the model say why it cannot chat, if it cannot
+        chat = _read(service, model, body)
+        if (template := model.chat_template) is None:
             return {"prompt": model.tokenizer.decode(model.chat_tokens(chat.messages))}
-        return {"prompt": _prompt_text(model, chat)}
+        tools, variables = chat.options.get("tools"), chat.options.get("template_variables")
+        return {"prompt": template.render(chat.messages, tools=tools, variables=variables)}
 
     return await respond_off_the_loop(laid_out)
-
-
-def _prompt_text(model: Model, chat: Conversation) -> str:
-    """Without a template, the prompt is the last user message."""
-    if (template := model.chat_template) is None:
-        return next((each["content"] for each in chat.messages[::-1] if each["role"] == "user"), "")
-    tools, variables = chat.options.get("tools"), chat.options.get("template_variables")
-    return template.render(chat.messages, tools=tools, variables=variables)

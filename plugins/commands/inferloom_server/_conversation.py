@@ -8,13 +8,13 @@ from typing import Any
 import attrs
 
 from inferloom import Model
-from inferloom.chat import check_messages
+from inferloom.chat import Conversation
 from inferloom_server._bodies import ChatBody, Function, JsonObject, Tool
 from inferloom_server._errors import Refusal
 from inferloom_server._tool_calls import CallReader
 from inferloom_server._tool_formats import TAGGED, call_text, native_format, tool_grammar
 
-_TOOL_LESSON = """You can use these tools, each given with a JSON Schema of its arguments:
+_TOOL_INSTRUCTIONS = """You can use these tools, each given with a JSON Schema of its arguments:
 {tools}
 
 To use one, write the following, and you will be sent its result:
@@ -26,8 +26,8 @@ To use one, write the following, and you will be sent its result:
 
 
 @attrs.frozen(kw_only=True)
-class Conversation:
-    messages: list[JsonObject]
+class Chat:
+    messages: Conversation
 
     options: JsonObject
     """The keywords of `Model.chat`."""
@@ -39,31 +39,32 @@ class Conversation:
         return CallReader(self.opener, only_at_start=self.only_at_start)
 
 
-def conversation(model: Model, body: ChatBody, options: JsonObject) -> Conversation:
-    messages = check_messages(body.messages)
+def read_chat(model: Model, body: ChatBody, options: JsonObject) -> Chat:
+    messages = Conversation(body.messages)
     options = options | {"parse_special": False}
     functions = _offered(body)
     template = model.chat_template
     if template is None:
         if functions:
             raise Refusal(400, "Tools need a chat template, and this model has none.")
-        return Conversation(messages=messages, options=options)
+        return Chat(messages=messages, options=options)
     for message in messages:
         if message["role"] == "developer" and "developer" not in template.source:
             message["role"] = "system"
     if not (functions or any(map(_concerns_tools, messages))):
-        return Conversation(messages=messages, options=options)
+        return Chat(messages=messages, options=options)
 
     answer_schema = options.get("json_schema")
     form = native_format(template)
     tools = [Tool(function=function).model_dump() for function in functions]
     # Where a call is bare JSON, it could not be told from an answer under a schema.
     if form is None or (form.only_at_start and answer_schema is not None):
-        form, messages = TAGGED, _as_plain_turns(messages, functions)
+        form = TAGGED
+        messages[:] = _as_plain_turns(messages, functions)
     elif functions:
         options["tools"] = tools
     if not functions:
-        return Conversation(messages=messages, options=options)
+        return Chat(messages=messages, options=options)
 
     if "grammar" in options:
         raise Refusal(400, "Tools bring a grammar of their own; give tools or grammar, not both.")
@@ -75,7 +76,7 @@ def conversation(model: Model, body: ChatBody, options: JsonObject) -> Conversat
         parallel=body.parallel_tool_calls and not isinstance(body.tool_choice, Tool),
         answer_schema=answer_schema,
     )
-    return Conversation(
+    return Chat(
         messages=messages,
         options=options | {"grammar": grammar, "json_schema": None, "show_special": True},
         opener=form.opener,
@@ -114,7 +115,7 @@ def _as_plain_turns(messages: list[JsonObject], functions: Sequence[Function]) -
         # Not in a system message, which some templates refuse.
         first = next((turn for turn in turns if turn["role"] == "user"), turns[0])
         lines = (json.dumps(function.model_dump(), ensure_ascii=False) for function in functions)
-        first["content"] = _TOOL_LESSON.format(tools="\n".join(lines)) + first["content"]
+        first["content"] = _TOOL_INSTRUCTIONS.format(tools="\n".join(lines)) + first["content"]
     return turns
 
 

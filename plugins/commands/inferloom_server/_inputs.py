@@ -2,15 +2,9 @@
 
 from inferloom import Tokenizer
 from inferloom.errors import ContextOverflow
+from inferloom.tokenizer import refuse_far_too_long
 from inferloom_server._bodies import MAX_INPUTS, Mixed, Texts
 from inferloom_server._errors import Refusal
-
-# What comes after a cut can change the word or marker that the cut goes through, and no more.
-_TOKENS_IN_DOUBT = 1024
-_CHARACTERS_AHEAD = 256
-
-# More than in usual text, so that an input that fits is seldom tokenized twice.
-_CHARACTERS_PER_TOKEN = 6
 
 Input = str | Mixed
 
@@ -43,33 +37,14 @@ def encode(
             ids.append(part)
             continue
         if context is not None:
-            _check_start(len(ids), context)
-            refuse_if_far_too_long(tokenizer, part, context, parse_special=parse_special)
+            if len(ids) > context:
+                raise ContextOverflow(
+                    f"The first parts of an input alone have {len(ids)} tokens, which exceed the "
+                    f"context of {context}. Shorten it."
+                )
+            refuse_far_too_long(tokenizer, part, context, parse_special=parse_special)
         ids += tokenizer.encode(part, add_special=False, parse_special=parse_special)
     if not (add_special and parts and isinstance(parts[0], str)):
         return ids
     prefix = list(tokenizer.prefix_tokens)
     return [*([] if ids[: len(prefix)] == prefix else prefix), *ids, *tokenizer.suffix_tokens]
-
-
-def refuse_if_far_too_long(
-    tokenizer: Tokenizer, text: str, context: int, *, parse_special: bool
-) -> None:
-    """Tokenize ever longer starts of a long text, as all of it could take many seconds.
-
-    Its length alone proves nothing: a tokenizer may drop characters, or give one token for many.
-    """
-    size = _CHARACTERS_PER_TOKEN * (context + _TOKENS_IN_DOUBT)
-    while 2 * size <= len(text):
-        # A marker may take in all the whitespace before it, so look past that.
-        start = text[:size] + text[size:].lstrip()[:_CHARACTERS_AHEAD]
-        _check_start(len(tokenizer.encode(start, parse_special=parse_special)), context)
-        size *= 2
-
-
-def _check_start(token_count: int, context: int) -> None:
-    if token_count > context + _TOKENS_IN_DOUBT:
-        raise ContextOverflow(
-            f"The start of an input alone has {token_count} tokens, which exceed the context of "
-            f"{context}. Shorten it."
-        )

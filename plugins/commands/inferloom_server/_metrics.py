@@ -58,8 +58,8 @@ class Metrics(Collector):
         self._finished_tokens += count
         self._predicted_seconds += done.usage.generation_seconds
         self._longest = max(self._longest, done.usage.prompt_tokens + count)
-        if count > 1:
-            self._token.labels(model).observe(done.usage.generation_seconds / (count - 1))
+        if steps := done.usage.decode_steps:
+            self._token.labels(model).observe(done.usage.generation_seconds / steps)
 
     def collect(self) -> Iterator[Metric]:
         by_model = self._stats()

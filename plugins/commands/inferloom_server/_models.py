@@ -57,4 +57,4 @@ def _check(model: Model, settings: Settings) -> None:
     _ = model.chat_template
     if "generate" in model.info.jobs:
         options: dict[str, Any] = settings.defaults_for(has_template=False) | {"max_tokens": None}
-        model.generate_each([], **options)
+        model.check_options("generate", **options)

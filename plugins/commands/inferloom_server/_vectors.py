@@ -92,7 +92,8 @@ async def _embed(service: Service, model: Model, body: EmbeddingBody) -> _Embedd
             inputs, normalize=False, pooling=settings.pooling, truncate=body.truncate
         )
         vectors = list(normalized(pooled, norm))
-    return _Embedded(vectors=vectors, token_count=_tokens_run(model, encoded))
+    token_count = sum(min(len(ids), model.info.context) for ids in encoded)
+    return _Embedded(vectors=vectors, token_count=token_count)
 
 
 @router.post("/v1/rerank")
@@ -104,21 +105,20 @@ async def rerank(body: RerankBody, service: TheService) -> Response:
     served = service.pick(body.model, "rerank")
     model = served.model
     texts = [each if isinstance(each, str) else each.text for each in body.documents]
-    token_count = await asyncio.to_thread(_pair_tokens, model, body.query, texts, body.truncate)
+    await asyncio.to_thread(_check_query, model, body.query)
     ranked = await model.arerank(body.query, texts, truncate=body.truncate)
+    token_count = sum(each.prompt_tokens for each in ranked)
     results = [{"index": each.index, "relevance_score": each.score} for each in ranked]
     return JsonResponse(_listing(served, token_count) | {"results": results[: body.top_n]})
 
 
-def _pair_tokens(model: Model, query: str, texts: list[str], truncate: bool) -> int:
-    (first,) = _encoded(model, [query], truncate=False, add_special=False)
-    if len(first) > model.info.context:
-        # Even with truncation: all of it would be copied for each document.
+def _check_query(model: Model, query: str) -> None:
+    """It has to fit even with truncation, since all of it would be copied for each document."""
+    (ids,) = _encoded(model, [query], truncate=False, add_special=False)
+    if len(ids) > model.info.context:
         raise ContextOverflow(
-            f"The query's {len(first)} tokens exceed the context of {model.info.context}."
+            f"The query's {len(ids)} tokens exceed the context of {model.info.context}."
         )
-    seconds = _encoded(model, texts, truncate=truncate, add_special=False)
-    return _tokens_run(model, (model.tokenizer.encode_pair(first, each)[0] for each in seconds))
 
 
 def _encoded(
@@ -131,10 +131,6 @@ def _encoded(
         )
         for each in inputs
     ]
-
-
-def _tokens_run(model: Model, inputs: Iterable[list[int]]) -> int:
-    return sum(min(len(ids), model.info.context) for ids in inputs)
 
 
 def _listing(served: Served, token_count: int) -> JsonObject:

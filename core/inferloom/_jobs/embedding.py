@@ -1,25 +1,20 @@
-"""Jobs that run a whole text once, without the cache: embeddings, token states and reranking."""
+"""Embeddings and token states."""
 
 import math
 import typing
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
-from inferloom._engine.task import Sequence, Sequences, Task
+from inferloom._engine.task import Work
 from inferloom._graph.architecture import Pooling
-from inferloom._graph.planning import BIDIRECTIONAL_STATES, RELEVANCE, STATES
-from inferloom._jobs.chain import broken_logits
+from inferloom._graph.planning import BIDIRECTIONAL_STATES, STATES
 from inferloom._jobs.setup import Prompt, Setup
+from inferloom._jobs.single_pass import TOO_LONG, SinglePass
 from inferloom._options.option import Option, resolve
 from inferloom.arrays import Floats
-from inferloom.backend import Result
 from inferloom.errors import InvalidInput
 
-Outcome = TypeVar("Outcome")
-
-_TOO_LONG = "Shorten the text, split it, or cut it with truncate=True."
 _OPTIONS = {
     name: Option(name=name, help="", type=kind)
     for kind, names in (
@@ -28,35 +23,6 @@ _OPTIONS = {
     )
     for name in names
 }
-
-
-class Encoding(Task[Outcome]):
-    def __init__(
-        self,
-        routine: str,
-        tokens: list[int],
-        wanted: range,
-        reduce: Callable[[Floats], Outcome],
-        second_segment: int | None = None,
-    ):
-        super().__init__()
-        self._reduce = reduce
-        self.first = Sequence(
-            task=self,
-            routine=routine,
-            tokens=tokens,
-            wanted_from=wanted.start,
-            wanted_to=wanted.stop,
-            second_segment=second_segment,
-        )
-
-    def consume(self, sequence: Sequence, position: int, rows: Result, pool: Sequences) -> None:
-        assert rows.values is not None
-        pool.finish(sequence)
-        outcome = self._reduce(rows.values)
-        if not np.isfinite(typing.cast(Floats, outcome)).all():
-            raise broken_logits()
-        self.complete(outcome)
 
 
 class Embedder:
@@ -79,30 +45,36 @@ class Embedder:
         unmasked = options["bidirectional"] and BIDIRECTIONAL_STATES in setup.routines
         self._routine = BIDIRECTIONAL_STATES if unmasked else STATES
 
-    def for_embedding(self, text: Prompt) -> Encoding[Floats]:
+    def for_embedding(self, text: Prompt) -> SinglePass[Floats]:
         tokens = self._tokens(text)
         pooled = range(self._instruction_length(tokens), len(tokens))
         if not pooled:
             raise InvalidInput("No token of the text is left to pool after the instruction.")
         wanted = {"cls": range(1), "last": pooled[-1:]}.get(self._pooling, pooled)
-        return Encoding(self._routine, tokens, wanted, self._pool)
+        return SinglePass(self._work(tokens, wanted), self._pool)
 
-    def for_states(self, text: Prompt) -> Encoding[Floats]:
+    def for_states(self, text: Prompt) -> SinglePass[Floats]:
         tokens = self._tokens(text)
-        return Encoding(self._routine, tokens, range(len(tokens)), np.array)
+        return SinglePass(self._work(tokens, range(len(tokens))), np.array)
+
+    def _work(self, tokens: list[int], wanted: range) -> Work:
+        return Work(
+            routine=self._routine, tokens=tokens, wanted_from=wanted.start, wanted_to=wanted.stop
+        )
 
     def _tokens(self, text: Prompt) -> list[int]:
         setup = self._setup
         is_text = isinstance(text, str)
         if self._instruction and not is_text:
             raise InvalidInput("instruction= needs texts, not token ids.")
-        tokens = setup.tokens(self._instruction + text if isinstance(text, str) else text)
+        whole = self._instruction + text if isinstance(text, str) else text
+        tokens = setup.tokens(whole, must_fit=not self._truncate)
         if not tokens:
             raise InvalidInput("The text is empty, and this model adds no token of its own.")
         if self._truncate and len(tokens) > setup.info.context:
             ending = list(setup.tokenizer.suffix_tokens) if is_text else []
             tokens = tokens[: max(0, setup.info.context - len(ending))] + ending
-        setup.check_fits(len(tokens), _TOO_LONG)
+        setup.check_fits(len(tokens), TOO_LONG)
         return tokens
 
     def _instruction_length(self, tokens: list[int]) -> int:
@@ -120,26 +92,3 @@ class Embedder:
         if self._normalize:
             vector /= max(math.sqrt(vector.dot(vector)), 1e-12)
         return vector
-
-
-def half_of_pair(setup: Setup, text: str) -> list[int]:
-    if not isinstance(text, str):
-        raise InvalidInput("A query and its documents are strings.")
-    return setup.tokenizer.encode(text, add_special=False)
-
-
-def relevance_task(
-    setup: Setup, query: list[int], document: str, truncate: bool
-) -> Encoding[float]:
-    tokenizer = setup.tokenizer
-    first, second = query, half_of_pair(setup, document)
-    if truncate:
-        # As transformers does it: the longer text loses tokens until the two are level.
-        room = max(0, setup.info.context - len(tokenizer.encode_pair([], [])[0]))
-        share = room // 2 if len(first) <= len(second) else room - room // 2
-        first = first[: max(share, room - len(second))]
-        second = second[: room - len(first)]
-    tokens, second_segment = tokenizer.encode_pair(first, second)
-    setup.check_fits(len(tokens), _TOO_LONG)
-    tokens = setup.prompt_tokens(tokens)
-    return Encoding(RELEVANCE, tokens, range(1), lambda rows: float(rows[0, 0]), second_segment)

@@ -36,7 +36,7 @@ def token_logprob(logprobs: Floats, token: int, top_count: int) -> TokenLogprob:
 
 
 @attrs.frozen(kw_only=True)
-class Chain:
+class SamplerChain:
     samplers: tuple[Sampler, ...]
     constraint_count: int
     """How many of the samplers, from the first, may rule out every token."""
@@ -82,7 +82,7 @@ class Chain:
         for sampler in self.samplers:
             sampler.accept(token)
 
-    def fork(self) -> "Chain":
+    def fork(self) -> "SamplerChain":
         if not self.samplers:
             return self
         return attrs.evolve(self, samplers=tuple(sampler.fork() for sampler in self.samplers))
@@ -106,7 +106,7 @@ def no_token_left() -> InferloomError:
 
 def make_chain(
     kinds: Mapping[str, SamplerKind], options: Mapping[str, Any], context: SamplerContext
-) -> Chain:
+) -> SamplerChain:
     created = {kind.name: kind.create(options, context) for kind in kinds.values()}
     active = {name: sampler for name, sampler in created.items() if sampler is not None}
     greedy = options["beams"] is not None or any(sampler.greedy for sampler in active.values())
@@ -116,7 +116,7 @@ def make_chain(
     names = [name for name in _order(kinds, options, active) if name in active]
     names = [name for name in names if name not in replaced]
     ends = sorted(context.tokenizer.end_tokens) if options["ignore_eos"] else []
-    return Chain(
+    return SamplerChain(
         samplers=tuple(active[name] for name in names),
         constraint_count=sum(kinds[name].order < 0 for name in names),
         greedy=greedy,

@@ -6,7 +6,7 @@ import copy
 from inferloom.tokenizer import Tokenizer
 
 
-class TextBuilder:
+class Detokenizer:
     def __init__(
         self,
         tokenizer: Tokenizer,
@@ -26,7 +26,7 @@ class TextBuilder:
         self._partial_character = b""
         self._held = ""
 
-    def fork(self) -> "TextBuilder":
+    def fork(self) -> "Detokenizer":
         return copy.copy(self)
 
     def add(self, token: int) -> str:

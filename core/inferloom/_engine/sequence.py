@@ -1,0 +1,64 @@
+"""One branch of a task, as the scheduler sees it. Nothing but the scheduler changes it."""
+
+import enum
+from typing import Any
+
+import attrs
+
+from inferloom._engine.pages import page_key, root_key
+from inferloom._engine.task import Task
+
+
+class Status(enum.Enum):
+    WAITING = enum.auto()
+    """It holds no memory: it is new, was preempted, or runs whole without the cache."""
+
+    ENCODING = enum.auto()
+    """It holds memory, and its encoder has yet to run."""
+
+    RUNNING = enum.auto()
+    """It holds memory, and is in prefill or decode."""
+
+    FINISHED = enum.auto()
+
+
+@attrs.define(kw_only=True, eq=False)
+class Sequence:
+    task: Task[Any]
+    branch: int
+    tokens: list[int]
+
+    wanted_from: int
+    """The first position whose output row the task has yet to get."""
+
+    status: Status = Status.WAITING
+
+    computed: int = 0
+    """How many of the tokens are in the sequence's memory."""
+
+    cached_tokens: int | None = None
+    """How many were found in the prefix cache when it first ran."""
+
+    page_keys: list[bytes] = attrs.field(factory=list)
+    """Those that `page_key` has worked out so far."""
+
+    @property
+    def holds_memory(self) -> bool:
+        return self.status is Status.RUNNING or self.status is Status.ENCODING
+
+    @property
+    def ready(self) -> bool:
+        """Whether there is a row to compute that the task would take now."""
+        return self.wanted_from < len(self.tokens) and not self.task.paused
+
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - self.computed
+
+    def page_key(self, index: int, page_size: int) -> bytes:
+        """The name, in the prefix cache, of everything up to the end of a full page."""
+        keys, work = self.page_keys, self.task.work
+        for start in range(len(keys) * page_size, (index + 1) * page_size, page_size):
+            previous = keys[-1] if keys else root_key(work.salt, work.encoder_input)
+            keys.append(page_key(previous, self.tokens[start : start + page_size]))
+        return keys[index]

@@ -1,0 +1,119 @@
+"""Generation token by token, for one answer or for `n` that share their prompt's pages."""
+
+from collections import deque
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import attrs
+
+from inferloom._engine.task import FIRST_BRANCH, Change, Continue, Finish, Fork, Output, Work
+from inferloom._jobs.answer import Answer
+from inferloom._jobs.generation import GenerationTask, Row
+from inferloom._jobs.sampler_chain import broken_logits, log_softmax, token_logprob
+from inferloom._jobs.speculation import PromptLookup
+from inferloom.backend import Readout
+from inferloom.results import Chunk, TokenLogprob
+
+
+@attrs.define(kw_only=True)
+class _Branch:
+    index: int
+    answer: Answer
+    lookup: PromptLookup | None
+
+    forced: deque[int] = attrs.field(factory=deque)
+    """Tokens that a sampler dictates."""
+
+    drafted: deque[int] = attrs.field(factory=deque)
+    """Forced or guessed tokens that are in the sequence already, but have yet to be chosen."""
+
+
+class Decoding(GenerationTask):
+    def __init__(self, work: Work, options: Mapping[str, Any], answers: list[Answer]):
+        if answers[0].chain.takes_argmax and answers[0].logprobs is None:
+            work = attrs.evolve(work, readout=Readout.ARGMAX)
+        super().__init__(work, options)
+        self._branches = [
+            _Branch(
+                index=index,
+                answer=answer,
+                lookup=(
+                    PromptLookup(work.encoder_input + work.tokens) if options["speculate"] else None
+                ),
+            )
+            for index, answer in enumerate(answers)
+        ]
+
+    def decode(self, output: Output, position: int, rows: list[Row]) -> Iterable[Change]:
+        if position >= len(self.work.tokens):
+            return self._advance(self._branches[output.branch], position, rows, output.running)
+        # The prompt's last row starts every answer. Samplers overwrite it, so each gets a copy.
+        (row,) = rows
+        changes: list[Change] = [Fork(FIRST_BRANCH, each.index) for each in self._branches[1:]]
+        for branch in self._branches:
+            own = row if isinstance(row, int) else row.copy()
+            changes += self._advance(branch, position, [own], output.running)
+        return changes
+
+    def _advance(
+        self, branch: _Branch, position: int, rows: list[Row], running: int
+    ) -> list[Change]:
+        """Choose a token from each row, up to the first that differs from the draft."""
+        for following, row in enumerate(rows, position + 1):
+            token = self._next_token(branch, row)
+            if token is None:
+                return [Finish(branch.index)]
+            if not branch.drafted or branch.drafted.popleft() != token:
+                draft = self._draft(branch, running)
+                branch.drafted = deque(draft)
+                return [Continue(branch.index, following, [token, *draft])]
+        return []
+
+    def _next_token(self, branch: _Branch, row: Row) -> int | None:
+        """Add a token to the answer and stream it. None means that the answer is over."""
+        answer = branch.answer
+        earlier = len(answer.tokens)
+        token, text = None, ""
+        if answer.max_tokens > 0:
+            token, logprob = self._choose(branch, row)
+            text = answer.add(token, logprob)
+        completion = None
+        if token is None or answer.finish_reason is not None:
+            token, completion = None, self._complete_answer(branch.index, answer)
+        elif branch.lookup is not None:
+            branch.lookup.accept(token)
+        if self.on_chunk is not None:
+            self.on_chunk(
+                Chunk(
+                    text=text,
+                    tokens=answer.tokens[earlier:],
+                    logprobs=None if answer.logprobs is None else answer.logprobs[earlier:],
+                    index=branch.index,
+                    completion=completion,
+                )
+            )
+        return token
+
+    def _choose(self, branch: _Branch, row: Row) -> tuple[int, TokenLogprob | None]:
+        if isinstance(row, int):
+            if row < 0:
+                raise broken_logits()
+            return row, None
+        chain = branch.answer.chain
+        logprobs = None if branch.answer.logprobs is None else log_softmax(row)
+        forced = _forced(branch)
+        token = forced.popleft() if forced else chain.choose(row)
+        return token, None if logprobs is None else token_logprob(logprobs, token, self._top_count)
+
+    def _draft(self, branch: _Branch, running: int) -> list[int]:
+        """The tokens that are known or guessed to come next, to run in the same step."""
+        room = branch.answer.max_tokens - len(branch.answer.tokens) - 1
+        if forced := _forced(branch):
+            return list(forced)[:room]
+        return [] if branch.lookup is None else branch.lookup.guess(room, running)
+
+
+def _forced(branch: _Branch) -> deque[int]:
+    if not branch.forced:
+        branch.forced.extend(branch.answer.chain.forced_tokens())
+    return branch.forced

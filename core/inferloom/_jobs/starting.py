@@ -1,0 +1,81 @@
+"""From a prepared input to the task that generates from it."""
+
+import random
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+from inferloom._engine.task import Work
+from inferloom._jobs.answer import Answer
+from inferloom._jobs.beams import BeamSearch
+from inferloom._jobs.decoding import Decoding
+from inferloom._jobs.detokenizer import Detokenizer
+from inferloom._jobs.generation import GenerationTask
+from inferloom._jobs.sampler_chain import make_chain
+from inferloom._jobs.setup import Setup
+from inferloom.sampling import SamplerContext
+
+
+@attrs.frozen(kw_only=True)
+class Prepared:
+    """An input that has passed every check, with the value of every option."""
+
+    setup: Setup
+    tokens: list[int]
+    options: Mapping[str, Any]
+    max_tokens: int
+    is_chat: bool
+
+
+def generation_task(prepared: Prepared) -> GenerationTask:
+    setup, options = prepared.setup, prepared.options
+    if setup.info.is_encoder_decoder:
+        # The decoder's prompt is one token, so there is no prefix worth keeping.
+        work = Work(tokens=[setup.start_token], encoder_input=prepared.tokens, wanted_from=0)
+    else:
+        work = Work(
+            tokens=prepared.tokens,
+            wanted_from=0 if options["prompt_logprobs"] else len(prepared.tokens) - 1,
+            reuse_prefix=options["reuse_prefix"],
+        )
+    seed = random.SystemRandom().getrandbits(64) if options["seed"] is None else options["seed"]
+    if (options["beams"] or 1) > 1:
+        return BeamSearch(work, options, _new_answer(prepared, seed, 0))
+    answers = [_new_answer(prepared, seed, index) for index in range(options["n"] or 1)]
+    return Decoding(work, options, answers)
+
+
+def check_samplers(prepared: Prepared) -> None:
+    """A sampler checks its options as it is made: a grammar is compiled, a bias looked up."""
+    make_chain(prepared.setup.samplers, prepared.options, _context(prepared, random.Random()))
+
+
+def _new_answer(prepared: Prepared, seed: int, index: int) -> Answer:
+    setup, options = prepared.setup, prepared.options
+    context = _context(prepared, random.Random(f"{seed:x}/{index}"))
+    return Answer(
+        chain=make_chain(setup.samplers, options, context),
+        detokenizer=Detokenizer(
+            setup.tokenizer,
+            options["stop"],
+            drop_leading_space=context.drops_leading_space,
+            show_special=options["show_special"],
+        ),
+        end_tokens=setup.tokenizer.end_tokens,
+        max_tokens=prepared.max_tokens,
+        logprobs=None if options["logprobs"] is None else [],
+    )
+
+
+def _context(prepared: Prepared, generator: random.Random) -> SamplerContext:
+    tokenizer, info = prepared.setup.tokenizer, prepared.setup.info
+    starts_new_text = prepared.is_chat or info.is_encoder_decoder
+    return SamplerContext(
+        tokenizer=tokenizer,
+        vocabulary_size=info.vocabulary_size,
+        prompt=() if info.is_encoder_decoder else prepared.tokens,
+        max_tokens=prepared.max_tokens,
+        drops_leading_space=starts_new_text and tokenizer.adds_leading_space,
+        random=generator.random,
+    )
