@@ -10,6 +10,7 @@ import inferloom_grammar
 from inferloom_server._tool_calls import CallReader, joined
 from inferloom_server._tool_formats import _text_without
 from support import serving
+from support.counting import counting_preparation
 from support.scripted import ScriptPlugin
 from support.serving import HELLO, saying
 from support.tiny_models import CONTROL_TOKENS, PAD, byte_vocabulary, tiny_llama
@@ -213,3 +214,18 @@ def test_the_grammar_of_content_takes_any_text_without_the_opener(llama, pieces)
         matcher = inferloom_grammar.compile(llama.tokenizer, grammar=grammar).matcher()
         accepted = all(map(matcher.accept, text.encode())) and matcher.is_complete()
         assert accepted == ("<tool_call>" not in text)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"max_tokens": 2}, {"max_tokens": 10**6}, {"max_tokens": 2, "tools": TOOLS}],
+    ids=["plain", "more tokens than fit", "tools"],
+)
+def test_a_chat_is_checked_rendered_and_tokenized_once(server, llama, monkeypatch, fields):
+    body = {"messages": HELLO, "script": saying("ok"), **fields}
+    server.ok(CHAT, **body)  # finds the template's format for calls, which is kept
+    counts = counting_preparation(llama, monkeypatch)
+
+    assert server.ok(CHAT, **body)["choices"][0]["message"]["content"] == "ok"
+
+    assert counts == {"checked": 1, "rendered": 1, "tokenized": 1}

@@ -1,0 +1,139 @@
+"""`prepare` does a request's checks, rendering and tokenizing once, and changes no answer."""
+
+import asyncio
+
+import numpy as np
+import pytest
+
+from inferloom import Request
+from inferloom.errors import ContextOverflow, InvalidInput, UnsupportedJob
+from support.counting import counting_preparation
+from support.tiny_models import tiny_llama, tiny_t5
+
+MESSAGES = [{"role": "user", "content": "Tea?"}]
+OPTIONS = {"max_tokens": 6, "seed": 4, "logprobs": 1}
+
+
+def test_a_request_gives_what_its_input_gives_in_every_call(load):
+    model = load(backend="cpu")  # whose bits do not depend on the batch
+    expected = model.chat(MESSAGES, **OPTIONS)
+    request = model.prepare(MESSAGES, **OPTIONS)
+
+    async def awaited():
+        return [await model.achat(request), await model.agenerate(request)]
+
+    assert isinstance(request, Request)
+    assert model.chat(request) == model.generate(request) == expected
+    assert model.generate([request, request]) == asyncio.run(awaited()) == [expected] * 2
+    assert [*model.generate_each([request]), *model.chat_each([request])] == [expected] * 2
+    assert list(model.stream(request))[-1].completion == expected
+    assert model.generate(model.prepare("Tea", **OPTIONS)) == model.generate("Tea", **OPTIONS)
+
+
+def test_tokens_and_room(load, model):
+    request = model.prepare(MESSAGES)
+    request.tokens.clear()
+
+    assert request.tokens == model.chat_tokens(MESSAGES)
+    assert request.room == model.info.context - len(request.tokens)
+    assert len(model.generate(request, ignore_eos=True).tokens) == request.room
+    assert load(tiny_t5(context=40)).prepare([1, 2, 3]).room == 40
+
+
+def test_running_a_request_checks_renders_and_tokenizes_nothing_again(model, monkeypatch):
+    counts = counting_preparation(model, monkeypatch)
+
+    request = model.prepare(MESSAGES, **OPTIONS)
+    model.chat(request)
+    model.chat(request, max_tokens=2)
+
+    assert counts == {"checked": 1, "rendered": 1, "tokenized": 1}
+
+
+def test_options_beside_a_request_replace_its_own(model):
+    request = model.prepare(MESSAGES, beams=2, max_tokens=9)
+
+    done = model.chat(request, max_tokens=3, length_penalty=2.0)
+
+    assert done == model.chat(MESSAGES, beams=2, max_tokens=3, length_penalty=2.0)
+    assert model.chat(request) == model.chat(MESSAGES, beams=2, max_tokens=9)
+    with pytest.raises(ContextOverflow, match=f"Set max_tokens to {request.room} or less"):
+        model.chat(request, max_tokens=request.room + 1)
+
+
+@pytest.mark.parametrize(
+    "late",
+    [
+        {"tools": [{"name": "brew"}]},
+        {"template_variables": {"x": 1}},
+        {"parse_special": True},
+        {"json_schema": {"type": "null"}, "describe_schema": True},
+    ],
+    ids=lambda late: next(iter(late)),
+)
+def test_what_would_change_the_prompt_is_refused_not_ignored(model, late):
+    with pytest.raises(InvalidInput, match="A request's prompt is fixed"):
+        model.chat(model.prepare(MESSAGES), **late)
+
+
+def test_a_request_belongs_to_its_model(load):
+    with pytest.raises(InvalidInput, match="prepared by another model"):
+        load().generate(load().prepare("Tea"))
+
+
+@pytest.mark.parametrize(
+    ("given", "options", "message"),
+    [
+        ("Tea", {"grammar": "root ::= missing"}, "missing"),
+        ("Tea", {"n": 3, "beams": 2}, "cannot come from beams"),
+        ("Tea", {"max_tokens": 10**6}, "exceed the context"),
+        ([1] * 10**4, {}, "10000 tokens exceed the context"),
+        ([{"role": "king", "content": "Tea"}], {}, "has the role 'king'"),
+    ],
+    ids=["grammar", "combination", "max_tokens", "length", "role"],
+)
+def test_prepare_raises_what_the_run_would(model, watch, given, options, message):
+    with pytest.raises(InvalidInput, match=message):
+        model.prepare(given, **options)
+    assert watch.steps == []
+
+
+@pytest.mark.parametrize("call", ["generate", "chat", "embed"])
+def test_little_of_a_hopeless_text_is_tokenized(model, monkeypatch, call):
+    text = "tea " * 250_000
+    counts = counting_preparation(model, monkeypatch, size=len)
+
+    with pytest.raises(ContextOverflow, match="exceed the context"):
+        getattr(model, call)([{"role": "user", "content": text}] if call == "chat" else text)
+
+    assert 0 < counts["tokenized"] < len(text) / 20
+
+
+def test_options_are_checked_without_an_input(load, model, monkeypatch):
+    counts = counting_preparation(model, monkeypatch)
+
+    model.check_options("chat", template_variables={"x": 1}, regex="a+")
+    with pytest.raises(InvalidInput, match="need messages"):
+        model.check_options("generate", template_variables={"x": 1})
+    with pytest.raises(InvalidInput, match="missing"):
+        model.check_options("chat", grammar="root ::= missing")
+    with pytest.raises(InvalidInput, match="'generate' or 'chat', not 'embed'"):
+        model.check_options("embed")
+    with pytest.raises(UnsupportedJob):
+        load(tiny_llama()).check_options("chat")
+
+    assert not counts
+
+
+def test_a_decoders_prefix_is_reused_only_after_the_same_encoder_input(load, rng):
+    ids = rng.integers(1, 100, 70).tolist()
+    fresh, model = load(tiny_t5()), load(tiny_t5())
+    model.logits(ids, source=[5, 6])
+
+    other = np.concatenate([*model.logit_slices(ids, start=66, source=[6, 5])])
+    assert model.stats.cached_tokens == 0
+    same = np.concatenate([*model.logit_slices(ids, start=66, source=[5, 6])])
+    assert model.stats.cached_tokens == 64
+
+    np.testing.assert_allclose(other, fresh.logits(ids, source=[6, 5])[66:], atol=1e-4)
+    np.testing.assert_allclose(same, fresh.logits(ids, source=[5, 6])[66:], atol=1e-4)
