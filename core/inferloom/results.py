@@ -72,22 +72,15 @@ class Completion:
 
     @property
     def parsed(self) -> Any:
-        """The text as a value, from a sampler's `parser`. A cut text is never mended."""
+        """The value that the text spells under `json_schema`. A cut text is never mended."""
         if self.error is not None:
             raise self.error
         if self._parser is None:
-            from inferloom.registry import discover
-
-            kinds = discover().samplers.values()
-            options = " or ".join(kind.parser_option for kind in kinds if kind.parser_option)
-            raise InferloomError(
-                f"There is no parsed value, because no {options or 'option for one'} was given."
-            )
+            raise InferloomError("There is no parsed value, because no json_schema was given.")
         if self.finish_reason == "length" or self.stop_string is not None:
-            advice = getattr(self._parser, "advice_if_cut", None)
             raise InferloomError(
                 f"The text was cut after {len(self.tokens)} tokens, so it is no whole document. "
-                f"Raise max_tokens{f', drop stop, or {advice}' if advice else ' or drop stop'}."
+                "Raise max_tokens, drop stop, or set finish_json=True."
             )
         return self._parser(self.text)
 

@@ -113,10 +113,7 @@ class Sampler:
         return ()
 
     def parser(self) -> Callable[[str], Any] | None:
-        """The function that turns the finished text into `Completion.parsed`.
-
-        If it has the attribute `advice_if_cut`, the error for a cut text ends with those words.
-        """
+        """The function that turns the finished text into `Completion.parsed`."""
         return None
 
 
@@ -161,6 +158,3 @@ class SamplerKind:
 
     instructions: Callable[[Mapping[str, Any]], str | None] | None = None
     """Text for `chat` to add to the last user message, given the values of all options."""
-
-    parser_option: str | None = None
-    """The option that gives its sampler a `parser`, for `Completion.parsed` to name in errors."""

@@ -112,7 +112,6 @@ def inferloom_samplers() -> list[SamplerKind]:
             create=_create,
             order=-100,
             instructions=_instructions,
-            parser_option="json_schema",
         )
     ]
 

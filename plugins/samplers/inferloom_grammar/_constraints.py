@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 import attrs
 
@@ -41,15 +41,8 @@ class Constraint:
             raise GrammarError(f"The schema is not valid JSON: {error}.") from None
         return parse_schema(schema)
 
-
-@attrs.frozen
-class JsonParser:
-    """What `Sampler.parser` returns under a schema."""
-
-    load: Callable[[str], Any]
-    advice_if_cut: ClassVar[str] = "set finish_json=True"
-
-    def __call__(self, finished: str) -> Any:
+    def parse(self, finished: str) -> Any:
+        assert self.load
         try:
             return self.load(finished)
         except (ValueError, RecursionError) as error:  # Pydantic's errors are ValueErrors

@@ -10,7 +10,7 @@ from inferloom.errors import InvalidInput
 from inferloom.sampling import Logits, Sampler, SamplerContext
 from inferloom_grammar._automaton import shortest_ending
 from inferloom_grammar._compiler import compile_constraint
-from inferloom_grammar._constraints import Constraint, JsonParser, constraint_of
+from inferloom_grammar._constraints import Constraint, constraint_of
 from inferloom_grammar._expressions import UNBOUNDED
 from inferloom_grammar._forcing import forced_tokens
 from inferloom_grammar._limits import GrammarError, limit_errors
@@ -117,4 +117,4 @@ class GrammarSampler(Sampler):
         return tokens
 
     def parser(self) -> Callable[[str], Any] | None:
-        return JsonParser(self._constraint.load) if self._constraint.load else None
+        return self._constraint.parse if self._constraint.load else None

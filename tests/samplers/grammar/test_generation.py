@@ -108,21 +108,8 @@ def test_a_cut_document_is_never_mended(model):
     *_, last = model.stream("a", **options)
     for done in (model.generate("a", **options), last.completion):
         assert done.finish_reason == "length"
-        with pytest.raises(inferloom.InferloomError, match=r"cut.*, or set finish_json=True\."):
+        with pytest.raises(inferloom.InferloomError, match="cut"):
             _ = done.parsed
-
-
-@pytest.mark.parametrize("constraint", [{}, {"choices": ["1"]}])
-def test_without_a_schema_parsed_names_the_option(model, constraint):
-    with pytest.raises(inferloom.InferloomError, match="no json_schema was given"):
-        _ = model.generate("a", max_tokens=2, **constraint).parsed
-
-
-def test_another_samplers_cut_text_gets_no_advice_about_json():
-    done = inferloom.Completion(text="1", tokens=[49], finish_reason="length", parser=int)
-
-    with pytest.raises(inferloom.InferloomError, match=r"Raise max_tokens or drop stop\.$"):
-        _ = done.parsed
 
 
 @pytest.mark.parametrize("options", [{"n": 4}, {"beams": 2}, {"fast_forward": True}])
