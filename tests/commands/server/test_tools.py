@@ -224,7 +224,7 @@ def test_the_grammar_of_content_takes_any_text_without_the_opener(llama, pieces)
 def test_a_chat_is_checked_rendered_and_tokenized_once(server, llama, monkeypatch, fields):
     body = {"messages": HELLO, "script": saying("ok"), **fields}
     server.ok(CHAT, **body)  # finds the template's format for calls, which is kept
-    counts = counting_preparation(llama, monkeypatch)
+    counts = counting_preparation(llama, monkeypatch, size=lambda text: HELLO[0]["content"] in text)
 
     assert server.ok(CHAT, **body)["choices"][0]["message"]["content"] == "ok"
 
