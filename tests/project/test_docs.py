@@ -6,7 +6,7 @@ import shlex
 import pytest
 
 from inferloom.registry import discover
-from support import assets, cli
+from support import assets, cli, documented_commands
 
 PAGES = [assets.ROOT / "README.md", *sorted((assets.ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^(<!-- not run: .+ -->\n)?```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -19,11 +19,6 @@ COMMANDS = [
     if line.startswith("inferloom ")
 ]
 PLUGINS = [assets.ROOT / "examples" / name / f"my_{name}.py" for name in ("gpt2", "no_repeat")]
-INPUT_FILES = {
-    "english.txt": "Good morning.\n",
-    "texts.txt": "a cat\n",
-    "documents.jsonl": '{"text": "a cat"}\n',
-}
 
 
 def name_of(page):
@@ -66,18 +61,25 @@ def test_commands_parse(words):
     cli.parse(words, discover(PLUGINS))
 
 
+RUNNABLE_COMMANDS = [*filter(needs_only_the_hub, COMMANDS)]
+
+
+@pytest.mark.parametrize("words", RUNNABLE_COMMANDS, ids=" ".join)
+def test_each_command_that_can_run_has_one_check(words):
+    assert len(documented_commands.checks_of(words)) == 1
+
+
 @pytest.mark.reference
 @pytest.mark.slow
-@pytest.mark.parametrize("words", [*filter(needs_only_the_hub, COMMANDS)], ids=" ".join)
+@pytest.mark.parametrize("words", RUNNABLE_COMMANDS, ids=" ".join)
 def test_commands_run(words, folder):
-    for name, text in INPUT_FILES.items():
+    for name, text in documented_commands.INPUT_FILES.items():
         (folder / name).write_text(text)
     installed = [] if "--plugin" in words else [f"--plugin={path}" for path in PLUGINS]
+    seed = ["--seed", documented_commands.SEED] if words[0] in ("generate", "chat") else []
+    (check,) = documented_commands.checks_of(words)
 
-    outcome = cli.run(*words, *installed, stdin="Hello\n")
-
-    written = [folder / word for word in words if word not in INPUT_FILES]
-    assert outcome.out or any(path.is_file() and path.stat().st_size for path in written)
+    check(cli.run(*words, *installed, *seed, stdin="Hello\n").out)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
