@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import inferloom
+from inferloom import Outputs
 from inferloom.errors import PluginError, UnsupportedModel
 from inferloom_layers import (
     decoder,
@@ -18,6 +19,9 @@ from inferloom_layers import (
     read_rope,
     self_attention,
     translate_decoder,
+    translate_rope,
+    translate_window,
+    with_embedding_settings,
 )
 from support import references
 from support.references import BACKENDS, BYTE_IDS, load, load_exact
@@ -137,6 +141,52 @@ def test_a_loop_of_ones_own_gives_olmo2(tmp_path):
     }
     translate = partial(translate_decoder, architecture="olmo2", layer_names=layer_names)
     assert_matches_transformers("Olmo2", build, translate, tmp_path)
+
+
+@pytest.mark.reference
+def test_the_blocks_serve_a_pre_norm_encoder_like_modernbert(tmp_path):
+    def build(g, w, c):
+        eps = c.number("attention.layer_norm_epsilon")
+        x = g.layer_norm(g.lookup(g.tokens, w["token_embd"]), w["token_embd_norm"], eps)
+        for layer in read_layers(w, c, norm="layer"):
+            h = layer.norm(x, "attn_norm") if layer.index else x
+            x = x + self_attention(g, h, layer, rope="halves", kind="bidirectional")
+            x = x + gated_feed_forward(g, layer.norm(x, "mlp_norm"), layer, activation="gelu_erf")
+        states = g.layer_norm(x, w["output_norm"], eps)
+        outputs = Outputs(context_length=c.integer("context_length"), states=states)
+        return with_embedding_settings(outputs, c)
+
+    def translate(checkpoint):
+        c = checkpoint.config
+        rope, rope_tensors = translate_rope(c, 16)
+        settings = {
+            "context_length": 512,
+            "embedding_length": 128,
+            "block_count": 3,
+            "attention.head_count": 8,
+            "attention.layer_norm_epsilon": c.number("norm_eps"),
+            **translate_window(c, default=c.integer("local_attention") // 2 + 1),
+            **rope,
+        }
+        names = {
+            r"embeddings\.tok_embeddings": "token_embd",
+            r"embeddings\.norm": "token_embd_norm",
+            "final_norm": "output_norm",
+            r"layers\.(\d+)\.(attn_norm|mlp_norm)": r"blk.\1.\2",
+            r"layers\.(\d+)\.attn\.Wqkv": r"blk.\1.attn_qkv",
+            r"layers\.(\d+)\.attn\.Wo": r"blk.\1.attn_output",
+            r"layers\.(\d+)\.mlp\.Wi": r"blk.\1.ffn_up",
+            r"layers\.(\d+)\.mlp\.Wo": r"blk.\1.ffn_down",
+        }
+        return checkpoint.translate("modernbert", settings=settings, names=names).with_tensors(
+            rope_tensors
+        )
+
+    own = {"local_attention": 16, "cls_token_id": 1, "sep_token_id": 2}
+    reference = references.random_model("ModernBertModel", tmp_path, **GEOMETRY | own)
+    expected = references.forward(reference, BYTE_IDS)
+    with load(tmp_path, plugins=[plugin("modernbert", build, translate)]) as model:
+        assert_allclose(model.token_states(BYTE_IDS), expected, atol=1e-3)
 
 
 def test_a_mixer_that_is_not_attention_needs_none_of_its_settings():
