@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from inferloom import testing
+from inferloom.errors import InvalidInput
 from support import assets, cli, llama_cpp, references
 from support.vocabularies import XLM_ROBERTA
 
@@ -64,7 +65,9 @@ def test_real_models_pass(repository):
 def test_a_gguf_file_needs_its_reference_and_its_full_precision():
     quantized = llama_cpp.gguf(assets.SMOLLM2, "Q4_0")
 
-    assert "--reference" in cli.refusal("verify", quantized)
+    assert "with --reference." in cli.refusal("verify", quantized)
+    with pytest.raises(InvalidInput, match=r"with reference=\.$"):
+        testing.verify(quantized)
     folder = assets.hub_folder(assets.SMOLLM2)
     assert "is quantized" in cli.refusal("verify", quantized, "--reference", folder)
 
