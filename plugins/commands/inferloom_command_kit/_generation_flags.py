@@ -29,7 +29,7 @@ _option = section_option("Generation")
 
 
 def generation_flags(registry: Registry) -> Decorator:
-    """The command gets `options`: only those given, so that a model's own defaults hold.
+    """The command gets `options`: only those given, so that a model's own defaults apply.
 
     Put this above the command's other flags, which then keep their names in a clash.
     """

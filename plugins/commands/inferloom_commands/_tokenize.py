@@ -39,7 +39,7 @@ def build(registry: Registry) -> click.Command:
     )
     @click.option(
         "--parse-special/--no-parse-special",
-        help="Read the spelling of a control token as that token. Off by default.",
+        help="Read the text of a control token as that token. Off by default.",
     )
     @json_flag
     @model_flags(quantize=False, running=False)

@@ -63,7 +63,7 @@ def build(registry: Registry) -> click.Command:
         multiple=True,
         callback=_names,
         metavar="TYPE,...",
-        help="Add the base with these caches, each TYPE or KEYS:VALUES.",
+        help="Add the base with these KV caches, each TYPE or KEYS:VALUES.",
     )
     @_flags.method_flags
     @click.option(

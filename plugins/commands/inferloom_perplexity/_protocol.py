@@ -17,7 +17,7 @@ PROTOCOLS = ("llama.cpp", "whole", "stride")
 
 @attrs.frozen
 class Chunk:
-    """A window of the text, run from an empty cache. `ids[first_scored:]` are scored."""
+    """A window of the text, run from an empty KV cache. `ids[first_scored:]` are scored."""
 
     index: int
     ids: list[int]
@@ -40,7 +40,7 @@ class Method:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """What reports state and checkpoints hold to; a resumed run may go further."""
+        """For reports and journals. Without `most_chunks`, so that a resumed run may go further."""
         return attrs.asdict(self, filter=attrs.filters.exclude("most_chunks"))
 
     @classmethod
