@@ -20,8 +20,9 @@ def given(rows):
 
 @contextlib.contextmanager
 def driving(value, *, backend="cpu", output="states", threads=1, **settings):
-    plan = make_plan(value.graph, Outputs(context_length=1 << 20, **{output: value}))
-    program = discover().backends[backend].compile(plan, Settings(threads=threads, **settings))
+    backend = discover().backends[backend]
+    plan = make_plan(value.graph, Outputs(context_length=1 << 20, **{output: value}), backend)
+    program = backend.compile(plan, Settings(threads=threads, **settings))
     with contextlib.closing(program):
         yield Driver(program, plan)
 

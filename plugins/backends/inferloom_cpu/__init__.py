@@ -27,6 +27,11 @@ def _unavailable() -> str | None:
 @hookimpl
 def inferloom_backends() -> list[Backend]:
     backend = Backend(
-        name="cpu", compile=_compile, unavailable=_unavailable, priority=50, expected=True
+        name="cpu",
+        compile=_compile,
+        unavailable=_unavailable,
+        priority=50,
+        expected=True,
+        features=frozenset({"attention_sinks", "sigmoid"}),
     )
     return [backend]

@@ -1,4 +1,4 @@
-"""Turns a routine's ops into the machine's instructions, over buffers that have no place yet."""
+"""Turns a routine's ops into the machine's instructions, over buffers that have no address yet."""
 
 from collections.abc import Hashable, Mapping
 from typing import Any
@@ -23,7 +23,7 @@ class Buffer:
 
     @property
     def stride(self) -> int:
-        """Bytes from row to row: whole cache lines, and never all in the same cache sets."""
+        """Bytes from row to row. A multiple of 1,024 would map all rows to the same cache sets."""
         if self.is_quantized:
             size = self.width // _native.RUN * _native.RUN_BYTES
         else:
@@ -34,20 +34,22 @@ class Buffer:
 
 @attrs.frozen(kw_only=True, eq=False)
 class Instruction:
-    """One for the machine, or with `custom` instead of an opcode, one for Python."""
+    """An instruction of the machine, or with `custom` in place of an opcode, a plugin's op."""
 
     opcode: int | None
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
     on_outputs: bool
-    fields: Mapping[str, Any] = {}
+    settings: Mapping[str, Any] = {}
+    """Those of its opcode, under their names in csrc/instructions.c."""
     label: str = ""
     matrix: Tensor | None = None
+    """What a product multiplies by, for profiles."""
     custom: Node | None = None
 
 
 def lower(routine: Routine, matrices: Mapping[Tensor, tuple[int, Tensor]]) -> list[Instruction]:
-    """`matrices` has each tensor's number in the machine, and the form in which it is held."""
+    """`matrices` has each tensor's number in the machine, and the form in which it is stored."""
     lowering = _Lowering(matrices)
     for group in group_linears(routine.nodes):
         if isinstance(group[0].op, ops.Linear):
@@ -68,61 +70,61 @@ class _Lowering:
         self.instructions: list[Instruction] = []
         self.buffers: dict[Value, Buffer] = {}
         self._matrices = matrices
-        self._columns: dict[Value, int] = {}
-        self._turns: dict[Hashable, Buffer] = {}
-        self._on_outputs = False  # the planner selects rows once and for all
+        self._id_columns: dict[Value, int] = {}
+        self._cos_sin: dict[Hashable, Buffer] = {}
+        self._on_outputs = False  # everything after `SelectRows` is on the output rows
 
     def emit(
         self,
         name: str,
         inputs: list[Buffer],
         out: Buffer | None,
-        tensor: Tensor | None = None,
-        **fields: Any,
+        *,
+        multiplies_by: Tensor | None = None,
+        **settings: Any,
     ) -> None:
-        held = None
-        if tensor is not None:
-            fields["matrix"], held = self._matrices[tensor]
         self.instructions.append(
             Instruction(
                 opcode=getattr(_native, name.upper()),
                 inputs=tuple(inputs),
                 outputs=() if out is None else (out,),
                 on_outputs=self._on_outputs,
-                fields=fields,
+                settings=settings,
                 label=name,
-                matrix=held,
+                matrix=multiplies_by,
             )
         )
 
     def linears(self, nodes: list[Node]) -> None:
+        """Quantize their one input first, once for each type, so that the products are a stage."""
         x = self.buffers[nodes[0].inputs[0]]
         linears = [(node.op, node.outputs[0]) for node in nodes if isinstance(node.op, ops.Linear)]
         quantized: dict[str, Buffer] = {}
-        inputs = []
         for op, _ in linears:
-            weight_type = self._matrices[op.weight][1].type
-            if weight_type.block_size > 1 and weight_type.name not in quantized:
-                quantized[weight_type.name] = Buffer(x.width, is_quantized=True)
-                self.emit("quantize", [x], quantized[weight_type.name], op.weight)
-            inputs.append(quantized.get(weight_type.name, x))
-        for (op, output), source in zip(linears, inputs, strict=True):
+            kind = self._matrices[op.weight][1].type
+            if kind.block_size > 1 and kind.name not in quantized:
+                out = quantized[kind.name] = Buffer(x.width, is_quantized=True)
+                self.emit("quantize", [x], out, weight_type=_native.TYPES[kind.name])
+        for op, output in linears:
+            number, stored = self._matrices[op.weight]
+            inputs, bias = [quantized.get(stored.type.name, x)], _floats(op.bias)
             out = self.buffers[output] = Buffer(output.width)
-            self.emit("linear", [source], out, op.weight, bias=_floats(op.bias))
+            self.emit("linear", inputs, out, multiplies_by=stored, matrix=number, bias=bias)
 
     def node(self, node: Node) -> None:
         op = node.op
         if isinstance(op, ops.Input):
-            self._columns[node.outputs[0]] = getattr(_native, op.name.upper())
+            self._id_columns[node.outputs[0]] = getattr(_native, op.name.upper())
             return
         inputs = [self.buffers[value] for value in node.inputs if not value.is_ids]
         outputs = [Buffer(value.width) for value in node.outputs]
         self.buffers.update(zip(node.outputs, outputs, strict=True))
         match op:
             case ops.Lookup():
-                self.emit("lookup", [], outputs[0], op.table, kind=self._columns[node.inputs[0]])
+                table, ids = self._matrices[op.table][0], self._id_columns[node.inputs[0]]
+                self.emit("lookup", [], outputs[0], table=table, ids=ids)
             case ops.Store():
-                self.emit("store", inputs, None, kind=_native.OWN_PAGES, slot=op.slot)
+                self.emit("store", inputs, None, paging=_native.OWN_PAGES, slot=op.slot)
             case ops.Custom():
                 self.instructions.append(
                     Instruction(
@@ -139,9 +141,15 @@ class _Lowering:
     def _compute(self, op: ops.AnyOp, inputs: list[Buffer], out: Buffer) -> None:
         match op:
             case ops.Norm():
-                constants = {"weight": _floats(op.weight), "bias": _floats(op.bias)}
-                settings = {"size": len(op.weight), "flag": op.kind == "layer", "factor": op.eps}
-                self.emit("norm", inputs, out, None, **constants, **settings)
+                self.emit(
+                    "norm",
+                    inputs,
+                    out,
+                    weight=_floats(op.weight),
+                    bias=_floats(op.bias),
+                    epsilon=op.eps,
+                    is_centered=op.kind == "layer",
+                )
             case ops.Activation():
                 self.emit("activate", inputs, out, kind=getattr(_native, op.kind.upper()))
             case ops.Add():
@@ -149,50 +157,54 @@ class _Lowering:
             case ops.Multiply():
                 self.emit("multiply", inputs, out)
             case ops.Affine():
-                self.emit("affine", inputs, out, weight=_floats(op.scale), bias=_floats(op.shift))
+                self.emit("affine", inputs, out, scale=_floats(op.scale), shift=_floats(op.shift))
             case ops.Slice():
-                self.emit("copy", inputs, out, start=op.start, size=out.width)
+                self.emit("copy", inputs, out, x_column=op.start, out_column=0, count=out.width)
             case ops.Concatenate():
                 column = 0
                 for part in inputs:
-                    self.emit("copy", [part], out, to=column, size=part.width)
+                    self.emit("copy", [part], out, x_column=0, out_column=column, count=part.width)
                     column += part.width
             case ops.SelectRows():
                 self._on_outputs = True
                 self.emit("select", inputs, out)
             case ops.Rope():
-                operands = [*inputs, self._turns_of(op)]
-                self.emit("rotate", operands, out, size=op.head_size, flag=op.pairing == "adjacent")
+                operands = [*inputs, self._cos_sin_table(op)]
+                is_adjacent = op.pairing == "adjacent"
+                self.emit("rotate", operands, out, head_size=op.head_size, is_adjacent=is_adjacent)
             case ops.Attention():
-                shape = {"kind": _native.PASSING_PAGES, "kv_heads": op.kv_heads}
-                self.emit("store", inputs[1:], None, None, size=op.head_size, **shape)
-                self._attend(op, inputs[0], out, size=op.head_size, **shape)
+                shape = {"kv_heads": op.kv_heads, "head_size": op.head_size}
+                self.emit("store", inputs[1:], None, paging=_native.SCRATCH_PAGES, **shape)
+                self._attend(op, inputs[0], out, paging=_native.SCRATCH_PAGES, **shape)
             case ops.CachedAttention():
                 cross = op.attention.kind == "cross"
                 paging = _native.SOURCE_PAGES if cross else _native.OWN_PAGES
-                self._attend(op.attention, inputs[0], out, kind=paging, slot=op.slot)
+                self._attend(op.attention, inputs[0], out, paging=paging, slot=op.slot)
             case _:
                 raise AssertionError(f"{op} is lowered elsewhere")
 
-    def _turns_of(self, rope: ops.Rope) -> Buffer:
-        """Cosines and sines, computed once a step for all the layers that share them."""
+    def _cos_sin_table(self, rope: ops.Rope) -> Buffer:
+        """It is computed once a step, for all the layers that share it."""
         key = (rope.frequencies.tobytes(), rope.magnitude)
-        if key not in self._turns:
-            turns = self._turns[key] = Buffer(2 * len(rope.frequencies))
-            self.emit("turns", [], turns, weight=_floats(rope.frequencies), factor=rope.magnitude)
-        return self._turns[key]
+        if key not in self._cos_sin:
+            table = self._cos_sin[key] = Buffer(2 * len(rope.frequencies))
+            frequencies = _floats(rope.frequencies)
+            self.emit("cos_sin", [], table, frequencies=frequencies, magnitude=rope.magnitude)
+        return self._cos_sin[key]
 
-    def _attend(self, op: ops.Attention, queries: Buffer, out: Buffer, **paging: Any) -> None:
+    def _attend(self, op: ops.Attention, queries: Buffer, out: Buffer, **kv_location: Any) -> None:
         self.emit(
             "attend",
             [queries],
             out,
             heads=op.heads,
-            flag=op.kind == "causal",
-            factor=op.score_scale,
+            is_causal=op.kind == "causal",
+            scale=op.score_scale,
             soft_cap=op.soft_cap or 0.0,
             window=min(op.window or 0, INT32_MAX),
-            weight=_floats(op.alibi_slopes),
-            bias=_floats(op.relative_bias),
-            **paging,
+            alibi_slopes=_floats(op.alibi_slopes),
+            relative_bias=_floats(op.relative_bias),
+            bias_radius=0 if op.relative_bias is None else op.relative_bias.shape[1] // 2,
+            sinks=_floats(op.sinks),
+            **kv_location,
         )

@@ -24,19 +24,19 @@ MULTIPLY: int
 AFFINE: int
 COPY: int
 SELECT: int
-TURNS: int
+COS_SIN: int
 ROTATE: int
 QUANTIZE: int
 STORE: int
 READ_OUT: int
 
-# Spaces and pagings. Columns, readouts and activations are looked up by the core's names.
-WHOLE: int
+# Spaces and pagings. Id columns, readouts and activations are looked up by the core's names.
+BATCH: int
 BLOCK: int
 THREAD: int
 OWN_PAGES: int
 SOURCE_PAGES: int
-PASSING_PAGES: int
+SCRATCH_PAGES: int
 
 def instruction_sets() -> list[str]:
     """What this processor can run, best first."""
@@ -63,12 +63,12 @@ def run(
 ) -> bool:
     """Run a range of sections without the GIL, and return False if that was aborted.
 
-    `arrays` are the batch's ten, then memory for the argmax, the float results and whole values.
+    `arrays` are the batch's ten, then memory for the argmax, the float results and BATCH values.
     """
 
 def reserve_pages(machine: Machine, count: int, /) -> None: ...
 def copy_page(machine: Machine, source: int, destination: int, /) -> None: ...
 def read_bandwidth(machine: Machine, /) -> float: ...
-def arithmetic_rate(machine: Machine, on_bytes: bool, /) -> float: ...
+def arithmetic_rate(machine: Machine, is_int8: bool, /) -> float: ...
 def take_times(machine: Machine, keep_timing: bool, /) -> list[tuple[float, int, int]]:
     """Return and clear the seconds, blocks and rows of every stage."""

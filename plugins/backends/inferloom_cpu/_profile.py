@@ -6,7 +6,7 @@ from inferloom.backend import OpTime
 from inferloom_cpu import _native
 from inferloom_cpu._schedule import Stage
 
-BYTES, FLOATS = "int8", "float32"
+INT8, FLOAT32 = "int8", "float32"
 
 
 def sum_times(stages: Sequence[Stage], times: Sequence[tuple[float, int, int]]) -> list[OpTime]:
@@ -21,7 +21,7 @@ def sum_times(stages: Sequence[Stage], times: Sequence[tuple[float, int, int]]) 
             name += f" {types} {sum(m.row_count for m in matrices)}x{matrices[0].columns}"
         total = totals.setdefault(name, OpTime(name=name))
         if matrices:
-            total.arithmetic = BYTES if matrices[0].type.block_size > 1 else FLOATS
+            total.arithmetic = INT8 if matrices[0].type.block_size > 1 else FLOAT32
         total.seconds += seconds
         total.calls += calls
         total.weight_bytes += calls * sum(matrix.nbytes for matrix in matrices)

@@ -13,7 +13,7 @@ from inferloom.errors import BackendError, InvalidInput, ModelClosed
 from inferloom_backend_kit import check_cache_types, run_on_host
 from inferloom_cpu import _native
 from inferloom_cpu._lowering import Buffer, Instruction, lower
-from inferloom_cpu._profile import BYTES, FLOATS, sum_times
+from inferloom_cpu._profile import FLOAT32, INT8, sum_times
 from inferloom_cpu._schedule import Schedule, Stage, make_schedule
 from inferloom_cpu._threads import default_threads
 from inferloom_cpu._weights import number_matrices, pack_matrices
@@ -26,7 +26,7 @@ _OUT_OF_MEMORY = "Use a smaller quantization, a shorter context or fewer sequenc
 class _Prepared:
     schedule: Schedule
     pieces: list[range | Instruction]
-    """Sections of the machine, with plugins' ops between them."""
+    """Ranges of the machine's sections, with plugins' ops between them."""
     row_floats: int
     width: int
 
@@ -38,18 +38,19 @@ class CpuProgram(Program):
         check_cache_types(plan, settings)
         instruction_set = _instruction_set(settings.device)
         self.threads = settings.threads or default_threads()
-        self.device = f"{instruction_set}, {self.threads} thread{'s' * (self.threads > 1)}"
+        noun = "thread" if self.threads == 1 else "threads"
+        self.device = f"{instruction_set}, {self.threads} {noun}"
         self._plan = plan
         self._matrices = number_matrices(plan)
         self._prepared: dict[str, _Prepared] = {}
         self._stages: list[Stage] = []
-        self._whole: Floats = np.empty(0, np.float32)
-        held = [matrix for _, matrix in self._matrices.values()]
+        self._batch_values: Floats = np.empty(0, np.float32)
+        stored = [matrix for _, matrix in self._matrices.values()]
         try:
             machine = _native.create(
                 instruction_set,
                 self.threads,
-                [(_native.TYPES[m.type.name], m.row_count, m.columns) for m in held],
+                [(_native.TYPES[m.type.name], m.row_count, m.columns) for m in stored],
                 [(slot.kv_heads, slot.head_size) for slot in plan.slots],
                 _native.TYPES[settings.key_type.upper()],
                 _native.TYPES[settings.value_type.upper()],
@@ -57,12 +58,12 @@ class CpuProgram(Program):
         except ValueError as error:
             raise BackendError(str(error)) from None
         except MemoryError:
-            size = sum(matrix.nbytes for matrix in held) / 1e9
+            size = sum(matrix.nbytes for matrix in stored) / 1e9
             raise BackendError(
                 f"There is no memory for {size:.1f} GB of weights and {self.threads} threads. "
                 "Use a smaller quantization or fewer threads."
             ) from None
-        pack_matrices(machine, held, self.threads)
+        pack_matrices(machine, stored, self.threads)
         self._open_machine: _native.Machine | None = machine
 
     def run(self, routine: str, batch: Batch) -> Result:
@@ -88,7 +89,7 @@ class CpuProgram(Program):
 
     def close(self) -> None:
         self._open_machine = None
-        self._whole = np.empty(0, np.float32)
+        self._batch_values = np.empty(0, np.float32)
 
     @contextlib.contextmanager
     def profile(self) -> Iterator[list[OpTime]]:
@@ -108,7 +109,7 @@ class CpuProgram(Program):
 
     def arithmetic_rates(self) -> dict[str, float]:
         return {
-            name: _native.arithmetic_rate(self._machine, name == BYTES) for name in (BYTES, FLOATS)
+            name: _native.arithmetic_rate(self._machine, name == INT8) for name in (INT8, FLOAT32)
         }
 
     @property
@@ -137,14 +138,14 @@ class CpuProgram(Program):
         self._prepared[name] = _Prepared(
             schedule=schedule,
             pieces=pieces,
-            row_floats=schedule.whole_row_bytes // 4,
+            row_floats=schedule.batch_row_bytes // 4,
             width=routine.output.width if routine.output else 0,
         )
         return self._prepared[name]
 
     def _run(self, prepared: _Prepared, batch: Batch) -> Result:
-        if len(self._whole) < prepared.row_floats * len(batch.tokens):
-            self._whole = _aligned_floats(prepared.row_floats * len(batch.tokens))
+        if len(self._batch_values) < prepared.row_floats * len(batch.tokens):
+            self._batch_values = _aligned_floats(prepared.row_floats * len(batch.tokens))
         count = len(batch.output_rows) if prepared.width else 0
         wants_values = batch.readout is Readout.VALUES
         floats = np.empty((count, prepared.width) if wants_values else count, np.float32)
@@ -153,7 +154,7 @@ class CpuProgram(Program):
             *(batch.tokens, batch.positions, batch.segments, batch.starts),
             *(batch.page_tables, batch.source_tables, batch.source_lengths),
             *(batch.output_rows, batch.targets, batch.abort),
-            *(argmax, floats, self._whole),
+            *(argmax, floats, self._batch_values),
         )
         readout = _READOUTS[batch.readout]
         for piece in prepared.pieces:
@@ -179,7 +180,9 @@ class CpuProgram(Program):
         def view(buffer: Buffer) -> Floats:
             _, offset, stride, width = schedule.operands[buffer]
             start = offset // 4 * len(batch.tokens)
-            return self._whole[start : start + rows * stride // 4].reshape(rows, -1)[:, :width]
+            return self._batch_values[start : start + rows * stride // 4].reshape(rows, -1)[
+                :, :width
+            ]
 
         if rows:
             results = run_on_host(op.custom.op, [view(x) for x in op.inputs], op.custom.outputs)
@@ -188,6 +191,7 @@ class CpuProgram(Program):
 
 
 def _aligned_floats(count: int) -> Floats:
+    """At least `count` zeros that start on a cache line."""
     memory = np.zeros(count + 16, np.float32)
     return memory[-memory.ctypes.data % 64 // 4 :]
 

@@ -1,4 +1,4 @@
-"""Cuts instructions into stages and sections, and gives every buffer its place."""
+"""Cuts instructions into stages and sections, and places every buffer in memory."""
 
 import collections
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ from inferloom_backend_kit import Lifetime, assign_offsets
 from inferloom_cpu import _native
 from inferloom_cpu._lowering import INT32_MAX, Buffer, Instruction
 
-# However long a text or wide a vocabulary, the values within a section take no more than this.
+# A section takes its rows in blocks, so that its buffers stay near this size for any prompt.
 _BLOCK_BYTES = 48 << 20
 _MOST_BLOCK_ROWS = 512
 _LEAST_BLOCK_ROWS = 24
@@ -24,14 +24,21 @@ class Operand(NamedTuple):
     width: int
 
 
+class _Use(NamedTuple):
+    section: int
+    stage: int
+    instruction: int
+    op: Instruction
+
+
 @attrs.frozen
 class Schedule:
     sections: list[list[Stage]]
     operands: dict[Buffer, Operand]
 
     @property
-    def whole_row_bytes(self) -> int:
-        return _extent(list(self.operands.values()), _native.WHOLE)
+    def batch_row_bytes(self) -> int:
+        return _extent(list(self.operands.values()), _native.BATCH)
 
     def block_rows(self, section: list[Stage]) -> int:
         used = [self.operands[b] for stage in section for op in stage for b in _buffers(op)]
@@ -42,8 +49,11 @@ class Schedule:
 
     def describe(self, op: Instruction) -> dict[str, Any]:
         """The instruction as the machine takes it."""
-        named = [*zip("xy", op.inputs, strict=False), *(("out", out) for out in op.outputs)]
-        return {"opcode": op.opcode, **op.fields, **{k: self.operands[b] for k, b in named}}
+        operands = dict(zip(("x", "y")[: len(op.inputs)], op.inputs, strict=True))
+        if op.outputs:
+            (operands["out"],) = op.outputs
+        placed = {name: self.operands[buffer] for name, buffer in operands.items()}
+        return {"opcode": op.opcode, **placed, **op.settings}
 
 
 def make_schedule(instructions: list[Instruction]) -> Schedule:
@@ -68,6 +78,7 @@ def _extent(operands: list[Operand], space: int) -> int:
 
 
 def _stands_alone(op: Instruction) -> bool:
+    """Attention and plugins' ops take all rows at once, so each is a section of its own."""
     return op.opcode in (None, _native.ATTEND)
 
 
@@ -82,30 +93,30 @@ def _joins_stage(stage: Stage, op: Instruction) -> bool:
 
 
 def _place(sections: list[list[Stage]]) -> dict[Buffer, Operand]:
-    """Keep each buffer in the smallest space that all its users can reach.
+    """Put each buffer in the smallest space that all of its uses can reach.
 
-    The spaces are numbered by the clocks that they go by: sections, stages and instructions.
+    One that is used in several sections needs BATCH, in several stages BLOCK, and otherwise THREAD.
+    Its lifetime is counted in the same unit: sections, stages or instructions.
     """
-    uses: dict[Buffer, list[tuple[int, int, int]]] = collections.defaultdict(list)
-    widest: dict[Buffer, int] = collections.defaultdict(lambda: _native.THREAD)
     stages = [(number, stage) for number, section in enumerate(sections) for stage in section]
-    steps = [
+    in_order = [
         (section, number, op) for number, (section, stage) in enumerate(stages) for op in stage
     ]
-    for moment, (section, stage, op) in enumerate(steps):
+    uses: dict[Buffer, list[_Use]] = collections.defaultdict(list)
+    for index, (section, stage, op) in enumerate(in_order):
         for buffer in _buffers(op):
-            uses[buffer].append((section, stage, moment))
-            if _stands_alone(op):
-                widest[buffer] = _native.WHOLE
-            elif op.opcode == _native.LINEAR:
-                widest[buffer] = min(widest[buffer], _native.BLOCK)
+            uses[buffer].append(_Use(section, stage, index, op))
+
     lifetimes: dict[int, dict[Buffer, Lifetime]] = collections.defaultdict(dict)
-    for buffer, (first, *later) in uses.items():
-        last = later[-1] if later else first
-        space = next((s for s in range(widest[buffer]) if first[s] != last[s]), widest[buffer])
-        lifetimes[space][buffer] = Lifetime(
-            size=buffer.stride, first=first[space], last=last[space]
-        )
+    for buffer, own in uses.items():
+        first, last = own[0], own[-1]
+        if first.section != last.section or any(_stands_alone(use.op) for use in own):
+            space, start, stop = _native.BATCH, first.section, last.section
+        elif first.stage != last.stage or any(use.op.opcode == _native.LINEAR for use in own):
+            space, start, stop = _native.BLOCK, first.stage, last.stage
+        else:
+            space, start, stop = _native.THREAD, first.instruction, last.instruction
+        lifetimes[space][buffer] = Lifetime(size=buffer.stride, first=start, last=stop)
     return {
         buffer: Operand(space, offset, buffer.stride, buffer.width)
         for space, buffers in lifetimes.items()

@@ -1,4 +1,4 @@
-"""Chooses the form in which each matrix is held, and packs it into the machine."""
+"""Chooses the form in which each matrix is stored, and packs it into the machine."""
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,13 +10,14 @@ from inferloom.tensor import F32, Tensor
 from inferloom_backend_kit import stored_matrices
 from inferloom_cpu import _native
 
-# More would only add to the slices that are in memory twice.
+# Each thread keeps a slice of weights in memory twice, unpacked and packed.
 _MOST_PACKING_THREADS = 8
 
 
 def number_matrices(plan: Plan) -> Mapping[Tensor, tuple[int, Tensor]]:
+    """Give each matrix its number in the machine, and the form in which it is stored there."""
     stored = stored_matrices(plan, _native.TYPES, F32)
-    return {tensor: (number, held) for number, (tensor, held) in enumerate(stored.items())}
+    return {tensor: (number, stored[tensor]) for number, tensor in enumerate(stored)}
 
 
 def pack_matrices(machine: "_native.Machine", matrices: Sequence[Tensor], threads: int) -> None:
@@ -29,9 +30,9 @@ def pack_matrices(machine: "_native.Machine", matrices: Sequence[Tensor], thread
         for number, matrix in enumerate(matrices)
         for rows in matrix.row_ranges(_native.PADDING)
     ]
-    pool = ThreadPoolExecutor(min(threads, _MOST_PACKING_THREADS), "inferloom-pack")
+    executor = ThreadPoolExecutor(min(threads, _MOST_PACKING_THREADS), "inferloom-pack")
     try:
-        for packed in [pool.submit(pack, *piece) for piece in slices]:
+        for packed in [executor.submit(pack, *piece) for piece in slices]:
             packed.result()
     finally:
-        pool.shutdown(cancel_futures=True)
+        executor.shutdown(cancel_futures=True)

@@ -112,7 +112,7 @@ def test_a_nan_reaches_its_own_row_and_no_other(rng, device, type_name):
     assert is_nan[2].all() and is_nan.sum() == 9
 
 
-@pytest.mark.parametrize("kind", ["silu", "relu", "tanh", "gelu_erf", "gelu_tanh"])
+@pytest.mark.parametrize("kind", ["silu", "relu", "tanh", "gelu_erf", "gelu_tanh", "sigmoid"])
 def test_an_activation_holds_over_the_whole_range(device, kind):
     wide = np.geomspace(1e-30, 1e30, 200)
     x = np.concatenate([np.linspace(-12, 12, 1001), wide, -wide]).astype(np.float32)
@@ -121,6 +121,7 @@ def test_an_activation_holds_over_the_whole_range(device, kind):
         "silu": exact * (1 + np.tanh(exact / 2)) / 2,
         "relu": np.maximum(exact, 0),
         "tanh": np.tanh(exact),
+        "sigmoid": (1 + np.tanh(exact / 2)) / 2,
         "gelu_erf": exact * np.vectorize(math.erfc)(-exact / 2**0.5) / 2,
         "gelu_tanh": exact * (1 + np.tanh((2 / np.pi) ** 0.5 * (exact + 0.044715 * exact**3))) / 2,
     }[kind]
@@ -157,14 +158,34 @@ BIASES = {
 }
 
 
+def sinks_for(heads):
+    """Around the logarithm of the weights' sum, where a sink matters most."""
+    return np.linspace(3, 8, heads)
+
+
+with_and_without_sinks = pytest.mark.parametrize("has_sinks", [False, True], ids=["no", "sinks"])
+
+
 @pytest.mark.parametrize("kind", ["causal", "bidirectional"])
-@pytest.mark.parametrize("settings", [{}, {"window": 70}, BIASES], ids=["plain", "window", "bias"])
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"window": 70}, BIASES, {"sinks": sinks_for(2)}],
+    ids=["plain", "window", "bias", "sinks"],
+)
 def test_attention_over_several_spans(rng, device, kind, settings):
     value = attention_over(rng, 531, 2, 1, 10, kind=kind, **settings)
     expected = evaluate(value, 531, backend="numpy")
     np.testing.assert_allclose(evaluate(value, 531, device=device), expected, atol=1e-5)
 
 
+def test_sinks_far_from_the_scores_overflow_nothing(rng, device):
+    value = attention_over(rng, 40, 4, 2, 8, sinks=np.array([-1e30, -200, 200, 1e30]))
+    heads = evaluate(value, 40, device=device)
+    np.testing.assert_allclose(heads, evaluate(value, 40, backend="numpy"), atol=1e-5)
+    assert heads[:, :16].all() and not heads[:, 16:].any()
+
+
+@with_and_without_sinks
 @pytest.mark.parametrize(
     ("cache", "heads", "head_size", "window", "tolerance"),
     [
@@ -175,9 +196,10 @@ def test_attention_over_several_spans(rng, device, kind, settings):
     ],
 )
 def test_cached_attention_is_the_same_in_any_chunks_on_any_threads(
-    rng, device, cache, heads, head_size, window, tolerance
+    rng, device, cache, heads, head_size, window, tolerance, has_sinks
 ):
-    value = attention_over(rng, 530, heads, 1, head_size, window=window)
+    sinks = sinks_for(heads) if has_sinks else None
+    value = attention_over(rng, 530, heads, 1, head_size, window=window, sinks=sinks)
     settings = {"output": "logits", "device": device, "key_type": cache[0], "value_type": cache[1]}
     tokens = np.arange(530)
     with driving(value, **settings) as driver:
@@ -191,9 +213,11 @@ def test_cached_attention_is_the_same_in_any_chunks_on_any_threads(
             np.testing.assert_array_equal(actual, whole[chunk])
 
 
+@with_and_without_sinks
 @pytest.mark.parametrize("window", [None, 300])
-def test_sequences_of_unlike_lengths_are_shared_out_without_a_change(rng, device, window):
-    value = attention_over(rng, 1100, 4, 2, 16, window=window)
+def test_sequences_of_unlike_lengths_are_the_same_on_any_threads(rng, device, window, has_sinks):
+    sinks = sinks_for(4) if has_sinks else None
+    value = attention_over(rng, 1100, 4, 2, 16, window=window, sinks=sinks)
     lengths = {"short": 3, "long": 1070, "middling": 520, "one span": 200}
     steps = [
         {name: np.arange(length) for name, length in lengths.items()},
@@ -205,6 +229,15 @@ def test_sequences_of_unlike_lengths_are_shared_out_without_a_change(rng, device
         with driving(value, output="logits", device=device, threads=threads) as driver:
             results.append(np.vstack([driver.values(DECODER, step) for step in steps]))
     np.testing.assert_array_equal(*results)
+
+
+def test_uncached_attention_with_sinks_is_the_same_in_any_batch_on_any_threads(rng, device):
+    value = attention_over(rng, 600, 4, 2, 16, kind="bidirectional", sinks=sinks_for(4))
+    tokens = np.arange(600)
+    with driving(value, device=device) as driver:
+        alone = driver.values(STATES, {"a": tokens})
+    with driving(value, device=device, threads=5) as driver:
+        np.testing.assert_array_equal(driver.values(STATES, {"b": [7, 8], "a": tokens})[2:], alone)
 
 
 def test_the_f16_cache_rounds_as_numpy_does(device):

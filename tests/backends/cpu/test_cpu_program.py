@@ -66,30 +66,45 @@ def test_a_page_that_was_never_reserved_cannot_be_copied():
             driver.program.copy_pages([(0, 2)])
 
 
-ROW = (_native.WHOLE, 0, 128, 32)
+ROW = (_native.BATCH, 0, 128, 32)
+ROW_TO_ROW = {"x": ROW, "out": ROW}
+NORM = {**ROW_TO_ROW, "bias": None, "epsilon": 0.1, "is_centered": False}
+ATTEND = {
+    **{**ROW_TO_ROW, "paging": _native.SCRATCH_PAGES, "heads": 2, "kv_heads": 1, "head_size": 16},
+    **{"is_causal": True, "window": 0, "scale": 1.0, "soft_cap": 0.0, "bias_radius": 0},
+    **{"alibi_slopes": None, "relative_bias": None},
+}
+
+
+def ones(count):
+    return np.ones(count, np.float32)
 
 
 @pytest.mark.parametrize(
-    "fields",
+    ("opcode", "fields", "message"),
     [
-        {"opcode": 99},
-        {"opcode": _native.ADD, "x": ROW, "out": ROW},
-        {"opcode": _native.ADD, "x": ROW, "y": ROW, "out": (_native.WHOLE, 0, 64, 32)},
-        {"opcode": _native.ADD, "x": ROW, "y": ROW, "out": (_native.WHOLE, -64, 128, 32)},
-        {"opcode": _native.COPY, "x": ROW, "out": ROW, "start": 1, "size": 32},
-        {"opcode": _native.LINEAR, "x": ROW, "out": ROW, "matrix": 0},
-        {"opcode": _native.LOOKUP, "out": ROW, "matrix": 1},
-        {"opcode": _native.NORM, "x": ROW, "out": ROW, "size": 32, "weight": np.ones(8, "f4")},
-        {"opcode": _native.AFFINE, "x": ROW, "out": ROW, "weight": np.ones(32)},
-        {"opcode": _native.STORE, "x": ROW, "y": ROW, "slot": 0},
+        (99, {}, "'opcode' is out of range"),
+        (_native.ADD, ROW_TO_ROW, "do not fit"),
+        (_native.ADD, {"x": ROW, "y": ROW, "out": (_native.BATCH, 0, 64, 32)}, "do not fit"),
+        (_native.ADD, {"x": ROW, "y": ROW, "out": (_native.BATCH, -64, 128, 32)}, "impossible"),
+        (_native.ADD, {**ROW_TO_ROW, "y": ROW, "bias": None}, "does not take"),
+        (_native.COPY, {**ROW_TO_ROW, "x_column": 1, "out_column": 0, "count": 32}, "do not fit"),
+        (_native.COPY, {**ROW_TO_ROW, "x_column": 0, "count": 32}, "lacks its field 'out_column'"),
+        (_native.LINEAR, {**ROW_TO_ROW, "matrix": 0, "bias": None}, "do not fit"),
+        (_native.LOOKUP, {"out": ROW, "table": 1, "ids": 0}, "'table' is out of range"),
+        (_native.NORM, {**NORM, "weight": ones(12)}, "do not fit"),
+        (_native.NORM, {**NORM, "weight": None}, "do not fit"),
+        (_native.AFFINE, {**ROW_TO_ROW, "scale": np.ones(32), "shift": ones(32)}, "32-bit"),
+        (_native.AFFINE, {**ROW_TO_ROW, "scale": ones(32), "shift": None}, "do not fit"),
+        (_native.STORE, {"x": ROW, "y": ROW, "paging": 0, "slot": 0}, "'slot' is out of range"),
+        (_native.ATTEND, {**ATTEND, "sinks": ones(1)}, "'sinks' has the wrong size"),
     ],
 )
-def test_the_extension_refuses_an_instruction_that_does_not_fit(fields):
+def test_the_extension_refuses_an_instruction_that_does_not_fit(opcode, fields, message):
     f32 = _native.TYPES["F32"]
     machine = _native.create("generic", 1, [(f32, 40, 32)], [], f32, f32)
-    _native.add_section(machine, False, 1, [[{"opcode": _native.LOOKUP, "out": ROW, "matrix": 0}]])
-    with pytest.raises(ValueError):
-        _native.add_section(machine, False, 1, [[fields]])
+    with pytest.raises(ValueError, match=message):
+        _native.add_section(machine, False, 1, [[{"opcode": opcode, **fields}]])
 
 
 def test_the_extension_refuses_rows_that_do_not_fit():

@@ -12,11 +12,11 @@ enum { MOST_ROWS = 1 << 24, MOST_POSITIONS = 1 << 30 };
 static Section combine(const Section *sections, int count) {
     Section all = {.id_limits = {INT_MAX, INT_MAX, INT_MAX}};
     for (const Section *section = sections; section < sections + count; section++) {
-        all.row_bytes[WHOLE] = MAX(all.row_bytes[WHOLE], section->row_bytes[WHOLE]);
+        all.row_bytes[BATCH] = MAX(all.row_bytes[BATCH], section->row_bytes[BATCH]);
         all.scratch_bytes = MAX(all.scratch_bytes, section->scratch_bytes);
-        all.passing_page_bytes = MAX(all.passing_page_bytes, section->passing_page_bytes);
+        all.scratch_page_bytes = MAX(all.scratch_page_bytes, section->scratch_page_bytes);
         all.result_width = MAX(all.result_width, section->result_width);
-        for (int i = 0; i < COLUMN_COUNT; i++)
+        for (int i = 0; i < ID_COLUMN_COUNT; i++)
             all.id_limits[i] = MIN(all.id_limits[i], section->id_limits[i]);
         for (int i = 0; i < PAGING_COUNT; i++)
             all.uses[i] |= section->uses[i];
@@ -24,98 +24,100 @@ static Section combine(const Section *sections, int count) {
     return all;
 }
 
-static Outcome check_range(Column32 column, int limit, const char *name, char *message) {
-    for (size_t i = 0; i < column.count; i++)
-        if (column.values[i] < 0 || column.values[i] >= limit)
+static Outcome check_range(Int32Array array, int limit, const char *name, char *message) {
+    for (size_t i = 0; i < array.count; i++)
+        if (array.values[i] < 0 || array.values[i] >= limit)
             return REFUSE("The %s %d is out of range: it must be from 0 to %d.", name,
-                          column.values[i], limit - 1);
+                          array.values[i], limit - 1);
     return DONE;
 }
 
-static Outcome check_rows(Step *step, const Section *needs, char *message) {
+static Outcome check_rows(ForwardPass *pass, const Section *needs, char *message) {
     static const char *const names[] = {"token id", "position", "segment"};
-    const int32_t *starts = step->starts.values, *positions = step->ids[POSITIONS].values;
-    size_t rows = step->ids[TOKENS].count, last = step->starts.count - 1;
+    const int32_t *starts = pass->starts.values, *positions = pass->ids[POSITIONS].values;
+    size_t rows = pass->ids[TOKENS].count, last = pass->starts.count - 1;
     if (rows < 1 || rows > MOST_ROWS)
         return REFUSE("A batch takes 1 to %d rows, not %zu.", MOST_ROWS, rows);
-    for (int i = 0; i < COLUMN_COUNT; i++) {
-        if (step->ids[i].count != rows)
+    for (int i = 0; i < ID_COLUMN_COUNT; i++) {
+        if (pass->ids[i].count != rows)
             return REFUSE("A batch needs a %s for each of its %zu rows.", names[i], rows);
-        if (check_range(step->ids[i], MIN(needs->id_limits[i], MOST_POSITIONS), names[i], message))
+        if (check_range(pass->ids[i], MIN(needs->id_limits[i], MOST_POSITIONS), names[i], message))
             return INVALID;
     }
-    if (step->starts.count < 2 || starts[0] != 0 || starts[last] != (int)rows)
+    if (pass->starts.count < 2 || starts[0] != 0 || starts[last] != (int)rows)
         return REFUSE("A batch's starts must run from 0 to its %zu rows.", rows);
     for (size_t s = 0; s < last; s++) {
         if (starts[s + 1] <= starts[s] || starts[s + 1] > (int)rows)
             return REFUSE("A batch's starts must ascend.");
-        if (needs->uses[PASSING_PAGES] && positions[starts[s]] != 0)
+        if (needs->uses[SCRATCH_PAGES] && positions[starts[s]] != 0)
             return REFUSE("Attention without a cache needs sequences from position 0.");
         for (int row = starts[s] + 1; row < starts[s + 1]; row++)
             if (positions[row] != positions[row - 1] + 1)
                 return REFUSE("The positions of a sequence must be consecutive.");
     }
-    step->rows = (int)rows;
-    step->sequences = (int)last;
-    if (step->whole.size / rows < needs->row_bytes[WHOLE] || (uintptr_t)step->whole.data % 4)
+    pass->rows = (int)rows;
+    pass->sequences = (int)last;
+    if (pass->batch_values.size / rows < needs->row_bytes[BATCH] ||
+        (uintptr_t)pass->batch_values.data % 4)
         return REFUSE("The memory for a step's values is too small.");
     return DONE;
 }
 
-static Outcome check_outputs(const Step *step, int width, char *message) {
-    size_t count = step->output_rows.count;
-    if (count > (size_t)step->rows)
+static Outcome check_outputs(const ForwardPass *pass, int width, char *message) {
+    size_t count = pass->output_rows.count;
+    if (count > (size_t)pass->rows)
         return REFUSE("A batch has more output rows than rows.");
-    if (check_range(step->output_rows, step->rows, "output row", message))
+    if (check_range(pass->output_rows, pass->rows, "output row", message))
         return INVALID;
     if (!width)
         return DONE;
-    size_t floats = step->readout == VALUES ? count * width : step->readout == LOGPROBS ? count : 0;
-    if (step->floats.size < 4 * floats ||
-        (step->readout != VALUES && step->argmax.size < 4 * count))
+    size_t floats = pass->readout == VALUES ? count * width : pass->readout == LOGPROBS ? count : 0;
+    if (pass->floats.size < 4 * floats ||
+        (pass->readout != VALUES && pass->argmax.size < 4 * count))
         return REFUSE("The memory for a step's results is too small.");
-    if (step->readout != LOGPROBS)
+    if (pass->readout != LOGPROBS)
         return DONE;
-    if (step->targets.count != count)
+    if (pass->targets.count != count)
         return REFUSE("A batch needs a target for each of its %zu output rows.", count);
-    return check_range(step->targets, width, "target token id", message);
+    return check_range(pass->targets, width, "target token id", message);
 }
 
-static size_t pages_of(const Step *step, Paging paging, int sequence) {
-    int last_row = step->starts.values[sequence + 1] - 1;
-    int length = paging == SOURCE_PAGES ? step->source_lengths.values[sequence]
-                                        : step->ids[POSITIONS].values[last_row] + 1;
+static size_t pages_of(const ForwardPass *pass, Paging paging, int sequence) {
+    int last_row = pass->starts.values[sequence + 1] - 1;
+    int length = paging == SOURCE_PAGES ? pass->source_lengths.values[sequence]
+                                        : pass->ids[POSITIONS].values[last_row] + 1;
     return DIVIDE_UP((size_t)length, PAGE_TOKENS);
 }
 
-static Outcome count_pages(const Step *step, Paging paging, size_t *total, char *message) {
-    if (paging == SOURCE_PAGES && step->source_lengths.count != (size_t)step->sequences)
+static Outcome count_pages(const ForwardPass *pass, Paging paging, size_t *total, char *message) {
+    if (paging == SOURCE_PAGES && pass->source_lengths.count != (size_t)pass->sequences)
         return REFUSE("A batch needs a source length for each sequence.");
-    for (int s = 0; s < step->sequences; s++) {
-        if (paging == SOURCE_PAGES && step->source_lengths.values[s] < 1)
+    for (int s = 0; s < pass->sequences; s++) {
+        if (paging == SOURCE_PAGES && pass->source_lengths.values[s] < 1)
             return REFUSE("Cross attention needs a source of at least one token.");
-        size_t count = pages_of(step, paging, s);
-        if (paging != PASSING_PAGES && count > step->page_numbers[paging].count / step->sequences)
+        size_t count = pages_of(pass, paging, s);
+        if (paging != SCRATCH_PAGES && count > pass->page_numbers[paging].count / pass->sequences)
             return REFUSE("A page table is too short for a sequence of %zu pages.", count);
         *total += count;
     }
     return DONE;
 }
 
-static Outcome fill_table(Step *step, Paging paging, size_t passing_bytes, char *message) {
-    Machine *machine = step->machine;
-    PageTable *table = &step->tables[paging];
+static Outcome fill_table(ForwardPass *pass, Paging paging, size_t scratch_page_bytes,
+                          char *message) {
+    Machine *machine = pass->machine;
+    PageTable *table = &pass->tables[paging];
     size_t next = 0;
-    for (int s = 0; s < step->sequences; s++) {
-        size_t count = pages_of(step, paging, s);
+    for (int s = 0; s < pass->sequences; s++) {
+        size_t count = pages_of(pass, paging, s);
         table->firsts[s] = next;
-        if (paging == PASSING_PAGES) {
+        if (paging == SCRATCH_PAGES) {
             for (size_t i = 0; i < count; i++, next++)
-                table->pages[next] = machine->passing.data + next * passing_bytes;
+                table->pages[next] = machine->scratch_pages.data + next * scratch_page_bytes;
             continue;
         }
-        Column32 numbers = step->page_numbers[paging];
-        numbers = (Column32){numbers.values + s * (numbers.count / step->sequences), count};
+        Int32Array numbers = pass->page_numbers[paging];
+        numbers = (Int32Array){numbers.values + s * (numbers.count / pass->sequences), count};
         if (check_range(numbers, machine->cache.page_count, "page", message))
             return INVALID;
         for (size_t i = 0; i < count; i++)
@@ -125,38 +127,39 @@ static Outcome fill_table(Step *step, Paging paging, size_t passing_bytes, char 
     return DONE;
 }
 
-static Outcome find_pages(Step *step, const Section *needs, char *message) {
-    Machine *machine = step->machine;
+static Outcome find_pages(ForwardPass *pass, const Section *needs, char *message) {
+    Machine *machine = pass->machine;
     size_t counts[PAGING_COUNT] = {0}, bytes = 0;
     for (int paging = 0; paging < PAGING_COUNT; paging++) {
-        if (needs->uses[paging] && count_pages(step, paging, &counts[paging], message))
+        if (needs->uses[paging] && count_pages(pass, paging, &counts[paging], message))
             return INVALID;
-        bytes += counts[paging] * sizeof(uint8_t *) + step->sequences * sizeof(size_t);
+        bytes += counts[paging] * sizeof(uint8_t *) + pass->sequences * sizeof(size_t);
     }
     if (!region_reserve(&machine->tables, bytes) ||
-        !region_reserve(&machine->passing, counts[PASSING_PAGES] * needs->passing_page_bytes))
+        !region_reserve(&machine->scratch_pages, counts[SCRATCH_PAGES] * needs->scratch_page_bytes))
         return NO_MEMORY;
-    void *room = machine->tables.data;
+    void *next_table = machine->tables.data;
     Outcome outcome = DONE;
     for (int paging = 0; paging < PAGING_COUNT && outcome == DONE; paging++) {
-        PageTable *table = &step->tables[paging];
-        table->pages = room;
+        PageTable *table = &pass->tables[paging];
+        table->pages = next_table;
         table->firsts = (size_t *)(table->pages + counts[paging]);
-        room = table->firsts + step->sequences;
+        next_table = table->firsts + pass->sequences;
         if (needs->uses[paging])
-            outcome = fill_table(step, paging, needs->passing_page_bytes, message);
+            outcome = fill_table(pass, paging, needs->scratch_page_bytes, message);
     }
     return outcome;
 }
 
-Outcome step_prepare(Step *step, const Section *sections, int count, char message[MESSAGE_SIZE]) {
-    Machine *machine = step->machine;
+Outcome pass_prepare(ForwardPass *pass, const Section *sections, int count,
+                     char message[MESSAGE_SIZE]) {
+    Machine *machine = pass->machine;
     Section needs = combine(sections, count);
-    if (check_rows(step, &needs, message) || check_outputs(step, needs.result_width, message))
+    if (check_rows(pass, &needs, message) || check_outputs(pass, needs.result_width, message))
         return INVALID;
     size_t scratch_bytes = ROUND_UP(needs.scratch_bytes, 4096);
     machine->scratch_bytes = MAX(machine->scratch_bytes, scratch_bytes);
     if (!region_reserve(&machine->scratch, machine->threads * machine->scratch_bytes))
         return NO_MEMORY;
-    return find_pages(step, &needs, message);
+    return find_pages(pass, &needs, message);
 }

@@ -1,4 +1,4 @@
-/* Cache pages, mapped a chunk at a time when a batch first names one. */
+/* The KV cache's pages. They are mapped a chunk at a time, when a batch first uses one. */
 #include <stdlib.h>
 
 #include "machine.h"

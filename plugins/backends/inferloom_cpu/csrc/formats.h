@@ -5,7 +5,7 @@
 
    - of a float type: each column's values;
    - of a quantized type, for each block: its float16 fields, its 32-bit words of packed scales,
-     then for each run of 32 weights one word per bit of a weight. A word holds quads, four
+     then for each run of 32 weights one word per bit of a weight. A word has quads, four
      consecutive weights at the same bits of its four bytes. In a plane of w bits, quad k lies in
      word k % w at bit w * (k / w). */
 #pragma once
@@ -23,8 +23,9 @@ enum { RUN = 32, QUADS = RUN / 4, LARGEST_BLOCK = 256 };
 #define AS_ENUMERATOR(name) name,
 typedef enum { EACH_TYPE(AS_ENUMERATOR) TYPE_COUNT } Type;
 
-/* Some bits of every weight of a stored block. `stretch` consecutive weights lie in consecutive
-   bytes; the next stretch takes the next bits of the same bytes, until those are full. */
+/* A bit plane: some bits of every weight of a stored block. `stretch` consecutive weights lie in
+   consecutive bytes; the next stretch takes the next bits of the same bytes, until those are full.
+ */
 typedef struct {
     int at, bits, stretch;
 } Plane;
@@ -36,11 +37,11 @@ typedef struct {
 typedef struct {
     int block_size, block_bytes;
     Plane low, high;
-    Fields halves;   /* the block's scale, then its minimum if it has one */
-    Fields words;    /* integer scales within the block */
-    int scale_span;  /* weights that share a scale */
-    int center;      /* what kernels subtract from the stored integers */
-    bool is_indexed; /* the integers index CODEBOOK */
+    Fields halves;      /* the block's scale, then its minimum if it has one */
+    Fields words;       /* integer scales within the block */
+    int sub_block_size; /* weights that share a scale */
+    int center;         /* what kernels subtract from the stored integers */
+    bool is_indexed;    /* the integers index CODEBOOK */
 } Format;
 
 /* clang-format off */
@@ -48,7 +49,7 @@ static const Format FORMATS[TYPE_COUNT] = {
     [F32]    = {1, 4},
     [F16]    = {1, 2},
     [BF16]   = {1, 2},
-    /*          size bytes low          high          halves    words     span center */
+    /*          size bytes low          high          halves    words     sub  center */
     [Q4_0]   = {32,  18,  {2, 4, 16},  {0},          {0, 1},   {0},      32,  8},
     [Q4_1]   = {32,  20,  {4, 4, 16},  {0},          {0, 2},   {0},      32,  0},
     [Q5_0]   = {32,  22,  {6, 4, 16},  {2, 1, 1},    {0, 1},   {0},      32,  16},
@@ -106,10 +107,13 @@ typedef struct {
 typedef struct {
     int8_t values[RUN];
     float scale;
-    int32_t starts[2]; /* for each scale span: where its dot product starts, to undo `center` */
-    float sums[2];     /* for each scale span: what the weights' minimum is multiplied by */
+    /* For each sub-block: where its dot product starts, to undo `center`; and what the weights'
+       minimum is multiplied by. */
+    int32_t initial_sums[2];
+    float sums[2];
 } QuantizedRun;
 
-/* Packs `count` stored rows, the first of which starts a group. `byte_bias` is added to Q8_0. */
+/* Packs `count` stored rows, the first of which starts a group. `byte_bias` is added to Q8_0.
+ */
 void pack_rows(const Matrix *matrix, int group_rows, int byte_bias, int first, int count,
                const uint8_t *stored);

@@ -1,101 +1,200 @@
 /* Reads a section from Python: a list of stages, each a list of instructions, each a dict. */
 #include "binding.h"
 
-static int convert_operand(PyObject *object, void *address) {
+/* The `read_` functions each take one field of an instruction's dict. Once one has set an
+   exception the others do nothing and give zeros, so it is enough to look for it at the end. Index
+   0 is always safe, since the arrays of matrices and slots have a spare element. */
+typedef struct {
+    const Machine *machine;
+    Section *section;
+    PyObject *fields;
+    Py_ssize_t fields_read;
+} Reader;
+
+static PyObject *read_field(Reader *reader, const char *name) {
+    if (PyErr_Occurred())
+        return NULL;
+    PyObject *value = PyDict_GetItemString(reader->fields, name);
+    if (value)
+        reader->fields_read++;
+    else
+        PyErr_Format(PyExc_ValueError, "An instruction lacks its field '%s'.", name);
+    return value;
+}
+
+static int read_int(Reader *reader, const char *name, int least, int most) {
+    PyObject *value = read_field(reader, name);
+    long long number = value ? PyLong_AsLongLong(value) : 0;
+    if (!PyErr_Occurred() && (number < least || number > most))
+        PyErr_Format(PyExc_ValueError, "An instruction's field '%s' is out of range.", name);
+    return PyErr_Occurred() ? 0 : (int)number;
+}
+
+static int read_index(Reader *reader, const char *name, int count) {
+    return read_int(reader, name, 0, count - 1);
+}
+
+static bool read_bool(Reader *reader, const char *name) {
+    return read_int(reader, name, 0, 1);
+}
+
+static float read_float(Reader *reader, const char *name) {
+    PyObject *value = read_field(reader, name);
+    return value ? (float)PyFloat_AsDouble(value) : 0;
+}
+
+static const Matrix *read_matrix(Reader *reader, const char *name) {
+    return &reader->machine->matrices[read_index(reader, name, reader->machine->matrix_count)];
+}
+
+/* An operand that the dict lacks has width 0. */
+static Operand read_operand(Reader *reader, const char *name) {
     int space, width;
     Py_ssize_t offset, stride;
-    if (!PyArg_Parse(object, "(inni)", &space, &offset, &stride, &width))
-        return false;
+    if (PyErr_Occurred() || !PyDict_GetItemString(reader->fields, name) ||
+        !PyArg_Parse(read_field(reader, name), "(inni)", &space, &offset, &stride, &width))
+        return (Operand){0};
     if (space < 0 || space >= SPACE_COUNT || width < 1 || width > LARGEST_SIZE || offset < 0 ||
         stride < 0 || offset > INT32_MAX || stride > INT32_MAX || (offset | stride) % CACHE_LINE)
-        return refuse("An operand has an impossible place or width.");
-    *(Operand *)address = (Operand){space, width, (size_t)offset, (size_t)stride};
-    return true;
+        refuse("An operand has an impossible place or width.");
+    return (Operand){space, width, (size_t)offset, (size_t)stride};
 }
 
-static int convert_constants(PyObject *object, void *address) {
-    Constants *constants = address;
+/* Copies an array, or None, into memory that the section owns. */
+static Constants read_constants(Reader *reader, const char *name) {
+    PyObject *value = read_field(reader, name);
     Py_buffer view;
-    if (object == Py_None)
-        return true;
-    if (!get_array(object, "f", 0, &view))
-        return false;
-    constants->count = (size_t)view.len / sizeof(float);
-    constants->values = calloc(constants->count + PADDING, sizeof(float));
-    if (constants->values)
-        memcpy(constants->values, view.buf, (size_t)view.len);
+    if (!value || value == Py_None || !get_array(value, "f", 0, &view))
+        return (Constants){0};
+    size_t count = (size_t)view.len / sizeof(float);
+    float *values = section_allocate(reader->section, count + PADDING);
+    if (allocated(values))
+        memcpy(values, view.buf, (size_t)view.len);
     PyBuffer_Release(&view);
-    return allocated(constants->values);
+    return (Constants){values, count};
 }
 
-/* An instruction for passing pages has a slot of its own making, in float32. */
-static bool find_slot(const Machine *machine, Instruction *op, int slot, int kv_heads) {
-    if (op->kind == PASSING_PAGES) {
-        if (kv_heads < 1 || op->size < 1 || kv_heads > LARGEST_SIZE / op->size)
-            return refuse("Attention has an impossible shape.");
-        op->slot = slot_layout(F32, F32, kv_heads, op->size, 0);
-        return true;
+/* Constants of exactly `count` values, or NULL for None. */
+static const float *read_table(Reader *reader, const char *name, size_t count) {
+    Constants table = read_constants(reader, name);
+    if (table.values && table.count != count)
+        PyErr_Format(PyExc_ValueError, "An instruction's field '%s' has the wrong size.", name);
+    return table.values;
+}
+
+/* Scratch pages have no slot in the cache, so one is laid out for them, in float32. */
+static KvLocation read_kv_location(Reader *reader) {
+    const Cache *cache = &reader->machine->cache;
+    Paging paging = read_index(reader, "paging", PAGING_COUNT);
+    if (paging != SCRATCH_PAGES)
+        return (KvLocation){paging, cache->slots[read_index(reader, "slot", cache->slot_count)]};
+    int head_size = read_int(reader, "head_size", 1, LARGEST_SIZE);
+    int kv_heads = read_int(reader, "kv_heads", 1, LARGEST_SIZE / MAX(head_size, 1));
+    return (KvLocation){paging, slot_layout(F32, F32, kv_heads, head_size, 0)};
+}
+
+static Scoring read_scoring(Reader *reader) {
+    const int heads = read_int(reader, "heads", 1, LARGEST_SIZE);
+    const int radius = read_index(reader, "bias_radius", LARGEST_SIZE);
+    return (Scoring){
+        .heads = heads,
+        .is_causal = read_bool(reader, "is_causal"),
+        .window = read_int(reader, "window", 0, INT32_MAX),
+        .scale = read_float(reader, "scale"),
+        .soft_cap = read_float(reader, "soft_cap"),
+        .alibi_slopes = read_table(reader, "alibi_slopes", heads),
+        .relative_bias = read_table(reader, "relative_bias", heads * (2 * (size_t)radius + 1)),
+        .bias_radius = radius,
+        .sinks = read_table(reader, "sinks", heads),
+    };
+}
+
+static void read_settings(Reader *reader, Instruction *op) {
+    switch (op->opcode) {
+    case LINEAR:
+        op->linear.matrix = read_matrix(reader, "matrix");
+        op->linear.bias = read_constants(reader, "bias");
+        break;
+    case ATTEND:
+        op->attend.kv = read_kv_location(reader);
+        op->attend.scoring = read_scoring(reader);
+        break;
+    case LOOKUP:
+        op->lookup.table = read_matrix(reader, "table");
+        op->lookup.ids = read_index(reader, "ids", ID_COLUMN_COUNT);
+        break;
+    case NORM:
+        op->norm.weight = read_constants(reader, "weight");
+        op->norm.bias = read_constants(reader, "bias");
+        op->norm.epsilon = read_float(reader, "epsilon");
+        op->norm.is_centered = read_bool(reader, "is_centered");
+        break;
+    case ACTIVATE:
+        op->activate.kind = read_index(reader, "kind", ACTIVATION_COUNT);
+        break;
+    case AFFINE:
+        op->affine.scale = read_constants(reader, "scale");
+        op->affine.shift = read_constants(reader, "shift");
+        break;
+    case COPY:
+        op->copy.x_column = read_index(reader, "x_column", LARGEST_SIZE);
+        op->copy.out_column = read_index(reader, "out_column", LARGEST_SIZE);
+        op->copy.count = read_int(reader, "count", 0, LARGEST_SIZE);
+        break;
+    case COS_SIN:
+        op->cos_sin.frequencies = read_constants(reader, "frequencies");
+        op->cos_sin.magnitude = read_float(reader, "magnitude");
+        break;
+    case ROTATE:
+        op->rotate.head_size = read_int(reader, "head_size", 1, LARGEST_SIZE);
+        op->rotate.is_adjacent = read_bool(reader, "is_adjacent");
+        break;
+    case QUANTIZE:
+        op->quantize.weight_type = read_index(reader, "weight_type", TYPE_COUNT);
+        break;
+    case STORE:
+        op->store.kv = read_kv_location(reader);
+        break;
+    default:
+        break;
     }
-    if (slot < 0 || slot >= machine->cache.slot_count)
-        return refuse("An instruction names a cache slot that does not exist.");
-    op->slot = machine->cache.slots[slot];
-    return true;
 }
 
-static bool read_instruction(const Machine *machine, Instruction *op, PyObject *fields) {
-    static char *names[] = {"opcode",   "out",    "x",        "y",    "weight",
-                            "bias",     "matrix", "kind",     "flag", "size",
-                            "start",    "to",     "factor",   "slot", "heads",
-                            "kv_heads", "window", "soft_cap", NULL};
-    int opcode, matrix = -1, slot = -1, kv_heads = 0;
-    Scoring *scoring = &op->scoring;
+static bool parse_instruction(const Machine *machine, Section *section, Instruction *op,
+                              PyObject *fields) {
     if (!PyDict_Check(fields))
         return refuse("An instruction must be a dict.");
-    PyObject *nothing = PyTuple_New(0);
-    bool parsed =
-        nothing && PyArg_ParseTupleAndKeywords(
-                       nothing, fields, "i|O&O&O&O&O&iipiiifiiiif", names, &opcode, convert_operand,
-                       &op->out, convert_operand, &op->x, convert_operand, &op->y,
-                       convert_constants, &op->weight, convert_constants, &op->bias, &matrix,
-                       &op->kind, &op->flag, &op->size, &op->from, &op->to, &op->factor, &slot,
-                       &scoring->heads, &kv_heads, &scoring->window, &scoring->soft_cap);
-    Py_XDECREF(nothing);
-    if (!parsed)
+    Reader reader = {machine, section, fields, 0};
+    op->opcode = read_index(&reader, "opcode", OPCODE_COUNT);
+    op->out = read_operand(&reader, "out");
+    op->x = read_operand(&reader, "x");
+    op->y = read_operand(&reader, "y");
+    read_settings(&reader, op);
+    if (PyErr_Occurred())
         return false;
-    if (opcode < 0 || opcode >= OPCODE_COUNT || matrix >= machine->matrix_count || op->kind < 0 ||
-        op->size < 0 || op->from < 0 || op->to < 0)
-        return refuse("An instruction has a field out of range.");
-    op->opcode = opcode;
-    op->matrix = matrix < 0 ? NULL : &machine->matrices[matrix];
-    if (opcode == ATTEND) {
-        scoring->is_causal = op->flag;
-        scoring->scale = op->factor;
-        scoring->alibi_slopes = op->weight.values;
-        scoring->relative_bias = op->bias.values;
-        scoring->bias_radius = (int)(op->bias.count / MAX(scoring->heads, 1) / 2);
-    }
-    return (opcode != ATTEND && opcode != STORE) || find_slot(machine, op, slot, kv_heads);
+    return reader.fields_read == PyDict_Size(fields) ||
+           refuse("An instruction has a field that its opcode does not take.");
 }
 
-static bool read_stage(const Machine *machine, Stage *stage, PyObject *instructions) {
-    Py_ssize_t count = PyList_Size(instructions);
+static bool parse_stage(const Machine *machine, Section *section, Stage *stage, PyObject *list) {
+    Py_ssize_t count = PyList_Size(list);
     if (count < 0 ||
         !allocated((stage->instructions = calloc(count + 1, sizeof(Instruction))) != NULL))
         return false;
     stage->count = (int)count;
     for (int i = 0; i < count; i++)
-        if (!read_instruction(machine, &stage->instructions[i], PyList_GetItem(instructions, i)))
+        if (!parse_instruction(machine, section, &stage->instructions[i], PyList_GetItem(list, i)))
             return false;
     return true;
 }
 
-static bool read_section(const Machine *machine, Section *section, PyObject *stages) {
+static bool parse_section(const Machine *machine, Section *section, PyObject *stages) {
     Py_ssize_t count = PyList_Size(stages);
     if (count < 0 || !allocated((section->stages = calloc(count + 1, sizeof(Stage))) != NULL))
         return false;
     section->count = (int)count;
     for (int i = 0; i < count; i++)
-        if (!read_stage(machine, &section->stages[i], PyList_GetItem(stages, i)))
+        if (!parse_stage(machine, section, &section->stages[i], PyList_GetItem(stages, i)))
             return false;
     const char *fault = section_check(section);
     return !fault || refuse(fault);
@@ -107,7 +206,7 @@ bool machine_add_section(Machine *machine, int on_outputs, int block_rows, PyObj
         return false;
     machine->sections = sections;
     Section section = {.on_outputs = on_outputs, .block_rows = block_rows};
-    if (!read_section(machine, &section, stages)) {
+    if (!parse_section(machine, &section, stages)) {
         section_free(&section);
         return false;
     }

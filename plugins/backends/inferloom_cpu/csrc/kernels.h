@@ -11,16 +11,16 @@ enum {
        why its result depends neither on the chunks of a prompt nor on the threads. */
     SPAN = 256,
     TILE_QUERIES = 96,
-    /* What a thread needs to unpack weights into. */
+    /* Each thread's scratch memory for unpacked weights. */
     PANEL_BYTES = 96 << 10,
-    SPIN_BYTES = 8 << 10,
+    PEAK_LOOP_BYTES = 8 << 10,
 };
 
-typedef enum { SILU, RELU, TANH, GELU_ERF, GELU_TANH, ACTIVATION_COUNT } Activation;
+typedef enum { SILU, RELU, TANH, GELU_ERF, GELU_TANH, SIGMOID, ACTIVATION_COUNT } Activation;
 
-/* With few tokens a product waits for memory, and processors differ in how they read it fastest:
-   Zen 5 by half as much again in one stream, Zen 3 by up to a third in several. */
-typedef enum { ONE_STREAM, SEVERAL_STREAMS, READING_COUNT } Reading;
+/* With few tokens a product is bound by memory, and the fastest way to read differs: Zen 5 is 50%
+   faster with one sequential stream, and Zen 3 up to 33% faster with several. */
+typedef enum { ONE_STREAM, SEVERAL_STREAMS, READ_PATTERN_COUNT } ReadPattern;
 
 /* `output = input @ matrix.T + bias`. The input is floats, or runs if the matrix is quantized. */
 typedef struct {
@@ -30,7 +30,7 @@ typedef struct {
     float *output;
     size_t input_bytes, output_floats; /* from one token to the next */
     int tokens;
-    Reading reading; /* changes the speed only */
+    ReadPattern read_pattern; /* changes the speed only */
 } Product;
 
 /* Where one layer's keys and values lie in a page. Each head has its keys as [vector of
@@ -49,6 +49,7 @@ typedef struct {
     float scale, soft_cap;
     const float *alibi_slopes, *relative_bias;
     int bias_radius;
+    const float *sinks; /* for each head, one more score in the softmax; or NULL */
 } Scoring;
 
 /* Queries of one sequence that share a key/value head, numbered by token and then by head. */
@@ -62,8 +63,8 @@ typedef struct {
     int position, key_count, kv_head, first, count;
 } QueryTile;
 
-/* A query's softmax so far: the weighted sum of values, then the highest score and the weights'
-   sum. */
+/* The state of a query's online softmax: the weighted sum of values, then the highest score, then
+   the sum of the weights, which are relative to that score. */
 INLINE size_t state_floats(const Slot *slot) {
     return (size_t)slot->padded_size + 16;
 }
@@ -81,24 +82,25 @@ typedef struct {
     void (*quantize)(Type type, QuantizedRun *runs, const float *x, int width);
     void (*read_row)(const Matrix *matrix, int row, float *out);
 
-    void (*store)(const Slot *slot, uint8_t *page, int place, const float *keys,
+    void (*store)(const Slot *slot, uint8_t *page, int in_page, const float *keys,
                   const float *values);
     void (*attend)(const QueryTile *tile, int first_span, int end_span, float *states,
                    float *scratch);
-    /* Merges `parts` arrays of states, `pitch` floats apart, into the tile's output. */
-    void (*conclude)(const QueryTile *tile, float *states, int parts, size_t pitch);
+    /* Merges `parts` arrays of states, `pitch` floats apart, and writes the tile's output. */
+    void (*finish_attention)(const QueryTile *tile, float *states, int parts, size_t pitch);
 
     void (*normalize)(float *out, const float *x, int size, bool centered, float eps,
                       const float *weight, const float *bias);
     void (*activate)(Activation kind, float *out, const float *x, int width);
     void (*add_rows)(float *out, const float *a, const float *b, int width);
     void (*multiply_rows)(float *out, const float *a, const float *b, int width);
-    void (*rotate)(float *out, const float *x, const float *turns, int pairs, bool adjacent);
+    void (*rotate)(float *out, const float *x, const float *cos_sin, int pairs, bool adjacent);
     int (*argmax)(const float *x, int width);
     float (*log_sum_exp)(const float *x, int width, float highest);
 
-    /* Computes as fast as it can on SPIN_BYTES of zeros, and returns how many operations. */
-    int (*spin)(bool on_bytes, void *zeros);
+    /* Runs the products' arithmetic on PEAK_LOOP_BYTES of zeros, and returns its count of
+     * operations. */
+    int (*peak_loop)(bool is_int8, void *zeros);
 } Kernels;
 
 extern const Kernels avx512_kernels, avx2_kernels, neon_kernels, generic_kernels;

@@ -72,7 +72,7 @@ static bool start_threads(Machine *machine, int threads) {
     if (threads < 1 || threads > MOST_THREADS)
         return refuse("The number of threads must be from 1 to 1024.");
     machine->threads = threads;
-    return allocated((machine->pool = pool_new(threads)) != NULL);
+    return allocated((machine->thread_pool = thread_pool_new(threads)) != NULL);
 }
 
 Machine *machine_new(PyObject *arguments) {
@@ -94,10 +94,11 @@ Machine *machine_new(PyObject *arguments) {
 }
 
 void machine_free(Machine *machine) {
-    if (machine->pool)
-        pool_free(machine->pool);
-    Region *regions[] = {&machine->weights, &machine->block, &machine->scratch, &machine->passing,
-                         &machine->tables,  &machine->tiles, &machine->partials};
+    if (machine->thread_pool)
+        thread_pool_free(machine->thread_pool);
+    Region *regions[] = {&machine->weights,       &machine->block,  &machine->scratch,
+                         &machine->scratch_pages, &machine->tables, &machine->tiles,
+                         &machine->partials};
     for (size_t i = 0; i < sizeof regions / sizeof *regions; i++)
         region_free(regions[i]);
     for (int i = 0; i < machine->section_count; i++)

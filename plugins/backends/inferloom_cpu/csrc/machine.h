@@ -1,4 +1,4 @@
-/* A machine holds one model's weights, cache and threads, and runs sections of instructions.
+/* A machine owns one model's weights, KV cache and threads, and runs sections of instructions.
 
    A section is a list of stages over either all rows of a batch or its output rows, which it
    takes a block at a time. A stage is one parallel loop: matrix products, one attention, or a
@@ -6,70 +6,113 @@
 #pragma once
 
 #include "kernels.h"
-#include "pool.h"
+#include "thread_pool.h"
 
-/* Where a value lives: for all rows, for a block of them, or for the row that a thread is at. */
-typedef enum { WHOLE, BLOCK, THREAD, SPACE_COUNT } Space;
+/* How much of a value is in memory at once: all rows of the batch, the current block of rows, or
+   the one row that a thread is working on. */
+typedef enum { BATCH, BLOCK, THREAD, SPACE_COUNT } Space;
 
 typedef struct {
     Space space;
     int width;     /* 0 if the instruction has no such operand */
-    size_t offset; /* the bytes that a row of all values before this one takes */
+    size_t offset; /* bytes for each row; times the space's rows, that is where the value starts */
     size_t stride;
 } Operand;
 
 /* clang-format off */
 #define EACH_OPCODE(X)                                                                             \
     X(LINEAR) X(ATTEND) X(LOOKUP) X(NORM) X(ACTIVATE) X(ADD) X(MULTIPLY) X(AFFINE) X(COPY)         \
-    X(SELECT) X(TURNS) X(ROTATE) X(QUANTIZE) X(STORE) X(READ_OUT)
+    X(SELECT) X(COS_SIN) X(ROTATE) X(QUANTIZE) X(STORE) X(READ_OUT)
 /* clang-format on */
 typedef enum { EACH_OPCODE(AS_ENUMERATOR) OPCODE_COUNT } Opcode;
 
-typedef enum { TOKENS, POSITIONS, SEGMENTS, COLUMN_COUNT } Column;
+typedef enum { TOKENS, POSITIONS, SEGMENTS, ID_COLUMN_COUNT } IdColumn;
 typedef enum { VALUES, ARGMAX, LOGPROBS, READOUT_COUNT } Readout;
 
-/* A sequence's own cache, its encoder's, or pages that last for one uncached attention. */
-typedef enum { OWN_PAGES, SOURCE_PAGES, PASSING_PAGES, PAGING_COUNT } Paging;
+/* A sequence's own KV cache, its encoder's, or scratch pages for one uncached attention. */
+typedef enum { OWN_PAGES, SOURCE_PAGES, SCRATCH_PAGES, PAGING_COUNT } Paging;
 
 typedef struct {
     float *values; /* padded with zeros; NULL if there are none */
     size_t count;
 } Constants;
 
+/* Where one attention's keys and values are. */
+typedef struct {
+    Paging paging;
+    Slot slot;
+} KvLocation;
+
+/* An opcode's settings are the member of its name. ADD, MULTIPLY, SELECT and READ_OUT have none. */
 typedef struct {
     Opcode opcode;
     Operand out, x, y;
-    const Matrix *matrix;   /* LINEAR, LOOKUP; for QUANTIZE, one of the type to quantize for */
-    Constants weight, bias; /* for TURNS the frequencies; for ATTEND the slopes and the table */
-    int kind;               /* an Activation, a Column or a Paging */
-    int flag;               /* NORM is centered; ROTATE's pairs are adjacent; ATTEND is causal */
-    int size;               /* of a head, or of what is copied */
-    int from, to;           /* COPY's columns */
-    float factor;           /* NORM's epsilon; the magnitude of TURNS */
-    Slot slot;
-    Scoring scoring;
+    union {
+        struct {
+            const Matrix *matrix;
+            Constants bias;
+        } linear;
+        struct {
+            KvLocation kv;
+            Scoring scoring;
+        } attend;
+        struct {
+            const Matrix *table;
+            IdColumn ids;
+        } lookup;
+        struct {
+            Constants weight, bias; /* as long as the part of a row that is normalized together */
+            float epsilon;
+            bool is_centered; /* layer norm, not RMS norm */
+        } norm;
+        struct {
+            Activation kind;
+        } activate;
+        struct {
+            Constants scale, shift;
+        } affine;
+        struct {
+            int x_column, out_column, count;
+        } copy;
+        struct {
+            Constants frequencies;
+            float magnitude;
+        } cos_sin;
+        struct {
+            int head_size;
+            bool is_adjacent;
+        } rotate; /* `y` is the table that COS_SIN made */
+        struct {
+            Type weight_type; /* of the matrices that will multiply the result */
+        } quantize;
+        struct {
+            KvLocation kv;
+        } store; /* `x` is the keys and `y` the values */
+    };
 } Instruction;
 
 typedef struct {
     Instruction *instructions;
     int count;
-    int row_floats; /* how much its row ops do for a row */
-    bool stores;    /* keys and values */
-    /* For products: how many times it has run on one row, and its best speed in each way. */
-    uint64_t single_rows;
-    double best_speeds[READING_COUNT];
+    int row_floats; /* the floats that its row ops touch in one row, as a measure of work */
+    bool stores_kv;
+    /* For products: how often it has run on a single row, and its best speed by read pattern. */
+    uint64_t single_row_runs;
+    double best_speeds[READ_PATTERN_COUNT];
     /* While profiling: its time, and how many blocks and rows that was for. */
     double seconds;
-    long long passes, rows;
+    long long blocks, rows;
 } Stage;
 
 typedef struct {
     Stage *stages;
     int count;
     int on_outputs, block_rows;
+    float **constants; /* of all its instructions, for freeing */
+    int constant_count;
     /* What it needs of memory, and of a batch. */
-    size_t row_bytes[SPACE_COUNT], scratch_bytes, passing_page_bytes;
-    int id_limits[COLUMN_COUNT], result_width;
+    size_t row_bytes[SPACE_COUNT], scratch_bytes, scratch_page_bytes;
+    int id_limits[ID_COLUMN_COUNT], result_width;
     bool uses[PAGING_COUNT];
 } Section;
 
@@ -82,7 +125,7 @@ typedef struct {
 
 typedef struct {
     const Kernels *kernels;
-    Pool *pool;
+    ThreadPool *thread_pool;
     int threads;
     Matrix *matrices;
     int matrix_count;
@@ -90,34 +133,34 @@ typedef struct {
     int section_count;
     Cache cache;
     bool is_profiling;
-    Region weights, block, scratch, passing, tables, tiles, partials;
+    Region weights, block, scratch, scratch_pages, tables, tiles, partials;
     size_t scratch_bytes; /* for each thread */
 } Machine;
 
 typedef struct {
     const int32_t *values;
     size_t count;
-} Column32;
+} Int32Array;
 
 typedef struct {
     uint8_t **pages;
     size_t *firsts; /* where each sequence's pages begin */
 } PageTable;
 
-/* One batch on its way through sections. */
+/* One batch, and how far the machine has got with it. */
 typedef struct {
     Machine *machine;
-    Column32 ids[COLUMN_COUNT], starts, page_numbers[PASSING_PAGES], source_lengths;
-    Column32 output_rows, targets;
+    Int32Array ids[ID_COLUMN_COUNT], starts, page_numbers[SCRATCH_PAGES], source_lengths;
+    Int32Array output_rows, targets;
     const volatile int32_t *abort;
     Readout readout;
-    Region whole, floats, argmax; /* the caller's memory: WHOLE values, and the results */
+    Region batch_values, floats, argmax; /* the caller's memory: BATCH values, and the results */
 
     int rows, sequences;
     PageTable tables[PAGING_COUNT];
     const Stage *stage;
     int first_row, row_count, block_rows;
-} Step;
+} ForwardPass;
 
 typedef enum { DONE, ABORTED, INVALID, NO_MEMORY } Outcome;
 
@@ -125,15 +168,15 @@ INLINE uint8_t *scratch_of(const Machine *machine, int thread) {
     return machine->scratch.data + thread * machine->scratch_bytes;
 }
 
-INLINE void *row_of(const Step *step, const Operand *value, int row, int thread) {
+INLINE void *row_of(const ForwardPass *pass, const Operand *value, int row, int thread) {
     switch (value->space) {
-    case WHOLE:
-        return step->whole.data + value->offset * step->rows + value->stride * row;
+    case BATCH:
+        return pass->batch_values.data + value->offset * pass->rows + value->stride * row;
     case BLOCK:
-        return step->machine->block.data + value->offset * step->block_rows +
-               value->stride * (row - step->first_row);
+        return pass->machine->block.data + value->offset * pass->block_rows +
+               value->stride * (row - pass->first_row);
     default:
-        return scratch_of(step->machine, thread) + value->offset;
+        return scratch_of(pass->machine, thread) + value->offset;
     }
 }
 
@@ -143,19 +186,23 @@ size_t slot_bytes(const Slot *slot);
 uint8_t *cache_page(Cache *cache, int number);
 void cache_free(Cache *cache);
 
-/* section.c: checks a section and works out its needs. Returns what is wrong, or NULL. */
+/* section.c */
+/* Checks a section and works out its needs. Returns what is wrong, or NULL. */
 const char *section_check(Section *section);
+/* Zeroed floats that are freed with the section, or NULL. */
+float *section_allocate(Section *section, size_t count);
 void section_free(Section *section);
 
 /* batch.c: checks a batch against what sections need, and finds their memory and pages. */
 enum { MESSAGE_SIZE = 160 };
-Outcome step_prepare(Step *step, const Section *sections, int count, char message[MESSAGE_SIZE]);
+Outcome pass_prepare(ForwardPass *pass, const Section *sections, int count,
+                     char message[MESSAGE_SIZE]);
 
-/* ceilings.c: bytes a second, or 0 if there is no memory to read; and operations a second. */
+/* roofline.c: bytes a second, or 0 if there is no memory to read; and operations a second. */
 double read_bandwidth(const Machine *machine);
-double arithmetic_rate(const Machine *machine, bool on_bytes);
+double arithmetic_rate(const Machine *machine, bool is_int8);
 
 /* run.c, row_ops.c and attend.c */
-Outcome step_run(Step *step, int first_section, int end_section, char message[MESSAGE_SIZE]);
-void run_row_ops(Step *step);
-bool run_attention(Step *step);
+Outcome pass_run(ForwardPass *pass, int first_section, int end_section, char message[MESSAGE_SIZE]);
+void run_row_ops(ForwardPass *pass);
+bool run_attention(ForwardPass *pass);

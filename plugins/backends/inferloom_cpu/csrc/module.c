@@ -79,29 +79,29 @@ static PyObject *add_section(PyObject *module, PyObject *arguments) {
     return PyLong_FromLong(machine->section_count - 1);
 }
 
-enum { COLUMN_ARGUMENTS = 10, RUN_ARRAYS = COLUMN_ARGUMENTS + 3 };
+enum { BATCH_ARRAYS = 10, RUN_ARRAYS = BATCH_ARRAYS + 3 };
 
-static PyObject *run_step(Step *step, int first, int end, Py_buffer views[RUN_ARRAYS]) {
-    Column32 abort;
-    Column32 *columns[COLUMN_ARGUMENTS] = {&step->ids[TOKENS],
-                                           &step->ids[POSITIONS],
-                                           &step->ids[SEGMENTS],
-                                           &step->starts,
-                                           &step->page_numbers[OWN_PAGES],
-                                           &step->page_numbers[SOURCE_PAGES],
-                                           &step->source_lengths,
-                                           &step->output_rows,
-                                           &step->targets,
-                                           &abort};
-    Region *regions[] = {&step->argmax, &step->floats, &step->whole};
-    for (int i = 0; i < COLUMN_ARGUMENTS; i++)
-        *columns[i] = (Column32){views[i].buf, (size_t)views[i].len / 4};
-    for (int i = COLUMN_ARGUMENTS; i < RUN_ARRAYS; i++)
-        *regions[i - COLUMN_ARGUMENTS] = (Region){views[i].buf, (size_t)views[i].len};
+static PyObject *run_pass(ForwardPass *pass, int first, int end, Py_buffer views[RUN_ARRAYS]) {
+    Int32Array abort;
+    Int32Array *inputs[BATCH_ARRAYS] = {&pass->ids[TOKENS],
+                                        &pass->ids[POSITIONS],
+                                        &pass->ids[SEGMENTS],
+                                        &pass->starts,
+                                        &pass->page_numbers[OWN_PAGES],
+                                        &pass->page_numbers[SOURCE_PAGES],
+                                        &pass->source_lengths,
+                                        &pass->output_rows,
+                                        &pass->targets,
+                                        &abort};
+    Region *regions[] = {&pass->argmax, &pass->floats, &pass->batch_values};
+    for (int i = 0; i < BATCH_ARRAYS; i++)
+        *inputs[i] = (Int32Array){views[i].buf, (size_t)views[i].len / 4};
+    for (int i = BATCH_ARRAYS; i < RUN_ARRAYS; i++)
+        *regions[i - BATCH_ARRAYS] = (Region){views[i].buf, (size_t)views[i].len};
     char message[MESSAGE_SIZE] = "A batch needs one abort flag.";
-    step->abort = abort.values;
+    pass->abort = abort.values;
     PyThreadState *state = PyEval_SaveThread();
-    Outcome outcome = abort.count == 1 ? step_run(step, first, end, message) : INVALID;
+    Outcome outcome = abort.count == 1 ? pass_run(pass, first, end, message) : INVALID;
     PyEval_RestoreThread(state);
     if (!allocated(outcome != NO_MEMORY) || (outcome == INVALID && !refuse(message)))
         return NULL;
@@ -109,26 +109,26 @@ static PyObject *run_step(Step *step, int first, int end, Py_buffer views[RUN_AR
 }
 
 static PyObject *run(PyObject *module, PyObject *arguments) {
-    Step step = {0};
-    int first, end, readout, held = 0;
+    ForwardPass pass = {0};
+    int first, end, readout, acquired = 0;
     PyObject *arrays;
-    if (!PyArg_ParseTuple(arguments, "O&iiiO!", convert_machine, &step.machine, &first, &end,
+    if (!PyArg_ParseTuple(arguments, "O&iiiO!", convert_machine, &pass.machine, &first, &end,
                           &readout, &PyTuple_Type, &arrays))
         return NULL;
-    if (first < 0 || first >= end || end > step.machine->section_count || readout < 0 ||
+    if (first < 0 || first >= end || end > pass.machine->section_count || readout < 0 ||
         readout >= READOUT_COUNT || PyTuple_Size(arrays) != RUN_ARRAYS) {
         refuse("There are no such sections, or no such readout.");
         return NULL;
     }
-    step.readout = readout;
+    pass.readout = readout;
     Py_buffer views[RUN_ARRAYS];
-    while (held < RUN_ARRAYS &&
-           get_array(PyTuple_GetItem(arrays, held), held <= COLUMN_ARGUMENTS ? "il" : "f",
-                     held < COLUMN_ARGUMENTS ? 0 : PyBUF_WRITABLE, &views[held]))
-        held++;
-    PyObject *finished = held == RUN_ARRAYS ? run_step(&step, first, end, views) : NULL;
-    while (held)
-        PyBuffer_Release(&views[--held]);
+    while (acquired < RUN_ARRAYS &&
+           get_array(PyTuple_GetItem(arrays, acquired), acquired <= BATCH_ARRAYS ? "il" : "f",
+                     acquired < BATCH_ARRAYS ? 0 : PyBUF_WRITABLE, &views[acquired]))
+        acquired++;
+    PyObject *finished = acquired == RUN_ARRAYS ? run_pass(&pass, first, end, views) : NULL;
+    while (acquired)
+        PyBuffer_Release(&views[--acquired]);
     return finished;
 }
 
@@ -168,12 +168,12 @@ static PyObject *take_times(PyObject *module, PyObject *arguments) {
     for (int s = 0; times && s < machine->section_count; s++) {
         for (int i = 0; times && i < machine->sections[s].count; i++) {
             Stage *stage = &machine->sections[s].stages[i];
-            PyObject *entry = Py_BuildValue("dLL", stage->seconds, stage->passes, stage->rows);
+            PyObject *entry = Py_BuildValue("dLL", stage->seconds, stage->blocks, stage->rows);
             if (!entry || PyList_Append(times, entry) < 0)
                 Py_CLEAR(times);
             Py_XDECREF(entry);
             stage->seconds = 0;
-            stage->passes = stage->rows = 0;
+            stage->blocks = stage->rows = 0;
         }
     }
     return times;
@@ -191,11 +191,11 @@ static PyObject *measure_bandwidth(PyObject *module, PyObject *capsule) {
 
 static PyObject *measure_arithmetic(PyObject *module, PyObject *arguments) {
     Machine *machine;
-    int on_bytes;
-    if (!PyArg_ParseTuple(arguments, "O&p", convert_machine, &machine, &on_bytes))
+    int is_int8;
+    if (!PyArg_ParseTuple(arguments, "O&p", convert_machine, &machine, &is_int8))
         return NULL;
     PyThreadState *state = PyEval_SaveThread();
-    double rate = arithmetic_rate(machine, on_bytes);
+    double rate = arithmetic_rate(machine, is_int8);
     PyEval_RestoreThread(state);
     return PyFloat_FromDouble(rate);
 }
@@ -225,12 +225,12 @@ static bool add_constants(PyObject *module) {
     /* clang-format off */
     static const Constant constants[] = {
         EACH_OPCODE(AS_CONSTANT)
-        AS_CONSTANT(WHOLE) AS_CONSTANT(BLOCK) AS_CONSTANT(THREAD)
+        AS_CONSTANT(BATCH) AS_CONSTANT(BLOCK) AS_CONSTANT(THREAD)
         AS_CONSTANT(TOKENS) AS_CONSTANT(POSITIONS) AS_CONSTANT(SEGMENTS)
         AS_CONSTANT(VALUES) AS_CONSTANT(ARGMAX) AS_CONSTANT(LOGPROBS)
-        AS_CONSTANT(OWN_PAGES) AS_CONSTANT(SOURCE_PAGES) AS_CONSTANT(PASSING_PAGES)
+        AS_CONSTANT(OWN_PAGES) AS_CONSTANT(SOURCE_PAGES) AS_CONSTANT(SCRATCH_PAGES)
         AS_CONSTANT(SILU) AS_CONSTANT(RELU) AS_CONSTANT(TANH)
-        AS_CONSTANT(GELU_ERF) AS_CONSTANT(GELU_TANH)
+        AS_CONSTANT(GELU_ERF) AS_CONSTANT(GELU_TANH) AS_CONSTANT(SIGMOID)
         AS_CONSTANT(PADDING) AS_CONSTANT(PAGE_TOKENS) AS_CONSTANT(RUN)
         {"RUN_BYTES", sizeof(QuantizedRun)},
     };

@@ -10,7 +10,7 @@ INLINE uint32_t stored_quad(const uint8_t *block, Plane plane, int first) {
     int byte = plane.stretch * (first / (plane.stretch * per_byte)) + first % plane.stretch;
     int shift = plane.bits * (first / plane.stretch % per_byte);
     if (plane.stretch == 1) {
-        /* Four neighbouring bits; the product moves each to the foot of its own byte. */
+        /* Four neighbouring bits; the product moves each to bit 0 of its own byte. */
         return (block[plane.at + byte] >> shift & 15u) * 0x00204081u & EVERY_BYTE;
     }
     uint32_t word;
@@ -53,11 +53,11 @@ INLINE void pack_block(Type type, uint8_t *to, size_t group_rows, size_t row, co
 
 INLINE void pack_group(Type type, uint8_t *to, size_t group_rows, size_t rows, size_t blocks,
                        const uint8_t *stored, uint32_t flip) {
-    const size_t block_bytes = FORMATS[type].block_bytes, step = group_rows * block_bytes;
-    /* Rows are too many streams for the processor to follow, so the next group is asked for. */
-    uintptr_t ahead = (uintptr_t)stored + blocks * step;
-    for (size_t block = 0; block < blocks; block++, ahead += step) {
-        for (size_t byte = 0; byte < step; byte += CACHE_LINE)
+    const size_t block_bytes = FORMATS[type].block_bytes, stride = group_rows * block_bytes;
+    /* The hardware prefetcher cannot follow this many rows, so we prefetch the next group. */
+    uintptr_t ahead = (uintptr_t)stored + blocks * stride;
+    for (size_t block = 0; block < blocks; block++, ahead += stride) {
+        for (size_t byte = 0; byte < stride; byte += CACHE_LINE)
             PREFETCH(ahead + byte);
         for (size_t row = 0; row < rows; row++)
             pack_block(type, to, group_rows, row, stored + (row * blocks + block) * block_bytes,

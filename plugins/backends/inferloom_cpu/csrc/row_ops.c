@@ -1,17 +1,17 @@
-/* Chains of row ops. A row goes through the whole chain while it is in the nearest cache. */
+/* Chains of row ops. A row goes through the whole chain while it is in the L1 cache. */
 #include <math.h>
 #include <string.h>
 
 #include "machine.h"
 
-/* Work on fewer floats is done sooner than another thread hears of it. */
+/* For a smaller task, handing it to another thread costs more than doing it. */
 enum { FLOATS_PER_TASK = 8192 };
 
-static int sequence_of(const Step *step, int row) {
-    int low = 0, high = step->sequences;
+static int sequence_of(const ForwardPass *pass, int row) {
+    int low = 0, high = pass->sequences;
     while (high - low > 1) {
         int middle = (low + high) / 2;
-        if (step->starts.values[middle] <= row)
+        if (pass->starts.values[middle] <= row)
             low = middle;
         else
             high = middle;
@@ -19,53 +19,54 @@ static int sequence_of(const Step *step, int row) {
     return low;
 }
 
-static void store_in_page(const Step *step, const Instruction *op, int row, const float *keys,
+static void store_in_page(const ForwardPass *pass, const KvLocation *kv, int row, const float *keys,
                           const float *values) {
-    const PageTable *table = &step->tables[op->kind];
-    int position = step->ids[POSITIONS].values[row];
-    uint8_t *page = table->pages[table->firsts[sequence_of(step, row)] + position / PAGE_TOKENS];
-    step->machine->kernels->store(&op->slot, page, position % PAGE_TOKENS, keys, values);
+    const PageTable *table = &pass->tables[kv->paging];
+    int position = pass->ids[POSITIONS].values[row];
+    uint8_t *page = table->pages[table->firsts[sequence_of(pass, row)] + position / PAGE_TOKENS];
+    pass->machine->kernels->store(&kv->slot, page, position % PAGE_TOKENS, keys, values);
 }
 
-static void compute_turns(const Instruction *op, int position, float *out) {
-    for (size_t i = 0; i < op->weight.count; i++) {
-        float angle = (float)position * op->weight.values[i];
-        out[i] = cosf(angle) * op->factor;
-        out[op->weight.count + i] = sinf(angle) * op->factor;
+/* One position's row of rope's table: the cosines, then the sines. */
+static void compute_cos_sin(Constants frequencies, float magnitude, int position, float *out) {
+    for (size_t i = 0; i < frequencies.count; i++) {
+        float angle = (float)position * frequencies.values[i];
+        out[i] = cosf(angle) * magnitude;
+        out[frequencies.count + i] = sinf(angle) * magnitude;
     }
 }
 
-static void read_out(const Step *step, int row, const float *x, int width) {
-    const Kernels *kernels = step->machine->kernels;
-    float *floats = (float *)step->floats.data;
-    if (step->readout == VALUES) {
+static void read_out(const ForwardPass *pass, int row, const float *x, int width) {
+    const Kernels *kernels = pass->machine->kernels;
+    float *floats = (float *)pass->floats.data;
+    if (pass->readout == VALUES) {
         memcpy(floats + (size_t)row * width, x, width * sizeof(float));
         return;
     }
-    int best = ((int32_t *)step->argmax.data)[row] = kernels->argmax(x, width);
-    if (step->readout == LOGPROBS)
+    int best = ((int32_t *)pass->argmax.data)[row] = kernels->argmax(x, width);
+    if (pass->readout == LOGPROBS)
         floats[row] = best < 0 ? NAN
-                               : x[step->targets.values[row]] - x[best] -
+                               : x[pass->targets.values[row]] - x[best] -
                                      kernels->log_sum_exp(x, width, x[best]);
 }
 
-static void apply(const Step *step, const Instruction *op, int row, int thread) {
-    const Kernels *kernels = step->machine->kernels;
+static void apply(const ForwardPass *pass, const Instruction *op, int row, int thread) {
+    const Kernels *kernels = pass->machine->kernels;
     const int width = op->x.width;
-    const int x_row = op->opcode == SELECT ? step->output_rows.values[row] : row;
-    const float *x = row_of(step, &op->x, x_row, thread), *y = row_of(step, &op->y, row, thread);
-    float *out = row_of(step, &op->out, row, thread);
+    const int x_row = op->opcode == SELECT ? pass->output_rows.values[row] : row;
+    const float *x = row_of(pass, &op->x, x_row, thread), *y = row_of(pass, &op->y, row, thread);
+    float *out = row_of(pass, &op->out, row, thread);
     switch (op->opcode) {
     case LOOKUP:
-        kernels->read_row(op->matrix, step->ids[op->kind].values[row], out);
+        kernels->read_row(op->lookup.table, pass->ids[op->lookup.ids].values[row], out);
         break;
     case NORM:
-        for (int i = 0; i < width; i += op->size)
-            kernels->normalize(out + i, x + i, op->size, op->flag, op->factor, op->weight.values,
-                               op->bias.values);
+        for (int i = 0, size = (int)op->norm.weight.count; i < width; i += size)
+            kernels->normalize(out + i, x + i, size, op->norm.is_centered, op->norm.epsilon,
+                               op->norm.weight.values, op->norm.bias.values);
         break;
     case ACTIVATE:
-        kernels->activate(op->kind, out, x, width);
+        kernels->activate(op->activate.kind, out, x, width);
         break;
     case ADD:
         kernels->add_rows(out, x, y, width);
@@ -74,52 +75,55 @@ static void apply(const Step *step, const Instruction *op, int row, int thread) 
         kernels->multiply_rows(out, x, y, width);
         break;
     case AFFINE:
-        kernels->multiply_rows(out, x, op->weight.values, width);
-        kernels->add_rows(out, out, op->bias.values, width);
+        kernels->multiply_rows(out, x, op->affine.scale.values, width);
+        kernels->add_rows(out, out, op->affine.shift.values, width);
         break;
     case COPY:
-        memcpy(out + op->to, x + op->from, op->size * sizeof(float));
+        memcpy(out + op->copy.out_column, x + op->copy.x_column, op->copy.count * sizeof(float));
         break;
     case SELECT:
         memcpy(out, x, width * sizeof(float));
         break;
-    case TURNS:
-        compute_turns(op, step->ids[POSITIONS].values[row], out);
+    case COS_SIN:
+        compute_cos_sin(op->cos_sin.frequencies, op->cos_sin.magnitude,
+                        pass->ids[POSITIONS].values[row], out);
         break;
     case ROTATE:
-        if (op->y.width < op->size)
+        if (op->y.width < op->rotate.head_size)
             memcpy(out, x, width * sizeof(float));
-        for (int i = 0; i < width; i += op->size)
-            kernels->rotate(out + i, x + i, y, op->y.width / 2, op->flag);
+        for (int i = 0; i < width; i += op->rotate.head_size)
+            kernels->rotate(out + i, x + i, y, op->y.width / 2, op->rotate.is_adjacent);
         break;
     case QUANTIZE:
-        kernels->quantize(op->matrix->type, (QuantizedRun *)out, x, width);
+        kernels->quantize(op->quantize.weight_type, (QuantizedRun *)out, x, width);
         break;
     case STORE:
-        store_in_page(step, op, row, x, y);
+        store_in_page(pass, &op->store.kv, row, x, y);
         break;
     default:
-        read_out(step, row, x, width);
+        read_out(pass, row, x, width);
     }
 }
 
-static int rows_per_task(const Step *step) {
-    int fair = step->row_count / (8 * step->machine->threads);
-    /* Neighbouring positions' keys share cache lines, over which two threads would fight. */
-    const bool stores_prompts =
-        step->stage->stores && step->row_count >= PAGE_TOKENS * step->sequences;
-    int rows = MAX(DIVIDE_UP(FLOATS_PER_TASK, step->stage->row_floats), MIN(fair, PAGE_TOKENS));
-    return stores_prompts ? ROUND_UP(rows, PAGE_TOKENS / 2) : rows;
+static int rows_per_task(const ForwardPass *pass) {
+    int even_share = pass->row_count / (8 * pass->machine->threads);
+    /* Neighbouring positions' keys share cache lines, so tasks take 16 to avoid false sharing. */
+    const bool is_prefill =
+        pass->stage->stores_kv && pass->row_count >= PAGE_TOKENS * pass->sequences;
+    int rows =
+        MAX(DIVIDE_UP(FLOATS_PER_TASK, pass->stage->row_floats), MIN(even_share, PAGE_TOKENS));
+    return is_prefill ? ROUND_UP(rows, PAGE_TOKENS / 2) : rows;
 }
 
 static void row_task(void *context, int index, int thread) {
-    const Step *step = context;
-    int rows = rows_per_task(step), end = MIN((index + 1) * rows, step->row_count);
+    const ForwardPass *pass = context;
+    int rows = rows_per_task(pass), end = MIN((index + 1) * rows, pass->row_count);
     for (int row = index * rows; row < end; row++)
-        for (int i = 0; i < step->stage->count; i++)
-            apply(step, &step->stage->instructions[i], step->first_row + row, thread);
+        for (int i = 0; i < pass->stage->count; i++)
+            apply(pass, &pass->stage->instructions[i], pass->first_row + row, thread);
 }
 
-void run_row_ops(Step *step) {
-    pool_run(step->machine->pool, row_task, step, DIVIDE_UP(step->row_count, rows_per_task(step)));
+void run_row_ops(ForwardPass *pass) {
+    thread_pool_run(pass->machine->thread_pool, row_task, pass,
+                    DIVIDE_UP(pass->row_count, rows_per_task(pass)));
 }

@@ -1,14 +1,14 @@
-/* Checks instructions once, so that running them can stay within memory without looking. */
+/* Checks instructions once, so that running them needs no bounds checks. */
 #include <limits.h>
 #include <stdlib.h>
 
 #include "machine.h"
 
-static bool holds_floats(const Operand *value, int width) {
+static bool fits_floats(const Operand *value, int width) {
     return width > 0 && value->width == width && value->stride >= 4u * ROUND_UP(width, PADDING);
 }
 
-static bool holds_runs(const Operand *value, int width) {
+static bool fits_runs(const Operand *value, int width) {
     return width > 0 && value->width == width && width % RUN == 0 &&
            value->stride >= width / RUN * sizeof(QuantizedRun);
 }
@@ -18,64 +18,71 @@ static bool is_absent_or(Constants constants, size_t count) {
 }
 
 static bool is_valid_linear(const Instruction *op) {
-    const Matrix *matrix = op->matrix;
-    return matrix && op->x.space != THREAD && op->out.space != THREAD &&
-           (is_quantized(matrix->type) ? holds_runs : holds_floats)(&op->x, matrix->columns) &&
-           holds_floats(&op->out, matrix->rows) && is_absent_or(op->bias, matrix->rows);
+    const Matrix *matrix = op->linear.matrix;
+    return op->x.space != THREAD && op->out.space != THREAD &&
+           (is_quantized(matrix->type) ? fits_runs : fits_floats)(&op->x, matrix->columns) &&
+           fits_floats(&op->out, matrix->rows) && is_absent_or(op->linear.bias, matrix->rows);
 }
 
 static bool is_valid_attention(const Instruction *op) {
-    int heads = op->scoring.heads;
-    return op->slot.kv_heads > 0 && heads > 0 && heads % op->slot.kv_heads == 0 &&
-           op->x.width == (int64_t)heads * op->slot.head_size && op->scoring.window >= 0 &&
-           op->x.space == WHOLE && op->out.space == WHOLE && op->kind < PAGING_COUNT &&
-           !(op->kind == SOURCE_PAGES && op->flag) && is_absent_or(op->weight, heads) &&
-           is_absent_or(op->bias, heads * (2 * (size_t)op->scoring.bias_radius + 1));
+    const KvLocation *kv = &op->attend.kv;
+    const Scoring *scoring = &op->attend.scoring;
+    return scoring->heads % kv->slot.kv_heads == 0 &&
+           op->x.width == (int64_t)scoring->heads * kv->slot.head_size && op->x.space == BATCH &&
+           op->out.space == BATCH && !(kv->paging == SOURCE_PAGES && scoring->is_causal);
 }
 
 static bool is_valid(const Instruction *op, bool on_outputs) {
     const int width = op->x.width;
-    const bool reads = holds_floats(&op->x, width), maps = reads && holds_floats(&op->out, width);
-    const bool has_heads = op->size > 0 && width % op->size == 0;
+    const bool reads_floats = fits_floats(&op->x, width);
+    const bool keeps_width = reads_floats && fits_floats(&op->out, width);
     switch (op->opcode) {
     case LINEAR:
         return is_valid_linear(op);
     case ATTEND:
-        return !on_outputs && maps && is_valid_attention(op);
+        return !on_outputs && keeps_width && is_valid_attention(op);
     case LOOKUP:
-        return !on_outputs && op->matrix && op->kind < COLUMN_COUNT &&
-               holds_floats(&op->out, op->matrix->columns);
+        return !on_outputs && fits_floats(&op->out, op->lookup.table->columns);
     case NORM:
-        return maps && has_heads && op->weight.count == (size_t)op->size &&
-               is_absent_or(op->bias, op->size);
+        return keeps_width && op->norm.weight.count && width % op->norm.weight.count == 0 &&
+               is_absent_or(op->norm.bias, op->norm.weight.count);
     case ACTIVATE:
-        return maps && op->kind < ACTIVATION_COUNT;
+        return keeps_width;
     case ADD:
     case MULTIPLY:
-        return maps && holds_floats(&op->y, width);
+        return keeps_width && fits_floats(&op->y, width);
     case AFFINE:
-        return maps && op->weight.count == (size_t)width && op->bias.count == (size_t)width;
+        return keeps_width && op->affine.scale.count == (size_t)width &&
+               op->affine.shift.count == (size_t)width;
     case COPY:
-        return reads && holds_floats(&op->out, op->out.width) && op->size <= width - op->from &&
-               op->size <= op->out.width - op->to;
+        return reads_floats && fits_floats(&op->out, op->out.width) &&
+               op->copy.count <= width - op->copy.x_column &&
+               op->copy.count <= op->out.width - op->copy.out_column;
     case SELECT:
-        return on_outputs && maps && op->x.space == WHOLE;
-    case TURNS:
-        return !on_outputs && holds_floats(&op->out, 2 * (int)op->weight.count);
+        return on_outputs && keeps_width && op->x.space == BATCH;
+    case COS_SIN:
+        return !on_outputs && fits_floats(&op->out, 2 * (int)op->cos_sin.frequencies.count);
     case ROTATE:
-        return maps && has_heads && holds_floats(&op->y, op->y.width) && op->y.width % 2 == 0 &&
-               op->y.width <= op->size;
+        return keeps_width && width % op->rotate.head_size == 0 &&
+               fits_floats(&op->y, op->y.width) && op->y.width % 2 == 0 &&
+               op->y.width <= op->rotate.head_size;
     case QUANTIZE:
-        return reads && op->matrix && is_quantized(op->matrix->type) && holds_runs(&op->out, width);
+        return reads_floats && is_quantized(op->quantize.weight_type) && fits_runs(&op->out, width);
     case STORE:
-        return !on_outputs && reads && holds_floats(&op->y, width) &&
-               width == (int64_t)op->slot.kv_heads * op->slot.head_size &&
-               (op->kind == OWN_PAGES || op->kind == PASSING_PAGES);
+        return !on_outputs && reads_floats && fits_floats(&op->y, width) &&
+               width == (int64_t)op->store.kv.slot.kv_heads * op->store.kv.slot.head_size &&
+               op->store.kv.paging != SOURCE_PAGES;
     case READ_OUT:
-        return on_outputs && reads;
+        return on_outputs && reads_floats;
     default:
         return false;
     }
+}
+
+static void note_pages(Section *section, const KvLocation *kv) {
+    section->uses[kv->paging] = true;
+    if (kv->paging == SCRATCH_PAGES)
+        section->scratch_page_bytes = MAX(section->scratch_page_bytes, slot_bytes(&kv->slot));
 }
 
 static void note_needs(Section *section, Stage *stage, const Instruction *op) {
@@ -85,31 +92,38 @@ static void note_needs(Section *section, Stage *stage, const Instruction *op) {
         *bytes = MAX(*bytes, operands[i]->offset + operands[i]->stride);
     }
     size_t scratch = op->opcode == LINEAR ? PANEL_BYTES : section->row_bytes[THREAD];
-    if (op->opcode == ATTEND)
-        scratch = sizeof(float) *
-                  (attention_scratch_floats(&op->slot) + TILE_QUERIES * state_floats(&op->slot));
-    section->scratch_bytes = MAX(section->scratch_bytes, scratch);
-    if (op->opcode == ATTEND || op->opcode == STORE) {
-        section->uses[op->kind] = true;
-        if (op->kind == PASSING_PAGES)
-            section->passing_page_bytes = MAX(section->passing_page_bytes, slot_bytes(&op->slot));
+    if (op->opcode == ATTEND) {
+        const Slot *slot = &op->attend.kv.slot;
+        scratch =
+            sizeof(float) * (attention_scratch_floats(slot) + TILE_QUERIES * state_floats(slot));
+        note_pages(section, &op->attend.kv);
     }
-    stage->stores |= op->opcode == STORE;
-    if (op->opcode == LOOKUP)
-        section->id_limits[op->kind] = MIN(section->id_limits[op->kind], op->matrix->rows);
+    section->scratch_bytes = MAX(section->scratch_bytes, scratch);
+    if (op->opcode == STORE) {
+        stage->stores_kv = true;
+        note_pages(section, &op->store.kv);
+    }
+    if (op->opcode == LOOKUP) {
+        int *limit = &section->id_limits[op->lookup.ids];
+        *limit = MIN(*limit, op->lookup.table->rows);
+    }
     if (op->opcode == READ_OUT)
         section->result_width = MAX(section->result_width, op->x.width);
     stage->row_floats = MIN(stage->row_floats + MAX(op->x.width, op->out.width), INT_MAX / 4);
 }
 
+static bool is_row_op(Opcode opcode) {
+    return opcode != LINEAR && opcode != ATTEND;
+}
+
 static bool may_share_stage(Opcode first, Opcode later) {
-    return first == LINEAR ? later == LINEAR : first > ATTEND && later > ATTEND;
+    return first == LINEAR ? later == LINEAR : is_row_op(first) && is_row_op(later);
 }
 
 const char *section_check(Section *section) {
     if (section->block_rows < 1)
         return "A block needs at least one row.";
-    for (int column = 0; column < COLUMN_COUNT; column++)
+    for (int column = 0; column < ID_COLUMN_COUNT; column++)
         section->id_limits[column] = INT_MAX;
     for (Stage *stage = section->stages; stage < section->stages + section->count; stage++) {
         const Instruction *ops = stage->instructions;
@@ -128,14 +142,19 @@ const char *section_check(Section *section) {
     return NULL;
 }
 
+float *section_allocate(Section *section, size_t count) {
+    float **grown = realloc(section->constants, (section->constant_count + 1u) * sizeof(float *));
+    if (!grown)
+        return NULL;
+    section->constants = grown;
+    return grown[section->constant_count++] = calloc(count, sizeof(float));
+}
+
 void section_free(Section *section) {
-    for (int s = 0; s < section->count; s++) {
-        Stage *stage = &section->stages[s];
-        for (int i = 0; i < stage->count; i++) {
-            free(stage->instructions[i].weight.values);
-            free(stage->instructions[i].bias.values);
-        }
-        free(stage->instructions);
-    }
+    for (int i = 0; i < section->constant_count; i++)
+        free(section->constants[i]);
+    for (int i = 0; i < section->count; i++)
+        free(section->stages[i].instructions);
+    free(section->constants);
     free(section->stages);
 }

@@ -1,7 +1,7 @@
 /* AVX2 with FMA and F16C. Tiles were tuned on AMD Zen 3.
 
    Its byte product, maddubs, adds pairs of products into 16 bits, and widening them to 32 takes a
-   second multiplication, of which there are only two a cycle. So a whole scale span is summed in
+   second multiplication, of which there are only two a cycle. So a whole sub-block is summed in
    16 bits and widened once. The sums may wrap on the way, but centered they end within 32,520.
 
    For weights of 8 bits that takes two more measures. The quantizer keeps each pair of activations
@@ -176,7 +176,7 @@ INLINE Ints dot(Ints sums, Ints weights, const int8_t *run, int quad, bool wide)
         pairs = _mm256_srai_epi16(pairs, WIDE_SHIFT);
     sums = wide && quad % 2 ? _mm256_sub_epi16(sums, pairs) : _mm256_add_epi16(sums, pairs);
 #ifdef __GNUC__
-    /* Or the compiler regroups the additions, and spills the products that wait for them. */
+    /* Keeps the compiler from reassociating the additions, which would spill the products. */
     __asm__("" : "+x"(sums));
 #endif
     return sums;

@@ -24,7 +24,7 @@ static Leaf cpuid(unsigned number) {
 #endif
 }
 
-/* Which registers the operating system keeps over a switch of threads. */
+/* Which registers the operating system saves on a context switch. */
 static unsigned saved_registers(void) {
 #if defined(_MSC_VER) && !defined(__clang__)
     return (unsigned)_xgetbv(0);

@@ -21,7 +21,7 @@ const Kernels KERNELS = {
     .read_row = read_row,
     .store = store_token,
     .attend = attend,
-    .conclude = conclude,
+    .finish_attention = finish_attention,
     .normalize = normalize,
     .activate = activate,
     .add_rows = add_rows,
@@ -29,5 +29,5 @@ const Kernels KERNELS = {
     .rotate = rotate,
     .argmax = argmax,
     .log_sum_exp = log_sum_exp,
-    .spin = spin,
+    .peak_loop = peak_loop,
 };

@@ -1,4 +1,4 @@
-/* Functions of vectors, each within a few units in the last place of 1. */
+/* Functions of vectors. Their error is a few times float32's epsilon. */
 #pragma once
 
 #include "../half.h"
@@ -7,7 +7,7 @@ INLINE Floats magnitude(Floats x) {
     return from_bits(bit_and(bits_of(x), splat_int(MAGNITUDE_BITS)));
 }
 
-/* Magnitudes order as their bits do, and that way a NaN beats every number. */
+/* Compares the bits as integers, so that a NaN is larger than every number and is not lost. */
 INLINE Ints larger_magnitude(Ints most, Floats x) {
     return larger_int(most, bits_of(magnitude(x)));
 }
@@ -38,6 +38,10 @@ INLINE Floats over_one_plus_exp(Floats numerator, Floats x) {
 
 INLINE Floats hyperbolic_tangent(Floats x) {
     return subtract(splat(1), over_one_plus_exp(splat(2), add(x, x)));
+}
+
+INLINE Floats sigmoid(Floats x) {
+    return over_one_plus_exp(splat(1), subtract(splat(0), x));
 }
 
 INLINE Floats silu(Floats x) {

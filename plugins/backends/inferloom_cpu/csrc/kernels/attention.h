@@ -1,4 +1,5 @@
-/* Attention over one span of keys at a time, so that no full matrix of scores ever exists. */
+/* Attention with an online softmax, one span of keys at a time, so that no full matrix of scores
+   ever exists. */
 #pragma once
 
 typedef struct {
@@ -6,12 +7,12 @@ typedef struct {
 } Query;
 
 INLINE void list_queries(const QueryTile *tile, Query *queries) {
-    const int sharing = tile->scoring->heads / tile->slot->kv_heads;
-    int token = tile->first / sharing, member = tile->first % sharing;
+    const int heads_per_kv = tile->scoring->heads / tile->slot->kv_heads;
+    int token = tile->first / heads_per_kv, in_group = tile->first % heads_per_kv;
     for (int i = 0; i < tile->count; i++) {
-        queries[i] = (Query){token, tile->kv_head * sharing + member};
-        member = member + 1 == sharing ? 0 : member + 1;
-        token += member == 0;
+        queries[i] = (Query){token, tile->kv_head * heads_per_kv + in_group};
+        in_group = in_group + 1 == heads_per_kv ? 0 : in_group + 1;
+        token += in_group == 0;
     }
 }
 
@@ -56,12 +57,13 @@ static void find_span(const QueryTile *tile, int span, Range range, SpanHead *ke
     for (int page = first; page < end; page++) {
         const uint8_t *key = tile->pages[span * SPAN_PAGES + page] + offset;
         const uint8_t *value = key + slot->key_bytes;
-        float *room = expanded + 2 * page * PAGE_TOKENS * size;
-        keys->pages[page] = slot->key_type == Q8_0 ? expand_keys(room, key, size) : key;
-        room += PAGE_TOKENS * size;
-        values->pages[page] = slot->value_type == Q8_0 ? expand_values(room, value, size) : value;
+        float *buffer = expanded + 2 * page * PAGE_TOKENS * size;
+        keys->pages[page] = slot->key_type == Q8_0 ? expand_keys(buffer, key, size) : key;
+        buffer += PAGE_TOKENS * size;
+        values->pages[page] = slot->value_type == Q8_0 ? expand_values(buffer, value, size) : value;
     }
-    /* After the last span, what comes next is most likely the next head. */
+    /* The extra entry is for prefetching: the values after the keys, and after the values the next
+       span or, at the end, the next head. */
     int next = span * SPAN_PAGES + end;
     bool is_last = next * PAGE_TOKENS >= tile->key_count;
     size_t next_head = tile->kv_head + 1 < slot->kv_heads ? slot->head_bytes : 0;
@@ -86,7 +88,7 @@ static void attend(const QueryTile *tile, int first_span, int end_span, float *s
     float *scaled = partial + FLOAT_TOKENS * pitch, *expanded = scaled + tile->count * size;
     Query queries[TILE_QUERIES];
     list_queries(tile, queries);
-    /* Each query and result is in a row of its own, which no processor foresees. */
+    /* The queries and results are a row apart, a stride that hardware prefetchers miss. */
     for (int i = 0; i < tile->count; i++) {
         for (int at = 0; at < slot->head_size; at += CACHE_LINE / sizeof(float)) {
             int column = queries[i].head * slot->head_size + at;
@@ -120,7 +122,7 @@ static void attend(const QueryTile *tile, int first_span, int end_span, float *s
                 mask_scores(scores + i * SCORE_PITCH, seen, all);
             }
             float *results = span == first_span ? states + first * pitch : partial;
-            soften_span(count, results, scores, slot, all);
+            softmax_span(count, results, scores, slot, all);
             weigh_span(count, results, scores, slot, &values, all);
             for (int i = 0; results == partial && i < count; i++)
                 merge_state(states + (first + i) * pitch, partial + i * pitch, size);
@@ -128,7 +130,7 @@ static void attend(const QueryTile *tile, int first_span, int end_span, float *s
     }
 }
 
-static void conclude(const QueryTile *tile, float *states, int parts, size_t pitch) {
+static void finish_attention(const QueryTile *tile, float *states, int parts, size_t pitch) {
     const Slot *slot = tile->slot;
     Query queries[TILE_QUERIES];
     list_queries(tile, queries);
@@ -137,7 +139,12 @@ static void conclude(const QueryTile *tile, float *states, int parts, size_t pit
         for (int part = 1; part < parts; part++)
             merge_state(state, state + part * pitch, slot->padded_size);
         float *row = tile->output + queries[i].token * tile->output_floats;
+        const float highest = state[slot->padded_size];
         float sum = state[slot->padded_size + 1];
+        /* The sink joins after all spans are merged, so how they were divided cannot affect it. If
+           it overflows, the output is rightly 0. */
+        if (tile->scoring->sinks && sum != 0)
+            sum += expf(tile->scoring->sinks[queries[i].head] - highest);
         scale_head(row + queries[i].head * slot->head_size, state, slot->head_size,
                    sum == 0 ? NAN : 1 / sum);
     }

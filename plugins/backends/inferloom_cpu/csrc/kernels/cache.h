@@ -1,27 +1,27 @@
 /* Writes keys and values into pages, and expands those that were quantized. */
 #pragma once
 
-/* Stores a run of a head with `step` elements between its values. `index` counts elements. */
-INLINE void store_run(Type type, uint8_t *head, size_t index, int step, const float *run,
+/* Stores a run of a head with `stride` elements between its values. `index` counts elements. */
+INLINE void store_run(Type type, uint8_t *head, size_t index, int stride, const float *run,
                       uint16_t *scale) {
     if (type == F32) {
         for (int i = 0; i < RUN; i++)
-            ((float *)head)[index + i * step] = run[i];
+            ((float *)head)[index + i * stride] = run[i];
     } else if (type == F16) {
         uint16_t halves[RUN];
         for (int i = 0; i < RUN; i += LANES)
             store_f16(halves + i, load(run + i));
         for (int i = 0; i < RUN; i++)
-            ((uint16_t *)head)[index + i * step] = halves[i];
+            ((uint16_t *)head)[index + i * stride] = halves[i];
     } else {
         int8_t bytes[RUN];
         *scale = float_to_half(quantize_run(bytes, run, false));
         for (int i = 0; i < RUN; i++)
-            ((int8_t *)head)[index + i * step] = bytes[i];
+            ((int8_t *)head)[index + i * stride] = bytes[i];
     }
 }
 
-INLINE void store_head(const Slot *slot, bool is_key, uint8_t *head, int place, const float *x) {
+INLINE void store_head(const Slot *slot, bool is_key, uint8_t *head, int in_page, const float *x) {
     const size_t size = slot->padded_size;
     uint16_t *scales = (uint16_t *)(head + size * PAGE_TOKENS);
     for (int first = 0; first < slot->head_size; first += RUN) {
@@ -32,20 +32,21 @@ INLINE void store_head(const Slot *slot, bool is_key, uint8_t *head, int place, 
             run = memcpy(padded, run, (slot->head_size - first) * sizeof(float));
         }
         if (is_key)
-            store_run(slot->key_type, head, (place / LANES * size + first) * LANES + place % LANES,
-                      LANES, run, scales + first / RUN * PAGE_TOKENS + place);
+            store_run(slot->key_type, head,
+                      (in_page / LANES * size + first) * LANES + in_page % LANES, LANES, run,
+                      scales + first / RUN * PAGE_TOKENS + in_page);
         else
-            store_run(slot->value_type, head, place * size + first, 1, run,
-                      scales + (place * size + first) / RUN);
+            store_run(slot->value_type, head, in_page * size + first, 1, run,
+                      scales + (in_page * size + first) / RUN);
     }
 }
 
-static void store_token(const Slot *slot, uint8_t *page, int place, const float *keys,
+static void store_token(const Slot *slot, uint8_t *page, int in_page, const float *keys,
                         const float *values) {
     for (int h = 0; h < slot->kv_heads; h++) {
         uint8_t *head = page + slot->offset + h * slot->head_bytes;
-        store_head(slot, true, head, place, keys + h * slot->head_size);
-        store_head(slot, false, head + slot->key_bytes, place, values + h * slot->head_size);
+        store_head(slot, true, head, in_page, keys + h * slot->head_size);
+        store_head(slot, false, head + slot->key_bytes, in_page, values + h * slot->head_size);
     }
 }
 

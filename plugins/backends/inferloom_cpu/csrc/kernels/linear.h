@@ -1,5 +1,5 @@
-/* Matrix products. Every output adds up its terms in the order of the columns, by the same steps
-   in a tile of any size, from packed weights or from a panel. */
+/* Matrix products. Every output adds up its terms in the order of the columns, by the same
+   operations in a tile of any size, from packed weights or from a panel. */
 #pragma once
 
 enum {
@@ -29,7 +29,7 @@ typedef struct {
     int streams, columns;
 } Tile;
 
-/* The more streams there are, the better the processor's own prefetching does. */
+/* With more streams the hardware prefetcher does more, so ours need not look as far ahead. */
 INLINE int prefetch_distance(int streams) {
     return streams == 1 ? 8192 : streams == 2 ? 1024 : 256;
 }
@@ -43,19 +43,19 @@ INLINE void prefetch_weights(const uint8_t *weights, int bytes, int distance) {
 INLINE void multiply_run(Type type, int tokens, bool from_panel, Floats *totals,
                          const uint8_t *weights, const Factors *factors, const uint8_t *input,
                          size_t input_bytes) {
-    const int quads = FORMATS[type].scale_span / 4;
+    const int quads = FORMATS[type].sub_block_size / 4;
     const bool wide = is_wide(type);
 #define X(t) ((const QuantizedRun *)(input + (t) * input_bytes))
     UNROLL
-    for (int span = 0; span < spans_per_run(type); span++) {
+    for (int sub_block = 0; sub_block < sub_blocks_per_run(type); sub_block++) {
         Ints sums[QUANTIZED_TOKENS][GROUP_VECTORS];
         UNROLL
         for (int i = 0; i < tokens * GROUP_VECTORS; i++) {
             int t = i / GROUP_VECTORS, v = i % GROUP_VECTORS;
-            sums[t][v] = splat_int(center_of(type) ? X(t)->starts[span] : 0);
+            sums[t][v] = splat_int(center_of(type) ? X(t)->initial_sums[sub_block] : 0);
         }
         UNROLL
-        for (int quad = span * quads; quad < (span + 1) * quads; quad++) {
+        for (int quad = sub_block * quads; quad < (sub_block + 1) * quads; quad++) {
             Ints bytes[GROUP_VECTORS];
             UNROLL
             for (int v = 0; v < GROUP_VECTORS; v++)
@@ -70,10 +70,11 @@ INLINE void multiply_run(Type type, int tokens, bool from_panel, Floats *totals,
         UNROLL
         for (int i = 0; i < tokens * GROUP_VECTORS; i++) {
             int t = i / GROUP_VECTORS, v = i % GROUP_VECTORS;
-            Floats scale = multiply(factors[span].scale[v], splat(X(t)->scale));
+            Floats scale = multiply(factors[sub_block].scale[v], splat(X(t)->scale));
             Floats total = multiply_add(to_floats(dot_total(sums[t][v])), scale, totals[i]);
             if (has_minimum(type))
-                total = multiply_add(factors[span].minimum[v], splat(X(t)->sums[span]), total);
+                total = multiply_add(factors[sub_block].minimum[v], splat(X(t)->sums[sub_block]),
+                                     total);
             totals[i] = total;
         }
     }
@@ -106,7 +107,7 @@ INLINE void multiply_packed(Type type, int tokens, int streams, const Tile *tile
                 }
                 prefetch_weights(weights + offset, GROUP_ROWS * run_bytes(type), distance);
                 multiply_run(type, tokens, false, totals[s], weights + offset,
-                             factors[s] + run * spans_per_run(type), input, tile->input_bytes);
+                             factors[s] + run * sub_blocks_per_run(type), input, tile->input_bytes);
             }
             weights += GROUP_ROWS * run_bytes(type);
             input += sizeof(QuantizedRun);
@@ -131,11 +132,11 @@ INLINE void multiply_panel(Type type, const Tile *tile) {
     store_tile(totals, QUANTIZED_TOKENS, GROUP_VECTORS, tile->output, tile->output_floats);
 }
 
-/* Streams take turns of a few columns, between which their sums wait in the output. */
+/* Streams alternate every few columns. In between, each one's sums are kept in the output. */
 INLINE void multiply_floats(Type type, int tokens, const Tile *tile) {
     const size_t bytes = FORMATS[type].block_bytes;
-    const int turn = tile->streams == 1 ? tile->columns : 8;
-    for (int column = 0; column < tile->columns; column += turn) {
+    const int interleave = tile->streams == 1 ? tile->columns : 8;
+    for (int column = 0; column < tile->columns; column += interleave) {
         ROLLED
         for (int s = 0; s < tile->streams; s++) {
             Floats totals[FLOAT_SUMS];
@@ -148,7 +149,7 @@ INLINE void multiply_floats(Type type, int tokens, const Tile *tile) {
                 load_tile(totals, tokens, GROUP_VECTORS, initial_of(tile, s), tile->initial_floats);
             accumulate(totals, tokens, GROUP_VECTORS, (const float *)tile->input + column,
                        tile->input_bytes / 4, type, weights, GROUP_ROWS * bytes, LANES * bytes,
-                       MIN(turn, tile->columns - column),
+                       MIN(interleave, tile->columns - column),
                        (uintptr_t)weights + prefetch_distance(tile->streams));
             store_tile(totals, tokens, GROUP_VECTORS, output, tile->output_floats);
         }
@@ -186,7 +187,7 @@ INLINE size_t group_bytes(Type type, int columns) {
 static void multiply_all_tokens(const Product *product, Groups groups, uint8_t *panel) {
     const Matrix *matrix = product->matrix;
     const Type type = matrix->type;
-    const int most = is_quantized(type) ? QUANTIZED_TOKENS : FLOAT_TOKENS;
+    const int tile_tokens = is_quantized(type) ? QUANTIZED_TOKENS : FLOAT_TOKENS;
     const int row = groups.first * GROUP_ROWS;
     const size_t pitch = product->output_floats;
     const uint8_t *packed =
@@ -202,21 +203,22 @@ static void multiply_all_tokens(const Product *product, Groups groups, uint8_t *
                  .stream_floats = groups.gap * GROUP_ROWS,
                  .streams = groups.streams,
                  .columns = groups.columns};
-    /* Each tile of a panel fetches its share of what the next panel is unpacked from. */
+    /* Each tile of a panel prefetches its share of what the next panel is unpacked from. */
     uintptr_t ahead = (uintptr_t)packed + matrix->group_bytes;
     size_t share = 0;
     if (panel) {
         unpack_panel(type, panel, packed, groups.columns);
-        share = group_bytes(type, groups.columns) / (product->tokens / most);
+        share = group_bytes(type, groups.columns) / (product->tokens / tile_tokens);
     }
-    for (int token = 0; token < product->tokens; token += most) {
-        const int tokens = MIN(most, product->tokens - token);
-        const bool from_panel = panel && tokens == most;
+    for (int token = 0; token < product->tokens; token += tile_tokens) {
+        const int tokens = MIN(tile_tokens, product->tokens - token);
+        const bool from_panel = panel && tokens == tile_tokens;
         tile.weights = from_panel ? panel : packed;
         tile.input = input + token * product->input_bytes;
         tile.output = product->output + token * pitch + row;
         tile.initial = groups.column ? tile.output : bias;
-        for (int next = token + most; next < MIN(token + 2 * most, product->tokens); next++)
+        for (int next = token + tile_tokens; next < MIN(token + 2 * tile_tokens, product->tokens);
+             next++)
             PREFETCH(product->output + next * pitch + row);
         for (uintptr_t end = ahead + share; from_panel && ahead < end; ahead += CACHE_LINE)
             PREFETCH(ahead);
@@ -237,7 +239,7 @@ static void multiply_groups(const Product *product, int first, int end, void *pa
     }
     /* Large blocks have too many factors to keep for more than two streams. */
     int streams = FORMATS[type].block_size == LARGEST_BLOCK ? 2 : MOST_STREAMS;
-    if (product->tokens > STREAMED_TOKENS || product->reading == ONE_STREAM)
+    if (product->tokens > STREAMED_TOKENS || product->read_pattern == ONE_STREAM)
         streams = 1;
     while (first < end) {
         streams = MIN(streams, end - first);

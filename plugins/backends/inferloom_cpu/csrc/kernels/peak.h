@@ -1,7 +1,7 @@
-/* The instructions that products are made of, with nothing between them, for measuring. */
+/* The products' arithmetic alone, for measuring the processor's peak rate. */
 #pragma once
 
-enum { PEAK_STEPS = 64 };
+enum { PEAK_DEPTH = 64 };
 
 INLINE void repeat_dots(float *memory) {
     enum { SUMS = QUANTIZED_TOKENS * GROUP_VECTORS };
@@ -9,14 +9,14 @@ INLINE void repeat_dots(float *memory) {
     UNROLL
     for (int i = 0; i < SUMS; i++)
         sums[i] = splat_int(0);
-    for (const float *at = memory; at < memory + PEAK_STEPS * LANES; at += QUADS * LANES) {
-        /* Several steps to a turn, since gcc copies the sums between registers at each. */
+    for (const float *at = memory; at < memory + PEAK_DEPTH * LANES; at += QUADS * LANES) {
+        /* Unrolled, since gcc copies the sums between registers in each iteration of a loop. */
         UNROLL
-        for (const float *step = at; step < at + QUADS * LANES; step += LANES) {
+        for (const float *operands = at; operands < at + QUADS * LANES; operands += LANES) {
             UNROLL
             for (int i = 0; i < SUMS; i++)
-                sums[i] = dot(sums[i], load_ints(step + i % GROUP_VECTORS * LANES),
-                              (const int8_t *)step, i / GROUP_VECTORS, false);
+                sums[i] = dot(sums[i], load_ints(operands + i % GROUP_VECTORS * LANES),
+                              (const int8_t *)operands, i / GROUP_VECTORS, false);
         }
     }
     UNROLL
@@ -27,15 +27,15 @@ INLINE void repeat_dots(float *memory) {
 INLINE void repeat_multiply_adds(float *memory) {
     Floats sums[FLOAT_SUMS];
     load_tile(sums, FLOAT_TOKENS, GROUP_VECTORS, NULL, 0);
-    accumulate(sums, FLOAT_TOKENS, GROUP_VECTORS, memory, PEAK_STEPS, F32, (uint8_t *)memory, 0,
-               sizeof(Floats), PEAK_STEPS, (uintptr_t)memory);
+    accumulate(sums, FLOAT_TOKENS, GROUP_VECTORS, memory, PEAK_DEPTH, F32, (uint8_t *)memory, 0,
+               sizeof(Floats), PEAK_DEPTH, (uintptr_t)memory);
     store_tile(sums, FLOAT_TOKENS, GROUP_VECTORS, memory, GROUP_ROWS);
 }
 
-static int spin(bool on_bytes, void *zeros) {
-    if (on_bytes)
+static int peak_loop(bool is_int8, void *zeros) {
+    if (is_int8)
         repeat_dots(zeros);
     else
         repeat_multiply_adds(zeros);
-    return 2 * PEAK_STEPS * GROUP_ROWS * (on_bytes ? 4 * QUANTIZED_TOKENS : FLOAT_TOKENS);
+    return 2 * PEAK_DEPTH * GROUP_ROWS * (is_int8 ? 4 * QUANTIZED_TOKENS : FLOAT_TOKENS);
 }

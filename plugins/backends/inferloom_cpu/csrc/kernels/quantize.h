@@ -22,17 +22,18 @@ INLINE float quantize_run(int8_t *to, const float *run, bool limit_pairs) {
 }
 
 INLINE void quantize_row_for(Type type, QuantizedRun *runs, const float *x, int count) {
-    const int size = FORMATS[type].scale_span, shift = is_wide(type) ? WIDE_SHIFT : 0;
-    /* In two loops, since short chains of dependent steps overlap better. */
+    const int size = FORMATS[type].sub_block_size, shift = is_wide(type) ? WIDE_SHIFT : 0;
+    /* In two loops, since short dependency chains overlap better. */
     for (int i = 0; i < count; i++)
         runs[i].scale = quantize_run(runs[i].values, x + i * RUN, shift > 0) * (1 << shift);
     for (QuantizedRun *run = runs; run < runs + count; run++) {
-        for (int span = 0; span < spans_per_run(type); span++) {
-            int8_t *values = run->values + span * size;
+        for (int sub_block = 0; sub_block < sub_blocks_per_run(type); sub_block++) {
+            int8_t *values = run->values + sub_block * size;
             if (has_minimum(type))
-                run->sums[span] = run->scale * (float)byte_sum(values, size);
+                run->sums[sub_block] = run->scale * (float)byte_sum(values, size);
             if (center_of(type))
-                run->starts[span] = dot_prepare(values, size, center_of(type), is_wide(type));
+                run->initial_sums[sub_block] =
+                    dot_prepare(values, size, center_of(type), is_wide(type));
         }
     }
 }

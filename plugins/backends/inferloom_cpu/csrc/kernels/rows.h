@@ -43,6 +43,8 @@ static void activate(Activation kind, float *out, const float *row, int width) {
         MAP(hyperbolic_tangent(x));
     case GELU_ERF:
         MAP(gelu_erf(x));
+    case SIGMOID:
+        MAP(sigmoid(x));
     default:
         MAP(gelu_tanh(x));
     }
@@ -59,33 +61,33 @@ static void multiply_rows(float *out, const float *a, const float *b, int width)
         store(out + i, multiply(load(a + i), load(b + i)));
 }
 
-INLINE void rotate_pairs(float *restrict out, const float *x, const float *turns, int pairs,
-                         int step, int gap) {
+INLINE void rotate_pairs(float *restrict out, const float *x, const float *cos_sin, int pairs,
+                         int stride, int gap) {
     for (int i = 0; i < pairs; i++) {
-        float first = x[i * step], second = x[i * step + gap];
-        float cosine = turns[i], sine = turns[pairs + i];
-        out[i * step] = first * cosine - second * sine;
-        out[i * step + gap] = first * sine + second * cosine;
+        float first = x[i * stride], second = x[i * stride + gap];
+        float cosine = cos_sin[i], sine = cos_sin[pairs + i];
+        out[i * stride] = first * cosine - second * sine;
+        out[i * stride + gap] = first * sine + second * cosine;
     }
 }
 
-/* `turns` has the cosines, then the sines. */
-static void rotate(float *out, const float *x, const float *turns, int pairs, bool adjacent) {
+/* `cos_sin` has the cosines, then the sines. */
+static void rotate(float *out, const float *x, const float *cos_sin, int pairs, bool adjacent) {
     if (adjacent)
-        rotate_pairs(out, x, turns, pairs, 2, 1);
+        rotate_pairs(out, x, cos_sin, pairs, 2, 1);
     else
-        rotate_pairs(out, x, turns, pairs, 1, pairs);
+        rotate_pairs(out, x, cos_sin, pairs, 1, pairs);
 }
 
-/* Finds the stretch with the highest value by vectors, and searches only that one by one. */
+/* Finds the chunk with the highest value by vectors, then searches that chunk one by one. */
 static int argmax(const float *x, int width) {
-    enum { STRETCH = 32 * LANES };
-    int whole = width - width % STRETCH, best = 0;
+    enum { CHUNK = 32 * LANES };
+    int chunked = width - width % CHUNK, best = 0;
     float highest = -INFINITY;
     Ints magnitudes = splat_int(0);
-    for (int first = 0; first < whole; first += STRETCH) {
+    for (int first = 0; first < chunked; first += CHUNK) {
         Floats most = splat(-INFINITY);
-        for (int i = first; i < first + STRETCH; i += LANES) {
+        for (int i = first; i < first + CHUNK; i += LANES) {
             most = larger(most, load(x + i));
             magnitudes = larger_magnitude(magnitudes, load(x + i));
         }
@@ -97,9 +99,9 @@ static int argmax(const float *x, int width) {
     }
     if (lane_max_int(magnitudes) > INFINITY_BITS)
         return -1;
-    while (whole && x[best] != highest)
+    while (chunked && x[best] != highest)
         best++;
-    for (int i = whole; i < width; i++) {
+    for (int i = chunked; i < width; i++) {
         if (isnan(x[i]))
             return -1;
         if (x[i] > x[best])
@@ -110,12 +112,12 @@ static int argmax(const float *x, int width) {
 
 /* The logarithm of the sum of e^(x - highest). */
 static float log_sum_exp(const float *x, int width, float highest) {
-    enum { STRETCH = 16 * LANES };
+    enum { CHUNK = 16 * LANES };
     double total = 0;
     int i = 0;
-    while (i + STRETCH <= width) {
+    while (i + CHUNK <= width) {
         Floats sums = splat(0);
-        for (int end = i + STRETCH; i < end; i += LANES)
+        for (int end = i + CHUNK; i < end; i += LANES)
             sums = add(sums, exponential(subtract(load(x + i), splat(highest))));
         total += lane_sum(sums);
     }

@@ -1,4 +1,4 @@
-/* The three steps of attention for a few queries over one span: scores, weights and values. */
+/* Attention for a few queries over one span, in three parts: scores, softmax and weighted sum. */
 #pragma once
 
 /* Rows of scores have room to spare, so that masking can write whole vectors. */
@@ -8,13 +8,13 @@ typedef struct {
     int first, end;
 } Range;
 
-/* One head's keys or values in the pages of a span, and after them what will be read next. */
+/* One head's keys or values in the pages of a span, and one more page to prefetch. */
 typedef struct {
     Type type;
     const uint8_t *pages[SPAN_PAGES + 1];
 } SpanHead;
 
-/* Few queries leave registers for a whole page of keys, or 32 values. */
+/* With few queries there are registers enough for a whole page of keys, or 32 values. */
 INLINE int tile_vectors(int queries) {
     return queries * (PADDING / LANES) <= FLOAT_SUMS ? PADDING / LANES : GROUP_VECTORS;
 }
@@ -98,8 +98,8 @@ INLINE void mask_scores(float *scores, Range seen, Range all) {
         store(scores + i, splat(-INFINITY));
 }
 
-/* The queries go side by side, so that none waits for its own previous step. */
-INLINE void soften(int queries, float *scores, Range range, float *statistics, size_t pitch) {
+/* The queries are interleaved, which hides the latency of each one's chain of operations. */
+INLINE void softmax(int queries, float *scores, Range range, float *statistics, size_t pitch) {
     const int first = range.first / LANES * LANES;
     Floats highest[FLOAT_TOKENS], sums[FLOAT_TOKENS];
     UNROLL
@@ -128,9 +128,10 @@ INLINE void soften(int queries, float *scores, Range range, float *statistics, s
         statistics[q * pitch + 1] = lane_sum(sums[q]);
 }
 
-/* Turns scores into weights, and puts the highest score and the weights' sum in each state. */
-NOINLINE void soften_span(int queries, float *states, float *scores, const Slot *slot,
-                          Range range) {
-#define SOFTEN(n) soften(n, scores, range, states + slot->padded_size, state_floats(slot))
-    WITH_CONSTANT(queries, FLOAT_TOKENS, SOFTEN)
+/* Replaces scores by unnormalized weights, and puts the highest score and the weights' sum in each
+ * state. */
+NOINLINE void softmax_span(int queries, float *states, float *scores, const Slot *slot,
+                           Range range) {
+#define SOFTMAX(n) softmax(n, scores, range, states + slot->padded_size, state_floats(slot))
+    WITH_CONSTANT(queries, FLOAT_TOKENS, SOFTMAX)
 }

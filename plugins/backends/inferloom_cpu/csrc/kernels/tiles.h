@@ -51,7 +51,7 @@ INLINE void accumulate(Floats *sums, int tokens, int vectors, const float *x, si
         UNROLL
         for (int byte = 0; byte < step_bytes; byte += CACHE_LINE)
             PREFETCH(ahead + byte);
-        /* The shorter side of the tile stays in registers while the longer one passes by. */
+        /* The shorter side of the tile stays in registers while the longer one is streamed. */
         UNROLL
         for (int i = 0; i < tokens * vectors; i++) {
             int t = tokens < vectors ? i % tokens : i / vectors;

@@ -11,8 +11,8 @@ INLINE int center_of(Type type) {
     return is_wide(type) ? BYTE_BIAS : FORMATS[type].center;
 }
 
-INLINE int spans_per_run(Type type) {
-    return RUN / FORMATS[type].scale_span;
+INLINE int sub_blocks_per_run(Type type) {
+    return RUN / FORMATS[type].sub_block_size;
 }
 
 /* Moves `count` bits from bit `from` to bit `to`, in each of the bytes that `bytes` marks. */
@@ -47,29 +47,31 @@ INLINE Floats six_bits(const uint8_t *words, int low_byte, int low_bit, int high
                             scale_bits(words, high_byte, high_bit, 2, 4)));
 }
 
-/* The integer that multiplies the block's scale, or its minimum, in one scale span. */
-INLINE Floats span_multiplier(Type type, const uint8_t *words, int span, bool of_minimum) {
+/* The integer that multiplies the block's scale, or its minimum, in one sub-block. */
+INLINE Floats span_multiplier(Type type, const uint8_t *words, int sub_block, bool of_minimum) {
     switch (type) {
     case Q2_K:
-        return to_floats(scale_bits(words, span, 4 * of_minimum, 4, 0));
+        return to_floats(scale_bits(words, sub_block, 4 * of_minimum, 4, 0));
     case Q3_K:
-        return subtract(six_bits(words, span % 8, span / 8 * 4, 8 + span % 4, span / 4 * 2),
-                        splat(32));
+        return subtract(
+            six_bits(words, sub_block % 8, sub_block / 8 * 4, 8 + sub_block % 4, sub_block / 4 * 2),
+            splat(32));
     case Q6_K: {
-        Ints word = load_ints(words + span / 4 * WORD_PITCH);
-        return to_floats(shift_right_signed(shift_left(word, 24 - span % 4 * 8), 24));
+        Ints word = load_ints(words + sub_block / 4 * WORD_PITCH);
+        return to_floats(shift_right_signed(shift_left(word, 24 - sub_block % 4 * 8), 24));
     }
     case IQ4_XS:
-        return subtract(six_bits(words, 4 + span / 2, span % 2 * 4, 2 + span / 4, span % 4 * 2),
+        return subtract(six_bits(words, 4 + sub_block / 2, sub_block % 2 * 4, 2 + sub_block / 4,
+                                 sub_block % 4 * 2),
                         splat(32));
     default: /* Q4_K and Q5_K */
-        if (span < 4)
-            return to_floats(scale_bits(words, span + 4 * of_minimum, 0, 6, 0));
-        return six_bits(words, span + 4, 4 * of_minimum, span - 4 + 4 * of_minimum, 6);
+        if (sub_block < 4)
+            return to_floats(scale_bits(words, sub_block + 4 * of_minimum, 0, 6, 0));
+        return six_bits(words, sub_block + 4, 4 * of_minimum, sub_block - 4 + 4 * of_minimum, 6);
     }
 }
 
-/* Fills in the factors of every scale span of a block. */
+/* Fills in the factors of every sub-block of a block. */
 INLINE void unpack_factors(Type type, const uint8_t *block, Factors *factors) {
     const Format format = FORMATS[type];
     UNROLL
@@ -81,18 +83,19 @@ INLINE void unpack_factors(Type type, const uint8_t *block, Factors *factors) {
         if (format.words.count)
             block_minimum = subtract(splat(0), block_minimum);
         UNROLL
-        for (int span = 0; span < format.block_size / format.scale_span; span++) {
+        for (int sub_block = 0; sub_block < format.block_size / format.sub_block_size;
+             sub_block++) {
             Floats scale = block_scale, minimum = block_minimum;
             if (format.words.count)
-                scale = multiply(scale, span_multiplier(type, words, span, false));
-            factors[span].scale[v] = scale;
+                scale = multiply(scale, span_multiplier(type, words, sub_block, false));
+            factors[sub_block].scale[v] = scale;
             if (!has_minimum(type))
                 continue;
             if (format.words.count)
-                minimum = multiply(minimum, span_multiplier(type, words, span, true));
+                minimum = multiply(minimum, span_multiplier(type, words, sub_block, true));
             if (format.center)
                 minimum = multiply_add(scale, splat((float)format.center), minimum);
-            factors[span].minimum[v] = minimum;
+            factors[sub_block].minimum[v] = minimum;
         }
     }
 }
@@ -104,7 +107,7 @@ typedef struct {
 } PanelRun;
 
 INLINE size_t panel_run_bytes(Type type) {
-    return sizeof(PanelRun) + spans_per_run(type) * sizeof(Factors);
+    return sizeof(PanelRun) + sub_blocks_per_run(type) * sizeof(Factors);
 }
 
 INLINE void unpack_panel_as(Type type, uint8_t *panel, const uint8_t *packed, int columns) {
@@ -119,12 +122,12 @@ INLINE void unpack_panel_as(Type type, uint8_t *panel, const uint8_t *packed, in
                 int quad = i / GROUP_VECTORS, v = i % GROUP_VECTORS;
                 to->quads[quad][v] = unpack_quad(type, packed, quad, v);
             }
-            for (int span = 0; span < spans_per_run(type); span++) {
-                const Factors *from = &factors[run * spans_per_run(type) + span];
+            for (int sub_block = 0; sub_block < sub_blocks_per_run(type); sub_block++) {
+                const Factors *from = &factors[run * sub_blocks_per_run(type) + sub_block];
                 for (int v = 0; v < GROUP_VECTORS; v++) {
-                    to->factors[span].scale[v] = from->scale[v];
+                    to->factors[sub_block].scale[v] = from->scale[v];
                     if (has_minimum(type))
-                        to->factors[span].minimum[v] = from->minimum[v];
+                        to->factors[sub_block].minimum[v] = from->minimum[v];
                 }
             }
             packed += GROUP_ROWS * run_bytes(type);
@@ -147,12 +150,12 @@ NOINLINE void unpack_panel(Type type, uint8_t *panel, const uint8_t *packed, int
 
 static void read_quantized_block(Type type, const uint8_t *block, int lane, float *out) {
     Ints panel[LARGEST_BLOCK / RUN * (sizeof(PanelRun) + 2 * sizeof(Factors)) / sizeof(Ints)];
-    const int size = FORMATS[type].block_size, span = FORMATS[type].scale_span;
+    const int size = FORMATS[type].block_size, sub_size = FORMATS[type].sub_block_size;
     unpack_panel(type, (uint8_t *)panel, block, size);
-    for (int first = 0; first < size; first += span) {
+    for (int first = 0; first < size; first += sub_size) {
         const PanelRun *run =
             (const void *)((uint8_t *)panel + first / RUN * panel_run_bytes(type));
-        const Factors *factors = &run->factors[first % RUN / span];
+        const Factors *factors = &run->factors[first % RUN / sub_size];
         float scale, minimum = 0;
         memcpy(&scale, (const uint8_t *)factors->scale + 4 * lane, 4);
         if (has_minimum(type))
@@ -160,13 +163,13 @@ static void read_quantized_block(Type type, const uint8_t *block, int lane, floa
         uint8_t bytes[RUN];
         for (int quad = 0; quad < QUADS; quad++)
             memcpy(bytes + 4 * quad, (const uint8_t *)run->quads[quad] + 4 * lane, 4);
-        for (int i = 0; i < span; i++)
+        for (int i = 0; i < sub_size; i++)
             out[first + i] =
                 scale * (float)(int8_t)(bytes[first % RUN + i] - center_of(type)) + minimum;
     }
 }
 
-/* Dequantizes one row, so that a matrix that is also an embedding table is held only once. */
+/* Dequantizes one row, so that a matrix that is also an embedding table is stored only once. */
 static void read_row(const Matrix *matrix, int row, float *out) {
     const Type type = matrix->type;
     const int lane = row % GROUP_ROWS;

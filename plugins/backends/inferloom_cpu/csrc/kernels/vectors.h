@@ -47,7 +47,7 @@ INLINE void round_run(int8_t *to, const Floats x[RUN / LANES]);
 INLINE Ints look_up(Ints indices);
 
 /* Adds to each lane the product of its four weights with one quad of a run's activations. Sums
-   begin at a splat of `dot_prepare`, which makes up for `center`, and end in `dot_total`. */
+   start at a splat of `dot_prepare`, which corrects for `center`, and `dot_total` finishes them. */
 INLINE Ints dot(Ints sums, Ints weights, const int8_t *run, int quad, bool wide);
 
 INLINE int32_t byte_sum(const int8_t *x, int count) {

@@ -1,9 +1,9 @@
-/* Measures how fast the threads can read memory and compute: the ceilings of decode and prompt. */
+/* Measures how fast the threads can read memory and compute: the limits of decode and prefill. */
 #include <string.h>
 
 #include "machine.h"
 
-enum { BEYOND_CACHES = 512 << 20, PIECE_BYTES = 4 << 20, PASSES = 4 };
+enum { BEYOND_CACHES = 512 << 20, PIECE_BYTES = 4 << 20, ROUNDS = 4 };
 
 typedef struct {
     uint8_t *memory;
@@ -15,7 +15,7 @@ static void fill_task(void *context, int index, int thread) {
     memset(sweep->memory + (size_t)index * PIECE_BYTES, 1, PIECE_BYTES);
 }
 
-/* One byte fetches its whole line. */
+/* Reading one byte fetches its whole cache line. */
 static void read_task(void *context, int index, int thread) {
     const Sweep *sweep = context;
     const volatile uint8_t *piece = sweep->memory + (size_t)index * PIECE_BYTES;
@@ -30,16 +30,16 @@ static void read_task(void *context, int index, int thread) {
     }
 }
 
-static double best_sweep(Pool *pool, Region memory) {
+static double best_sweep(ThreadPool *pool, Region memory) {
     /* Processors differ in which of these suits them. */
-    static const Sweep ways[] = {{NULL, 1}, {NULL, 1, 8192}, {NULL, 2}, {NULL, 4}, {NULL, 8}};
-    const int pieces = (int)(memory.size / PIECE_BYTES), count = sizeof ways / sizeof *ways;
+    static const Sweep patterns[] = {{NULL, 1}, {NULL, 1, 8192}, {NULL, 2}, {NULL, 4}, {NULL, 8}};
+    const int pieces = (int)(memory.size / PIECE_BYTES), count = sizeof patterns / sizeof *patterns;
     double best = 0;
-    for (int pass = 0; pass < PASSES * count; pass++) {
-        Sweep sweep = ways[pass % count];
+    for (int trial = 0; trial < ROUNDS * count; trial++) {
+        Sweep sweep = patterns[trial % count];
         sweep.memory = memory.data;
         double began = clock_seconds();
-        pool_run(pool, read_task, &sweep, pieces);
+        thread_pool_run(pool, read_task, &sweep, pieces);
         double speed = (double)pieces * PIECE_BYTES / (clock_seconds() - began);
         best = MAX(best, speed);
     }
@@ -49,44 +49,45 @@ static double best_sweep(Pool *pool, Region memory) {
 double read_bandwidth(const Machine *machine) {
     Region memory = machine->weights;
     if (memory.size >= BEYOND_CACHES)
-        return best_sweep(machine->pool,
+        return best_sweep(machine->thread_pool,
                           (Region){memory.data, MIN(memory.size, 2 * BEYOND_CACHES)});
     memory = (Region){0};
     if (!region_reserve(&memory, 2 * BEYOND_CACHES))
         return 0;
-    pool_run(machine->pool, fill_task, &(Sweep){memory.data}, (int)(memory.size / PIECE_BYTES));
-    double speed = best_sweep(machine->pool, memory);
+    thread_pool_run(machine->thread_pool, fill_task, &(Sweep){memory.data},
+                    (int)(memory.size / PIECE_BYTES));
+    double speed = best_sweep(machine->thread_pool, memory);
     region_free(&memory);
     return speed;
 }
 
-enum { SPINS_PER_TASK = 2048, TASKS_PER_THREAD = 16 };
+enum { LOOPS_PER_TASK = 2048, TASKS_PER_THREAD = 16 };
 
 typedef struct {
     const Kernels *kernels;
-    bool on_bytes;
-    int operations; /* in one spin */
-} Spinning;
+    bool is_int8;
+    int operations; /* in one call of the kernel */
+} PeakLoop;
 
-static void spin_task(void *context, int index, int thread) {
-    Spinning *spinning = context;
-    _Alignas(CACHE_LINE) float zeros[SPIN_BYTES / sizeof(float)] = {0};
+static void peak_task(void *context, int index, int thread) {
+    PeakLoop *loop = context;
+    _Alignas(CACHE_LINE) float zeros[PEAK_LOOP_BYTES / sizeof(float)] = {0};
     int operations = 0;
-    for (int i = 0; i < SPINS_PER_TASK; i++)
-        operations = spinning->kernels->spin(spinning->on_bytes, zeros);
+    for (int i = 0; i < LOOPS_PER_TASK; i++)
+        operations = loop->kernels->peak_loop(loop->is_int8, zeros);
     if (index == 0)
-        spinning->operations = operations;
+        loop->operations = operations;
 }
 
-double arithmetic_rate(const Machine *machine, bool on_bytes) {
+double arithmetic_rate(const Machine *machine, bool is_int8) {
     const int tasks = TASKS_PER_THREAD * machine->threads;
-    Spinning spinning = {machine->kernels, on_bytes};
+    PeakLoop loop = {machine->kernels, is_int8};
     double best = 0;
-    for (int pass = 0; pass < 4 * PASSES; pass++) {
+    for (int trial = 0; trial < 4 * ROUNDS; trial++) {
         double began = clock_seconds();
-        pool_run(machine->pool, spin_task, &spinning, tasks);
+        thread_pool_run(machine->thread_pool, peak_task, &loop, tasks);
         double seconds = clock_seconds() - began;
-        best = MAX(best, (double)spinning.operations * SPINS_PER_TASK * tasks / seconds);
+        best = MAX(best, (double)loop.operations * LOOPS_PER_TASK * tasks / seconds);
     }
     return best;
 }

@@ -1,30 +1,30 @@
-/* Each thread is dealt a range of tasks, and steals from the others when it has finished its own.
-   The caller waits for tasks, never for threads, so a thread that is asleep or has lost its core
-   delays nobody unless it is in the middle of a task. */
-#include "pool.h"
+/* Work stealing: each thread gets a range of tasks, and takes others' when its own are done. The
+   caller waits until all tasks are done, not until all threads arrive, so a thread that is asleep
+   or descheduled delays nothing unless it is in the middle of a task. */
+#include "thread_pool.h"
 
 #include <stdatomic.h>
 #include <stdlib.h>
 
 #include "platform.h"
 
-/* Workers stay awake over the gap between two decode steps, but offer their core meanwhile. */
+/* Workers stay awake over the gap between two decode steps, but yield their core meanwhile. */
 #define YIELD_AFTER_SECONDS 50e-6
 #define SLEEP_AFTER_SECONDS 1e-3
 
-/* Two lines apart, since processors fetch lines in pairs. */
+/* Against false sharing. Two cache lines, since processors fetch them in pairs. */
 #define OWN_LINE _Alignas(2 * CACHE_LINE)
 
 typedef struct {
     OWN_LINE _Atomic uint64_t range; /* the next task in the low half, the end in the high half */
-    Task task;                       /* valid for whoever holds a task from `range` */
+    Task task;                       /* valid while a task claimed from `range` is unfinished */
     void *context;
     OWN_LINE _Atomic uint64_t finished; /* tasks that this thread has ever run */
-    Pool *pool;
+    ThreadPool *pool;
     Thread *thread;
 } Worker;
 
-struct Pool {
+struct ThreadPool {
     Region memory;
     Worker *workers;
     int count;
@@ -40,7 +40,7 @@ typedef struct {
     double since;
 } Wait;
 
-/* Lets a moment pass, and returns for how long the wait has lasted. */
+/* Spins once. Returns the seconds waited so far, or 0 where it did not read the clock. */
 static double keep_waiting(Wait *wait) {
     spin_pause();
     if (++wait->spins % 64)
@@ -68,7 +68,7 @@ static int claim(Worker *owner, bool steal) {
     return -1;
 }
 
-static void run_tasks(Pool *pool, int thread) {
+static void run_tasks(ThreadPool *pool, int thread) {
     Worker *self = &pool->workers[thread];
     uint64_t finished = atomic_load_explicit(&self->finished, memory_order_relaxed);
     for (int distance = 0; distance < pool->count; distance++) {
@@ -80,31 +80,31 @@ static void run_tasks(Pool *pool, int thread) {
     }
 }
 
-static bool is_wanted(Worker *worker) {
+static bool should_wake(Worker *worker) {
     return has_tasks(atomic_load(&worker->range)) || atomic_load(&worker->pool->stopping);
 }
 
 static void sleep_until_woken(Worker *worker) {
-    Pool *pool = worker->pool;
+    ThreadPool *pool = worker->pool;
     monitor_lock(pool->monitor);
     atomic_fetch_add(&pool->sleepers, 1);
-    if (!is_wanted(worker))
+    if (!should_wake(worker))
         monitor_wait(pool->monitor);
     monitor_unlock(pool->monitor);
 }
 
-static void wake_sleepers(Pool *pool) {
+static void wake_sleepers(ThreadPool *pool) {
     monitor_lock(pool->monitor);
     atomic_store(&pool->sleepers, 0);
     monitor_wake_all(pool->monitor);
     monitor_unlock(pool->monitor);
 }
 
-static void serve(void *opaque) {
+static void worker_main(void *opaque) {
     Worker *worker = opaque;
-    Pool *pool = worker->pool;
+    ThreadPool *pool = worker->pool;
     while (!atomic_load(&pool->stopping)) {
-        for (Wait wait = {0}; !is_wanted(worker);) {
+        for (Wait wait = {0}; !should_wake(worker);) {
             if (keep_waiting(&wait) > SLEEP_AFTER_SECONDS) {
                 sleep_until_woken(worker);
                 wait = (Wait){0};
@@ -114,28 +114,28 @@ static void serve(void *opaque) {
     }
 }
 
-static uint64_t count_finished(Pool *pool) {
+static uint64_t count_finished(ThreadPool *pool) {
     uint64_t finished = 0;
     for (int i = 0; i < pool->count; i++)
         finished += atomic_load_explicit(&pool->workers[i].finished, memory_order_acquire);
     return finished;
 }
 
-void pool_run(Pool *pool, Task task, void *context, int count) {
-    int sharers = MIN(pool->count, count);
-    if (sharers <= 1) {
+void thread_pool_run(ThreadPool *pool, Task task, void *context, int count) {
+    int active = MIN(pool->count, count);
+    if (active <= 1) {
         for (int index = 0; index < count; index++)
             task(context, index, 0);
         return;
     }
-    for (int i = sharers - 1; i >= 0; i--) {
+    for (int i = active - 1; i >= 0; i--) {
         Worker *worker = &pool->workers[i];
-        uint64_t first = (uint64_t)count * i / sharers, end = (uint64_t)count * (i + 1) / sharers;
+        uint64_t first = (uint64_t)count * i / active, end = (uint64_t)count * (i + 1) / active;
         worker->task = task;
         worker->context = context;
         atomic_store_explicit(&worker->range, end << 32 | first, memory_order_release);
     }
-    /* A worker that falls asleep just now misses this loop only: its tasks get stolen. */
+    /* A worker that is just falling asleep may miss this wake-up. Its tasks are then stolen. */
     if (atomic_load(&pool->sleepers))
         wake_sleepers(pool);
     pool->issued += (uint64_t)count;
@@ -144,11 +144,11 @@ void pool_run(Pool *pool, Task task, void *context, int count) {
         keep_waiting(&wait);
 }
 
-Pool *pool_new(int threads) {
+ThreadPool *thread_pool_new(int threads) {
     Region memory = {0};
-    if (!region_reserve(&memory, sizeof(Pool) + (size_t)threads * sizeof(Worker)))
+    if (!region_reserve(&memory, sizeof(ThreadPool) + (size_t)threads * sizeof(Worker)))
         return NULL;
-    Pool *pool = (Pool *)memory.data;
+    ThreadPool *pool = (ThreadPool *)memory.data;
     pool->memory = memory;
     pool->workers = (Worker *)(pool + 1);
     pool->count = threads;
@@ -157,15 +157,15 @@ Pool *pool_new(int threads) {
     for (int i = 1; i < threads && started; i++) {
         Worker *worker = &pool->workers[i];
         worker->pool = pool;
-        started = (worker->thread = thread_start(serve, worker)) != NULL;
+        started = (worker->thread = thread_start(worker_main, worker)) != NULL;
     }
     if (started)
         return pool;
-    pool_free(pool);
+    thread_pool_free(pool);
     return NULL;
 }
 
-void pool_free(Pool *pool) {
+void thread_pool_free(ThreadPool *pool) {
     /* A forked child has none of the threads, and may have the lock in any state. */
     if (pool->monitor && pool->process == process_id()) {
         atomic_store(&pool->stopping, true);
