@@ -30,7 +30,7 @@ class Shape(NamedTuple):
 
 def random_model(shape, weight_type):
     @functools.cache
-    def pool(columns):
+    def distinct_rows(columns):
         values = np.random.default_rng(0).normal(0, columns**-0.5, (DISTINCT_ROWS, columns))
         return weight_type.quantize(values.astype(np.float32))
 
@@ -41,7 +41,7 @@ def random_model(shape, weight_type):
             name=name,
             shape=size,
             type=weight_type,
-            read=lambda start, stop: pool(size[1])[np.arange(start, stop) % DISTINCT_ROWS],
+            read=lambda start, stop: distinct_rows(size[1])[np.arange(start, stop) % DISTINCT_ROWS],
         )
 
     width, inner = shape.width, shape.feed_forward

@@ -162,3 +162,10 @@ def test_the_suite_has_the_cases_that_cuda_checks_itself_with():
 
     found = [case.name for case in _availability.self_check_cases()]
     assert found == list(_availability._SELF_CHECKS)
+
+
+@pytest.mark.parametrize("name", ["cpu", "cuda", "numpy", "torch"])
+def test_a_built_in_backend_declares_every_feature(name):
+    """Otherwise the cases of a feature would pass by refusing it."""
+    needed = {feature for case in CASES.values() for feature in case.features}
+    assert {"attention_sinks", "sigmoid"} <= needed <= discover().backends[name].features

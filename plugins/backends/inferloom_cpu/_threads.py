@@ -1,4 +1,8 @@
-"""How many threads this process can keep busy."""
+"""How many threads this process can keep busy.
+
+Not `joblib.cpu_count(only_physical_cores=True)`: under an affinity mask or a quota it counts
+logical cores, and with its import it takes 0.16 s, about as long as importing inferloom.
+"""
 
 import contextlib
 import os

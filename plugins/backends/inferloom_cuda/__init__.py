@@ -18,7 +18,8 @@ def inferloom_backends() -> list[Backend]:
         compile=_compile,
         unavailable=lambda: find_obstacle(_compile),
         priority=100,
-        # Whoever has CuPy and a driver should hear of it if the GPU goes unused.
+        # With CuPy and a driver installed, `auto` should warn if the GPU goes unused.
         expected=find_missing_software() is None,
+        features=frozenset({"attention_sinks", "sigmoid"}),
     )
     return [backend]

@@ -7,15 +7,15 @@ from inferloom.errors import BackendError
 from inferloom_cuda._buffers import FLOAT_BYTES, Buffer, Int8Buffer, View
 from inferloom_cuda._cache import SlotLayout
 from inferloom_cuda._device import WARP, Address, divide_up, round_up
+from inferloom_cuda._forward import BatchArray, ForwardPass
 from inferloom_cuda._sources import Module
-from inferloom_cuda._step import Given, Step
 
 LARGEST_HEAD = 256
 
 _KINDS = ("causal", "bidirectional", "cross")
 _WARPS = 4
 _NO_WINDOW = 1 << 30
-_MOST_SHARES = 32
+_MOST_SPLITS = 32
 _BLOCKS_PER_MULTIPROCESSOR = 4
 
 
@@ -33,20 +33,20 @@ def check_head_size(head_size: int) -> None:
 
 
 def store(
-    step: Step, k: View, v: View, scratch: Buffer | Address, layout: SlotLayout, rope: Any
+    forward: ForwardPass, k: View, v: View, scratch: Buffer | Address, layout: SlotLayout, rope: Any
 ) -> None:
     slot = layout.slot
-    step.launch(
+    forward.launch(
         attention_kernels(slot.head_size),
         "store",
-        (step.rows(k), slot.kv_heads),
+        (forward.rows(k), slot.kv_heads),
         round_up(slot.head_size, WARP),
-        *(Given.ROWS, k, v, scratch, layout.kernel_arguments, rope),
+        *(BatchArray.ROWS, k, v, scratch, layout.kernel_arguments, rope),
     )
 
 
 def attend(
-    step: Step,
+    forward: ForwardPass,
     out: View,
     int8_out: Int8Buffer | Address,
     q: View,
@@ -54,29 +54,32 @@ def attend(
     layout: SlotLayout,
     rope: Any,
     op: ops.Attention,
-    tables: tuple[Address, Address],
+    biases: tuple[Address, Address],
+    sinks: Address,
 ) -> None:
-    """`tables` are the op's ALiBi slopes and relative bias."""
-    kernels, rows = attention_kernels(op.head_size), step.rows(q)
+    """`biases` are the op's ALiBi slopes and relative bias."""
+    kernels, rows = attention_kernels(op.head_size), forward.rows(q)
     groups = op.kv_heads * divide_up(op.heads // op.kv_heads, _WARPS * _per_warp(op.head_size))
-    # A few rows would leave most of the GPU idle, so their keys are shared out among blocks.
-    wanted_blocks = _BLOCKS_PER_MULTIPROCESSOR * step.device.multiprocessors
-    share_count = min(_MOST_SHARES, divide_up(wanted_blocks, rows * groups))
-    size = rows * op.heads * share_count * (2 + op.head_size) * FLOAT_BYTES
-    shares = step.workspace.area("attention", size)
-    step.launch(
+    # A few rows would leave most of the GPU idle, so their keys are split among blocks.
+    wanted_blocks = _BLOCKS_PER_MULTIPROCESSOR * forward.device.multiprocessors
+    split_count = min(_MOST_SPLITS, divide_up(wanted_blocks, rows * groups))
+    size = rows * op.heads * split_count * (2 + op.head_size) * FLOAT_BYTES
+    splits = forward.workspace.area("attention", size)
+    forward.launch(
         kernels,
         "attend",
-        (rows, groups, share_count),
+        (rows, groups, split_count),
         _WARPS * WARP,
-        (Given.ROWS, shares, q, op.heads, float(op.score_scale), _KINDS.index(op.kind)),
+        (BatchArray.ROWS, splits, q, op.heads, float(op.score_scale), _KINDS.index(op.kind)),
         (min(op.window or _NO_WINDOW, _NO_WINDOW), float(op.soft_cap or 0)),
-        (*tables, 0 if op.relative_bias is None else op.relative_bias.shape[1] // 2),
+        (*biases, 0 if op.relative_bias is None else op.relative_bias.shape[1] // 2),
         (scratch, layout.kernel_arguments, rope),
     )
-    step.launch_cells(kernels, "merge", rows, out.width, out, int8_out, shares, share_count)
+    forward.launch_elementwise(
+        kernels, "merge", rows, out.width, out, int8_out, splits, split_count, sinks
+    )
 
 
 def _per_warp(head_size: int) -> int:
-    """How many queries a warp takes. A block has 48 KiB of shared memory for them and a page."""
+    """How many queries a warp takes. They and a page must fit 48 KiB of shared memory."""
     return 4 if head_size <= 128 else 2

@@ -31,7 +31,7 @@ replayed graph. The suite may rename its cases, so tests/backends/test_conforman
 
 
 def find_missing_software() -> str | None:
-    """This imports nothing, so it is quick."""
+    """This does not import CuPy, so it is quick."""
     if importlib.util.find_spec("cupy") is None:
         return f"CuPy is not installed. {_EXTRAS}"
     if not _has_driver():

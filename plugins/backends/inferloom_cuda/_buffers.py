@@ -1,4 +1,4 @@
-"""The memory that a routine's values pass through, planned per row before any step is known."""
+"""The memory for a routine's values. It is planned per row, so the plan fits any step."""
 
 from collections.abc import Sequence
 
@@ -16,7 +16,7 @@ _CACHE_LINE = 128
 
 @attrs.define(eq=False)
 class Buffer:
-    """So many bytes for each row of a step or, if `selected`, for each of its output rows."""
+    """`row_bytes` for each row of a step or, if `selected`, for each of its output rows."""
 
     row_bytes: int
     selected: bool
@@ -36,7 +36,7 @@ class View:
     first_column: int = 0
 
     @classmethod
-    def fresh(cls, width: int, selected: bool) -> "View":
+    def new(cls, width: int, selected: bool) -> "View":
         return cls(Buffer(FLOAT_BYTES * round_up(width, ALIGNED_FLOATS), selected), width)
 
     @property

@@ -1,4 +1,4 @@
-"""Pages of keys and values. A page holds all slots and never moves, so growing copies nothing."""
+"""The KV cache. A page contains all slots and never moves, so growing copies nothing."""
 
 from collections.abc import Sequence
 
@@ -40,7 +40,7 @@ class SlotLayout:
         return round_up(int(self.slot.head_size * _BYTES_PER_VALUE[cache_type]), 16)
 
 
-class Cache:
+class KvCache:
     def __init__(self, device: Device, slots: Sequence[Slot], settings: Settings):
         self._device = device
         self._pages: NDArray[np.uint64] = np.zeros(0, np.uint64)

@@ -18,8 +18,8 @@ from inferloom_cuda import _attention, _rows
 from inferloom_cuda._buffers import ALIGNED_FLOATS, Buffer, Int8Buffer, View, place_buffers
 from inferloom_cuda._cache import SlotLayout
 from inferloom_cuda._device import NULL, Address
+from inferloom_cuda._forward import NO_VIEW, BatchArray
 from inferloom_cuda._matrices import takes_int8
-from inferloom_cuda._step import NO_VIEW, Given
 from inferloom_cuda._weights import Weights
 
 _Op = TypeVar("_Op", ops.Linear, ops.Activation, ops.Rope)
@@ -28,7 +28,7 @@ _NO_ROPE = (NULL, 0, False, 1.0)
 
 
 class Instruction(NamedTuple):
-    """Runs as `function(step, *arguments)`. Its buffers and views are all among the arguments."""
+    """Runs as `function(forward, *arguments)`. All its buffers are among the arguments."""
 
     function: Callable[..., None]
     arguments: tuple[Any, ...]
@@ -119,38 +119,40 @@ class _Lowering:
                 self._ids[outputs[0]] = op.name
             case ops.Lookup():
                 table = self._weights.matrix([op.table])
-                self._emit(table.look_up, self._fresh(outputs[0]), self._ids[inputs[0]])
+                self._emit(table.look_up, self._new_view(outputs[0]), self._ids[inputs[0]])
             case ops.Linear():
                 self._products([node])
             case ops.Norm():
                 x, is_whole_row = self.view(inputs[0]), len(op.weight) == inputs[0].width
                 int8_out = self._int8_out(outputs[0]) if is_whole_row else NULL
                 tables = constant(op.weight), constant(op.bias)
-                self._emit(_rows.normalize, self._fresh(outputs[0]), int8_out, x, op, tables)
+                self._emit(_rows.normalize, self._new_view(outputs[0]), int8_out, x, op, tables)
             case ops.Activation():
                 self._activate(outputs[0], op, inputs[0], NO_VIEW)
             case ops.Add() | ops.Multiply():
                 self._combine(outputs[0], *inputs, is_product=isinstance(op, ops.Multiply))
             case ops.Affine():
                 rows = constant(op.scale), constant(op.shift)
-                self._each_cell("affine", outputs[0], self.view(inputs[0]), rows)
+                self._elementwise("affine", outputs[0], self.view(inputs[0]), rows)
             case ops.Slice():
                 columns = self.view(inputs[0]).columns(op.start, op.stop - op.start)
                 if op.start % ALIGNED_FLOATS:
-                    self._each_cell("copy_rows", outputs[0], columns, NULL)
+                    self._elementwise("copy_rows", outputs[0], columns, NULL)
                 else:
                     self._views[outputs[0]] = columns
             case ops.Concatenate():
-                out, start = self._fresh(outputs[0]), 0
+                out, start = self._new_view(outputs[0]), 0
                 for part in map(self.view, inputs):
                     place = out.columns(start, part.width)
-                    self._emit(_rows.each_cell, "copy_rows", place, part, NULL)
+                    self._emit(_rows.elementwise, "copy_rows", place, part, NULL)
                     start += part.width
             case ops.SelectRows():
-                self._each_cell("copy_rows", outputs[0], self.view(inputs[0]), Given.OUTPUT_ROWS)
+                self._elementwise(
+                    "copy_rows", outputs[0], self.view(inputs[0]), BatchArray.OUTPUT_ROWS
+                )
             case ops.Rope():
-                arguments = (Given.ROWS, op.head_size, self._rope_arguments(op))
-                self._each_cell("turn_heads", outputs[0], self.view(inputs[0]), arguments)
+                arguments = (BatchArray.ROWS, op.head_size, self._rope_arguments(op))
+                self._elementwise("rotate_heads", outputs[0], self.view(inputs[0]), arguments)
             case ops.Attention():
                 slot = Slot(kv_heads=op.kv_heads, head_size=op.head_size)
                 layout = SlotLayout(slot, "f32", "f32")
@@ -162,7 +164,7 @@ class _Lowering:
             case ops.CachedAttention():
                 self._attend(outputs[0], inputs[0], op.attention, NULL, self._slots[op.slot])
             case ops.Custom():
-                views = [*map(self.view, inputs), *map(self._fresh, outputs)]
+                views = [*map(self.view, inputs), *map(self._new_view, outputs)]
                 self._emit(_rows.custom, op, outputs, *views)
             case _:
                 assert_never(op)
@@ -171,7 +173,7 @@ class _Lowering:
         """Run linears of one input as one product, of which each result is some columns."""
         (x,) = group[0].inputs
         results = [node.outputs[0] for node in group]
-        out, start = View.fresh(sum(result.width for result in results), x in self._selected), 0
+        out, start = View.new(sum(result.width for result in results), x in self._selected), 0
         for result in results:
             self._views[result] = out.columns(start, result.width)
             start += result.width
@@ -200,13 +202,13 @@ class _Lowering:
                 self._activate(result, *activation, self.view(other))
                 return
             if not is_product and (product := self._take(first, ops.Linear)):
-                self._multiply(self._fresh(result), [product[0]], product[1], self.view(other))
+                self._multiply(self._new_view(result), [product[0]], product[1], self.view(other))
                 return
-        self._each_cell("combine", result, self.view(left), self.view(right), is_product)
+        self._elementwise("combine", result, self.view(left), self.view(right), is_product)
 
     def _activate(self, result: Value, op: ops.Activation, x: Value, factors: Any) -> None:
         kind = get_args(ops.ActivationKind).index(op.kind)
-        self._each_cell("activate", result, self._int8_out(result), self.view(x), factors, kind)
+        self._elementwise("activate", result, self._int8_out(result), self.view(x), factors, kind)
 
     def _store(self, k: Value, v: Value, scratch: Buffer | Address, layout: SlotLayout) -> None:
         _attention.check_head_size(layout.slot.head_size)
@@ -222,9 +224,10 @@ class _Lowering:
         layout: SlotLayout,
     ) -> None:
         queries, rope = self._before_rope(q, op.head_size)
-        tables = self._weights.constant(op.alibi_slopes), self._weights.constant(op.relative_bias)
-        outputs = self._fresh(result), self._int8_out(result)
-        self._emit(_attention.attend, *outputs, queries, scratch, layout, rope, op, tables)
+        constant = self._weights.constant
+        biases, sinks = (constant(op.alibi_slopes), constant(op.relative_bias)), constant(op.sinks)
+        outputs = self._new_view(result), self._int8_out(result)
+        self._emit(_attention.attend, *outputs, queries, scratch, layout, rope, op, biases, sinks)
 
     def _before_rope(self, value: Value, head_size: int) -> tuple[View, tuple[Any, ...]]:
         """The heads to read, and the rope that the reader has yet to apply."""
@@ -252,16 +255,16 @@ class _Lowering:
             if isinstance(node.op, ops.Linear) and takes_int8(
                 self._weights.type_of(node.op.weight)
             ):
-                self._int8[value] = View.fresh(value.width, value in self._selected).int8_buffer()
+                self._int8[value] = View.new(value.width, value in self._selected).int8_buffer()
                 return self._int8[value]
         return NULL
 
-    def _fresh(self, value: Value) -> View:
-        self._views[value] = View.fresh(value.width, value in self._selected)
+    def _new_view(self, value: Value) -> View:
+        self._views[value] = View.new(value.width, value in self._selected)
         return self._views[value]
 
-    def _each_cell(self, kernel: str, result: Value, *arguments: Any) -> None:
-        self._emit(_rows.each_cell, kernel, self._fresh(result), *arguments)
+    def _elementwise(self, kernel: str, result: Value, *arguments: Any) -> None:
+        self._emit(_rows.elementwise, kernel, self._new_view(result), *arguments)
 
     def _emit(self, function: Callable[..., None], *arguments: Any) -> None:
         self.instructions.append(Instruction(function, arguments))

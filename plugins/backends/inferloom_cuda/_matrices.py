@@ -8,8 +8,8 @@ from inferloom.arrays import Bytes
 from inferloom.tensor import Tensor, WeightType
 from inferloom_cuda._buffers import FLOAT_BYTES, Int8Buffer, View
 from inferloom_cuda._device import NULL, WARP, Address, Device, Operand, divide_up, round_up
+from inferloom_cuda._forward import FEW_ROWS, NO_VIEW, BatchArray, ForwardPass, threads_to_reduce
 from inferloom_cuda._sources import ROW_KERNELS, Module
-from inferloom_cuda._step import FEW_ROWS, NO_VIEW, Given, Step, threads_to_reduce
 
 _FLOAT_TYPES = ("F32", "F16", "BF16")
 _BODY_FIRST = ("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K")
@@ -50,17 +50,19 @@ class Matrix:
             for start, stop in tensor.row_ranges():
                 rows = self._rearranged(tensor.read(start, stop))
                 device.upload(destination, rows)
-                device.synchronize()  # lets go of the copy on the host
+                device.synchronize()  # frees the copy on the host
                 destination += rows.nbytes
 
-    def look_up(self, step: Step, out: View, ids: str) -> None:
+    def look_up(self, forward: ForwardPass, out: View, ids: str) -> None:
         matrix = (self._address, self._row_bytes, self._columns)
-        arguments = (matrix, Given.ROWS, _IDS.index(ids), out)
-        step.launch_cells(self._kernels, "look_up", step.rows(out), self._chunks, *arguments)
+        arguments = (matrix, BatchArray.ROWS, _IDS.index(ids), out)
+        forward.launch_elementwise(
+            self._kernels, "look_up", forward.rows(out), self._chunks, *arguments
+        )
 
     def multiply(
         self,
-        step: Step,
+        forward: ForwardPass,
         out: View,
         x: View,
         int8_x: Int8Buffer | None,
@@ -68,71 +70,77 @@ class Matrix:
         residual: View | None,
     ) -> None:
         """Set `out` to `x @ self.T + bias + residual`."""
-        tokens = step.rows(x)
+        tokens = forward.rows(x)
         if tokens > FEW_ROWS:
-            row_scales = self._multiply_with_cublas(step, out, x)
+            row_scales = self._multiply_with_cublas(forward, out, x)
             if row_scales or bias or residual:
                 arguments = (out, row_scales, bias, residual or NO_VIEW)
-                step.launch_cells(ROW_KERNELS, "finish_product", tokens, self.rows, *arguments)
+                forward.launch_elementwise(
+                    ROW_KERNELS, "finish_product", tokens, self.rows, *arguments
+                )
             return
         warps = _TILING["WARPS_PER_BLOCK"]
         row_tiles = divide_up(self.rows, warps * _TILING["ROWS_PER_WARP"])
-        step.launch(
+        forward.launch(
             self._kernels,
             "multiply_one" if tokens == 1 else "multiply_several",
             (row_tiles * divide_up(tokens, _TILING["TOKENS_PER_WARP"]),),
             warps * WARP,
             (self._address, self._row_bytes, self.rows, self._columns),
-            (int8_x, int8_x.row_bytes) if int8_x else (step.address(x), x.buffer.row_bytes),
+            (int8_x, int8_x.row_bytes) if int8_x else (forward.address(x), x.buffer.row_bytes),
             tokens,
             bias,
             residual or NO_VIEW,
             out,
         )
 
-    def _multiply_with_cublas(self, step: Step, out: View, x: View) -> Address:
+    def _multiply_with_cublas(self, forward: ForwardPass, out: View, x: View) -> Address:
         """Returns the scales, if any, by which the rows of `out` have yet to be multiplied."""
-        tokens, columns, stride = step.rows(x), self._columns, self._padded_columns
-        product = Operand(step.address(out), tokens, out.stride)
+        tokens, columns, stride = forward.rows(x), self._columns, self._padded_columns
+        product = Operand(forward.address(out), tokens, out.stride)
         as_stored = Operand(self._address, self.rows, stride)
         if self.type.name == "F32":
-            inputs = Operand(step.address(x), tokens, x.stride)
-            step.device.multiply(inputs, as_stored, product, columns, halves=False)
+            inputs = Operand(forward.address(x), tokens, x.stride)
+            forward.device.multiply(inputs, as_stored, product, columns, halves=False)
             return NULL
 
-        halves = step.workspace.area("activations as float16", _HALF_BYTES * tokens * stride)
-        row_scales = step.workspace.area("the scales of activations", FLOAT_BYTES * tokens)
+        halves = forward.workspace.area("activations as float16", _HALF_BYTES * tokens * stride)
+        row_scales = forward.workspace.area("the scales of activations", FLOAT_BYTES * tokens)
         arguments = (columns, halves, stride, row_scales, x)
-        step.launch(
+        forward.launch(
             ROW_KERNELS, "to_scaled_halves", (tokens,), threads_to_reduce(columns), arguments
         )
         inputs = Operand(halves, tokens, stride)
         if self.type.name == "F16":
-            step.device.multiply(inputs, as_stored, product, columns, halves=True)
+            forward.device.multiply(inputs, as_stored, product, columns, halves=True)
             return row_scales
 
         rows_at_once = min(self.rows, round_up(divide_up(_HALVES_AT_ONCE, stride), 8))
-        scratch = step.workspace.area("weights as float16", _HALF_BYTES * rows_at_once * stride)
+        scratch = forward.workspace.area("weights as float16", _HALF_BYTES * rows_at_once * stride)
         for first in range(0, self.rows, rows_at_once):
             count = min(rows_at_once, self.rows - first)
             rows = (self._address + first * self._row_bytes, self._row_bytes, columns)
-            step.launch_cells(self._kernels, "to_halves", count, self._chunks, rows, scratch)
+            forward.launch_elementwise(
+                self._kernels, "to_halves", count, self._chunks, rows, scratch
+            )
             part = product._replace(address=product.address + FLOAT_BYTES * first)
-            step.device.multiply(
+            forward.device.multiply(
                 inputs, Operand(scratch, count, stride), part, columns, halves=True
             )
         return row_scales
 
     def _rearranged(self, stored: Bytes) -> Bytes:
-        """Pad the rows, and part each block's body from its rest as block_formats.cuh explains."""
+        """Pad the rows, and put the blocks' bodies first, as block_formats.cuh explains."""
         parts = [stored]
         if takes_int8(self.type):
             blocks = stored.reshape(len(stored), -1, self.type.block_bytes)
-            rest_bytes = self.type.block_bytes % 16
+            remainder_bytes = self.type.block_bytes % 16
             if self.type.name in _BODY_FIRST:
-                body, rest = np.split(blocks, [self.type.block_bytes - rest_bytes], axis=2)
+                body, remainder = np.split(
+                    blocks, [self.type.block_bytes - remainder_bytes], axis=2
+                )
             else:
-                rest, body = np.split(blocks, [rest_bytes], axis=2)
-            parts = [body.reshape(len(stored), -1), rest.reshape(len(stored), -1)]
+                remainder, body = np.split(blocks, [remainder_bytes], axis=2)
+            parts = [body.reshape(len(stored), -1), remainder.reshape(len(stored), -1)]
         padding = np.zeros((len(stored), self._row_bytes - stored.shape[1]), np.uint8)
         return np.concatenate([*parts, padding], axis=1)

@@ -1,4 +1,4 @@
-"""Runs steps: launch by launch at first, and as a CUDA graph once a small shape comes again."""
+"""Runs steps launch by launch, or as a CUDA graph when a small step's shape has run before."""
 
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -9,31 +9,31 @@ from inferloom.arrays import Ints
 from inferloom.backend import Aborted, Batch, Plan, Program, Readout, Result, Settings
 from inferloom_backend_kit import check_cache_types
 from inferloom_cuda._buffers import View, Workspace
-from inferloom_cuda._cache import PAGE_SIZE, Cache
+from inferloom_cuda._cache import PAGE_SIZE, KvCache
 from inferloom_cuda._device import NULL, Address, Device
+from inferloom_cuda._forward import FEW_ROWS, BatchArray, ForwardPass, threads_to_reduce
 from inferloom_cuda._lowering import Lowered, lower
 from inferloom_cuda._sources import ROW_KERNELS
-from inferloom_cuda._step import FEW_ROWS, Given, Step, threads_to_reduce
 from inferloom_cuda._weights import Weights
 
-_CHOICE = np.dtype([("argmax", np.int32), ("logprob", np.float32)])
+_READOUT = np.dtype([("argmax", np.int32), ("logprob", np.float32)])
 _MOST_GRAPHS = 128
 _NEVER_ABORT = np.zeros(1, np.int32)
 
 
 class CudaProgram(Program):
     page_size = PAGE_SIZE
-    step_tokens = 1024  # a long step shares the cost of dequantizing each matrix for cuBLAS
+    step_tokens = 1024  # a long step amortizes dequantizing each matrix for cuBLAS
 
     def __init__(self, plan: Plan, settings: Settings):
         check_cache_types(plan, settings)
         self._device = device = Device(settings.device)
         self.device = device.name
-        self._cache = Cache(device, plan.slots, settings)
+        self._cache = KvCache(device, plan.slots, settings)
         self._workspace = Workspace(device)
         self._graphs: dict[Hashable, Any] = {}
-        """By the shape of the step, oldest first; None for a shape that has run only once."""
-        self._graphs_made_after_moves = 0
+        """By the shape of the step, least recently used first; None if it has run only once."""
+        self._moves_at_capture = 0
         try:
             with device.active():
                 weights = Weights(device, plan)
@@ -48,12 +48,14 @@ class CudaProgram(Program):
     def run(self, routine: str, batch: Batch) -> Result:
         lowered = self._routines[routine]
         with self._device.active():
-            step = Step(self._device, self._workspace, self._cache, batch, lowered.bytes_per_row)
+            forward = ForwardPass(
+                self._device, self._workspace, self._cache, batch, lowered.bytes_per_row
+            )
             if len(batch.tokens) <= FEW_ROWS and lowered.can_be_captured:
-                self._run_as_graph(routine, step, batch)
+                self._run_as_graph(routine, forward, batch)
             else:
-                _enqueue(lowered, step, batch, batch.abort)
-            return Result() if lowered.output is None else _fetch(step, lowered.output, batch)
+                _enqueue(lowered, forward, batch, batch.abort)
+            return Result() if lowered.output is None else _fetch(forward, lowered.output, batch)
 
     def reserve_pages(self, count: int) -> None:
         with self._device.active():
@@ -68,13 +70,13 @@ class CudaProgram(Program):
         self._routines = {}
         self._device.close()
 
-    def _run_as_graph(self, routine: str, step: Step, batch: Batch) -> None:
+    def _run_as_graph(self, routine: str, forward: ForwardPass, batch: Batch) -> None:
         lowered = self._routines[routine]
         shape = (routine, len(batch.tokens), len(batch.output_rows), batch.readout)
         self._drop_stale_graphs()
         if shape not in self._graphs:
             # Nothing may be compiled or allocated during a capture, so a plain run comes first.
-            _enqueue(lowered, step, batch, batch.abort)
+            _enqueue(lowered, forward, batch, batch.abort)
             self._drop_stale_graphs()
             self._graphs[shape] = None
             if len(self._graphs) > _MOST_GRAPHS:
@@ -84,38 +86,40 @@ class CudaProgram(Program):
             raise Aborted
         graph = self._graphs.pop(shape)
         if graph is None:
-            graph = self._device.capture(lambda: _enqueue(lowered, step, batch, _NEVER_ABORT))
+            graph = self._device.capture(lambda: _enqueue(lowered, forward, batch, _NEVER_ABORT))
         self._graphs[shape] = graph
         self._device.replay(graph)
 
     def _drop_stale_graphs(self) -> None:
-        """A graph holds the addresses that the workspace had when it was captured."""
-        if self._graphs_made_after_moves != self._workspace.moves:
-            self._graphs_made_after_moves = self._workspace.moves
+        """A graph contains the addresses that the workspace had when it was captured."""
+        if self._moves_at_capture != self._workspace.moves:
+            self._moves_at_capture = self._workspace.moves
             self._graphs.clear()
 
 
-def _enqueue(lowered: Lowered, step: Step, batch: Batch, abort: Ints) -> None:
+def _enqueue(lowered: Lowered, forward: ForwardPass, batch: Batch, abort: Ints) -> None:
     has_output = len(batch.output_rows) > 0
     instructions = lowered.instructions if has_output else lowered.instructions_without_output
     for function, arguments in instructions:
         if abort[0]:
             raise Aborted
-        function(step, *arguments)
+        function(forward, *arguments)
     if (output := lowered.output) and has_output and batch.readout is not Readout.VALUES:
-        targets = Given.TARGETS if batch.readout is Readout.LOGPROBS else NULL
-        arguments = (output.width, output, targets, _choices(step, output))
-        grid = (step.rows(output),)
-        step.launch(ROW_KERNELS, "read_out", grid, threads_to_reduce(output.width), arguments)
+        targets = BatchArray.TARGETS if batch.readout is Readout.LOGPROBS else NULL
+        arguments = (output.width, output, targets, _readouts(forward, output))
+        grid = (forward.rows(output),)
+        forward.launch(ROW_KERNELS, "read_out", grid, threads_to_reduce(output.width), arguments)
 
 
-def _choices(step: Step, output: View) -> Address:
-    return step.workspace.area("the results of a step", step.rows(output) * _CHOICE.itemsize)
+def _readouts(forward: ForwardPass, output: View) -> Address:
+    return forward.workspace.area("the results of a step", forward.rows(output) * _READOUT.itemsize)
 
 
-def _fetch(step: Step, output: View, batch: Batch) -> Result:
+def _fetch(forward: ForwardPass, output: View, batch: Batch) -> Result:
     if batch.readout is Readout.VALUES:
-        return Result(values=step.download(output))
-    choices = step.device.download(_choices(step, output), (step.rows(output),), _CHOICE)
-    logprobs = choices["logprob"].copy() if batch.readout is Readout.LOGPROBS else None
-    return Result(argmax=choices["argmax"].copy(), logprobs=logprobs)
+        return Result(values=forward.download(output))
+    readouts = forward.device.download(
+        _readouts(forward, output), (forward.rows(output),), _READOUT
+    )
+    logprobs = readouts["logprob"].copy() if batch.readout is Readout.LOGPROBS else None
+    return Result(argmax=readouts["argmax"].copy(), logprobs=logprobs)

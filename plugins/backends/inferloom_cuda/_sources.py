@@ -22,7 +22,7 @@ ROW_KERNELS = Module("rows.cu")
 
 @functools.cache
 def source_of(module: Module) -> str:
-    """Includes are written out, each once, since CuPy's cache would miss a change in them."""
+    """Includes are inlined, each once, since CuPy's kernel cache would miss a change in them."""
     included: set[str] = set()
 
     def expanded(name: str) -> str:

@@ -17,7 +17,7 @@ class Weights:
         self._stored = stored_matrices(plan, KNOWN_TYPES, discover().weight_types["F16"])
         self._matrices: dict[tuple[Tensor, ...], Matrix] = {}
         self._constants: dict[bytes, Address] = {}
-        device.require_memory(sum(kept.nbytes for kept in self._stored.values()), "the weights")
+        device.require_memory(sum(stored.nbytes for stored in self._stored.values()), "the weights")
 
     def type_of(self, tensor: Tensor) -> WeightType:
         return self._stored[tensor].type

@@ -22,7 +22,7 @@ def attend(
 ) -> Floats:
     """`keys_and_values(sequence, its rows)` gives what a sequence attends to, from position 0."""
     q = q.reshape(len(q), op.heads, op.head_size)
-    mixed = np.empty(q.shape, np.float32)
+    output = np.empty(q.shape, np.float32)
     group = op.heads // op.kv_heads
     for sequence, (first, last) in enumerate(itertools.pairwise(batch.starts.tolist())):
         k, v = (
@@ -39,10 +39,10 @@ def attend(
             rows = slice(row, min(row + queries_at_once, last))
             shared = slice(kv_head, kv_head + kv_heads_at_once)
             heads = slice(shared.start * group, shared.stop * group)
-            mixed[rows, heads] = _attend_block(
+            output[rows, heads] = _attend_block(
                 op, heads, batch.positions[rows], q[rows, heads], k[:, shared], v[:, shared]
             )
-    return mixed.reshape(len(q), -1)
+    return output.reshape(len(q), -1)
 
 
 def _attend_block(
@@ -61,30 +61,30 @@ def _attend_block(
     if op.soft_cap:
         scores = op.soft_cap * np.tanh(scores / op.soft_cap)
     if op.kind != "cross":
-        # Queries are consecutive, so each row of the bias is the last one moved on by a key.
+        # Queries are consecutive, so each row of the bias is the one before, shifted by one key.
         distances = np.arange(start - positions[-1], stop - positions[0])
         bias = _bias_by_distance(op, heads, distances)
         scores += np.lib.stride_tricks.sliding_window_view(bias, key_count, axis=1)[:, ::-1]
 
-    peaks = scores.max(axis=2, keepdims=True)
-    scores -= peaks
+    max_scores = scores.max(axis=2, keepdims=True)
+    scores -= max_scores
     scores[scores < _NEGLIGIBLE] = -np.inf
     weights = np.exp(scores, out=scores).reshape(kv_head_count, -1, key_count)
     totals = weights.sum(axis=2, keepdims=True)
     if op.sinks is not None:
-        totals += np.exp(op.sinks[heads, None, None] - peaks).reshape(totals.shape)
-    mixed: Floats = weights @ v.transpose(1, 0, 2) / totals
-    return mixed.reshape(head_count, query_count, op.head_size).transpose(1, 0, 2)
+        totals += np.exp(op.sinks[heads, None, None] - max_scores).reshape(totals.shape)
+    output: Floats = weights @ v.transpose(1, 0, 2) / totals
+    return output.reshape(head_count, query_count, op.head_size).transpose(1, 0, 2)
 
 
 def _bias_by_distance(op: ops.Attention, heads: slice, distances: Ints) -> Floats:
-    """What each head adds to a score for each key position less query position."""
+    """What each head adds to a score, by distance: the key's position minus the query's."""
     bias = np.zeros((op.heads, len(distances)), np.float32)[heads]
     if op.alibi_slopes is not None:
         bias -= op.alibi_slopes[heads, None] * np.abs(distances).astype(np.float32)
     if op.relative_bias is not None:
-        reach = op.relative_bias.shape[1] // 2
-        bias += op.relative_bias[heads, np.clip(distances, -reach, reach) + reach]
+        radius = op.relative_bias.shape[1] // 2
+        bias += op.relative_bias[heads, np.clip(distances, -radius, radius) + radius]
     if op.kind == "causal":
         bias[:, distances > 0] = -np.inf
     if op.window:

@@ -1,4 +1,4 @@
-"""Pages of keys and values."""
+"""The KV cache."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -49,7 +49,7 @@ class _Pages:
         return np.asarray(stored.reshape(length, -1), np.float32)
 
 
-class Cache:
+class KvCache:
     def __init__(self, slots: Sequence[Slot], settings: Settings, page_size: int):
         self._page_size = page_size
         self._keys = [_Pages(slot, settings.key_type, page_size) for slot in slots]
@@ -72,8 +72,8 @@ class Cache:
 
     def store(self, slot: int, keys: Floats, values: Floats, batch: Batch) -> None:
         sequences = np.repeat(np.arange(len(batch.starts) - 1), np.diff(batch.starts))
-        places, offsets = np.divmod(batch.positions, self._page_size)
-        pages = batch.page_tables[sequences, places]
+        page_indices, offsets = np.divmod(batch.positions, self._page_size)
+        pages = batch.page_tables[sequences, page_indices]
         self._keys[slot].write(pages, offsets, keys)
         self._values[slot].write(pages, offsets, values)
 

@@ -12,12 +12,12 @@ class Matrices:
     """Keeps float32 copies of the matrices that it meets first, up to `FLOAT_COPY_BYTES`.
 
     The others are dequantized anew at every use, a few megabytes at a time. Every step reads all
-    matrices in the same order, so evicting the least recently used would never score a hit.
+    matrices in the same order, so evicting the least recently used would miss every time.
     """
 
     def __init__(self) -> None:
         self._copies: dict[Tensor, Floats] = {}
-        self._room = FLOAT_COPY_BYTES
+        self._free_bytes = FLOAT_COPY_BYTES
 
     def multiply(self, x: Floats, weight: Tensor) -> Floats:
         """Return `x @ weight.T`."""
@@ -32,20 +32,20 @@ class Matrices:
     def lookup(self, table: Tensor, ids: Ints) -> Floats:
         if table in self._copies:
             return self._copies[table][ids]
-        distinct, places = np.unique(ids, return_inverse=True)
+        distinct, inverse = np.unique(ids, return_inverse=True)
         # Reading a row at a time keeps a table that is converted on the fly cheap.
         stored = np.concatenate([table.read(row, row + 1).copy() for row in distinct.tolist()])
-        return table.type.dequantize(stored)[places]
+        return table.type.dequantize(stored)[inverse]
 
     def clear(self) -> None:
         self._copies.clear()
 
     def _copy(self, weight: Tensor) -> Floats | None:
         size = 4 * weight.row_count * weight.columns
-        if weight not in self._copies and size <= self._room:
+        if weight not in self._copies and size <= self._free_bytes:
             copy = np.empty((weight.row_count, weight.columns), np.float32)
             for start, stop in weight.row_ranges():
                 copy[start:stop] = weight.floats(start, stop)
             self._copies[weight] = copy
-            self._room -= size
+            self._free_bytes -= size
         return self._copies.get(weight)

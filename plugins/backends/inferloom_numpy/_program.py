@@ -22,7 +22,7 @@ from inferloom.errors import BackendError
 from inferloom_backend_kit import check_cache_types, run_on_host
 from inferloom_numpy import _rows
 from inferloom_numpy._attention import attend
-from inferloom_numpy._cache import Cache
+from inferloom_numpy._cache import KvCache
 from inferloom_numpy._matrices import Matrices
 
 
@@ -38,7 +38,7 @@ class NumpyProgram(Program):
         check_cache_types(plan, settings)
         self._routines = plan.routines
         self._matrices = Matrices()
-        self._cache = Cache(plan.slots, settings, self.page_size)
+        self._cache = KvCache(plan.slots, settings, self.page_size)
 
     def run(self, routine: str, batch: Batch) -> Result:
         try:
@@ -133,12 +133,12 @@ class NumpyProgram(Program):
 def _read_out(values: Floats, batch: Batch) -> Result:
     if batch.readout is Readout.VALUES:
         return Result(values=np.require(values, requirements=["C", "W"]))
-    peak = values.max(axis=1)
-    argmax = np.where(np.isnan(peak), -1, values.argmax(axis=1)).astype(np.int32)
+    maxima = values.max(axis=1)
+    argmax = np.where(np.isnan(maxima), -1, values.argmax(axis=1)).astype(np.int32)
     if batch.readout is Readout.ARGMAX:
         return Result(argmax=argmax)
     logprobs = np.empty(len(values), np.float32)
     for index, (row, target) in enumerate(zip(values, batch.targets, strict=True)):
-        shifted = row - peak[index]
+        shifted = row - maxima[index]
         logprobs[index] = shifted[target] - np.log(np.exp(shifted).sum(dtype=np.float64))
     return Result(argmax=argmax, logprobs=logprobs)

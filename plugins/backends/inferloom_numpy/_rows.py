@@ -1,4 +1,4 @@
-"""The ops that treat each row on its own."""
+"""The row-wise ops."""
 
 import math
 from collections.abc import Callable
@@ -33,17 +33,17 @@ def rope(x: Floats, positions: Ints, op: ops.Rope) -> Floats:
     else:
         first, second = slice(0, pairs), slice(pairs, 2 * pairs)
     heads = x.reshape(len(x), -1, op.head_size)
-    turned = heads.copy()
-    turned[..., first] = heads[..., first] * cos - heads[..., second] * sin
-    turned[..., second] = heads[..., first] * sin + heads[..., second] * cos
-    return turned.reshape(x.shape)
+    rotated = heads.copy()
+    rotated[..., first] = heads[..., first] * cos - heads[..., second] * sin
+    rotated[..., second] = heads[..., first] * sin + heads[..., second] * cos
+    return rotated.reshape(x.shape)
 
 
 def activate(x: Floats, kind: ops.ActivationKind) -> Floats:
     result = np.empty(x.shape, np.float32)
-    step = max(1, _VALUES_PER_BLOCK // x.shape[1])
-    for start in range(0, len(x), step):
-        result[start : start + step] = _ACTIVATIONS[kind](x[start : start + step])
+    rows_at_once = max(1, _VALUES_PER_BLOCK // x.shape[1])
+    for start in range(0, len(x), rows_at_once):
+        result[start : start + rows_at_once] = _ACTIVATIONS[kind](x[start : start + rows_at_once])
     return result
 
 

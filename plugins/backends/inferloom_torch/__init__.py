@@ -21,4 +21,5 @@ def _unavailable() -> str | None:
 
 @hookimpl
 def inferloom_backends() -> list[Backend]:
-    return [Backend(name="torch", compile=_compile, unavailable=_unavailable)]
+    features = frozenset({"attention_sinks", "sigmoid"})
+    return [Backend(name="torch", compile=_compile, unavailable=_unavailable, features=features)]

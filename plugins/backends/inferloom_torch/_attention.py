@@ -67,15 +67,15 @@ def make_tiles(
 def _pieces(op: ops.Attention, batch: Batch) -> Iterator[_Piece]:
     for sequence, (start, stop) in enumerate(itertools.pairwise(batch.starts.tolist())):
         position_of_row_0 = int(batch.positions[start]) - start
-        crossing = op.kind == "cross"
-        length = int(batch.source_lengths[sequence]) if crossing else position_of_row_0 + stop
-        step = max(op.head_size, _SCORES_PER_TILE // (op.heads * length))
-        for row in range(start, stop, step):
-            rows = range(row, min(row + step, stop))
+        is_cross = op.kind == "cross"
+        length = int(batch.source_lengths[sequence]) if is_cross else position_of_row_0 + stop
+        at_once = max(op.head_size, _SCORES_PER_TILE // (op.heads * length))
+        for row in range(start, stop, at_once):
+            rows = range(row, min(row + at_once, stop))
             first, last = position_of_row_0 + rows[0], position_of_row_0 + rows[-1]
-            reach = op.window or last + length
-            end = last + 1 if op.kind == "causal" else min(length, last + reach)
-            yield _Piece(sequence, rows, range(max(0, first - reach + 1), end))
+            window = op.window or last + length
+            end = last + 1 if op.kind == "causal" else min(length, last + window)
+            yield _Piece(sequence, rows, range(max(0, first - window + 1), end))
 
 
 def _tile(
@@ -96,18 +96,18 @@ def _tile(
     )
 
 
-class Attender:
+class DeviceAttention:
     """One attention op, with its tables on the device."""
 
     def __init__(self, op: ops.Attention, device: torch.device):
         self._op = op
-        self._slopes, self._relative_bias = (
+        self._slopes, self._relative_bias, self._sinks = (
             None if table is None else torch.tensor(table, device=device)
-            for table in (op.alibi_slopes, op.relative_bias)
+            for table in (op.alibi_slopes, op.relative_bias, op.sinks)
         )
 
     def attend(self, tile: Tile, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """Takes and gives the tile's rows, packed."""
+        """The inputs and the result are the tile's rows, packed."""
         op = self._op
         count, query_count = tile.query_positions.shape
         # Heads that share keys become more queries of one head, which every fused kernel can take.
@@ -118,13 +118,28 @@ class Attender:
         if bias is not None and op.heads > op.kv_heads:
             bias = bias.expand(count, op.heads, query_count, -1).reshape(*q.shape[:3], -1)
 
-        if op.soft_cap:
-            scores = (q @ k.mT).mul_(op.score_scale / op.soft_cap).tanh_().mul_(op.soft_cap)
-            mixed = (scores if bias is None else scores.add_(bias)).softmax(dim=-1) @ v
+        if op.soft_cap or self._sinks is not None:  # the fused kernels have neither
+            output = self._weights(q, k, bias) @ v
         else:
-            mixed = functional.scaled_dot_product_attention(q, k, v, bias, scale=op.score_scale)
-        mixed = mixed.reshape(count, op.heads, query_count, op.head_size).transpose(1, 2)
-        return mixed.reshape(count * query_count, -1)
+            output = functional.scaled_dot_product_attention(q, k, v, bias, scale=op.score_scale)
+        output = output.reshape(count, op.heads, query_count, op.head_size).transpose(1, 2)
+        return output.reshape(count * query_count, -1)
+
+    def _weights(self, q: Tensor, k: Tensor, bias: Tensor | None) -> Tensor:
+        """The softmax of the scores, as `[pieces, kv_heads, queries, keys]`."""
+        op, scores = self._op, q @ k.mT
+        if op.soft_cap:
+            scores.mul_(op.score_scale / op.soft_cap).tanh_().mul_(op.soft_cap)
+        else:
+            scores.mul_(op.score_scale)
+        if bias is not None:
+            scores.add_(bias)
+        if self._sinks is None:
+            return scores.softmax(dim=-1)
+        by_head = scores.view(len(scores), op.heads, -1, scores.shape[-1])
+        sinks = self._sinks[:, None, None].expand(*by_head.shape[:3], 1)
+        weights = torch.cat([by_head, sinks], dim=-1).softmax(dim=-1)
+        return weights[..., :-1].reshape(scores.shape)
 
     def _bias(self, tile: Tile) -> Tensor | None:
         """What to add to scores `[pieces, heads, queries, keys]`; the middle sizes may be 1."""
@@ -142,8 +157,8 @@ class Attender:
             if self._slopes is not None:
                 terms.append(-self._slopes[:, None, None] * distances.abs())
             if self._relative_bias is not None:
-                reach = self._relative_bias.shape[1] // 2
-                columns = distances[:, 0].clamp(-reach, reach) + reach
+                radius = self._relative_bias.shape[1] // 2
+                columns = distances[:, 0].clamp(-radius, radius) + radius
                 terms.append(self._relative_bias[:, columns].transpose(0, 1))
         terms += [torch.zeros_like(m, dtype=torch.float32).masked_fill_(m, -np.inf) for m in hidden]
         return sum(terms[1:], terms[0]).contiguous() if terms else None

@@ -19,21 +19,21 @@ def _half(blocks: Tensor, offset: int) -> Tensor:
 
 
 def _unpack(field: Tensor, *, width: int, span: int) -> Tensor:
-    """Each run of `span` bytes holds `span` codes in its low `width` bits, then the next `span`."""
+    """In each `span` bytes, the low `width` bits are `span` codes, and so on up the bits."""
     if span == 1:
         shifts = _constant(tuple(range(0, 8, width)), torch.uint8, field.device)
-        layers = field[:, :, None] >> shifts
+        planes = field[:, :, None] >> shifts
     else:
         runs = torch.unflatten(field, 1, (-1, span))
-        layers = torch.stack([runs, *(runs >> shift for shift in range(width, 8, width))], dim=2)
-    return layers.flatten(1).bitwise_and_((1 << width) - 1)
+        planes = torch.stack([runs, *(runs >> shift for shift in range(width, 8, width))], dim=2)
+    return planes.flatten(1).bitwise_and_((1 << width) - 1)
 
 
 def _with_high_bits(low: Tensor, high: Tensor, shift: int) -> Tensor:
     return low.add_(high, alpha=1 << shift)
 
 
-def _centred(codes: Tensor, zero: int) -> Tensor:
+def _centered(codes: Tensor, zero: int) -> Tensor:
     return codes.view(torch.int8).sub_(zero)
 
 
@@ -76,7 +76,7 @@ def _q3_k(blocks: Tensor) -> Tensor:
     codes = _with_high_bits(low, _unpack(blocks[:, :32], width=1, span=32), 2)
     low = _unpack(blocks[:, 96:104], width=4, span=8)
     scales = _with_high_bits(low, _unpack(blocks[:, 104:108], width=2, span=4), 4)
-    return _scaled(_centred(codes, 4), _centred(scales, 32) * _half(blocks, 108))
+    return _scaled(_centered(codes, 4), _centered(scales, 32) * _half(blocks, 108))
 
 
 def _q5_k(blocks: Tensor) -> Tensor:
@@ -88,19 +88,19 @@ def _q5_k(blocks: Tensor) -> Tensor:
 def _q6_k(blocks: Tensor) -> Tensor:
     low = _unpack(blocks[:, :128], width=4, span=64)
     codes = _with_high_bits(low, _unpack(blocks[:, 128:192], width=2, span=32), 4)
-    return _scaled(_centred(codes, 32), blocks[:, 192:208].view(torch.int8) * _half(blocks, 208))
+    return _scaled(_centered(codes, 32), blocks[:, 192:208].view(torch.int8) * _half(blocks, 208))
 
 
 def _iq4_xs(blocks: Tensor) -> Tensor:
     low = _unpack(blocks[:, 4:8], width=4, span=1)
     scales = _with_high_bits(low, _unpack(blocks[:, 2:4], width=2, span=1), 4)
-    return _scaled(_nonlinear(blocks[:, 8:]), _centred(scales, 32) * _half(blocks, 0))
+    return _scaled(_nonlinear(blocks[:, 8:]), _centered(scales, 32) * _half(blocks, 0))
 
 
 DEQUANTIZERS: dict[str, Callable[[Tensor], Tensor]] = {
-    "Q4_0": lambda b: _scaled(_centred(_nibbles(b[:, 2:]), 8), _half(b, 0)),
+    "Q4_0": lambda b: _scaled(_centered(_nibbles(b[:, 2:]), 8), _half(b, 0)),
     "Q4_1": lambda b: _scaled(_nibbles(b[:, 4:]), _half(b, 0), _half(b, 2)),
-    "Q5_0": lambda b: _scaled(_centred(_five_bit_codes(b[:, 2:]), 16), _half(b, 0)),
+    "Q5_0": lambda b: _scaled(_centered(_five_bit_codes(b[:, 2:]), 16), _half(b, 0)),
     "Q5_1": lambda b: _scaled(_five_bit_codes(b[:, 4:]), _half(b, 0), _half(b, 2)),
     "Q8_0": lambda b: _scaled(b[:, 2:].view(torch.int8), _half(b, 0)),
     "Q2_K": _q2_k,

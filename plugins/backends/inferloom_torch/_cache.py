@@ -1,4 +1,4 @@
-"""Pages of keys and values. Page `p` is the rows from `p * page_size` on."""
+"""The KV cache. Page `p` is the rows from `p * page_size` on."""
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from inferloom_backend_kit import Q8_0_BLOCK
 _ELEMENT_TYPES = {"f32": torch.float32, "f16": torch.float16, "q8_0": torch.int8}
 
 
-class Rows:
+class CacheRows:
     """One slot's keys, or its values."""
 
     def __init__(self, slot: Slot, cache_type: str, device: torch.device):
@@ -30,15 +30,15 @@ class Rows:
         for plane in self._planes:
             plane[destination] = plane[source]
 
-    def write(self, places: Tensor, rows: Tensor) -> None:
+    def write(self, indices: Tensor, rows: Tensor) -> None:
         parts = _quantize(rows) if self._quantized else (rows,)
         for plane, part in zip(self._planes, parts, strict=True):
-            plane[places] = part.to(plane.dtype)
+            plane[indices] = part.to(plane.dtype)
 
-    def read(self, places: Tensor) -> Tensor:
-        rows = self._planes[0].index_select(0, places).float()
+    def read(self, indices: Tensor) -> Tensor:
+        rows = self._planes[0].index_select(0, indices).float()
         if self._quantized:
-            scales = self._planes[1].index_select(0, places)
+            scales = self._planes[1].index_select(0, indices)
             torch.unflatten(rows, 1, (-1, Q8_0_BLOCK)).mul_(scales[..., None])
         return rows
 

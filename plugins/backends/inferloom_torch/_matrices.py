@@ -35,8 +35,8 @@ class FloatMatrix:
         if dtype == torch.float32:
             return _product(x, self._values)
         # Rows are scaled to at most 1, since T5's activations and products overflow float16.
-        peaks = x.abs().amax(dim=1, keepdim=True).clamp_(min=torch.finfo(x.dtype).tiny)
-        return functional.linear((x / peaks).to(dtype), self._values) * peaks
+        maxima = x.abs().amax(dim=1, keepdim=True).clamp_(min=torch.finfo(x.dtype).tiny)
+        return functional.linear((x / maxima).to(dtype), self._values) * maxima
 
     def lookup(self, ids: Tensor) -> Tensor:
         return self._values.index_select(0, ids).float()

@@ -13,10 +13,10 @@ from inferloom.backend import Batch, Node, Plan, Program, Readout, Result, Routi
 from inferloom.errors import BackendError
 from inferloom.registry import discover
 from inferloom_backend_kit import check_cache_types, stored_matrices
-from inferloom_torch._cache import Rows
+from inferloom_torch._cache import CacheRows
+from inferloom_torch._forward import ForwardPass
 from inferloom_torch._matrices import KNOWN_TYPES, load_matrix
 from inferloom_torch._ops import Binder, Bound
-from inferloom_torch._step import Step
 
 
 @attrs.frozen
@@ -38,9 +38,14 @@ class TorchProgram(Program):
         with self._running("loading the weights"):
             self._binder = Binder(
                 device=device,
-                matrices={tensor: load_matrix(kept, device) for tensor, kept in stored.items()},
+                matrices={
+                    tensor: load_matrix(converted, device) for tensor, converted in stored.items()
+                },
                 slots=[
-                    (Rows(slot, settings.key_type, device), Rows(slot, settings.value_type, device))
+                    (
+                        CacheRows(slot, settings.key_type, device),
+                        CacheRows(slot, settings.value_type, device),
+                    )
                     for slot in plan.slots
                 ],
             )
@@ -50,37 +55,37 @@ class TorchProgram(Program):
         with self._running(f"running a step of {len(batch.tokens):,} tokens"):
             if routine not in self._instructions:
                 self._instructions[routine] = self._prepare(self._routines[routine])
-            step = Step(batch, self.page_size, self._device)
-            live = _evaluate(self._instructions[routine], step, bool(len(batch.output_rows)))
+            forward = ForwardPass(batch, self.page_size, self._device)
+            live = _evaluate(self._instructions[routine], forward, bool(len(batch.output_rows)))
             if output is None:
                 return Result()
             if output not in live:
                 live[output] = torch.empty(
                     0, output.width, dtype=torch.float32, device=self._device
                 )
-            return _read_out(live[output], batch.readout, step)
+            return _read_out(live[output], batch.readout, forward)
 
     def reserve_pages(self, count: int) -> None:
         tokens = count * self.page_size
         with self._running(f"growing the cache to {tokens:,} tokens"):
-            for rows in self._cache():
-                rows.reserve(tokens)
+            for cache in self._caches():
+                cache.reserve(tokens)
 
     def copy_pages(self, pairs: Sequence[tuple[int, int]]) -> None:
         size = self.page_size
         with self._running("copying pages"):
             for pair in pairs:
                 source, destination = (slice(page * size, (page + 1) * size) for page in pair)
-                for rows in self._cache():
-                    rows.copy(source, destination)
+                for cache in self._caches():
+                    cache.copy(source, destination)
 
     def close(self) -> None:
         self._instructions.clear()
         self._routines = {}
         self._binder = attrs.evolve(self._binder, matrices={}, slots=[])
 
-    def _cache(self) -> list[Rows]:
-        return [rows for slot in self._binder.slots for rows in slot]
+    def _caches(self) -> list[CacheRows]:
+        return [cache for slot in self._binder.slots for cache in slot]
 
     def _prepare(self, routine: Routine) -> list[_Instruction]:
         last_readers = {value: node for node in routine.nodes for value in node.inputs}
@@ -95,7 +100,7 @@ class TorchProgram(Program):
 
     @contextlib.contextmanager
     def _running(self, activity: str) -> Iterator[None]:
-        # Torch's thread count belongs to the whole process, so ours holds only while we compute.
+        # Torch's thread count belongs to the whole process, so we set it only while we compute.
         theirs = torch.get_num_threads()
         ours = self._threads or theirs
         try:
@@ -130,15 +135,15 @@ def _open_device(name: str | None) -> torch.device:
 
 
 def _evaluate(
-    instructions: list[_Instruction], step: Step, has_output_rows: bool
+    instructions: list[_Instruction], forward: ForwardPass, has_output_rows: bool
 ) -> dict[Value, Tensor]:
     live: dict[Value, Tensor] = {}
     for instruction in instructions:
         node = instruction.node
-        step.check_abort()
+        forward.check_abort()
         if not has_output_rows and isinstance(node.op, ops.SelectRows):
             break
-        results = instruction.run(step, *[live[value] for value in node.inputs])
+        results = instruction.run(forward, *[live[value] for value in node.inputs])
         parts = [results] if isinstance(results, Tensor) else results
         live.update(zip(node.outputs, parts, strict=True))
         for value in instruction.last_uses:
@@ -146,12 +151,12 @@ def _evaluate(
     return live
 
 
-def _read_out(values: Tensor, readout: Readout, step: Step) -> Result:
+def _read_out(values: Tensor, readout: Readout, forward: ForwardPass) -> Result:
     if readout is Readout.VALUES:
         return Result(values=values.contiguous().cpu().numpy())
-    peaks, columns = values.max(dim=1)
-    argmax = columns.masked_fill_(peaks.isnan(), -1).cpu().numpy().astype(np.int32)
+    maxima, columns = values.max(dim=1)
+    argmax = columns.masked_fill_(maxima.isnan(), -1).cpu().numpy().astype(np.int32)
     if readout is Readout.ARGMAX:
         return Result(argmax=argmax)
-    logprobs = values.log_softmax(dim=1).gather(1, step.column("targets")[:, None])
+    logprobs = values.log_softmax(dim=1).gather(1, forward.column("targets")[:, None])
     return Result(argmax=argmax, logprobs=logprobs[:, 0].cpu().numpy())

@@ -75,7 +75,7 @@ def test_without_cublas(gpu, assert_passed_over, monkeypatch):
 
 
 def test_with_wrong_kernels(gpu, assert_passed_over, edit_kernels):
-    edit_kernels("-16 * half_at(rest)", "-15 * half_at(rest)")
+    edit_kernels("-16 * half_at(remainder)", "-15 * half_at(remainder)")
     assert_passed_over("failed their self-check against NumPy")
 
 

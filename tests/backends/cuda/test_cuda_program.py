@@ -10,11 +10,13 @@ import pytest
 
 import inferloom
 from backends.cuda.emulation.gpu import Queue
+from inferloom._graph.planning import STATES
 from inferloom.errors import BackendError
 from inferloom.registry import discover
 from inferloom.testing._trial import SIXTEEN_BITS, Trial
 from support.assets import ROOT
 from support.conformance import CASES
+from support.programs import driving, given
 from support.tiny_models import tiny_llama, tiny_t5
 
 
@@ -38,9 +40,26 @@ def test_prefill_goes_through_cublas(gpu):
 
 
 def test_few_graphs_are_kept(gpu, monkeypatch):
-    monkeypatch.setattr("inferloom_cuda._program._MOST_GRAPHS", 1)
-    CASES["step/long_decode"].run("cuda")
-    assert gpu.calls["graph"]
+    monkeypatch.setattr("inferloom_cuda._program._MOST_GRAPHS", 2)
+    table = np.arange(40, dtype=np.float32).reshape(10, 4)
+
+    with driving(given(table) * 2.0, backend="cuda") as driver:
+
+        def launches_kernels(rows):
+            """A step that replays a graph launches none itself."""
+            gpu.calls.clear()
+            np.testing.assert_array_equal(
+                driver.values(STATES, {"a": range(rows)}), 2 * table[:rows]
+            )
+            return set(gpu.calls) != {"graph"}
+
+        # The largest comes first, so that the workspace never moves, which would drop all graphs.
+        for rows in (3, 2):
+            assert [launches_kernels(rows) for _ in range(3)] == [True, True, False]
+        assert not launches_kernels(3)
+        assert launches_kernels(1)  # a third shape evicts the least recently used
+        assert not launches_kernels(3)
+        assert launches_kernels(2)
 
 
 def test_no_count_of_rows_reaches_y_or_z(gpu, monkeypatch):

@@ -1,8 +1,8 @@
 // GGUF's block formats, unpacked in registers 32 weights at a time.
 //
-// A block's size is no multiple of 16, so each is cut in two on its way to the device: a body that
-// is, and the rest. A row holds all its bodies and then all its rests, which lets neighbouring
-// threads read neighbouring bodies with aligned 16-byte loads.
+// Most blocks are no multiple of 16 bytes, so the upload cuts each in two: a body, which is such a
+// multiple, and the remaining bytes. A row has all its bodies and then all its remainders, so that
+// threads read the bodies with coalesced, aligned 16-byte loads.
 
 #include "common.cuh"
 
@@ -30,11 +30,11 @@ struct Group {
         }
     }
 
-    // The K-quants keep their codes in runs of 32 bytes, filled a layer of bits at a time.
-    DEVICE void add_layer(const uint8 *runs, int layer, int width, int place = 0) {
-        const uint8 *run = runs + layer * width / 8 * 32;
-        add_half(0, run, width, layer * width % 8, place);
-        add_half(1, run + 16, width, layer * width % 8, place);
+    // The K-quants keep their codes in runs of 32 bytes, filled one bit plane at a time.
+    DEVICE void add_plane(const uint8 *runs, int plane, int width, int place = 0) {
+        const uint8 *run = runs + plane * width / 8 * 32;
+        add_half(0, run, width, plane * width % 8, place);
+        add_half(1, run + 16, width, plane * width % 8, place);
     }
 
     DEVICE void add_nibbles(const uint8 *bytes) {
@@ -70,70 +70,71 @@ DEVICE float half_at(const uint8 *bytes) {
 template <int GROUP_COUNT, int BLOCK_BYTES> struct Block {
     static constexpr int GROUPS = GROUP_COUNT;
     static constexpr int BODY_BYTES = BLOCK_BYTES / 16 * 16;
-    static constexpr int REST_BYTES = BLOCK_BYTES % 16;
+    static constexpr int REMAINDER_BYTES = BLOCK_BYTES % 16;
 };
 
 // Each `unpack` fills a zeroed `group` with group number `index` of a block.
 
 struct Q4_0 : Block<1, 18> {
-    static DEVICE void unpack(Group &group, const uint8 *body, const uint8 *rest, int) {
+    static DEVICE void unpack(Group &group, const uint8 *body, const uint8 *remainder, int) {
         group.add_nibbles(body);
-        group.set_scale(half_at(rest), -8 * half_at(rest));
+        group.set_scale(half_at(remainder), -8 * half_at(remainder));
     }
 };
 
 struct Q4_1 : Block<1, 20> {
-    static DEVICE void unpack(Group &group, const uint8 *body, const uint8 *rest, int) {
+    static DEVICE void unpack(Group &group, const uint8 *body, const uint8 *remainder, int) {
         group.add_nibbles(body);
-        group.set_scale(half_at(rest), half_at(rest + 2));
+        group.set_scale(half_at(remainder), half_at(remainder + 2));
     }
 };
 
 struct Q5_0 : Block<1, 22> {
-    static DEVICE void unpack(Group &group, const uint8 *body, const uint8 *rest, int) {
+    static DEVICE void unpack(Group &group, const uint8 *body, const uint8 *remainder, int) {
         group.add_nibbles(body);
-        group.add_fifth_bits(load<uint16>(rest + 2) | uint32(load<uint16>(rest + 4)) << 16);
-        group.set_scale(half_at(rest), -16 * half_at(rest));
+        group.add_fifth_bits(load<uint16>(remainder + 2) | uint32(load<uint16>(remainder + 4))
+                                                               << 16);
+        group.set_scale(half_at(remainder), -16 * half_at(remainder));
     }
 };
 
 struct Q5_1 : Block<1, 24> {
-    static DEVICE void unpack(Group &group, const uint8 *body, const uint8 *rest, int) {
+    static DEVICE void unpack(Group &group, const uint8 *body, const uint8 *remainder, int) {
         group.add_nibbles(body);
-        group.add_fifth_bits(load<uint32>(rest + 4));
-        group.set_scale(half_at(rest), half_at(rest + 2));
+        group.add_fifth_bits(load<uint32>(remainder + 4));
+        group.set_scale(half_at(remainder), half_at(remainder + 2));
     }
 };
 
 struct Q8_0 : Block<1, 34> {
-    static DEVICE void unpack(Group &group, const uint8 *body, const uint8 *rest, int) {
-        group.add_layer(body, 0, 8);
-        group.set_scale(half_at(rest), 0);
+    static DEVICE void unpack(Group &group, const uint8 *body, const uint8 *remainder, int) {
+        group.add_plane(body, 0, 8);
+        group.set_scale(half_at(remainder), 0);
     }
 };
 
 struct Q2_K : Block<8, 84> {
-    static DEVICE void unpack(Group &group, const uint8 *body, const uint8 *rest, int index) {
-        group.add_layer(body + 16, index, 2);
+    static DEVICE void unpack(Group &group, const uint8 *body, const uint8 *remainder, int index) {
+        group.add_plane(body + 16, index, 2);
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             const int both = body[2 * index + half];
-            group.scales[half] = half_at(rest) * (both & 15);
-            group.offsets[half] = -half_at(rest + 2) * (both >> 4);
+            group.scales[half] = half_at(remainder) * (both & 15);
+            group.offsets[half] = -half_at(remainder + 2) * (both >> 4);
         }
     }
 };
 
 struct Q3_K : Block<8, 110> {
-    static DEVICE void unpack(Group &group, const uint8 *body, const uint8 *rest, int index) {
-        group.add_layer(body + 32, index, 2);
-        group.add_layer(body, index, 1, 2);
+    static DEVICE void unpack(Group &group, const uint8 *body, const uint8 *remainder, int index) {
+        group.add_plane(body + 32, index, 2);
+        group.add_plane(body, index, 1, 2);
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             const int i = 2 * index + half;
-            const int low = rest[i % 8] >> i / 8 * 4 & 15;
-            const int high = rest[8 + i % 4] >> i / 4 * 2 & 3;
-            group.scales[half] = half_at(rest + 12) * (low + 16 * high - 32);
+            const int low = remainder[i % 8] >> i / 8 * 4 & 15;
+            const int high = remainder[8 + i % 4] >> i / 4 * 2 & 3;
+            group.scales[half] = half_at(remainder + 12) * (low + 16 * high - 32);
             group.offsets[half] = -4 * group.scales[half];
         }
     }
@@ -155,46 +156,46 @@ DEVICE void set_six_bit_scale(Group &group, const uint8 *body, int index) {
 
 struct Q4_K : Block<8, 144> {
     static DEVICE void unpack(Group &group, const uint8 *body, const uint8 *, int index) {
-        group.add_layer(body + 16, index, 4);
+        group.add_plane(body + 16, index, 4);
         set_six_bit_scale(group, body, index);
     }
 };
 
 struct Q5_K : Block<8, 176> {
     static DEVICE void unpack(Group &group, const uint8 *body, const uint8 *, int index) {
-        group.add_layer(body + 48, index, 4);
-        group.add_layer(body + 16, index, 1, 4);
+        group.add_plane(body + 48, index, 4);
+        group.add_plane(body + 16, index, 1, 4);
         set_six_bit_scale(group, body, index);
     }
 };
 
 struct Q6_K : Block<8, 210> {
-    static DEVICE void unpack(Group &group, const uint8 *body, const uint8 *rest, int index) {
+    static DEVICE void unpack(Group &group, const uint8 *body, const uint8 *remainder, int index) {
         // The low bits lie in runs of 64 bytes.
-        group.add_layer(body + index / 4 * 64 + index % 2 * 32, index / 2 % 2, 4);
-        group.add_layer(body + 128, index, 2, 4);
+        group.add_plane(body + index / 4 * 64 + index % 2 * 32, index / 2 % 2, 4);
+        group.add_plane(body + 128, index, 2, 4);
 #pragma unroll
         for (int half = 0; half < 2; half++) {
-            group.scales[half] = half_at(rest) * load<int8>(body + 192 + 2 * index + half);
+            group.scales[half] = half_at(remainder) * load<int8>(body + 192 + 2 * index + half);
             group.offsets[half] = -32 * group.scales[half];
         }
     }
 };
 
 struct IQ4_NL : Block<1, 18> {
-    static DEVICE void unpack(Group &group, const uint8 *body, const uint8 *rest, int) {
+    static DEVICE void unpack(Group &group, const uint8 *body, const uint8 *remainder, int) {
         group.add_nibbles(body);
         group.look_up_levels();
-        group.set_scale(half_at(rest), 0);
+        group.set_scale(half_at(remainder), 0);
     }
 };
 
 struct IQ4_XS : Block<8, 136> {
-    static DEVICE void unpack(Group &group, const uint8 *body, const uint8 *rest, int index) {
+    static DEVICE void unpack(Group &group, const uint8 *body, const uint8 *remainder, int index) {
         group.add_nibbles(body + 16 * index);
         group.look_up_levels();
-        const int low = load<uint32>(rest + 4) >> 4 * index & 15;
-        const int high = load<uint16>(rest + 2) >> 2 * index & 3;
-        group.set_scale(half_at(rest) * (low + 16 * high - 32), 0);
+        const int low = load<uint32>(remainder + 4) >> 4 * index & 15;
+        const int high = load<uint16>(remainder + 2) >> 2 * index & 3;
+        group.set_scale(half_at(remainder) * (low + 16 * high - 32), 0);
     }
 };

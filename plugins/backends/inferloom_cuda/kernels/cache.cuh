@@ -1,4 +1,4 @@
-// Where keys and values lie, and how they are written and read, for heads of HEAD_SIZE values.
+// The KV cache: its layout, and how it is written and read, for heads of HEAD_SIZE values.
 //
 // A token's entry is its key heads and then its value heads, each padded to 16 bytes. A q8_0 head
 // is its codes and then a float16 scale for every 32.
@@ -11,7 +11,8 @@ constexpr int QUADS = (HEAD_SIZE + 3) / 4;
 
 enum CacheType { CACHE_F32, CACHE_F16, CACHE_Q8_0 };
 
-// Entries lie at `offset` in their pages or, if there is a `scratch`, there in the step's order.
+// Entries lie at `offset` in their pages. For uncached attention they lie in `scratch` instead, one
+// for each row of the step.
 struct Slot {
     uint8 *scratch;
     int offset;
@@ -23,7 +24,7 @@ struct Slot {
         return kv_heads * (key_bytes + value_bytes);
     }
 
-    // `first_row` is the row of the step that holds the sequence's position 0.
+    // `first_row` is the row of the step that has the sequence's position 0.
     DEVICE uint8 *entry(uint8 *const *pages, int first_row, int position) const {
         if (scratch) {
             return row_of(scratch, entry_bytes(), first_row + position);
@@ -70,7 +71,7 @@ template <int TYPE> DEVICE float4 read_quad(const uint8 *head, int quad) {
                        scale * int8(codes >> 24));
 }
 
-// The grid is rows by heads, and a thread takes one key and one value. Keys are turned on the way.
+// The grid is rows by heads, and a thread takes one key and one value. Rope is applied to the keys.
 KERNEL(256)
 store(const Row *rows, const float *keys, int key_stride, const float *values, int value_stride,
       uint8 *scratch, int offset, int kv_heads, int key_bytes, int value_bytes, int key_type,
@@ -86,7 +87,7 @@ store(const Row *rows, const float *keys, int key_stride, const float *values, i
     if (index < HEAD_SIZE) {
         const Rope rope = {frequencies, pairs, is_adjacent, magnitude};
         const float *key_head = row_of(keys, key_stride, blockIdx.x) + head * HEAD_SIZE;
-        key = rope.turned(key_head, index, row.position);
+        key = rope.rotated(key_head, index, row.position);
         value = row_of(values, value_stride, blockIdx.x)[head * HEAD_SIZE + index];
     }
     const Slot slot = {scratch, offset, kv_heads, key_bytes, value_bytes};

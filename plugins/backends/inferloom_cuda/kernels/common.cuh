@@ -16,7 +16,7 @@ typedef long long int64;
 constexpr int WARP = 32;
 constexpr uint32 ALL_LANES = 0xffffffff;
 
-// One row of a step, laid out as in _step.py.
+// One row of a step, laid out as in _forward.py.
 struct Row {
     uint8 *const *pages;
     uint8 *const *source_pages;
@@ -77,7 +77,7 @@ struct Minimum {
     }
 };
 
-// Combines each run of LANES lanes, and gives all of them the result.
+// Reduces each run of LANES lanes, and gives all of them the result.
 template <typename Combine, int LANES = WARP, typename T> DEVICE T warp_reduce(T value) {
 #pragma unroll
     for (int distance = LANES / 2; distance > 0; distance /= 2) {
@@ -100,12 +100,12 @@ template <typename Combine, typename T> DEVICE T block_reduce(T value, T neutral
 }
 
 // In an element-wise kernel each row gets as many whole blocks as it takes to cover it.
-struct Cell {
+struct Element {
     int row;
     int column;
 };
 
-DEVICE Cell cell_of_thread(int width) {
+DEVICE Element element_of_thread(int width) {
     const int blocks_per_row = divide_up(width, blockDim.x);
     return {int(blockIdx.x / blocks_per_row),
             int(blockIdx.x % blocks_per_row * blockDim.x + threadIdx.x)};

@@ -10,11 +10,11 @@ struct Code {
     float scale;
 };
 
-// Each lane brings one value of a group.
+// Each lane passes one value of a group.
 DEVICE Code quantize_across_warp(float value) {
     // Compared as integers a NaN is the greatest, so it reaches the scale and is not lost.
-    const int peak = warp_reduce<Maximum>(__float_as_int(value) & 0x7fffffff);
-    const float scale = __int_as_float(peak) / 127;
+    const int largest = warp_reduce<Maximum>(__float_as_int(value) & 0x7fffffff);
+    const float scale = __int_as_float(largest) / 127;
     return {scale > 0 ? __float2int_rn(value / scale) : 0, scale};
 }
 
@@ -23,18 +23,18 @@ DEVICE int int8_row_bytes(int width) {
 }
 
 // Does nothing without `rows`. With them, whole warps must call it, on consecutive columns.
-DEVICE void write_int8(uint8 *rows, int width, Cell cell, float value) {
+DEVICE void write_int8(uint8 *rows, int width, Element element, float value) {
     if (!rows) {
         return;
     }
     const Code quantized = quantize_across_warp(value);
     const int own_half = warp_reduce<Sum, GROUP / 2>(quantized.code);
     const int other_half = __shfl_xor_sync(ALL_LANES, own_half, GROUP / 2);
-    uint8 *row = row_of(rows, int8_row_bytes(width), cell.row);
-    row[cell.column] = uint8(quantized.code);
-    if (cell.column % GROUP == 0) {
+    uint8 *row = row_of(rows, int8_row_bytes(width), element.row);
+    row[element.column] = uint8(quantized.code);
+    if (element.column % GROUP == 0) {
         const float scale = quantized.scale;
-        reinterpret_cast<float4 *>(row + width)[cell.column / GROUP] =
+        reinterpret_cast<float4 *>(row + width)[element.column / GROUP] =
             make_float4(scale, scale * own_half, scale * other_half, 0);
     }
 }

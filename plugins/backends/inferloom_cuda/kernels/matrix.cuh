@@ -6,7 +6,7 @@ template <int TOKENS>
 DEVICE void multiply(const uint8 *__restrict__ matrix, int row_bytes, int rows, int columns,
                      const uint8 *__restrict__ x, int x_row_bytes, int tokens, const float *bias,
                      const float *residual, int residual_stride, float *out, int out_stride) {
-    // Blocks that read the same weights are neighbours, so that they meet in the L2 cache.
+    // Blocks that read the same weights are consecutive, so that they share them in the L2 cache.
     const int token_tiles = divide_up(tokens, TOKENS);
     const int first_token = blockIdx.x % token_tiles * TOKENS;
     const int token_count = TOKENS == 1 ? 1 : min(TOKENS, tokens - first_token);
@@ -58,7 +58,7 @@ DEVICE void multiply(const uint8 *__restrict__ matrix, int row_bytes, int rows, 
     }
 }
 
-// Left to aim for more than four blocks at once, the compiler spills registers.
+// The bound of four blocks to a multiprocessor keeps the compiler from spilling registers.
 #define MULTIPLY_KERNEL(name, tokens_at_once)                                                      \
     KERNEL((WARPS_PER_BLOCK * WARP), 4)                                                            \
     name(const uint8 *__restrict__ matrix, int row_bytes, int rows, int columns,                   \
@@ -77,17 +77,18 @@ enum Ids { TOKEN_IDS, POSITION_IDS, SEGMENT_IDS };
 KERNEL(256)
 look_up(int chunks, const uint8 *matrix, int row_bytes, int columns, const Row *rows, int ids,
         float *out, int out_stride) {
-    const Cell cell = cell_of_thread(chunks);
-    if (cell.column >= chunks) {
+    const Element element = element_of_thread(chunks);
+    if (element.column >= chunks) {
         return;
     }
-    const Row &row = rows[cell.row];
+    const Row &row = rows[element.row];
     const int id = ids == TOKEN_IDS ? row.token : ids == POSITION_IDS ? row.position : row.segment;
-    const Weights weights = load_weights(row_of(matrix, row_bytes, id), columns, cell.column);
+    const Weights weights = load_weights(row_of(matrix, row_bytes, id), columns, element.column);
 #pragma unroll
     for (int i = 0; i < CHUNK; i++) {
-        if (cell.column * CHUNK + i < columns) {
-            row_of(out, out_stride, cell.row)[cell.column * CHUNK + i] = weight_at(weights, i);
+        if (element.column * CHUNK + i < columns) {
+            row_of(out, out_stride, element.row)[element.column * CHUNK + i] =
+                weight_at(weights, i);
         }
     }
 }
@@ -100,12 +101,13 @@ DEVICE uint32 two_halves(const Weights &weights, int i) {
 // Writes rows for cuBLAS, eight halves to a word. A thread takes one chunk.
 KERNEL(256)
 to_halves(int chunks, const uint8 *__restrict__ matrix, int row_bytes, int columns, uint4 *out) {
-    const Cell cell = cell_of_thread(chunks);
-    if (cell.column >= chunks) {
+    const Element element = element_of_thread(chunks);
+    if (element.column >= chunks) {
         return;
     }
-    const Weights weights = load_weights(row_of(matrix, row_bytes, cell.row), columns, cell.column);
-    uint4 *words = row_of(out, chunks * CHUNK / 8, cell.row) + cell.column * CHUNK / 8;
+    const Weights weights =
+        load_weights(row_of(matrix, row_bytes, element.row), columns, element.column);
+    uint4 *words = row_of(out, chunks * CHUNK / 8, element.row) + element.column * CHUNK / 8;
 #pragma unroll
     for (int i = 0; i < CHUNK; i += 8) {
         words[i / 8] = make_uint4(two_halves(weights, i), two_halves(weights, i + 2),

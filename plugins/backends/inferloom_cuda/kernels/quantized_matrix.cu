@@ -14,10 +14,10 @@ struct Inputs {
 
 DEVICE Weights load_weights(const uint8 *row, int columns, int chunk) {
     const int block = chunk / FORMAT::GROUPS;
-    const uint8 *rests = row + columns / GROUP / FORMAT::GROUPS * FORMAT::BODY_BYTES;
+    const uint8 *remainders = row + columns / GROUP / FORMAT::GROUPS * FORMAT::BODY_BYTES;
     Group group = {};
-    FORMAT::unpack(group, row + block * FORMAT::BODY_BYTES, rests + block * FORMAT::REST_BYTES,
-                   chunk % FORMAT::GROUPS);
+    FORMAT::unpack(group, row + block * FORMAT::BODY_BYTES,
+                   remainders + block * FORMAT::REMAINDER_BYTES, chunk % FORMAT::GROUPS);
     return group;
 }
 

@@ -9,7 +9,7 @@ struct Rope {
     int is_adjacent;
     float magnitude;
 
-    DEVICE float turned(const float *head, int index, int position) const {
+    DEVICE float rotated(const float *head, int index, int position) const {
         if (index >= 2 * pairs) {
             return head[index];
         }

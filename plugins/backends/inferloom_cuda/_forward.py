@@ -9,7 +9,7 @@ import numpy as np
 from inferloom.arrays import Floats
 from inferloom.backend import Batch, Readout
 from inferloom_cuda._buffers import FLOAT_BYTES, Buffer, Int8Buffer, View, Workspace
-from inferloom_cuda._cache import Cache
+from inferloom_cuda._cache import KvCache
 from inferloom_cuda._device import NULL, WARP, Address, Device, divide_up, round_up
 from inferloom_cuda._sources import Module
 
@@ -23,11 +23,11 @@ _ROW = np.dtype(
     + [(name, np.int32) for name in ("token", "position", "segment", "source_length")]
     + [(name, np.int32) for name in ("rows_before", "rows_after")]
 )
-_CELLS_PER_BLOCK = 256
+_ELEMENTS_PER_BLOCK = 256
 _MOST_THREADS = 1024
 
 
-class Given(enum.Enum):
+class BatchArray(enum.Enum):
     """The batch's arrays, as arguments of a kernel."""
 
     ROWS = enum.auto()
@@ -35,17 +35,17 @@ class Given(enum.Enum):
     TARGETS = enum.auto()
 
 
-class Step:
-    """Its addresses depend only on the counts of rows and output rows, until the workspace moves.
+class ForwardPass:
+    """Until the workspace moves, its addresses depend only on the counts of rows and output rows.
 
-    All else reaches the kernels through memory, which is what lets a graph be replayed.
+    Everything else reaches the kernels through device memory, so a CUDA graph can be replayed.
     """
 
     def __init__(
         self,
         device: Device,
         workspace: Workspace,
-        cache: Cache,
+        cache: KvCache,
         batch: Batch,
         bytes_per_row: Mapping[bool, int],
     ):
@@ -55,7 +55,7 @@ class Step:
         sizes = {kind: count * bytes_per_row[kind] for kind, count in self._row_counts.items()}
         values = workspace.area("the values of a step", sum(sizes.values()))
         self._arenas = {False: values, True: values + sizes[False]}
-        self._given = self._upload(batch, cache)
+        self._batch_arrays = self._upload(batch, cache)
 
     def rows(self, of: View | Buffer) -> int:
         return self._row_counts[(of.buffer if isinstance(of, View) else of).selected]
@@ -73,11 +73,11 @@ class Step:
         """A view is passed as its address and stride, and a tuple as its members."""
         self.device.launch(module, kernel, grid, threads, list(self._flattened(arguments)))
 
-    def launch_cells(
+    def launch_elementwise(
         self, module: Module, kernel: str, rows: int, width: int, *arguments: Any
     ) -> None:
-        """Launch a thread for each cell of a matrix. The kernel's first argument is `width`."""
-        threads = min(_CELLS_PER_BLOCK, round_up(width, WARP))
+        """Launch a thread for each element. The kernel's first argument is `width`."""
+        threads = min(_ELEMENTS_PER_BLOCK, round_up(width, WARP))
         self.launch(module, kernel, (rows * divide_up(width, threads),), threads, width, *arguments)
 
     def download(self, view: View) -> Floats:
@@ -98,9 +98,9 @@ class Step:
             elif isinstance(argument, Buffer):
                 yield self.address(argument)
             else:
-                yield self._given[argument] if isinstance(argument, Given) else argument
+                yield self._batch_arrays[argument] if isinstance(argument, BatchArray) else argument
 
-    def _upload(self, batch: Batch, cache: Cache) -> dict[Given, Address]:
+    def _upload(self, batch: Batch, cache: KvCache) -> dict[BatchArray, Address]:
         """Send everything in one copy. The page tables come last, since their size varies."""
         rows = np.empty(len(batch.tokens), _ROW)
         is_scored = batch.readout is Readout.LOGPROBS
@@ -122,7 +122,7 @@ class Step:
         rows["rows_before"] = np.arange(len(rows)) - batch.starts[sequences]
         rows["rows_after"] = batch.starts[sequences + 1] - 1 - np.arange(len(rows))
         self.device.upload(first, np.concatenate([part.ravel().view(np.uint8) for part in parts]))
-        return {name: first + offset for name, offset in zip(Given, offsets, strict=False)}
+        return {name: first + offset for name, offset in zip(BatchArray, offsets, strict=False)}
 
 
 def threads_to_reduce(count: int) -> int:

@@ -1,4 +1,4 @@
-"""A batch on the device, with what its layers would otherwise each work out again."""
+"""A batch on the device, with the tables that its layers share."""
 
 from functools import cached_property
 
@@ -11,13 +11,13 @@ from inferloom.backend import Aborted, Batch
 from inferloom_torch._attention import Tile, make_tiles
 
 
-class Step:
+class ForwardPass:
     def __init__(self, batch: Batch, page_size: int, device: torch.device):
         self._batch = batch
         self._page_size = page_size
         self._device = device
         self._tiles: dict[tuple[object, ...], list[Tile]] = {}
-        self._rotations: dict[tuple[bytes, float], tuple[Tensor, Tensor]] = {}
+        self._cos_sin: dict[tuple[bytes, float], tuple[Tensor, Tensor]] = {}
 
     def check_abort(self) -> None:
         if self._batch.abort[0]:
@@ -42,12 +42,12 @@ class Step:
             self._tiles[key] = make_tiles(op, self._batch, page_size, self._device)
         return self._tiles[key]
 
-    def rotation(self, op: ops.Rope) -> tuple[Tensor, Tensor]:
-        """Cosines and sines, `[rows, 1, pairs]`. They come from the host, whose are exact."""
+    def cos_sin(self, op: ops.Rope) -> tuple[Tensor, Tensor]:
+        """Rope's table, `[rows, 1, pairs]`, computed on the host, where trigonometry is exact."""
         key = (op.frequencies.tobytes(), op.magnitude)
-        if key not in self._rotations:
+        if key not in self._cos_sin:
             angles = self._batch.positions.astype(np.float32)[:, None, None] * op.frequencies
             both = np.stack([np.cos(angles), np.sin(angles)]) * np.float32(op.magnitude)
             cos, sin = torch.tensor(both, device=self._device)
-            self._rotations[key] = cos, sin
-        return self._rotations[key]
+            self._cos_sin[key] = cos, sin
+        return self._cos_sin[key]
