@@ -29,7 +29,7 @@ PYTHONS = ("3.11", "3.12", "3.13", "3.14")
 MOST_WHEEL_BYTES = 56 << 20  # with the checkout, under 64 MiB
 
 TOTAL_SECONDS = 570
-INSTALL_SECONDS = 60
+INSTALL_SECONDS = 120
 PYTEST = ["-m", "pytest", "-v", "--tb=short", "--maxfail=40", "-p", "no:cacheprovider"]
 TORCH_TESTS = "tests/backends/torch/test_torch_backend.py"
 
@@ -42,7 +42,7 @@ class Part(NamedTuple):
 
 
 PARTS = {
-    "cuda": Part([*PYTEST, "-m", "not slow", "tests/backends/cuda/test_cuda_conformance.py"], 240),
+    "cuda": Part([*PYTEST, "-m", "not slow", "tests/backends/cuda/test_cuda_conformance.py"], 180),
     "torch": Part([*PYTEST, f"{TORCH_TESTS}::test_case", f"{TORCH_TESTS}::test_model"], 120),
     "benchmark": Part(["benchmarks/gpu_decode.py"], 150),
 }
@@ -236,7 +236,7 @@ def main(arguments=None):
         nargs="?",
         const="x86_64",
         choices=["x86_64", "aarch64"],
-        help="only download the wheels, for Linux on this processor (x86_64)",
+        help="only refill that folder, with wheels for Linux on this processor (x86_64)",
     )
     options = parser.parse_args(arguments)
     wheels = options.wheels.resolve()

@@ -78,7 +78,7 @@ class Device:
             raise self._out_of_memory(size, purpose)
 
     def allocate(self, size: int, purpose: str) -> Address:
-        """This bypasses CuPy's memory pool, which would keep it after the model is closed."""
+        """This bypasses CuPy's memory pool, which frees nothing when the model is closed."""
         try:
             memory = cupy.cuda.Memory(size)
         except cupy.cuda.runtime.CUDARuntimeError as error:

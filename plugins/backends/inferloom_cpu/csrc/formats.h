@@ -24,8 +24,7 @@ enum { RUN = 32, QUADS = RUN / 4, LARGEST_BLOCK = 256 };
 typedef enum { EACH_TYPE(AS_ENUMERATOR) TYPE_COUNT } Type;
 
 /* A bit plane: some bits of every weight of a stored block. `stretch` consecutive weights lie in
-   consecutive bytes; the next stretch takes the next bits of the same bytes, until those are full.
- */
+   consecutive bytes. The next stretch takes the next bits of those bytes, until they are full. */
 typedef struct {
     int at, bits, stretch;
 } Plane;
@@ -113,7 +112,6 @@ typedef struct {
     float sums[2];
 } QuantizedRun;
 
-/* Packs `count` stored rows, the first of which starts a group. `byte_bias` is added to Q8_0.
- */
+/* Packs `count` stored rows, the first of which starts a group. `byte_bias` is added to Q8_0. */
 void pack_rows(const Matrix *matrix, int group_rows, int byte_bias, int first, int count,
                const uint8_t *stored);
