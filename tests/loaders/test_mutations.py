@@ -1,6 +1,6 @@
 """However a header is changed, the file either loads and can be read whole, or is refused."""
 
-import contextlib
+import collections
 
 import numpy as np
 import pytest
@@ -19,7 +19,7 @@ from support.gguf_files import (
     safetensors_bytes,
     write_folder,
 )
-from support.tiny_models import tiny_llama, write_gguf
+from support.tiny_models import CONTROL_TOKENS, tiny_llama, write_gguf
 
 HEADER_BYTES = 1400  # a little more than either header
 EDGES = [0, 1, 2, 8, 9, 13, 255, 2**16, 2**31 - 1, 2**31, 2**32 - 1, 2**60, 2**63, 2**64 - 1]
@@ -127,13 +127,34 @@ def vocabulary_file(tmp_path_factory):
     return path, path.read_bytes()
 
 
-@fuzz(150)
-@given(changes=edits, part=st.sampled_from(["model", "tokens", "token_type", "merges"]))
-def test_gguf_vocabulary(vocabulary_file, changes, part):
+def test_gguf_vocabulary(vocabulary_file, caplog):
+    """A vocabulary that loads has only ids in range, and loses no text without a warning."""
     path, data = vocabulary_file
-    start = data.index(f"tokenizer.ggml.{part}".encode())
-    path.write_bytes(mutated(data, [(start + at % 400, new, how) for at, new, how in changes]))
+    outcomes = collections.Counter()
+    text = '!"#a' + "".join(CONTROL_TOKENS)  # the first three are within reach of the edits
+    keys = ["model", "tokens", "token_type", "merges", "bos_token_id"]
 
-    with contextlib.suppress(InferloomError):
-        tokenizer = inferloom.load_tokenizer(path)
-        assert isinstance(tokenizer.decode(tokenizer.encode("\0\0 a<s>é")), str)
+    @fuzz(150)
+    @given(changes=edits, key=st.sampled_from(keys))
+    @example(key="bos_token_id", changes=[(4, b"\xff\xff", "overwrite")])  # out of range
+    @example(key="tokens", changes=[(16 + 33 * 10 + 8, b"?", "overwrite")])  # "!" is gone
+    def check(changes, key):
+        start = data.index(name := f"tokenizer.ggml.{key}".encode()) + len(name)
+        path.write_bytes(mutated(data, [(start + at % 400, new, how) for at, new, how in changes]))
+        caplog.clear()
+        try:
+            tokenizer = inferloom.load_tokenizer(path)
+        except InferloomError as error:
+            assert str(path) in str(error)
+            outcomes["refused"] += 1
+            return
+
+        ids = tokenizer.encode(text, add_special=False)
+        warned = "cannot spell" in caplog.text
+        others = {*tokenizer.encode("\0\0 é"), *tokenizer.end_tokens, tokenizer.bos_token} - {None}
+        assert {*ids, *others} <= set(range(len(tokenizer)))
+        assert (tokenizer.decode(ids) == text) != warned
+        outcomes["warned" if warned else "intact"] += 1
+
+    check()
+    assert outcomes["refused"] > 10 and outcomes["intact"] > 10 and outcomes["warned"]
