@@ -45,7 +45,7 @@ def test_packages_use_only_each_others_public_names():
     private = [
         f"{importer} uses {module}.{name}"
         for importer, module, name in sorted(used)
-        if name not in PUBLIC.get(module, ()) and module not in public_api.PENDING
+        if name not in PUBLIC.get(module, ())
     ]
 
     assert ("inferloom_numpy", "inferloom", "hookimpl") in used
@@ -55,4 +55,4 @@ def test_packages_use_only_each_others_public_names():
 def test_a_module_within_a_package_is_private_or_says_what_is_public():
     unmarked = [name for name in MODULES if "." in name and not public_api.is_private(name)]
 
-    assert [name for name in unmarked if name not in {*PUBLIC, *public_api.PENDING}] == []
+    assert [name for name in unmarked if name not in PUBLIC] == []

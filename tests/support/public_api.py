@@ -18,11 +18,6 @@ from inferloom.registry import discover
 
 ROOT = Path(__file__).parents[2]
 SNAPSHOT = ROOT / "tests" / "project" / "public_surface.txt"
-# Modules whose names are still being sorted into libraries.
-PENDING = {
-    "inferloom_files",
-    "inferloom_tokenizer_kit",
-}
 
 
 def source_modules():
@@ -46,7 +41,7 @@ def public_names():
         for module, tree in sorted(source_modules().items())
         for statement in tree.body
         if isinstance(statement, ast.Assign) and ast.unparse(statement.targets[0]) == "__all__"
-        if not is_private(module) and module not in PENDING
+        if not is_private(module)
     }
 
 
