@@ -277,6 +277,7 @@ def test_damaged_tokenizer_json_is_named(parts, tmp_path):
 def test_damaged_files_are_named(tmp_path):
     cases = {
         llama2_model()[:100_001]: "incomplete or damaged SentencePiece model",
+        b"\n\x03\n\x01a": "incomplete or damaged SentencePiece model",  # cut after a whole piece
         b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n": "git lfs pull",
         b"IQ== 0\nIg== 1\nIw==\n": "line 3: expected a token in base64",
     }

@@ -12,9 +12,9 @@ UNIGRAM, BPE = 1, 2
 # The part of sentencepiece_model.proto that we use: label, type, name, number and default.
 # `sentencepiece` ships the whole schema, but as generated code that refuses to load on an older
 # protobuf than built it (7.36 for sentencepiece 0.2.3), which would clash with other packages.
-_SCHEMA = {
+_SCHEMA: dict[str, list[tuple[str, str, str, int, str | None]]] = {
     "Piece": [
-        ("required", "bytes", "piece", 1, None),
+        ("optional", "bytes", "piece", 1, None),
         ("optional", "float", "score", 2, None),
         ("optional", "int32", "type", 3, "1"),
     ],
@@ -34,9 +34,8 @@ _SCHEMA = {
     ],
     "Model": [
         ("repeated", "Piece", "pieces", 1, None),
-        # Optional in the original. Requiring them detects a file cut between two pieces.
-        ("required", "TrainerSpec", "trainer_spec", 2, None),
-        ("required", "NormalizerSpec", "normalizer_spec", 3, None),
+        ("optional", "TrainerSpec", "trainer_spec", 2, None),
+        ("optional", "NormalizerSpec", "normalizer_spec", 3, None),
     ],
 }
 
@@ -59,16 +58,15 @@ def parse(data: bytes) -> Model:
     from google.protobuf.message import DecodeError
 
     try:
-        message = _message_class().FromString(data)
+        message = _message_classes()["Model"].FromString(data)
     except DecodeError:
         raise ValueError("it is not a whole protocol buffer") from None
-    if not message.IsInitialized():
+    entries = list(message.pieces)
+    # A file that is cut between two pieces still parses, but lacks the settings that follow them.
+    has_settings = message.HasField("trainer_spec") and message.HasField("normalizer_spec")
+    if not has_settings or not all(entry.HasField("piece") for entry in entries):
         raise ValueError("a field is missing")
-    entries, trainer, normalizer = (
-        list(message.pieces),
-        message.trainer_spec,
-        message.normalizer_spec,
-    )
+    trainer, normalizer = message.trainer_spec, message.normalizer_spec
     return Model(
         pieces=[entry.piece.decode() for entry in entries],
         scores=[entry.score for entry in entries],
@@ -86,7 +84,7 @@ def parse(data: bytes) -> Model:
 
 
 def serialize(model: Model) -> bytes:
-    message = _message_class()(
+    message = _message_classes()["Model"](
         trainer_spec={
             "model_type": model.algorithm,
             "byte_fallback": TokenType.BYTE in model.types,
@@ -104,7 +102,8 @@ def serialize(model: Model) -> bytes:
 
 
 @functools.cache
-def _message_class() -> Any:
+def _message_classes() -> Any:
+    """All are kept, since protobuf 4.22 crashes once a field's class has been collected."""
     from google.protobuf import descriptor_pb2, message_factory
 
     file = descriptor_pb2.FileDescriptorProto(name="model.proto")
@@ -119,4 +118,4 @@ def _message_class() -> Any:
                 number=number,
                 default_value=default,
             )
-    return message_factory.GetMessages([file])["Model"]
+    return message_factory.GetMessages([file])
