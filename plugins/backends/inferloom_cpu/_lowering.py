@@ -173,7 +173,7 @@ class _Lowering:
                 is_adjacent = op.pairing == "adjacent"
                 self.emit("rotate", operands, out, head_size=op.head_size, is_adjacent=is_adjacent)
             case ops.Attention():
-                shape = {"kv_heads": op.kv_heads, "head_size": op.head_size}
+                shape: dict[str, Any] = {"kv_heads": op.kv_heads, "head_size": op.head_size}
                 self.emit("store", inputs[1:], None, paging=_native.SCRATCH_PAGES, **shape)
                 self._attend(op, inputs[0], out, paging=_native.SCRATCH_PAGES, **shape)
             case ops.CachedAttention():
