@@ -30,6 +30,17 @@ def test_a_request_gives_what_its_input_gives_in_every_call(load):
     assert model.generate(model.prepare("Tea", **OPTIONS)) == model.generate("Tea", **OPTIONS)
 
 
+def test_a_stream_of_several_requests_numbers_all_their_answers(load):
+    model = load(backend="cpu")
+    requests = [model.prepare("Tea", n=2, **OPTIONS), model.prepare(MESSAGES, **OPTIONS)]
+    pair, single = model.generate(requests)
+
+    ends = {each.index: each.completion for each in model.stream(requests) if each.completion}
+
+    expected = [pair, *pair.alternatives, single]
+    assert [ends[index].tokens for index in range(3)] == [each.tokens for each in expected]
+
+
 def test_tokens_and_room(load, model):
     request = model.prepare(MESSAGES)
     request.tokens.clear()

@@ -1,5 +1,6 @@
 """Plugins that make a tiny model say, or wait for, what a test needs."""
 
+import math
 import threading
 
 import attrs
@@ -48,6 +49,9 @@ class WatchedBackend:
         self.gate.set()
         self.last_free_step = None  # the gate shuts behind the step of this number
         self.failure = None
+        self.fails_on = None  # only steps with this token fail
+        self.widest_failure = 0
+        self.page_limit = math.inf
 
     @inferloom.hookimpl
     def inferloom_backends(self):
@@ -55,6 +59,7 @@ class WatchedBackend:
         return [
             Backend(
                 name="watched",
+                features=reference.features,
                 compile=lambda plan, settings: _Watched(reference.compile(plan, settings), self),
             )
         ]
@@ -70,7 +75,8 @@ class _Watched(Program):
         while not self.watch.gate.wait(0.005):
             if batch.abort[0]:
                 raise Aborted
-        if self.watch.failure is not None:
+        if self.watch.failure is not None and self.watch.fails_on in (None, *batch.tokens):
+            self.watch.widest_failure = max(self.watch.widest_failure, len(batch.starts) - 1)
             raise self.watch.failure
         self.watch.steps.append(batch)
         if len(self.watch.steps) == self.watch.last_free_step:
@@ -78,6 +84,8 @@ class _Watched(Program):
         return self.inner.run(routine, batch)
 
     def reserve_pages(self, count):
+        if count > self.watch.page_limit:
+            raise MemoryError
         self.watch.reserved = count
         self.inner.reserve_pages(count)
 

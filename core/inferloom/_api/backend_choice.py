@@ -8,6 +8,7 @@ import attrs
 from inferloom._graph.architecture import Outputs
 from inferloom._graph.builder import Graph
 from inferloom._graph.planning import make_plan
+from inferloom._graph.stages import STAGES, Stages, with_stages
 from inferloom.backend import Backend, Plan, Program, Settings
 from inferloom.errors import BackendError
 from inferloom.registry import Registry
@@ -20,6 +21,7 @@ class Compiled:
     backend: Backend
     plan: Plan
     program: Program
+    stages: Stages
 
 
 def candidates(name: str, registry: Registry) -> Iterator[Backend]:
@@ -44,7 +46,9 @@ def compile_on_first(
     for backend in backends:
         try:
             plan = make_plan(graph, outputs, backend, registry.kernels.values())
-            program = backend.compile(plan, settings)
+            stages = Stages()
+            staged = with_stages(plan, stages) if STAGES in backend.features else plan
+            program = backend.compile(staged, settings)
         except BackendError as refusal:
             # Without its traceback, which would keep the weights that it had loaded alive.
             refusals[backend.name] = BackendError(str(refusal))
@@ -53,7 +57,7 @@ def compile_on_first(
         else:
             for name, error in refusals.items():
                 _log.warning("Using the backend %r in place of %r. %s", backend.name, name, error)
-            return Compiled(backend=backend, plan=plan, program=program)
+            return Compiled(backend=backend, plan=plan, program=program, stages=stages)
     if refusals:
         raise next(iter(refusals.values()))
     raise BackendError(f"No backend can run here. {registry.backends.listing()}")

@@ -1,5 +1,6 @@
 """Assembles a model from its checkpoint, tokenizer, backend and engine."""
 
+import functools
 import logging
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -25,6 +26,18 @@ from inferloom.tokenizer import Tokenizer
 MAX_CONTEXT = 1 << 24
 MAX_THREADS = 1024
 
+_size = functools.partial(Option, type=int, minimum=1)
+_SIZES = {
+    option.name: option
+    for option in (
+        _size(name="context", help="Tokens in a sequence.", maximum=MAX_CONTEXT),
+        _size(name="threads", help="Threads that compute.", maximum=MAX_THREADS),
+        _size(name="cache_tokens", help="Tokens that all sequences together may hold."),
+        _size(name="parallel", help="Sequences that generate at once.", default=64),
+        _size(name="step_tokens", help="Tokens in a step."),
+    )
+}
+
 _log = logging.getLogger("inferloom.loading")
 
 
@@ -47,12 +60,16 @@ def load(
     plugins: Iterable[object] = (),
 ) -> Model:
     """Load a GGUF file, a Hugging Face folder, a hub id, or `hub-id:Q4_K_M`."""
-    context = _count("context", context, MAX_CONTEXT)
-    cache_tokens = _count("cache_tokens", cache_tokens)
-    parallel = _count("parallel", parallel) or sizing.DEFAULT_PARALLEL
-    step_tokens = _count("step_tokens", step_tokens)
+    given = {
+        "context": context,
+        "threads": threads,
+        "cache_tokens": cache_tokens,
+        "parallel": parallel,
+    }
+    sizes = resolve(_SIZES, given | {"step_tokens": step_tokens})
+    context, cache_tokens = sizes["context"], sizes["cache_tokens"]
     settings = Settings(
-        threads=_count("threads", threads, MAX_THREADS),
+        threads=sizes["threads"],
         device=device,
         key_type=_cache_type("cache_type_k", cache_type_k),
         value_type=_cache_type("cache_type_v", cache_type_v),
@@ -80,7 +97,7 @@ def load(
             backend=compiled.backend.name,
             device=program.device,
             jobs=outputs.jobs,
-            parallel=parallel,
+            parallel=sizes["parallel"],
             context=context,
             vocabulary_size=token_limit if outputs.logits is None else outputs.logits.width,
             embedding_width=None if outputs.states is None else outputs.states.width,
@@ -98,8 +115,9 @@ def load(
             context=context,
             vocabulary_size=info.vocabulary_size,
             cache_tokens=cache_tokens,
-            parallel=parallel,
-            step_tokens=step_tokens,
+            parallel=info.parallel,
+            step_tokens=sizes["step_tokens"],
+            stage_counts=compiled.stages.counts,
         )
         setup = Setup(
             info=info,
@@ -117,7 +135,7 @@ def load(
             found_tokenizer=tokenizer,
             template_source=chat_template,
         )
-        return Model(setup, Engine(program, scheduler))
+        return Model(setup, Engine(program, scheduler, compiled.stages))
     except BaseException:
         program.close()
         raise
@@ -134,11 +152,6 @@ def load_tokenizer(
     registry = discover(plugins)
     vocabulary = sources.open_vocabulary(source, registry, overrides=overrides, progress=progress)
     return sources.open_tokenizer(vocabulary, registry)
-
-
-def _count(name: str, value: int | None, maximum: int | None = None) -> int | None:
-    option = Option(name=name, help="", type=int, minimum=1, maximum=maximum)
-    return None if value is None else int(option.checked(value))
 
 
 def _checked_defaults(outputs: Outputs, options: Mapping[str, Option], name: str) -> dict[str, Any]:

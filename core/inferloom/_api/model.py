@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, cast, overload
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypeVar, cast, overload
 
 import numpy as np
 
@@ -35,6 +35,8 @@ if TYPE_CHECKING:
 
 Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
+
+Streamed: TypeAlias = Prompt | Messages | Request | Sequence[Request]
 
 _TEXTS_AHEAD = 256
 _SCORES_AHEAD = 16
@@ -104,7 +106,9 @@ class Model:
         """The value of each option that is not given."""
         return resolve(self._setup.options, {}, self._setup.defaults)
 
-    def prepare(self, prompt: Prompt | Messages, *, tools: Tools = None, **options: Any) -> Request:
+    def prepare(
+        self, prompt: Prompt | Messages | Request, *, tools: Tools = None, **options: Any
+    ) -> Request:
         """Check and tokenize a prompt or a conversation once, to look at it before it runs."""
         prepared = Preparer(self._setup, options, tools).either(prompt)
         check_samplers(prepared)
@@ -136,11 +140,9 @@ class Model:
         """The prompt that `chat` would run."""
         return Preparer(self._setup, options, tools).chat_tokens(messages)
 
-    def stream(
-        self, prompt: Prompt | Messages | Request, *, tools: Tools = None, **options: Any
-    ) -> Stream:
+    def stream(self, prompt: Streamed, *, tools: Tools = None, **options: Any) -> Stream:
         """Yield the answer to a prompt or a conversation in chunks, as it is made."""
-        return Stream(self._engine, self._stream_task(prompt, tools, options), self)
+        return Stream(self._engine, self._stream_tasks(prompt, tools, options), self)
 
     def generate_each(
         self, prompts: Iterable[Prompt | Request], *, errors: Errors = "raise", **options: Any
@@ -253,11 +255,11 @@ class Model:
         return (await self._await(lambda: [generation_task(preparer.chat(messages))]))[0]
 
     async def astream(
-        self, prompt: Prompt | Messages | Request, *, tools: Tools = None, **options: Any
+        self, prompt: Streamed, *, tools: Tools = None, **options: Any
     ) -> AsyncStream:
         """Awaiting it checks the input and starts the work; iterate over what it returns."""
-        task = await _off_the_loop(lambda: self._stream_task(prompt, tools, options))
-        return AsyncStream(self._engine, task, self)
+        tasks = await _off_the_loop(lambda: self._stream_tasks(prompt, tools, options))
+        return AsyncStream(self._engine, tasks, self)
 
     async def aembed(self, texts: Prompt | Iterable[Prompt], **options: Any) -> Floats:
         make = Embedder(self._setup, **options).for_embedding
@@ -300,8 +302,12 @@ class Model:
             return [generation_task(preparer.prompt(prompts))]
         return waiting.prepare_all(lambda each: generation_task(preparer.prompt(each)), prompts)
 
-    def _stream_task(self, prompt: Any, tools: Tools, options: Mapping[str, Any]) -> GenerationTask:
-        return generation_task(Preparer(self._setup, options, tools).either(prompt))
+    def _stream_tasks(
+        self, given: Any, tools: Tools, options: Mapping[str, Any]
+    ) -> list[GenerationTask]:
+        preparer = Preparer(self._setup, options, tools)
+        inputs = given if _is_list_of_requests(given) else [given]
+        return [generation_task(preparer.either(each)) for each in inputs]
 
     def _slices(self, task: LogitSlices) -> Iterator[Floats]:
         with waiting.running(self._engine, [task]):
@@ -318,11 +324,12 @@ class Model:
         return np.array(vectors, np.float32).reshape(len(vectors), self.info.embedding_width or 0)
 
 
+def _is_list_of_requests(given: object) -> bool:
+    return isinstance(given, list | tuple) and bool(given) and isinstance(given[0], Request)
+
+
 def _is_one_prompt(given: object) -> bool:
-    starts_with_request = (
-        isinstance(given, list | tuple) and given and isinstance(given[0], Request)
-    )
-    return is_one_input(given) and not starts_with_request
+    return is_one_input(given) and not _is_list_of_requests(given)
 
 
 def _tasks(make: Callable[[Any], Task[Outcome]], given: Any) -> list[Task[Outcome]]:

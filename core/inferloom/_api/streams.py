@@ -1,62 +1,73 @@
-"""An answer's chunks as they come. Closing a stream, or dropping it, cancels the work."""
+"""Answers' chunks as they come. Closing a stream, or dropping it, cancels the work."""
 
 import contextlib
+import functools
 import queue
 import weakref
-from collections.abc import Callable
-from typing import Self
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Self, TypeAlias
+
+import attrs
 
 from inferloom._engine.engine import Engine
 from inferloom._engine.waiting import interruptibly
 from inferloom._jobs.generation import GenerationTask
-from inferloom.results import Chunk
+from inferloom.results import Chunk, Completion
+
+Event: TypeAlias = Chunk | Future[Completion]
+"""A chunk, or the future of a task that has ended."""
 
 
 class _BaseStream:
     def __init__(
         self,
         engine: Engine,
-        task: GenerationTask,
+        tasks: Sequence[GenerationTask],
         owner: object,
-        put: Callable[[Chunk | None], None],
+        put: Callable[[Event], None],
     ):
         self._owner = owner  # so that the model outlives its stream
-        self._future = task.future
-        self._ended = False
-        task.on_chunk = put
-        task.future.add_done_callback(lambda _: put(None))
-        weakref.finalize(self, task.future.cancel)
-        engine.submit([task])
+        self._unfinished = len(tasks)
+        first_index = 0
+        for task in tasks:
+            task.on_chunk = functools.partial(_renumber, put, first_index) if first_index else put
+            task.future.add_done_callback(put)
+            first_index += task.answer_count
+        self._cancel = weakref.finalize(self, _cancel_all, [task.future for task in tasks])
+        engine.submit(tasks)
 
     def close(self) -> None:
-        self._ended = True
-        self._future.cancel()
+        self._unfinished = 0
+        self._cancel()
 
-    def _checked(self, chunk: Chunk | None) -> Chunk | None:
-        """None marks the end of the task, whose error is raised here if it failed."""
-        if chunk is None and not self._ended:
-            self._ended = True
-            self._future.result()
-        return chunk
+    def _chunk_of(self, event: Event) -> Chunk | None:
+        """Count a task's end, and raise its error if it failed."""
+        if isinstance(event, Chunk):
+            return event
+        if self._unfinished:
+            self._unfinished -= 1
+            event.result()
+        return None
 
 
 class Stream(_BaseStream):
-    def __init__(self, engine: Engine, task: GenerationTask, owner: object):
-        self._chunks: queue.SimpleQueue[Chunk | None] = queue.SimpleQueue()
-        super().__init__(engine, task, owner, self._chunks.put)
+    def __init__(self, engine: Engine, tasks: Sequence[GenerationTask], owner: object):
+        self._events = queue.SimpleQueue[Event]()
+        super().__init__(engine, tasks, owner, self._events.put)
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Chunk:
         try:
-            chunk = None if self._ended else self._checked(interruptibly(self._chunks.get))
+            while self._unfinished:
+                if chunk := self._chunk_of(interruptibly(self._events.get)):
+                    return chunk
         except BaseException:
             self.close()
             raise
-        if chunk is None:
-            raise StopIteration
-        return chunk
+        raise StopIteration
 
     def __enter__(self) -> Self:
         return self
@@ -66,31 +77,31 @@ class Stream(_BaseStream):
 
 
 class AsyncStream(_BaseStream):
-    def __init__(self, engine: Engine, task: GenerationTask, owner: object):
+    def __init__(self, engine: Engine, tasks: Sequence[GenerationTask], owner: object):
         import asyncio
 
         loop = asyncio.get_running_loop()
-        chunks: asyncio.Queue[Chunk | None] = asyncio.Queue()
+        events = asyncio.Queue[Event]()
 
-        def put(chunk: Chunk | None) -> None:
+        def put(event: Event) -> None:
             with contextlib.suppress(RuntimeError):  # the loop is closed, so nobody is reading
-                loop.call_soon_threadsafe(chunks.put_nowait, chunk)
+                loop.call_soon_threadsafe(events.put_nowait, event)
 
-        self._chunks = chunks
-        super().__init__(engine, task, owner, put)
+        self._events = events
+        super().__init__(engine, tasks, owner, put)
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Chunk:
         try:
-            chunk = None if self._ended else self._checked(await self._chunks.get())
+            while self._unfinished:
+                if chunk := self._chunk_of(await self._events.get()):
+                    return chunk
         except BaseException:
             self.close()
             raise
-        if chunk is None:
-            raise StopAsyncIteration
-        return chunk
+        raise StopAsyncIteration
 
     async def aclose(self) -> None:
         self.close()
@@ -100,3 +111,12 @@ class AsyncStream(_BaseStream):
 
     async def __aexit__(self, *exception: object) -> None:
         self.close()
+
+
+def _renumber(put: Callable[[Event], None], first_index: int, chunk: Chunk) -> None:
+    put(attrs.evolve(chunk, index=first_index + chunk.index))
+
+
+def _cancel_all(futures: list[Future[Completion]]) -> None:
+    for future in futures:
+        future.cancel()

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from inferloom._engine.scheduler import Step
+from inferloom._engine.step import Step
 from inferloom._graph.planning import ENCODER
 from inferloom.arrays import Ints
 from inferloom.backend import Batch, Readout, Result
@@ -26,7 +26,10 @@ def make_batch(step: Step) -> Batch:
         encoder_lengths.append(len(work.encoder_input))
         if work.second_segment is not None:
             second_segments.append(slice(row_of_position_0 + work.second_segment, len(tokens)))
-        if wanted:
+        if step.is_partial:
+            output_rows += range(len(tokens))
+            readout = Readout.VALUES
+        elif wanted:
             output_rows += range(row_of_position_0 + wanted.start, row_of_position_0 + wanted.stop)
             targets += work.targets[wanted.start : wanted.stop]
             # A step has one readout. Whole rows also serve those who asked only for the argmax.

@@ -3,23 +3,31 @@
 import os
 import queue
 import threading
+import weakref
 from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import Any
 
 from inferloom._engine.batching import make_batch, result_rows
-from inferloom._engine.scheduler import Scheduler, Step
+from inferloom._engine.fairness import Client
+from inferloom._engine.scheduler import Scheduler
+from inferloom._engine.sequence import Sequence
+from inferloom._engine.step import Step
 from inferloom._engine.task import Output, Task
+from inferloom._graph.stages import Stages, stage_name
+from inferloom.arrays import Floats
 from inferloom.backend import Aborted, Batch, Program, Result
-from inferloom.errors import BackendError, ModelClosed
+from inferloom.errors import BackendError, ModelClosed, PluginError
 from inferloom.results import Stats
 
 
 class Engine:
-    def __init__(self, program: Program, scheduler: Scheduler):
+    def __init__(self, program: Program, scheduler: Scheduler, stages: Stages):
         self.program = program
         self._scheduler = scheduler
-        self._inbox: queue.SimpleQueue[list[Task[Any]]] = queue.SimpleQueue()
+        self._stages = stages
+        self._carried = weakref.WeakKeyDictionary[Sequence, Floats | None]()
+        self._inbox = queue.SimpleQueue[tuple[list[Task[Any]], Client] | None]()
         # Reentrant, because the garbage collector may close the engine from inside `submit`.
         self._lock = threading.RLock()
         self.closed = False
@@ -36,8 +44,8 @@ class Engine:
 
     @property
     def stats(self) -> Stats:
-        scheduler = self._scheduler
-        pools = scheduler.memory.pools
+        scheduler, roster = self._scheduler, self._scheduler.roster
+        pools = roster.memory.pools
         return Stats(
             running=scheduler.running_count,
             waiting=scheduler.waiting_count,
@@ -46,23 +54,26 @@ class Engine:
             steps=self._steps,
             sequence_steps=self._sequence_steps,
             computed_tokens=self._computed_tokens,
-            cached_tokens=scheduler.cached_tokens,
-            preemptions=scheduler.preemptions,
+            cached_tokens=roster.cached_tokens,
+            preemptions=roster.preemptions,
         )
 
-    def submit(self, tasks: Iterable[Task[Any]]) -> None:
-        """Start tasks together, so that they can share their first step."""
+    def submit(self, tasks: Iterable[Task[Any]], client: Client | None = None) -> None:
+        """Start tasks together, so that they can share their first step.
+
+        Steps are shared among clients. Tasks that come without one are a client of their own.
+        """
         self.check_open()
         listed = list(tasks)
         for task in listed:
             task.future.add_done_callback(self._on_done)
         with self._lock:
             self.check_open()
-            self._inbox.put(listed)
+            self._inbox.put((listed, client or Client()))
 
     def wake(self) -> None:
         """Have the engine look again, because a task was cancelled or is no longer paused."""
-        self._inbox.put([])
+        self._inbox.put(None)
 
     def check_open(self) -> None:
         if os.getpid() != self._process:
@@ -129,31 +140,32 @@ class Engine:
             result = self._run(step)
         except Aborted:
             return True
-        except Exception as error:
-            cause = BackendError(f"Out of memory: {error}") if type(error) is MemoryError else error
-            for piece in step.pieces:
-                self._fail(piece.sequence.task, cause)
+        except (Exception, SystemExit) as error:
+            if (culprit := self._scheduler.blame(step)) is not None:
+                self._fail(culprit, error)
         else:
             self._deliver(step, result)
         finally:
-            self._current = None
+            self._current = self._stages.carried = None
         return True
 
     def _drain_inbox(self) -> None:
         while not self._inbox.empty():
             self._take(self._inbox.get())
 
-    def _take(self, tasks: list[Task[Any]]) -> None:
-        for task in tasks:
-            if not task.future.done():
-                self._scheduler.add(task)
+    def _take(self, submitted: tuple[list[Task[Any]], Client] | None) -> None:
+        if submitted is not None:
+            tasks, client = submitted
+            for task in tasks:
+                if not task.future.done():
+                    self._scheduler.roster.add(task, client)
 
     def _run(self, step: Step) -> Result:
         batch = make_batch(step)
         self._current = step, batch
         if self.closed or self._some_task_ended:
             self._abort_if_unwanted()
-        if any(self._reserved_pages < pool.touched for pool in self._scheduler.memory.pools):
+        if any(self._reserved_pages < pool.touched for pool in self._scheduler.roster.memory.pools):
             # Only what this step needs, so that a failure to grow does not doom later steps.
             tables = (batch.page_tables, batch.source_tables)
             needed = 1 + max(int(table.max(initial=-1)) for table in tables)
@@ -162,20 +174,32 @@ class Engine:
                 self._reserved_pages = needed
         if step.copies:
             self.program.copy_pages(step.copies)
-        result = self.program.run(step.routine, batch)
+        routine = step.routine
+        if step.stage is not None:
+            routine = stage_name(routine, step.stage.number)
+            self._stages.carried = self._carried.get(step.pieces[0].sequence)
+        result = self.program.run(routine, batch)
         self._steps += 1
         self._sequence_steps += len(step.pieces)
-        self._computed_tokens += len(batch.tokens)
+        self._computed_tokens += 0 if step.is_partial else len(batch.tokens)
         return result
 
     def _deliver(self, step: Step, result: Result) -> None:
         scheduler = self._scheduler
-        scheduler.mark_computed(step)
+        scheduler.roster.mark_computed(step)
+        if step.is_partial:
+            self._carried[step.pieces[0].sequence] = result.values
+            return
+        if step.stage is not None:
+            del self._carried[step.pieces[0].sequence]
         row = 0
         for sequence, _, _, wanted in step.pieces:
             task, first_row = sequence.task, row
             row += len(wanted)
-            if not wanted or task.future.done():
+            if task.future.done():
+                self._some_task_ended = True
+                continue
+            if not wanted:
                 continue
             output = Output(
                 branch=sequence.branch,
@@ -188,9 +212,22 @@ class Engine:
                 scheduler.apply(task, task.consume(output))
                 if task not in scheduler.tasks:
                     task.complete()
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 self._fail(task, error)
 
-    def _fail(self, task: Task[Any], error: Exception) -> None:
-        task.fail(error)
+    def _fail(self, task: Task[Any], error: BaseException) -> None:
+        task.fail(_for_the_caller(error))
         self._some_task_ended = True
+
+
+def _for_the_caller(error: BaseException) -> BaseException:
+    translated: BaseException
+    if isinstance(error, MemoryError):
+        translated = BackendError(f"Out of memory: {error}")
+    elif isinstance(error, StopIteration | StopAsyncIteration | SystemExit):
+        # In the caller's thread these would end a stream in silence, or the program.
+        translated = PluginError(f"A plugin raised {error!r} while the request ran.")
+    else:
+        return error
+    translated.__cause__ = error
+    return translated

@@ -16,14 +16,22 @@ class Memory:
         self.can_rewind = all(group.can_rewind for group in groups.values())
         self._copies: list[PageCopy] = []
 
-    def admit(self, sequence: Sequence, spare: int) -> int | None:
+    def admit(
+        self, sequence: Sequence, spare: int, sibling: Sequence | None, shared: int
+    ) -> int | None:
         """Take pages for all of a sequence's tokens, if that leaves `spare` in every pool.
 
+        It starts from the first `shared` positions of a `sibling`, or else from the prefix cache.
         Returns the position from which it has to be computed, or None if there is no room.
         """
-        start = self._resume_point(sequence)
-        for group in self._groups.values():
-            group.open(sequence, start)
+        if sibling is None:
+            start = self.resume_point(sequence)
+            for group in self._groups.values():
+                group.open(sequence, start)
+        else:
+            start = shared
+            self.fork(sibling, sequence)
+            self.rewind(sequence, start)
         if self._grow(sequence, start, len(sequence.tokens), spare):
             return start
         for group in self._groups.values():
@@ -60,7 +68,7 @@ class Memory:
         for group in self._groups.values():
             group.release(sequence)
 
-    def _resume_point(self, sequence: Sequence) -> int:
+    def resume_point(self, sequence: Sequence) -> int:
         """The furthest position from which every group can resume."""
         # The cache holds no outputs, so a position whose row is wanted always has to run.
         position = sequence.wanted_from if sequence.task.work.reuse_prefix else 0

@@ -1,10 +1,12 @@
-"""One branch of a task, as the scheduler sees it. Nothing but the scheduler changes it."""
+"""One branch of a task, as the engine sees it. Nothing but the roster changes it."""
 
 import enum
 from typing import Any
 
 import attrs
+import numpy as np
 
+from inferloom._engine.fairness import Client
 from inferloom._engine.pages import page_key, root_key
 from inferloom._engine.task import Task
 
@@ -25,6 +27,11 @@ class Status(enum.Enum):
 @attrs.define(kw_only=True, eq=False)
 class Sequence:
     task: Task[Any]
+    client: Client
+
+    arrival: int
+    """Counts up with each task, and is the same for all its branches."""
+
     branch: int
     tokens: list[int]
 
@@ -35,6 +42,9 @@ class Sequence:
 
     computed: int = 0
     """How many of the tokens are in the sequence's memory."""
+
+    stage: int = 0
+    """The next to run, of a sequence that is long enough to run in stages."""
 
     cached_tokens: int | None = None
     """How many were found in the prefix cache when it first ran."""
@@ -54,6 +64,12 @@ class Sequence:
     @property
     def pending(self) -> int:
         return len(self.tokens) - self.computed
+
+    def common_length(self, other: "Sequence") -> int:
+        """How many tokens two branches of one task start with alike."""
+        length = min(len(self.tokens), len(other.tokens))
+        differing = np.flatnonzero(np.not_equal(self.tokens[:length], other.tokens[:length]))
+        return int(differing[0]) if len(differing) else length
 
     def page_key(self, index: int, page_size: int) -> bytes:
         """The name, in the prefix cache, of everything up to the end of a full page."""

@@ -1,5 +1,7 @@
 """How much cache and how large a step a model gets."""
 
+from collections.abc import Mapping
+
 from inferloom._engine.groups import EncoderOutput, FullAttention, Group
 from inferloom._engine.memory import Memory
 from inferloom._engine.pages import PagePool
@@ -8,7 +10,6 @@ from inferloom._graph.planning import DECODER, ENCODER
 from inferloom.backend import Plan, Program, Settings
 from inferloom.errors import InvalidInput
 
-DEFAULT_PARALLEL = 64
 _DEFAULT_CACHE_BYTES = 2 << 30
 _IDLE_PREFIX_BYTES = 128 << 20
 _LOGITS_PER_STEP = 16 << 20
@@ -40,6 +41,7 @@ def make_scheduler(
     cache_tokens: int | None,
     parallel: int,
     step_tokens: int | None,
+    stage_counts: Mapping[str, int],
 ) -> Scheduler:
     kinds = _group_kinds(plan)
     page_size = program.page_size
@@ -56,6 +58,7 @@ def make_scheduler(
         step_tokens=step_tokens or program.step_tokens,
         output_rows=max(1, _LOGITS_PER_STEP // vocabulary_size),
         parallel=parallel,
+        stage_counts=stage_counts,
     )
     return Scheduler(Memory({writer: kind(pool) for writer, kind in kinds.items()}), limits)
 

@@ -10,6 +10,7 @@ from concurrent.futures import Future
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from inferloom._engine.engine import Engine
+from inferloom._engine.fairness import Client
 from inferloom._engine.task import Task
 from inferloom.errors import InferloomError, InvalidInput, ModelClosed
 
@@ -21,7 +22,7 @@ _SECONDS_AT_ONCE = 0.1
 
 
 def interruptibly(block: Callable[..., Outcome]) -> Outcome:
-    """Wait in short spells: on Windows, Ctrl-C wakes no thread that waits for a lock."""
+    """Wait a little at a time: on Windows, Ctrl-C wakes no thread that waits for a lock."""
     while True:
         with contextlib.suppress(TimeoutError, queue.Empty):
             return block(timeout=_SECONDS_AT_ONCE)
@@ -91,6 +92,7 @@ def _each(
     owner: object,  # held so that the model outlives the iteration
 ) -> Generator[Outcome | InferloomError]:
     started: deque[tuple[int, Future[Outcome]]] = deque()
+    client = Client()
 
     def take_oldest() -> Outcome | InferloomError:
         index, future = started[0]
@@ -111,7 +113,7 @@ def _each(
                 started[-1][1].set_exception(error)
             else:
                 started.append((index, task.future))
-                engine.submit([task])
+                engine.submit([task], client)
             while started and (len(started) >= ahead or started[0][1].done()):
                 yield take_oldest()
         while started:

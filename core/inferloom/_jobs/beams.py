@@ -1,10 +1,11 @@
 """Beam search, scored and stopped as in transformers. Beams share their common pages."""
 
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from inferloom._engine.task import FIRST_BRANCH, Change, Continue, Finish, Fork, Output, Work
 from inferloom._jobs.answer import Answer
@@ -20,12 +21,20 @@ class _Beam(NamedTuple):
     score: float
 
 
+class _Candidates(NamedTuple):
+    """One beam's best continuations."""
+
+    scores: NDArray[np.float64]
+    tokens: NDArray[np.intp]
+    logprobs: Floats | None
+    """The beam's whole row, if they are to be reported."""
+
+
 class _Candidate(NamedTuple):
     score: float
     parent: int
     token: int
     logprobs: Floats | None
-    """The parent's whole row, if they are to be reported."""
 
 
 class BeamSearch(GenerationTask):
@@ -38,7 +47,7 @@ class BeamSearch(GenerationTask):
         self._length = 0
         self._live = {FIRST_BRANCH: _Beam(answer=answer, score=0.0)}
         self._new_branches = itertools.count(FIRST_BRANCH + 1)
-        self._reported: dict[int, list[_Candidate]] = {}
+        self._reported: dict[int, _Candidates] = {}
         self._finished: list[_Beam] = []
 
     def decode(self, output: Output, position: int, rows: list[Row]) -> Iterable[Change]:
@@ -53,24 +62,32 @@ class BeamSearch(GenerationTask):
             return self._extend_beams(survivors, position + 1)
         return self._end_search()
 
-    def _candidates(self, branch: int, row: Floats) -> list[_Candidate]:
+    def _candidates(self, branch: int, row: Floats) -> _Candidates:
         beam = self._live[branch]
         logprobs = log_softmax(row)
         reported = None if beam.answer.logprobs is None else logprobs.copy()
         logits = beam.answer.chain.filter(logprobs)
         best = largest(logits.values, self._candidate_count)
-        return [
-            _Candidate(beam.score + value, branch, logits.token_at(index), reported)
-            for index, value in zip(best.tolist(), logits.values[best].tolist(), strict=True)
-            if value > -np.inf
-        ]
+        best = best[logits.values[best] > -np.inf]
+        scores = beam.score + logits.values[best].astype(np.float64)
+        is_narrowed = len(logits) < len(row)
+        return _Candidates(scores, logits.tokens[best] if is_narrowed else best, reported)
+
+    def _best_of_all_beams(self) -> Iterator[_Candidate]:
+        """In arrays, since there are as many candidates as the square of the width."""
+        branches = list(self._live)
+        reports = [self._reported.pop(branch) for branch in branches]
+        scores = np.concatenate([report.scores for report in reports])
+        tokens = np.concatenate([report.tokens for report in reports])
+        parents = np.repeat(np.arange(len(reports)), [len(report.scores) for report in reports])
+        for index in largest(scores, self._candidate_count).tolist():
+            parent = parents[index]
+            score, token = float(scores[index]), int(tokens[index])
+            yield _Candidate(score, branches[parent], token, reports[parent].logprobs)
 
     def _select(self) -> list[tuple[_Candidate, Answer]]:
-        candidates = [candidate for parent in self._live for candidate in self._reported[parent]]
-        candidates.sort(key=lambda candidate: -candidate.score)
-        self._reported = {}
         survivors: list[tuple[_Candidate, Answer]] = []
-        for rank, candidate in enumerate(candidates[: self._candidate_count]):
+        for rank, candidate in enumerate(self._best_of_all_beams()):
             if len(survivors) == self._width:
                 break
             answer = self._live[candidate.parent].answer.fork()
@@ -120,7 +137,7 @@ class BeamSearch(GenerationTask):
         for index, beam in enumerate(self._finished[: self._options["n"]]):
             done = self._complete_answer(index, beam.answer, beam.score)
             # No text is certain before the end, so a stream gets each answer in one piece.
-            if self.on_chunk is not None and index < (self._options["n"] or 1):
+            if self.on_chunk is not None and index < self.answer_count:
                 self.on_chunk(
                     Chunk(
                         text=done.text,

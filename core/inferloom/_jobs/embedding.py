@@ -16,12 +16,14 @@ from inferloom.arrays import Floats
 from inferloom.errors import InvalidInput
 
 _OPTIONS = {
-    name: Option(name=name, help="", type=kind)
-    for kind, names in (
-        (bool, ("normalize", "truncate", "bidirectional")),
-        (str, ("pooling", "instruction")),
+    option.name: option
+    for option in (
+        Option(name="normalize", type=bool, help="Scale each vector to unit length."),
+        Option(name="pooling", type=str, help="How the tokens' states become one vector."),
+        Option(name="truncate", type=bool, help="Cut a text to the context."),
+        Option(name="instruction", type=str, help="Put before each text, but not pooled."),
+        Option(name="bidirectional", type=bool, help="Let tokens see those after them."),
     )
-    for name in names
 }
 
 

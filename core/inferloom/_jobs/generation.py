@@ -23,6 +23,7 @@ class GenerationTask(Task[Completion]):
     def __init__(self, work: Work, options: Mapping[str, Any]):
         super().__init__(work)
         self.on_chunk: Callable[[Chunk], None] | None = None
+        self.answer_count: int = options["n"] or 1
         self._options = options
         self._top_count: int = options["logprobs"] or 0
         self._prompt_logprobs: list[TokenLogprob] | None = None

@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 import attrs
 
+from inferloom._jobs.guarded_sampler import guarded
 from inferloom._jobs.setup import Prompt, Setup
 from inferloom._jobs.starting import Prepared, check_samplers
 from inferloom._options.option import resolve
@@ -79,7 +80,7 @@ class Preparer:
         setup = self._setup
         self._check_chat()
         conversation = Conversation(messages)
-        for instruction in self._instructions(self._options):
+        for instruction in self._instructions(self._options).values():
             _last_user_message(conversation)["content"] += f"\n\n{instruction}"
         if setup.template is None:
             text = _last_user_message(conversation)["content"]
@@ -125,13 +126,12 @@ class Preparer:
     def _check_plain(self) -> None:
         if self._tools or self._options["template_variables"]:
             raise InvalidInput("tools and template_variables need messages, not a plain prompt.")
-        for kind in self._setup.samplers.values():
-            if kind.instructions and kind.instructions(self._options):
-                names = [each.name for each in kind.options if each.name in self._given]
-                raise InvalidInput(
-                    f"With {' and '.join(names)}, the sampler {kind.name!r} adds instructions to "
-                    "the last message, which needs chat."
-                )
+        for name in self._instructions(self._options):
+            own = [each.name for each in self._setup.samplers[name].options]
+            raise InvalidInput(
+                f"With {' and '.join(each for each in own if each in self._given)}, the sampler "
+                f"{name!r} adds instructions to the last message, which needs chat."
+            )
 
     def _check_chat(self) -> None:
         if self._options["parse_special"]:
@@ -146,10 +146,13 @@ class Preparer:
                 "Describe them in a message, or give a template that lays them out."
             )
 
-    def _instructions(self, options: Mapping[str, Any]) -> list[str]:
-        kinds = self._setup.samplers.values()
-        texts = (kind.instructions(options) for kind in kinds if kind.instructions)
-        return [text for text in texts if text]
+    def _instructions(self, options: Mapping[str, Any]) -> dict[str, str]:
+        """What each sampler wants added to the last user message."""
+        return {
+            name: text
+            for name, kind in self._setup.samplers.items()
+            if kind.instructions and (text := guarded(name, kind.instructions, options))
+        }
 
     def _check_combination(self, options: Mapping[str, Any]) -> None:
         beams, n = options["beams"], options["n"]

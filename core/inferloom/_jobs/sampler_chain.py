@@ -7,6 +7,7 @@ from typing import Any
 import attrs
 import numpy as np
 
+from inferloom._jobs.guarded_sampler import GuardedSampler, guarded
 from inferloom.arrays import Floats
 from inferloom.errors import BackendError, InferloomError, InvalidInput, suggest
 from inferloom.results import TokenLogprob
@@ -37,9 +38,7 @@ def token_logprob(logprobs: Floats, token: int, top_count: int) -> TokenLogprob:
 
 @attrs.frozen(kw_only=True)
 class SamplerChain:
-    samplers: tuple[Sampler, ...]
-    constraint_count: int
-    """How many of the samplers, from the first, may rule out every token."""
+    samplers: tuple[GuardedSampler, ...]
     greedy: bool
     banned: list[int]
     random: Callable[[], float]
@@ -54,11 +53,8 @@ class SamplerChain:
         for token in self.banned:
             values[token] = -np.inf
         logits = Logits(values)
-        for index, sampler in enumerate(self.samplers):
-            sampler.apply(logits)
-            if not len(logits) or (
-                index < self.constraint_count and logits.values.max() == -np.inf
-            ):
+        for sampler in self.samplers:
+            if not sampler.apply(logits):
                 break
         return logits
 
@@ -107,7 +103,9 @@ def no_token_left() -> InferloomError:
 def make_chain(
     kinds: Mapping[str, SamplerKind], options: Mapping[str, Any], context: SamplerContext
 ) -> SamplerChain:
-    created = {kind.name: kind.create(options, context) for kind in kinds.values()}
+    created = {
+        kind.name: guarded(kind.name, kind.create, options, context) for kind in kinds.values()
+    }
     active = {name: sampler for name, sampler in created.items() if sampler is not None}
     greedy = options["beams"] is not None or any(sampler.greedy for sampler in active.values())
     if greedy:
@@ -117,8 +115,7 @@ def make_chain(
     names = [name for name in names if name not in replaced]
     ends = sorted(context.tokenizer.end_tokens) if options["ignore_eos"] else []
     return SamplerChain(
-        samplers=tuple(active[name] for name in names),
-        constraint_count=sum(kinds[name].order < 0 for name in names),
+        samplers=tuple(GuardedSampler(n, active[n], context.vocabulary_size) for n in names),
         greedy=greedy,
         banned=[token for token in ends if token < context.vocabulary_size],
         random=context.random,

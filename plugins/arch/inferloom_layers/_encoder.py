@@ -65,5 +65,5 @@ def _relevance(g: Graph, states: Value, w: Weights, c: Config) -> Value:
             "one, is supported."
         )
     if c.choice("inferloom.score_activation", ("identity", "sigmoid"), "identity") == "sigmoid":
-        return g.tanh(score * 0.5) * 0.5 + 0.5
+        return g.sigmoid(score)
     return score

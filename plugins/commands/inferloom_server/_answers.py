@@ -4,10 +4,9 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any, Self
 
-import attrs
 from starlette.responses import Response
 
-from inferloom import Chunk, Completion
+from inferloom import Chunk, Completion, Model, Request
 from inferloom_server import _json
 from inferloom_server._bodies import MAX_INPUTS, JsonObject
 from inferloom_server._errors import Refusal
@@ -18,12 +17,12 @@ from inferloom_server._service import Served, Service
 class Answers:
     """Yields chunks whose `index` counts over all prompts. Closing it cancels what is left."""
 
-    def __init__(self, service: Service, served: Served, per_prompt: int):
+    def __init__(self, service: Service, served: Served, per_prompt: int, stream: Any):
         self.served = served
         self.per_prompt = per_prompt
         self.done: dict[int, Completion] = {}
         self._metrics = service.metrics
-        self._streams: list[Any] = []
+        self._stream = stream
 
     @classmethod
     async def start(
@@ -31,38 +30,25 @@ class Answers:
     ) -> Self:
         """Bad input raises here, while the status of the response is still open."""
         model = served.model
-        answers = cls(service, served, model.options["n"].checked(options.get("n", 1)))
-        if len(prompts) * answers.per_prompt > MAX_INPUTS:
+        per_prompt = model.options["n"].checked(options.get("n", 1))
+        if len(prompts) * per_prompt > MAX_INPUTS:
             raise Refusal(400, f"A request may ask for {MAX_INPUTS} answers at most.", param="n")
-        asked = options.get("max_tokens")
-        asked = None if asked is None else model.options["max_tokens"].checked(asked)
-        # As in llama-server, a max_tokens past the context means "to its end".
-        unlimited = options | {"max_tokens": None if asked else asked}
-        try:
-            for prompt in prompts:
-                request = await asyncio.to_thread(model.prepare, prompt, **unlimited)
-                max_tokens = asked and min(asked, request.room)
-                answers._streams.append(await model.astream(request, max_tokens=max_tokens))
-        except BaseException:
-            answers.close()
-            raise
-        return answers
+        requests = await asyncio.to_thread(lambda: [_prepare(model, p, options) for p in prompts])
+        # One stream, so that all the prompts together get one request's share of the engine.
+        return cls(service, served, per_prompt, await model.astream(requests))
 
     def close(self) -> None:
-        for stream in self._streams:
-            stream.close()
+        self._stream.close()
 
     async def __aiter__(self) -> AsyncIterator[Chunk]:
-        for number, stream in enumerate(self._streams):
-            async for chunk in stream:
-                index = number * self.per_prompt + chunk.index
-                self._metrics.predicted_tokens += len(chunk.tokens)
-                if (done := chunk.completion) is not None:
-                    self.done[index] = done
-                    self._metrics.count_answer(self.served.name, done)
-                    if chunk.index == 0:
-                        self._metrics.count_prompt(self.served.name, done)
-                yield attrs.evolve(chunk, index=index) if number else chunk
+        async for chunk in self._stream:
+            self._metrics.predicted_tokens += len(chunk.tokens)
+            if (done := chunk.completion) is not None:
+                self.done[chunk.index] = done
+                self._metrics.count_answer(self.served.name, done)
+                if chunk.index % self.per_prompt == 0:
+                    self._metrics.count_prompt(self.served.name, done)
+            yield chunk
 
     async def whole(self, render: Callable[[list[Chunk]], Any]) -> Response:
         """Wait for all answers, and respond with `render` of one chunk for each."""
@@ -85,6 +71,15 @@ class Answers:
             "total_tokens": given + made,
             "prompt_tokens_details": {"cached_tokens": cached},
         }
+
+
+def _prepare(model: Model, prompt: Any, options: JsonObject) -> Request:
+    """As in llama-server, a max_tokens past the context means "to its end"."""
+    asked = options.get("max_tokens")
+    if asked is None or model.options["max_tokens"].checked(asked) == 0:
+        return model.prepare(prompt, **options)
+    request = model.prepare(prompt, **options | {"max_tokens": None})
+    return model.prepare(request, max_tokens=min(asked, request.room))
 
 
 def as_one_chunk(index: int, done: Completion) -> Chunk:

@@ -54,7 +54,12 @@ class Recorder:
 
     @hookimpl
     def inferloom_backends(self) -> list[Backend]:
-        return [attrs.evolve(self._backend, name=BACKEND, compile=self._compile, priority=None)]
+        features = self._backend.features - {"stages"}  # each op is to stand in one routine
+        return [
+            attrs.evolve(
+                self._backend, name=BACKEND, compile=self._compile, priority=None, features=features
+            )
+        ]
 
     def start(self, kept_rows: slice) -> dict[Tap, Floats]:
         """Return the results of the steps to come, filled as they run, in running order."""

@@ -19,6 +19,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
+from inferloom._engine.fairness import Client
 from inferloom._engine.groups import EncoderOutput, FullAttention, Group
 from inferloom._engine.memory import Memory
 from inferloom._engine.pages import PagePool
@@ -35,6 +36,7 @@ prompts = st.builds(
     st.integers(0, 10),
     st.lists(st.integers(0, 1), min_size=1, max_size=4),
 )
+clients = st.integers(0, 3)
 
 
 class RecurrentState(Group):
@@ -105,6 +107,7 @@ class Scheduling(RuleBasedStateMachine):
             step_tokens=st.integers(1, 20),
             output_rows=st.integers(1, 5),
             parallel=st.integers(1, 4),
+            stage_counts=st.sampled_from([{}, {STATES: 3, ENCODER: 2}]),
         ),
     )
     def start(self, extra_pages, idle_allowance, limits):
@@ -118,6 +121,8 @@ class Scheduling(RuleBasedStateMachine):
         self.limits = limits
         self.scheduler = Scheduler(Memory(self.groups), limits)
         self.tasks = []
+        self.clients = [Client(), Client(), Client(), Client(demand=1000)]
+        self.next_stage = {}
         self.cells, self.states = {}, {}
 
     @rule(
@@ -127,8 +132,9 @@ class Scheduling(RuleBasedStateMachine):
         wants_all=st.booleans(),
         reuse_prefix=st.sampled_from([True, True, False]),
         seed=st.integers(0, 1000),
+        client=clients,
     )
-    def add(self, tokens, encoder_input, salt, wants_all, reuse_prefix, seed):
+    def add(self, tokens, encoder_input, salt, wants_all, reuse_prefix, seed, client):
         work = Work(
             tokens=tokens,
             wanted_from=0 if wants_all else len(tokens) - 1,
@@ -136,15 +142,17 @@ class Scheduling(RuleBasedStateMachine):
             salt=salt,
             reuse_prefix=reuse_prefix,
         )
-        self.submit(Wanderer(work, seed, may_fork=self.kind != STATE))
+        self.submit(Wanderer(work, seed, may_fork=self.kind != STATE), client)
 
-    @rule(tokens=prompts)
-    def add_uncached(self, tokens):
-        self.submit(Wanderer(Work(routine=STATES, tokens=tokens, wanted_from=0), 0, may_fork=False))
+    @rule(tokens=prompts, client=clients)
+    def add_uncached(self, tokens, client):
+        self.submit(
+            Wanderer(Work(routine=STATES, tokens=tokens, wanted_from=0), 0, may_fork=False), client
+        )
 
-    def submit(self, task):
+    def submit(self, task, client):
         self.tasks.append(task)
-        self.scheduler.add(task)
+        self.scheduler.roster.add(task, self.clients[client])
 
     @precondition(lambda self: self.scheduler.tasks)
     @rule(data=st.data())
@@ -163,6 +171,14 @@ class Scheduling(RuleBasedStateMachine):
         if step := self.scheduler.next_step():
             self.copy(step)
 
+    @rule()
+    def fail_a_step(self):
+        """Not even its copies are made."""
+        if (step := self.scheduler.next_step()) and (culprit := self.scheduler.blame(step)):
+            assert {piece.sequence.task for piece in step.pieces} == {culprit}
+            culprit.fail(MemoryError())
+            self.scheduler.drop_ended()
+
     @rule(count=st.integers(1, 8))
     def run_steps(self, count):
         for _ in range(count):
@@ -176,8 +192,15 @@ class Scheduling(RuleBasedStateMachine):
             return False
         self.check_limits(step)
         self.copy(step)
+        if step.stage is not None:
+            ((sequence, *_),) = step.pieces
+            assert step.stage.number in (0, self.next_stage.get(sequence))
+            self.next_stage[sequence] = step.stage.number + 1
+            if step.is_partial:
+                scheduler.roster.mark_computed(step)
+                return True
         results = [self.compute(step, index) for index in range(len(step.pieces))]
-        scheduler.mark_computed(step)
+        scheduler.roster.mark_computed(step)
         for (sequence, _, _, wanted), rows in zip(step.pieces, results, strict=True):
             if wanted:
                 task = sequence.task
@@ -192,7 +215,7 @@ class Scheduling(RuleBasedStateMachine):
         total = sum(len(piece.tokens) for piece in step.pieces)
         assert all(piece.tokens and not piece.sequence.task.paused for piece in step.pieces)
         if step.routine == DECODER:
-            assert total <= self.limits.step_tokens
+            assert total <= self.limits.step_tokens and len(step.pieces) <= self.limits.parallel
             assert sum(len(piece.wanted) for piece in step.pieces) <= self.limits.output_rows
         else:
             assert total <= self.limits.step_tokens or len(step.pieces) == 1
@@ -234,13 +257,14 @@ class Scheduling(RuleBasedStateMachine):
     def status_and_pages_agree(self):
         scheduler = self.scheduler
         sequences = [
-            each for task in scheduler.tasks for each in scheduler._branches[task].values()
+            each for task in scheduler.tasks for each in scheduler.roster.branches[task].values()
         ]
         statuses = Counter(sequence.status for sequence in sequences)
-        assert scheduler.waiting_count == statuses[Status.WAITING]
-        assert scheduler.running_count == statuses[Status.RUNNING] + statuses[Status.ENCODING]
+        admitted = statuses[Status.RUNNING] + statuses[Status.ENCODING]
+        assert scheduler.running_count == min(admitted, self.limits.parallel)
+        assert scheduler.running_count + scheduler.waiting_count == len(sequences)
         assert not statuses[Status.FINISHED]
-        in_use = {pool: set() for pool in scheduler.memory.pools}
+        in_use = {pool: set() for pool in scheduler.roster.memory.pools}
         for group in self.groups.values():
             assert set(group.tables) == {each for each in sequences if each.holds_memory}
             in_use[group.pool].update(*group.tables.values())
@@ -254,9 +278,9 @@ class Scheduling(RuleBasedStateMachine):
             task.paused = False
         assert any(not self.run_step() for _ in range(20_000)), "the tasks make no progress"
         assert all(task.future.done() for task in self.tasks)
-        assert [pool.used for pool in self.scheduler.memory.pools if pool.used] == []
-        self.seen["preemptions"] += self.scheduler.preemptions
-        self.seen["cached tokens"] += self.scheduler.cached_tokens
+        assert [pool.used for pool in self.scheduler.roster.memory.pools if pool.used] == []
+        self.seen["preemptions"] += self.scheduler.roster.preemptions
+        self.seen["cached tokens"] += self.scheduler.roster.cached_tokens
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,158 @@
+"""The one owner of the sequences. Every change of a sequence's status or position is made here."""
+
+import bisect
+import itertools
+from collections import deque
+from collections.abc import Iterable
+from typing import Any
+
+import attrs
+
+from inferloom._engine.fairness import Client
+from inferloom._engine.memory import Memory
+from inferloom._engine.sequence import Sequence, Status
+from inferloom._engine.step import Step
+from inferloom._engine.task import FIRST_BRANCH, Change, Continue, Finish, Fork, Task
+from inferloom._graph.planning import DECODER
+
+
+class Roster:
+    def __init__(self, memory: Memory):
+        self.memory = memory
+        self.branches: dict[Task[Any], dict[int, Sequence]] = {}
+        """The sequences of each task that has any left."""
+        self.admitted: list[Sequence] = []
+        """Those that hold memory, the oldest task's first."""
+        self.waiting: dict[str, dict[Client, deque[Sequence]]] = {DECODER: {}}
+        """The others, by routine and client."""
+        self.waiting_count = 0
+        self.preemptions = 0
+        self.cached_tokens = 0
+        self._arrivals = itertools.count()
+
+    def add(self, task: Task[Any], client: Client) -> None:
+        work = task.work
+        first = Sequence(
+            task=task,
+            client=client,
+            arrival=next(self._arrivals),
+            branch=FIRST_BRANCH,
+            tokens=list(work.tokens),
+            wanted_from=work.wanted_from,
+        )
+        self.branches[task] = {FIRST_BRANCH: first}
+        self._enqueue(first)
+        # A long conversation is a small request if the prefix cache has most of it.
+        client.demand += first.pending - self.memory.resume_point(first) + len(work.encoder_input)
+
+    def admit(self, sequence: Sequence, spare: int) -> bool:
+        """Give a waiting sequence its memory, if that leaves `spare` pages."""
+        sibling, shared = self.closest_sibling(sequence)
+        start = self.memory.admit(sequence, spare, sibling, shared)
+        if start is None:
+            return False
+        self._dequeue(sequence)
+        must_encode = sequence.task.work.encoder_input and sibling is None
+        sequence.status = Status.ENCODING if must_encode else Status.RUNNING
+        sequence.computed = start
+        self._enqueue(sequence)
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = start
+            self.cached_tokens += start
+        return True
+
+    def closest_sibling(self, sequence: Sequence) -> tuple[Sequence | None, int]:
+        """The running branch of its task with which a sequence can share the most positions.
+
+        Without it, beams that were preempted would each hold a copy of what they had in common.
+        """
+        siblings = self.branches[sequence.task].values() if self.memory.can_rewind else ()
+        shared = {
+            each: min(each.computed, sequence.wanted_from, sequence.common_length(each))
+            for each in siblings
+            if each.status is Status.RUNNING
+        }
+        return max(shared.items(), key=lambda item: item[1], default=(None, 0))
+
+    def preempt(self, sequence: Sequence) -> None:
+        """Take a sequence's memory away. It will be computed again."""
+        self._dequeue(sequence)
+        self.memory.release(sequence)
+        sequence.status, sequence.computed, sequence.stage = Status.WAITING, 0, 0
+        self._enqueue(sequence)
+        self.preemptions += 1
+
+    def mark_computed(self, step: Step) -> None:
+        for sequence, start, tokens, wanted in step.pieces:
+            if step.is_partial:
+                sequence.stage += 1
+            elif sequence.status is Status.ENCODING:
+                sequence.status = Status.RUNNING
+            else:
+                sequence.computed = start + len(tokens)
+                if wanted:
+                    sequence.wanted_from = wanted.stop
+
+    def apply(self, task: Task[Any], changes: Iterable[Change]) -> None:
+        branches = self.branches[task]
+        for change in changes:
+            match change:
+                case Continue(branch, keep, tokens):
+                    self._continue(branches[branch], keep, tokens)
+                case Fork(parent, branch):
+                    branches[branch] = self._fork(branches[parent], branch)
+                case Finish(branch):
+                    self._finish(branches.pop(branch))
+        if not branches:
+            del self.branches[task]
+
+    def drop(self, task: Task[Any]) -> None:
+        for sequence in self.branches.pop(task).values():
+            self._finish(sequence)
+
+    def _continue(self, sequence: Sequence, keep: int, tokens: list[int]) -> None:
+        if keep < sequence.computed:
+            if self.memory.can_rewind:
+                self.memory.rewind(sequence, keep)
+                sequence.computed = keep
+            else:
+                self.preempt(sequence)
+        sequence.tokens[keep:] = tokens
+        sequence.wanted_from = keep
+        sequence.client.demand += len(tokens)
+        del sequence.page_keys[keep // self.memory.page_size :]
+
+    def _fork(self, parent: Sequence, branch: int) -> Sequence:
+        child = attrs.evolve(
+            parent, branch=branch, tokens=list(parent.tokens), page_keys=list(parent.page_keys)
+        )
+        if parent.holds_memory:
+            self.memory.fork(parent, child)
+        self._enqueue(child)
+        # As much as a prompt of its own, so that many answers make a large request from the start.
+        child.client.demand += len(child.tokens)
+        return child
+
+    def _finish(self, sequence: Sequence) -> None:
+        self._dequeue(sequence)
+        if sequence.holds_memory:
+            self.memory.release(sequence)
+        sequence.status = Status.FINISHED
+
+    def _enqueue(self, sequence: Sequence) -> None:
+        queue: list[Sequence] | deque[Sequence] = self.admitted
+        if not sequence.holds_memory:
+            queues = self.waiting.setdefault(sequence.task.work.routine, {})
+            queue = queues.setdefault(sequence.client, deque())
+            self.waiting_count += 1
+        bisect.insort(queue, sequence, key=lambda each: each.arrival)
+
+    def _dequeue(self, sequence: Sequence) -> None:
+        if sequence.holds_memory:
+            self.admitted.remove(sequence)
+            return
+        queues = self.waiting[sequence.task.work.routine]
+        queues[sequence.client].remove(sequence)
+        if not queues[sequence.client]:
+            del queues[sequence.client]
+        self.waiting_count -= 1

@@ -1,0 +1,93 @@
+"""Cuts the routines that take whole sequences into stages of a few layers.
+
+A long text then runs as several steps, and other requests get their turn between them. The values
+that one stage leaves come back into the next through a host op.
+"""
+
+from collections.abc import Sequence
+
+import attrs
+import numpy as np
+
+from inferloom import ops
+from inferloom._graph.builder import Node, Value
+from inferloom._graph.planning import DECODER
+from inferloom.arrays import Floats
+from inferloom.backend import Plan, Routine
+from inferloom.tensor import Tensor
+
+STAGES = "stages"
+"""The feature of a backend for which that is cheap."""
+
+# Each cut costs a few copies of the values. With this many, none is a tenth of the whole.
+_MAX_STAGES = 16
+
+_ZEROS = Tensor.from_array("zeros", np.zeros((2, 1)))
+
+
+@attrs.define(kw_only=True)
+class Stages:
+    counts: dict[str, int] = attrs.field(factory=dict)
+    """For each routine that has stages."""
+
+    carried: Floats | None = None
+    """The input of the stage that is about to run, which the engine puts here."""
+
+
+def stage_name(routine: str, number: int) -> str:
+    return f"{routine}/{number}"
+
+
+def with_stages(plan: Plan, stages: Stages) -> Plan:
+    """Add the stages as routines of their own, and record them in `stages`."""
+    routines = dict(plan.routines)
+    for name, routine in plan.routines.items():
+        cuts = [] if name == DECODER else _cuts(routine.nodes)
+        if cuts:
+            stages.counts[name] = len(cuts) + 1
+            for number, stage in enumerate(_cut_up(routine, cuts, stages)):
+                routines[stage_name(name, number)] = stage
+    return attrs.evolve(plan, routines=routines)
+
+
+def _cuts(nodes: Sequence[Node]) -> list[tuple[int, Value]]:
+    """Places between attentions where one value alone is live, with that value."""
+    last_use = {value: index for index, node in enumerate(nodes) for value in node.inputs}
+    live: set[Value] = set()
+    cuts: list[tuple[int, Value]] = []
+    candidate, has_attention = None, False
+    for index, node in enumerate(nodes):
+        if len(live) == 1 and has_attention:
+            candidate = index, next(iter(live))
+        if isinstance(node.op, ops.Attention):
+            cuts += [candidate] if candidate else []
+            candidate, has_attention = None, True
+        live = {
+            value
+            for value in (*live, *node.outputs)
+            if not value.is_ids and last_use.get(value, -1) > index
+        }
+    every = -(-(len(cuts) + 1) // _MAX_STAGES)
+    return cuts[every - 1 :: every]
+
+
+def _cut_up(routine: Routine, cuts: list[tuple[int, Value]], stages: Stages) -> list[Routine]:
+    inputs = [node for node in routine.nodes if isinstance(node.op, ops.Input)]
+    parts, opening, start = [], list[Node](), 0
+    for stop, value in cuts:
+        output = attrs.evolve(value)
+        closing = Node(op=ops.SelectRows(), inputs=(value,), outputs=(output,))
+        parts.append(Routine(nodes=(*opening, *routine.nodes[start:stop], closing), output=output))
+        opening, start = [*inputs, *_resuming(value, stages)], stop
+    return [*parts, Routine(nodes=(*opening, *routine.nodes[start:]), output=routine.output)]
+
+
+def _resuming(value: Value, stages: Stages) -> list[Node]:
+    """Nodes that give `value` what was carried. A host op takes its row count from an input."""
+    ids, blank = attrs.evolve(value, width=1, is_ids=True), attrs.evolve(value, width=1)
+    carry = ops.Op(name="carried values", compute=lambda _: stages.carried)
+    return [
+        Node(op=ops.Input(name="segments"), inputs=(), outputs=(ids,)),
+        Node(op=ops.Lookup(table=_ZEROS), inputs=(ids,), outputs=(blank,)),
+        Node(op=ops.Custom(op=carry, settings={}), inputs=(blank,), outputs=(value,)),
+    ]
