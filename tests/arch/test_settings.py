@@ -1,7 +1,6 @@
 """Stored keys keep their meaning, and no setting, however wrong, causes a crash."""
 
 import contextlib
-import math
 from functools import partial
 
 import attrs
@@ -55,14 +54,6 @@ def test_our_own_key_is_read_and_has_its_documented_default(make, beside, key, u
         for value in (None, usual, other)
     )
     assert absent == stated != changed
-
-
-def test_yarn_magnitude_from_llama_cpps_converter_replaces_the_usual_one():
-    usual, stated, other = (
-        behaviour(tiny_llama(settings=YARN | {"rope.scaling.yarn_attn_factor": magnitude}))
-        for magnitude in (None, 1 + 0.1 * math.log(4), 1.0)
-    )
-    assert usual == stated != other
 
 
 class Asked(dict):

@@ -102,7 +102,7 @@ def tiny_llama(
         for name, count in (("q", heads), ("k", kv_heads), ("v", kv_heads)):
             biased = architecture == "qwen2"
             tensors.linear(f"{block}.attn_{name}", count * head_size, width, bias=biased)
-        if architecture == "qwen3":
+        if architecture in ("qwen3", "gemma3"):
             tensors.norm(f"{block}.attn_q_norm", head_size)
             tensors.norm(f"{block}.attn_k_norm", head_size)
         tensors.linear(f"{block}.attn_output", width, heads * head_size)
@@ -122,6 +122,19 @@ def tiny_llama(
     }
     tokenizer_keys = byte_vocabulary(chat_template=chat_template) if vocabulary else None
     return tensors.checkpoint(architecture, keys | settings, tokenizer_keys)
+
+
+def tiny_gemma(architecture="gemma3", settings={}, **sizes):
+    """A Gemma 2 or 3 with the byte vocabulary, and a window on every other layer."""
+    window = {"attention.sliding_window": 9, "attention.sliding_window_pattern": 2}
+    model = tiny_llama(
+        architecture=architecture, settings=window | settings, tied=True, vocabulary=True, **sizes
+    )
+    norms = RandomTensors(1)
+    for layer in range(model.config.integer("block_count")):
+        for name in ("post_attention_norm", "post_ffw_norm"):
+            norms.norm(f"blk.{layer}.{name}", model.config.integer("embedding_length"))
+    return model.with_tensors(norms.checkpoint(architecture, {}).tensors)
 
 
 def tiny_t5(

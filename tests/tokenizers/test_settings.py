@@ -242,7 +242,7 @@ def test_sentencepiece_gguf_may_hold_pieces_that_the_library_refuses():
         ("tokens", np.arange(5)),
         ("merges", None),
         ("token_type", [1, 1]),
-        ("eos_token_id", 9999),
+        ("eos_token_id", -2),
         ("eos_token_id", "two"),
         ("add_bos_token", "yes"),
     ],

@@ -19,6 +19,11 @@ _LAYERS_OF_27B = {"gemma2": 46, "gemma3": 62}
 def build(g: Graph, w: Weights, c: Config, *, architecture: str) -> Outputs:
     c = c.with_defaults(_DEFAULTS[architecture])
     c.choice("attention.causal", [True], True)
+    is_gemma2 = architecture == "gemma2"
+    if is_gemma2 and "rope.freq_base_swa" in c and c.number("rope.scaling.factor", 1) not in (0, 1):
+        raise c.unsupported("rope.freq_base_swa", "the windowed layers' own rope cannot be scaled")
+    # Some converters leave Gemma 2's cap in a Gemma 3 file, though no engine applies it there.
+    soft_cap = (is_gemma2 and c.number("attn_logit_softcapping")) or None
     is_27b = c.integer("block_count") == _LAYERS_OF_27B[architecture]
 
     def mixer(g: Graph, x: Value, layer: Layer) -> Value:
@@ -26,7 +31,6 @@ def build(g: Graph, w: Weights, c: Config, *, architecture: str) -> Outputs:
         # The 27B models scale their scores as if the heads filled the width.
         size = x.width / attention.heads if is_27b else attention.head_size
         scale = c.positive("attention.scale", size**-0.5)
-        soft_cap = c.number("attn_logit_softcapping", 0.0) or None
         h = self_attention(g, x, layer, rope="halves", scale=scale, soft_cap=soft_cap)
         return layer.norm(h, "post_attention_norm")
 

@@ -9,6 +9,8 @@ from inferloom_layers._embedding import with_embedding_settings
 from inferloom_layers._feed_forward import plain_feed_forward
 from inferloom_layers._layer import Block, apply_norm, read_layers
 
+_CLS_POOLING = 2
+
 _attention_without_rope = partial(self_attention, rope=None)
 
 
@@ -58,6 +60,8 @@ def _relevance(g: Graph, states: Value, w: Weights, c: Config) -> Value:
             f"{c.source} is a reranker whose pooler was dropped when it was converted, so its "
             "scores would be wrong. Load the original folder, or use `inferloom convert` on it."
         )
+    c.choice("classifier.pooling_type", [_CLS_POOLING], _CLS_POOLING)
+    c.choice("classifier.activation", ["tanh"], "tanh")
     score = g.linear(g.tanh(g.linear(states, w["cls"])), w["cls.output"])
     if score.width != 1:
         raise UnsupportedModel(

@@ -37,6 +37,8 @@ def read_layers(
     w: Weights, c: Config, *, norm: NormKind = "rms", count: int | None = None
 ) -> Iterator[Layer]:
     """The layers under `w`: `count` of them, or else `block_count`."""
+    if count is None and c.integer("nextn_predict_layers", 0, minimum=0):
+        raise c.unsupported("nextn_predict_layers", "draft layers are not implemented")
     for index in range(c.integer("block_count") if count is None else count):
         yield Layer(
             index=index, weights=w[f"blk.{index}"], stack_weights=w, config=c, norm_kind=norm

@@ -1,5 +1,6 @@
 """Rotary position embedding and its scaling schemes, from GGUF's keys and tensors."""
 
+import logging
 import math
 from typing import Any, Literal, TypeAlias
 
@@ -14,11 +15,17 @@ Pairing: TypeAlias = Literal["adjacent", "halves"]
 
 _MAX_HEAD_SIZE = 1 << 14
 
+_log = logging.getLogger("inferloom.rope")
+
 
 def read_rope(g: Graph, layer: Layer, attention: Attention, pairing: Pairing) -> Rope:
     """A layer's rope. If windowed layers have a base of their own, theirs is never scaled."""
     c = layer.config
     size = c.integer("rope.dimension_count", attention.head_size)
+    if attention.window:
+        size = c.integer("rope.dimension_count_swa", size)
+    if layer.index == 0:
+        _warn_of_stated_yarn_magnitude(c)
     # This checks the scaling settings and claims their tensors, even if every layer has a window.
     frequencies, magnitude = _scaled_frequencies(g, layer.stack_weights, c, size)
     if attention.window and "rope.freq_base_swa" in c:
@@ -45,12 +52,12 @@ def _scaled_frequencies(g: Graph, w: Weights, c: Config, size: int) -> tuple[NDA
     magnitude = c.number("rope.scaling.attn_factor", 1.0)
 
     match c.choice("rope.scaling.type", ("none", "linear", "yarn", "longrope"), "linear"):
-        case "linear":
+        case "linear" | "longrope":
             frequencies /= factor
         case "yarn":
             scaled_share = _yarn_ramp(c, len(frequencies), base, original_length)
             frequencies *= 1 - scaled_share + scaled_share / factor
-            magnitude *= c.number("rope.scaling.yarn_attn_factor", yarn_magnitude(factor))
+            magnitude *= yarn_magnitude(factor)
     if "rope_factors_long" in w:
         # LongRoPE. Keys in the KV cache are already rotated, so one list serves the whole context.
         short, long = (_divisors(w[f"rope_factors_{n}"], frequencies) for n in ("short", "long"))
@@ -58,6 +65,20 @@ def _scaled_frequencies(g: Graph, w: Weights, c: Config, size: int) -> tuple[NDA
     elif "rope_freqs" in w:
         frequencies /= _divisors(w["rope_freqs"], frequencies)
     return frequencies, magnitude
+
+
+def _warn_of_stated_yarn_magnitude(c: Config) -> None:
+    """llama.cpp's converter stores both a magnitude and a factor on it under this one key."""
+    key = "rope.scaling.yarn_attn_factor"
+    usual = yarn_magnitude(c.number("rope.scaling.factor", 1.0))
+    if not math.isclose(stated := c.number(key, usual), usual, rel_tol=1e-3):
+        _log.warning(
+            "%s sets %r to %.4g. As in llama.cpp, it is not applied, since converters give it "
+            "two meanings.",
+            c.source,
+            c.prefix + key,
+            stated,
+        )
 
 
 def rope_frequencies(c: Config, base: float, size: int) -> NDArray[Any]:

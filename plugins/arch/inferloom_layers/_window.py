@@ -58,7 +58,9 @@ def _is_windowed(c: Config, index: int) -> bool:
     if isinstance(c.get(_PATTERN_KEY), int):
         return (index + 1) % c.integer(_PATTERN_KEY) != 0
     flags = c.numbers(_PATTERN_KEY)
-    return bool(flags[index % len(flags)])
+    if index >= len(flags):
+        raise c.wrong(_PATTERN_KEY, "a period, or a flag for each layer")
+    return bool(flags[index])
 
 
 def _windowed_layers(c: Config) -> list[int]:

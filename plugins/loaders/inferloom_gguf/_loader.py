@@ -4,11 +4,14 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
+import attrs
+
 from inferloom import Checkpoint, Config, Vocabulary
 from inferloom.errors import ModelFileError, UnsupportedModel
 from inferloom.loader import LoadRequest
 from inferloom.tensor import Tensor, WeightType
 from inferloom_files import MappedFile, existing_path, part_names
+from inferloom_gguf._dialects import refuse_rotated_weights, standardized
 from inferloom_gguf._format import FORMAT_VERSION, FORMAT_VERSION_KEY, MAGIC
 from inferloom_gguf._header import Header, damaged, read_header
 
@@ -48,6 +51,7 @@ def load(request: LoadRequest) -> Checkpoint:
 
     tensors: dict[str, Tensor] = {}
     if not request.vocabulary_only:
+        refuse_rotated_weights(settings)
         tensors = _gather_tensors([first, *parts], request.weight_types.values())
         expected = settings.integer("split.tensors.count", len(tensors), minimum=0)
         if expected != len(tensors):
@@ -56,12 +60,13 @@ def load(request: LoadRequest) -> Checkpoint:
     metadata = {
         key: value for key, value in header.metadata.items() if not key.startswith("split.")
     }
-    tokenizer = {key: value for key, value in metadata.items() if key.startswith("tokenizer.")}
+    checkpoint = standardized(Checkpoint(source=request.source, metadata=metadata, tensors=tensors))
+    tokenizer = {
+        key: value for key, value in checkpoint.metadata.items() if key.startswith("tokenizer.")
+    }
     has_tokens = "tokenizer.ggml.tokens" in tokenizer
     vocabulary = Vocabulary(source=request.source, metadata=tokenizer) if has_tokens else None
-    return Checkpoint(
-        source=request.source, metadata=metadata, tensors=tensors, vocabulary=vocabulary
-    )
+    return attrs.evolve(checkpoint, vocabulary=vocabulary)
 
 
 def _open(path: Path) -> Part:

@@ -12,11 +12,10 @@ from inferloom.sources import open_tokenizer
 from inferloom_gguf._format import ALIGNMENT_KEY, FORMAT_VERSION, FORMAT_VERSION_KEY
 
 _TOKENS = "tokenizer.ggml.tokens"
+_TYPES = "tokenizer.ggml.token_type"
 _UNUSED_TOKEN_TYPE = 5
-_PER_TOKEN_PADDING = {
-    "tokenizer.ggml.scores": -1e4,
-    "tokenizer.ggml.token_type": _UNUSED_TOKEN_TYPE,
-}
+_ADDED_TOKEN_TYPES = (3, 4, _UNUSED_TOKEN_TYPE)  # control, user-defined and unused
+_PER_TOKEN_PADDING = {"tokenizer.ggml.scores": -1e4, _TYPES: _UNUSED_TOKEN_TYPE}
 _QUANTIZATION_VERSION = 2  # of the block layouts, unchanged since GGUF began
 
 _log = logging.getLogger("inferloom.gguf")
@@ -53,12 +52,16 @@ def _tokenizer_keys(checkpoint: Checkpoint, registry: Registry) -> dict[str, Any
 def _one_token_per_row(
     metadata: dict[str, Any], row_count: int, checkpoint: Checkpoint
 ) -> dict[str, Any]:
-    """Pad the vocabulary, as llama.cpp requires a token for every row of the embedding."""
+    """Pad or cut the vocabulary, as llama.cpp requires a token for every row of the embedding."""
     if _TOKENS not in metadata:
         return {f"{checkpoint.architecture}.vocab_size": row_count}
     tokens = metadata[_TOKENS]
     spare = range(len(tokens), row_count)
     if len(tokens) > row_count:
+        # Such as Gemma 3's image token. No merge makes one of these, so they can go.
+        if _TYPES in metadata and np.isin(metadata[_TYPES][row_count:], _ADDED_TOKEN_TYPES).all():
+            lists = (key for key in (_TOKENS, *_PER_TOKEN_PADDING) if key in metadata)
+            return {key: metadata[key][:row_count] for key in lists}
         _log.warning(
             "%s has %d tokens but embeddings for only %d, which llama.cpp will refuse.",
             checkpoint.source,

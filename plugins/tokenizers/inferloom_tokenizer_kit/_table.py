@@ -20,6 +20,7 @@ from inferloom_tokenizer_kit._end_tokens import END_PIECES
 KEY_PREFIX = "tokenizer.ggml."
 TEMPLATE_KEY = "tokenizer.chat_template"
 MAX_TOKENS = 1 << 22
+NO_TOKEN = 0xFFFFFFFF  # how some converters write -1
 
 ROLES = {
     "bos_token": "bos",
@@ -115,7 +116,7 @@ class TokenTable:
         if key not in self.config:
             return None
         token = self.config.integer(key, minimum=-1)
-        if token in (-1, 0xFFFFFFFF):  # how some converters write "none"
+        if token in (-1, NO_TOKEN):
             return None
         if token >= len(self.tokens):
             raise self.invalid(key, f"below the vocabulary's size, {len(self.tokens)}, not {token}")

@@ -1,0 +1,64 @@
+"""GGUFs from makers other than llama.cpp, brought to its keys or else refused."""
+
+import base64
+import contextlib
+from typing import Any
+
+import attrs
+import numpy as np
+
+from inferloom import Checkpoint, Config
+
+_CHARACTER_MAP = "tokenizer.ggml.precompiled_charsmap"
+_OLLAMA_GEMMA3_MARKS = (
+    "rope.local.freq_base",
+    "rope.global.freq_base",
+    "mm.tokens_per_image",
+    "vision.block_count",
+)
+_LAYERS_OF_1B, _LAYERS_OF_LARGER = 26, (34, 48, 62)
+
+
+def standardized(checkpoint: Checkpoint) -> Checkpoint:
+    c = checkpoint.config
+    if checkpoint.architecture == "gemma3" and any(key in c for key in _OLLAMA_GEMMA3_MARKS):
+        checkpoint = _from_ollamas_gemma3(checkpoint)
+    return _with_binary_character_map(checkpoint)
+
+
+def refuse_rotated_weights(settings: Config) -> None:
+    if (key := "prism.hadamard.version") in settings:
+        raise settings.unsupported(key, "its weights need a Hadamard transform of their inputs")
+
+
+def _from_ollamas_gemma3(checkpoint: Checkpoint) -> Checkpoint:
+    """These hold the vision tower too, and leave out what Ollama's engine has built in."""
+    c = checkpoint.config
+    layers = c.integer("block_count")
+    implied: dict[str, Any] = {
+        "attention.layer_norm_rms_epsilon": 1e-6,
+        "rope.freq_base": c.get("rope.global.freq_base", 1e6),
+        "rope.freq_base_swa": c.get("rope.local.freq_base"),
+        "rope.scaling.yarn_beta_fast": c.get("rope.scaling.beta_fast"),
+        "rope.scaling.yarn_beta_slow": c.get("rope.scaling.beta_slow"),
+    }
+    if layers in _LAYERS_OF_LARGER:
+        implied |= {"rope.scaling.type": "linear", "rope.scaling.factor": 8.0}
+    metadata = {
+        **{c.prefix + key: value for key, value in implied.items() if value is not None},
+        "tokenizer.ggml.add_space_prefix": False,
+        **checkpoint.metadata,
+    }
+    if layers == _LAYERS_OF_1B:  # its converter wrote a cap that the model does not have
+        metadata.pop(c.prefix + "final_logit_softcapping", None)
+    tower = [name for name in checkpoint.tensors if name.startswith(("v.", "mm."))]
+    return attrs.evolve(checkpoint, metadata=metadata).with_tensors(dict.fromkeys(tower))
+
+
+def _with_binary_character_map(checkpoint: Checkpoint) -> Checkpoint:
+    """Ollama has stored it in Base64, a letter to a string."""
+    if isinstance(letters := checkpoint.metadata.get(_CHARACTER_MAP), list):
+        with contextlib.suppress(ValueError):  # the tokenizer names a damaged one
+            data = np.frombuffer(base64.b64decode("".join(letters), validate=True), np.uint8)
+            return attrs.evolve(checkpoint, metadata={**checkpoint.metadata, _CHARACTER_MAP: data})
+    return checkpoint

@@ -1,0 +1,100 @@
+"""GGUFs as makers other than llama.cpp write them."""
+
+import base64
+
+import attrs
+import numpy as np
+import pytest
+
+import inferloom
+from inferloom import Tensor
+from support import cli
+from support.gguf_files import opened, write_gguf_parts
+from support.references import BYTE_IDS, load
+from support.tiny_models import BYTE_VOCABULARY_SIZE, tiny_gemma, tiny_llama
+
+SIZES = {"width": 16, "heads": 2, "kv_heads": 1, "feed_forward": 16}
+
+
+def written(model, path, changes={}):
+    """`changes` replace keys, or remove those that are None."""
+    metadata = {
+        key: value for key, value in (model.metadata | changes).items() if value is not None
+    }
+    return write_gguf_parts(attrs.evolve(model, metadata=metadata), path)[0]
+
+
+def logits(source):
+    with load(source) as model:
+        return model.logits(BYTE_IDS)
+
+
+@pytest.mark.parametrize(
+    ("layers", "ollamas", "meant"),
+    [
+        (
+            26,
+            {
+                "rope.global.freq_base": 900.0,
+                "rope.local.freq_base": 50.0,
+                "final_logit_softcapping": 30.0,
+            },
+            {"rope.freq_base": 900.0, "rope.freq_base_swa": 50.0},
+        ),
+        (34, {"vision.block_count": 1}, {"rope.freq_base": 1e6, "rope.scaling.factor": 8.0}),
+    ],
+    ids=["1B", "4B"],
+)
+def test_ollamas_gemma3_runs_as_in_its_engine(layers, ollamas, meant, tmp_path):
+    epsilon = "attention.layer_norm_rms_epsilon"
+    tower = dict.fromkeys(["v.blk.0.attn_q.weight", "mm.norm.weight"], Tensor.from_array("", [1.0]))
+    theirs = tiny_gemma(layers=layers, settings=ollamas | {epsilon: None}, **SIZES)
+    usual = tiny_gemma(layers=layers, settings=meant | {epsilon: 1e-6}, **SIZES)
+
+    actual = logits(written(theirs.with_tensors(tower), tmp_path / "ollama.gguf"))
+
+    assert (actual == logits(written(usual, tmp_path / "usual.gguf"))).all()
+
+
+def test_ollamas_gemma3_puts_no_space_before_a_text(tmp_path):
+    vocabulary = {
+        "tokenizer.ggml.model": "llama",
+        "tokenizer.ggml.tokens": ["<unk>", "<s>", "</s>", "▁", "a"],
+        "tokenizer.ggml.token_type": [2, 3, 3, 1, 1],
+        "tokenizer.ggml.scores": [0.0] * 5,
+    }
+    model = tiny_gemma(settings={"mm.tokens_per_image": 256})
+    bare = {key: None for key in model.metadata if key.startswith("tokenizer.")}
+    path = written(model, tmp_path / "ollama.gguf", bare | vocabulary)
+
+    assert inferloom.load_tokenizer(path).encode("a") == [1, 4]
+
+
+def test_a_character_map_in_base64_is_decoded(tmp_path):
+    key, data = "tokenizer.ggml.precompiled_charsmap", bytes(range(200))
+    letters = list(base64.b64encode(data).decode())
+    path = written(tiny_llama(vocabulary=True), tmp_path / "ollama.gguf", {key: letters})
+
+    assert bytes(opened(path).vocabulary.metadata[key]) == data
+
+
+@pytest.mark.parametrize("role", ["padding", "bos", "eos"])
+def test_a_special_token_past_the_vocabulary_is_left_out_with_a_warning(role, tmp_path, caplog):
+    key = f"tokenizer.ggml.{role}_token_id"
+    model = tiny_llama(vocabulary=True)
+    path = written(model, tmp_path / "model.gguf", {key: BYTE_VOCABULARY_SIZE})
+
+    assert np.allclose(logits(path), logits(model))
+    assert caplog.text.count(key) == 1
+
+
+@pytest.mark.parametrize(("token_type", "kept"), [(3, 0), (1, 1)])
+def test_convert_drops_a_token_without_a_row_unless_text_can_make_it(token_type, kept, tmp_path):
+    model = tiny_llama(vocabulary=True)
+    added = {"tokenizer.ggml.tokens": "<image>", "tokenizer.ggml.token_type": token_type}
+    longer = {key: [*model.metadata[key], value] for key, value in added.items()}
+
+    cli.run("convert", written(model, tmp_path / "in.gguf", longer), tmp_path / "out.gguf")
+
+    for key in added:
+        assert len(opened(tmp_path / "out.gguf").metadata[key]) == BYTE_VOCABULARY_SIZE + kept
