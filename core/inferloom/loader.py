@@ -29,6 +29,13 @@ class LoadRequest:
     vocabulary_only: bool = False
     """Only the tokenizer is wanted, so weights need not be fetched or present."""
 
+    revision: str | None = None
+    """The commit, branch or tag to take. Only a loader that `has_revisions` is given one."""
+
+    check: Callable[[str], None] = lambda source: None
+    """Raises `UnsupportedModel` if settings already rule a model out, so that no weights need be
+    fetched. It takes a folder without them, or the start of a GGUF file."""
+
 
 @attrs.frozen(kw_only=True)
 class Loader:
@@ -42,6 +49,9 @@ class Loader:
 
     priority: int = 0
     """Loaders with a higher one are asked first."""
+
+    has_revisions: bool = False
+    """Whether it obeys `LoadRequest.revision`."""
 
 
 def _upper(name: str) -> str:

@@ -1,15 +1,18 @@
 """From a source to a checked graph: the steps that `load` and commands like `convert` share."""
 
+import contextlib
+import functools
 import itertools
 import logging
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import attrs
 
+from inferloom._checkpoint.absent import AbsentTensors
 from inferloom._checkpoint.checkpoint import Checkpoint, Vocabulary
 from inferloom._checkpoint.weights import Weights
 from inferloom._graph.architecture import Architecture, Outputs
@@ -24,6 +27,8 @@ __all__ = ["Source", "build_graph", "open_checkpoint", "open_tokenizer", "open_u
 
 Source: TypeAlias = str | os.PathLike[str] | Checkpoint
 
+_HADAMARD_KEY = "prism.hadamard.version"
+
 _log = logging.getLogger("inferloom.loading")
 
 
@@ -31,6 +36,7 @@ def open_checkpoint(
     source: Source,
     registry: Registry,
     *,
+    revision: str | None = None,
     quantize: str | None = None,
     overrides: Mapping[str, Any] | None = None,
     progress: Progress | None = None,
@@ -39,26 +45,35 @@ def open_checkpoint(
     recipe = None
     if quantize is not None:
         recipe = registry.quantizations.require(str(quantize).upper(), InvalidInput)
-    checkpoint = _open(source, registry, progress, vocabulary_only=False)
+    check = functools.partial(_check_model, registry=registry, overrides=overrides or {})
+    checkpoint = _open(source, registry, revision=revision, progress=progress, check=check)
     if checkpoint.architecture is None:
         checkpoint = _translate(checkpoint, registry)
+    _check_overrides(checkpoint, overrides or {})
     checkpoint = _overridden(checkpoint, overrides or {})
     return checkpoint if recipe is None else recipe.apply(checkpoint)
 
 
-def open_untranslated(source: Source, registry: Registry) -> Checkpoint:
+def open_untranslated(
+    source: Source, registry: Registry, *, revision: str | None = None
+) -> Checkpoint:
     """Open a source under its own keys and tensor names, which needs no architecture."""
-    return _open(source, registry, None, vocabulary_only=False)
+    return _open(source, registry, revision=revision)
 
 
 def open_vocabulary(
     source: Source,
     registry: Registry,
     *,
+    revision: str | None = None,
     overrides: Mapping[str, Any] | None = None,
     progress: Progress | None = None,
 ) -> Vocabulary:
-    checkpoint = _open(source, registry, progress, vocabulary_only=True)
+    check = functools.partial(_check_tokenizer, registry=registry, overrides=overrides or {})
+    checkpoint = _open(
+        source, registry, revision=revision, progress=progress, vocabulary_only=True, check=check
+    )
+    _check_overrides(checkpoint, overrides or {})
     vocabulary = _overridden(checkpoint, overrides or {}).vocabulary
     if vocabulary is None:
         raise ModelFileError(f"{checkpoint.source} holds no tokenizer.")
@@ -81,14 +96,13 @@ def build_graph(
     checkpoint: Checkpoint, registry: Registry, *, context: int | None = None
 ) -> tuple[Graph, Outputs]:
     """Run the architecture over the checkpoint, which checks every shape and reads no matrix."""
-    name = checkpoint.architecture or ""
-    if name not in registry.architectures:
-        raise _unknown_architecture(checkpoint, f"the architecture {name!r:.80}", registry)
+    architecture = _supported_architecture(checkpoint, registry)
+    name = architecture.name
     if not checkpoint.tensors:
         raise ModelFileError(f"{checkpoint.source} holds no weights, only metadata.")
     graph = Graph(context=context, plugin_ops=registry.ops)
     weights = Weights(checkpoint)
-    outputs = registry.architectures[name].build(graph, weights, checkpoint.config)
+    outputs = architecture.build(graph, weights, checkpoint.config)
     if not (isinstance(outputs, Outputs) and outputs.jobs and outputs.context_length > 0):
         raise PluginError(
             f"The build function of {name!r} must return Outputs with a context_length and one of "
@@ -110,9 +124,20 @@ def build_graph(
 
 
 def _open(
-    source: Source, registry: Registry, progress: Progress | None, *, vocabulary_only: bool
+    source: Source,
+    registry: Registry,
+    *,
+    revision: str | None = None,
+    progress: Progress | None = None,
+    vocabulary_only: bool = False,
+    check: Callable[[Checkpoint], None] | None = None,
 ) -> Checkpoint:
+    """`check` is given the model without its weights, if a loader asks before it fetches them."""
+    if not isinstance(revision, str | None):
+        raise InvalidInput(f"revision= is a commit, branch or tag, not {revision!r:.80}.")
     if isinstance(source, Checkpoint):
+        if revision is not None:
+            raise _no_revisions(source.source, "a checkpoint that is open already")
         return source
     if not isinstance(source, str | os.PathLike):
         raise InvalidInput(f"A model's source is a path or a hub id, not {source!r:.80}.")
@@ -120,16 +145,31 @@ def _open(
     if not name or "\0" in name:
         raise InvalidInput(f"A model's source is a path or a hub id, not {name!r:.80}.")
     loaders = sorted(registry.loaders.values(), key=lambda loader: -loader.priority)
+    open_other = functools.partial(
+        _open, registry=registry, progress=progress, vocabulary_only=vocabulary_only, check=check
+    )
+
+    def check_small_files(path: str) -> None:
+        if check is not None:
+            with _only_refusals():
+                found = _open(path, registry, vocabulary_only=True)
+                vocabulary = found.vocabulary and attrs.evolve(found.vocabulary, source=name)
+                check(
+                    attrs.evolve(found, source=name, vocabulary=vocabulary, tensors=AbsentTensors())
+                )
+
     try:
         name = os.path.expanduser(name)  # noqa: PTH111 (a Path would rewrite a hub id)
         for loader in loaders:
             if loader.accepts(name):
+                if revision is not None and not loader.has_revisions:
+                    raise _no_revisions(name, loader.description)
                 request = LoadRequest(
                     source=name,
                     weight_types=registry.weight_types,
-                    open=lambda other: _open(
-                        other, registry, progress, vocabulary_only=vocabulary_only
-                    ),
+                    open=open_other,
+                    check=check_small_files,
+                    revision=revision,
                     progress=progress,
                     vocabulary_only=vocabulary_only,
                 )
@@ -139,6 +179,50 @@ def _open(
         raise ModelFileError(f"Cannot read {name}: {error.strerror or error}.") from error
     kinds = "; or ".join(loader.description for loader in loaders)
     raise ModelFileError(f"{name} {problem}. A source is {kinds}.")
+
+
+def _no_revisions(source: str, kind: str) -> InvalidInput:
+    return InvalidInput(f"{source} is {kind}, which has no revisions. Leave out revision=.")
+
+
+def _check_model(settings: Checkpoint, registry: Registry, overrides: Mapping[str, Any]) -> None:
+    """Take the steps of a load as far as they go without tensors."""
+    with _only_refusals():
+        view = _translate(settings, registry) if settings.architecture is None else settings
+        view = _overridden(view, overrides)
+        architecture = _supported_architecture(view, registry)
+        architecture.build(Graph(plugin_ops=registry.ops), Weights(view), view.config)
+    _check_tokenizer(settings, registry, overrides)
+
+
+def _check_tokenizer(
+    settings: Checkpoint, registry: Registry, overrides: Mapping[str, Any]
+) -> None:
+    if vocabulary := _overridden(settings, overrides).vocabulary:
+        open_tokenizer(vocabulary, registry)
+
+
+@contextlib.contextmanager
+def _only_refusals() -> Iterator[None]:
+    """Any other failure may come of what is not downloaded yet. If not, the load meets it again."""
+    try:
+        yield
+    except UnsupportedModel:
+        raise
+    except Exception as error:
+        _log.debug("The check before the download ended at %r.", error)
+
+
+def _supported_architecture(checkpoint: Checkpoint, registry: Registry) -> Architecture:
+    name = checkpoint.architecture or ""
+    if name not in registry.architectures:
+        raise _unknown_architecture(checkpoint, f"the architecture {name!r:.80}", registry)
+    if _HADAMARD_KEY in checkpoint.metadata:  # whatever the architecture
+        raise UnsupportedModel(
+            f"{checkpoint.source} sets {_HADAMARD_KEY!r}: its weights need a Hadamard transform "
+            "of their inputs, which is not implemented."
+        )
+    return registry.architectures[name]
 
 
 def _translate(checkpoint: Checkpoint, registry: Registry) -> Checkpoint:
@@ -193,9 +277,7 @@ def _unknown_architecture(
     )
 
 
-def _overridden(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Checkpoint:
-    if not overrides:
-        return checkpoint
+def _check_overrides(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> None:
     prefixes = ("general.", "tokenizer.", f"{checkpoint.architecture}.")
     for key in overrides:
         if not str(key).startswith(prefixes):
@@ -204,6 +286,11 @@ def _overridden(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Checkpo
             )
         if key not in checkpoint.metadata and not key.startswith("tokenizer."):
             _log.warning("The override %r is not among the model's keys; it is added.", key)
+
+
+def _overridden(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Checkpoint:
+    if not overrides:
+        return checkpoint
     vocabulary = checkpoint.vocabulary
     if vocabulary is not None:
         own = {key: value for key, value in overrides.items() if key.startswith("tokenizer.")}

@@ -143,7 +143,7 @@ def test_model_flags_reach_load(tiny, monkeypatch):
         "cache_type_v": "f32",
         "overrides": {"a.b": 1, "c": "x,y:z", "d": False, "e": 0.5},
     }
-    assert f"o/n:Q4_K_M {sorted(expected.items())}" in message
+    assert f"o/n:GGUF {sorted(expected.items())}" in message
     assert "o/n:Q8_0 []" in cli.refusal("generate", "-hf", "o/n:Q8_0", "-p", "a")
 
 

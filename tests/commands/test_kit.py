@@ -1,18 +1,13 @@
 """The command kit, as an outside plugin uses it."""
 
-import contextlib
-import pickle
-
 import click
 import pytest
 
-import inferloom
 import inferloom_command_kit as kit
 from inferloom import InferloomError
-from inferloom.cluster import Cluster
 from inferloom.errors import InvalidInput
 from inferloom.registry import discover
-from support import cli
+from support import cli, pickling_cluster
 
 
 def shown_for(message, *arguments):
@@ -89,44 +84,9 @@ def test_a_journal_of_another_format_is_left_alone(tmp_path):
     assert (path.read_bytes(), list(tmp_path.iterdir())) == (before, [path])
 
 
-class PicklingCluster:
-    """A cluster plugin that runs everything here, after a round trip through pickle."""
-
-    threads = 1
-
-    def __init__(self):
-        self.connections, self.blocks = [], []
-
-    @inferloom.hookimpl
-    def inferloom_clusters(self):
-        return [Cluster(name="mock", help="A cluster.", connect=self.connect)]
-
-    def connect(self, address, count, keywords):
-        self.connections.append((address, count))
-        return contextlib.nullcontext(self)
-
-    def call(self, function):
-        return copied(copied(function)())
-
-    def each(self, start, function, inputs, block_size):
-        with copied(start)() as model:
-            for one in inputs:
-                self.blocks.append(one)
-                yield from copied(list(copied(function)(model, copied([one]))))
-
-
-def copied(value):
-    return pickle.loads(pickle.dumps(value))
-
-
 @pytest.fixture
 def cluster(monkeypatch):
-    """Installed, as it were: `extras` would be sent to the workers."""
-    plugin = PicklingCluster()
-    registry = discover([plugin])
-    registry.extras = ()
-    monkeypatch.setattr("inferloom._cli.discover", lambda plugins: registry)
-    return plugin
+    return pickling_cluster.install(monkeypatch)
 
 
 @pytest.mark.parametrize(

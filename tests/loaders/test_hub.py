@@ -2,13 +2,17 @@ import json
 import logging
 import shutil
 import socket
+import types
 
+import attrs
 import huggingface_hub
 import pytest
 from huggingface_hub import constants
 
 import inferloom
-from inferloom.errors import InferloomError, ModelFileError
+from inferloom.errors import InferloomError, InvalidInput, ModelFileError, UnsupportedModel
+from inferloom_hub import _loader, _remote
+from support import cli, pickling_cluster
 from support.gguf_files import (
     contents,
     folder_files,
@@ -204,12 +208,9 @@ def test_a_gguf_that_another_program_fetched_needs_no_hub(hub, ggufs):
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        (
-            "acme/tiny-GGUF",
-            "tiny-GGUF:Q4_K_M. It has: Q4_K_M, a-Q8_0.gguf, b-Q8_0.gguf, BF16, F16, Q4_K",
-        ),
+        ("acme/tiny-GGUF:Q2_K", "It has: Q4_K_M, a-Q8_0.gguf, b-Q8_0.gguf, BF16, F16, Q4_K"),
+        ("acme/tiny@v1", "give that as revision="),
         ("acme/tiny-GGUF:Q4KM", "Did you mean 'Q4_K_M'"),
-        ("acme/tiny-GGUF:Q8_0", "several Q8_0 files.*a-Q8_0.gguf, b-Q8_0.gguf"),
         ("acme/pickled:Q8_0", "holds no GGUF file"),
         ("acme/pickled", "only as pytorch_model.bin"),
         ("acme/absent", "neither a file or folder here nor a model on the hub.*HF_TOKEN"),
@@ -253,7 +254,7 @@ def test_a_refused_connection_is_reported_without_retrying(hub, monkeypatch):
 @pytest.mark.parametrize(
     ("answer", "message"),
     [
-        ((503, b""), "cannot be reached: it answered 503"),
+        ((500, b""), "cannot be reached: it answered 500"),
         ((403, b""), "refused acme/tiny: it answered 403.*HF_TOKEN"),
         ((404, b""), "cannot be found here or on the hub"),
         ((200, b"<html>Sign in to use this network</html>"), "not a model's description"),
@@ -302,3 +303,301 @@ def test_a_local_folder_comes_before_the_id_that_it_looks_like(hub, tmp_path):
 
     assert opened("acme/tiny").tensors
     assert hub.requests == []
+
+
+def gguf_bytes(model, folder):
+    return write_gguf_parts(model, folder / "scratch.gguf")[0].read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("wanted", "names"),
+    [
+        ("", "m-Q4_K_M m-F16 m-Q8_0"),
+        ("", "m-Q8_0 m-F16 m-Q4_0"),
+        ("", "m-F16 m-Q4_0 a-imatrix-Q8_0 mmproj-Q8_0"),
+        (":gguf", "m.q4_k_m dflash-m-Q4_K_M dspark-m-Q4_K_M eagle3-m-Q4_K_M a-mtp-Q4_K_M"),
+        (":Q4_K_XL", "m-UD-Q4_K_XL m-Q4_K_M"),
+        (":F16", "m-F16 m-BF16"),
+        (":Q8_0", "a-Q8_0 b-Q8_0"),
+        (":Q8_0", "m-Q8_0 z/m-Q8_0-00001-of-00002 z/m-Q8_0-00002-of-00002"),
+        ("", "m_q4_k_m m_f16"),
+        (":Q4_0", "m_q4_0 m_q8_0"),
+        (":Q4_0", "m-imatrix-Q4_0 m-Q8_0"),
+    ],
+)
+def test_the_gguf_is_llama_cpps_choice_or_else_a_looser_match(hub, tmp_path, wanted, names):
+    right, *others = (f"{name}.gguf" for name in names.split())
+    files = dict.fromkeys(others, b"unwanted") | {right: gguf_bytes(GGUF_MODEL, tmp_path)}
+    hub.repositories["acme/m"] = files
+
+    assert opened(f"acme/m{wanted}").tensors
+    assert hub.downloads == [right]
+
+
+def test_hf_takes_a_gguf_even_beside_safetensors(hub, tmp_path):
+    hub.repositories["acme/tiny"]["tiny-Q8_0.gguf"] = gguf_bytes(GGUF_MODEL, tmp_path)
+
+    cli.run("info", "-hf", "acme/tiny")
+
+    assert hub.downloads == ["tiny-Q8_0.gguf"]
+
+
+def test_the_default_type_does_not_depend_on_what_another_program_fetched(hub, ggufs):
+    fetch_as_another_program(hub, "acme/tiny-GGUF", ["tiny-fp16.gguf"])
+
+    opened("acme/tiny-GGUF:GGUF")
+
+    assert hub.downloads == ggufs
+
+
+def test_a_type_stays_usable_offline_after_another_has_moved_the_branch(hub, ggufs):
+    opened("acme/tiny-GGUF:F16")
+    hub.repositories["acme/tiny-GGUF"]["README.md"] = b"new"
+    opened("acme/tiny-GGUF:Q4_K_M")
+    hub.stop()
+
+    assert opened("acme/tiny-GGUF:F16").tensors
+
+
+def test_a_cached_folder_is_used_when_the_hub_gives_no_access(hub, caplog):
+    fetch_as_another_program(hub, "acme/tiny", WEIGHTS)
+    del hub.repositories["acme/tiny"]
+
+    assert opened("acme/tiny").tensors
+    assert "gives no access" in caplog.text
+
+
+def with_config(**changes):
+    return {"config.json": json.dumps(json.loads(WEIGHTS["config.json"]) | changes).encode()}
+
+
+DENSE = {"modules.json": json.dumps([TRANSFORMER, POOLING, {"type": "Dense"}]).encode()}
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        (with_config(model_type="no_such"), "acme/tiny has the model_type 'no_such'"),
+        (with_config(rope_scaling={"type": "odd"}), "'odd'"),
+        (with_config(model_type="gemma3", use_bidirectional_attention=True), "bidirectional"),
+        (DENSE, "Dense"),
+        (DENSE | with_config(model_type="bert"), "Dense"),
+    ],
+)
+def test_an_unsupported_folder_is_refused_before_its_weights(hub, files, message):
+    hub.repositories["acme/tiny"] |= files
+
+    with pytest.raises(UnsupportedModel, match=message):
+        inferloom.load("acme/tiny")
+    assert not any(name.endswith(".safetensors") for name in hub.downloads)
+
+
+def test_a_plugins_architecture_is_supported_though_it_asks_for_tensors(hub):
+    llama = inferloom.registry.discover().architectures["llama"]
+
+    def from_huggingface(checkpoint):
+        if "model.norm.weight" not in checkpoint.tensors:
+            raise UnsupportedModel("It has no norm.")
+        return llama.from_huggingface(checkpoint)
+
+    class Plugin:
+        @inferloom.hookimpl
+        def inferloom_architectures(self):
+            changes = {"model_types": ("mine",), "from_huggingface": from_huggingface}
+            return [attrs.evolve(llama, name="mine", **changes)]
+
+    hub.repositories["acme/tiny"] |= with_config(model_type="mine")
+
+    with inferloom.load("acme/tiny", backend="numpy", plugins=[Plugin()]) as model:
+        assert "embed" in model.info.jobs
+
+
+@pytest.fixture
+def large_gguf(hub, tmp_path, monkeypatch):
+    """Publishes the tiny model with other keys. Its header is what is fetched of a large file."""
+    monkeypatch.setattr(_loader, "HEADER_BYTES", 1 << 14)
+
+    def publish(changes):
+        model = attrs.evolve(GGUF_MODEL, metadata=GGUF_MODEL.metadata | changes)
+        hub.repositories["acme/large"] = {"large-Q8_0.gguf": gguf_bytes(model, tmp_path)}
+
+    return publish
+
+
+@pytest.mark.parametrize("obeys_ranges", [True, False])
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"general.architecture": "no-such"}, "has the architecture 'no-such'"),
+        ({"llama.expert_count": 8}, "sets 'llama.expert_count'"),
+        ({"tokenizer.ggml.pre": "no-such"}, "names the unknown pre-tokenizer"),
+    ],
+)
+def test_an_unsupported_gguf_is_refused_after_its_header(
+    hub, large_gguf, changes, message, obeys_ranges
+):
+    large_gguf(changes)
+    hub.obeys_ranges = obeys_ranges
+
+    with pytest.raises(UnsupportedModel, match=f"acme/large {message}"):
+        inferloom.load("acme/large")
+    assert (hub.partial_downloads, hub.downloads) == (["large-Q8_0.gguf"], [])
+
+
+def test_an_override_counts_in_the_check_of_a_header(hub, large_gguf):
+    large_gguf({"tokenizer.ggml.pre": "no-such"})
+
+    assert opened("acme/large", overrides={"tokenizer.ggml.pre": "gpt-2"}).tensors
+
+
+def test_a_header_too_long_to_check_stops_nothing(hub, large_gguf):
+    large_gguf({"general.description": "long " * 5000})
+
+    assert opened("acme/large").tensors
+    assert hub.partial_downloads == hub.downloads
+
+
+def test_a_gated_gguf_still_explains_the_token(hub, large_gguf, monkeypatch):
+    large_gguf({"general.architecture": "no-such"})
+    hub.gated["acme/large"] = "hf_made_up"
+
+    with pytest.raises(ModelFileError, match="is gated"):
+        opened("acme/large")
+    monkeypatch.setenv("HF_TOKEN", "hf_made_up")
+    with pytest.raises(UnsupportedModel):
+        opened("acme/large")
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """The seconds of each wait for the hub, on a clock that only those waits move."""
+    seconds = []
+    clock = types.SimpleNamespace(sleep=seconds.append, monotonic=lambda: sum(seconds))
+    monkeypatch.setattr(_remote, "time", clock)
+    return seconds
+
+
+def test_a_busy_hub_is_asked_again_when_it_says(hub, waits):
+    hub.busy = [(503, {}), (429, {"Retry-After": "7"}), (503, {"Retry-After": "soon"})]
+
+    assert opened("acme/tiny").tensors
+    assert waits == [1, 7, 4]
+
+
+@pytest.mark.parametrize(
+    ("status", "headers", "expected"),
+    [(503, {}, [1, 2, 4, 8]), (429, {}, [1, 2, 4, 8]), (429, {"Retry-After": "3600"}, [])],
+)
+def test_a_hub_that_stays_busy_is_given_up(hub, waits, status, headers, expected):
+    hub.busy = [(status, headers)] * 100
+
+    with pytest.raises(ModelFileError, match=f"it answered {status}"):
+        opened("acme/tiny")
+    assert waits == expected
+
+
+@pytest.fixture
+def old_commit(hub):
+    """A good model, also under two refs. The main branch has since become unreadable."""
+    del hub.repositories["acme/tiny"]["modules.json"]
+    commit = hub.pin("acme/tiny", "v1.0", "refs/pr/7")
+    hub.repositories["acme/tiny"] = {"README.md": b"gone"}
+    return commit
+
+
+@pytest.mark.parametrize("ref", [None, "v1.0", "refs/pr/7"])
+def test_a_revision_is_fetched_and_then_needs_no_hub(hub, old_commit, ref):
+    revision = ref or old_commit
+    assert opened("acme/tiny", revision=revision).folder.name == old_commit
+    hub.requests.clear()
+
+    for each in (revision, old_commit):
+        inferloom.load("acme/tiny", revision=each, backend="numpy").close()
+        assert inferloom.load_tokenizer("acme/tiny", revision=each).encode("a") == [97]
+    assert hub.requests == []
+    assert huggingface_hub.scan_cache_dir(constants.HF_HUB_CACHE).warnings == []
+
+
+def test_revisions_never_stand_in_for_each_other(hub, old_commit):
+    opened("acme/tiny", revision="v1.0")
+    hub.stop()
+
+    for revision in (None, "refs/pr/7", "0" * 40):
+        with pytest.raises(ModelFileError, match="nor wholly in the cache"):
+            opened("acme/tiny", revision=revision)
+
+
+def test_a_mirror_that_ignores_the_commit_is_refused(hub):
+    hub.answer = (200, json.dumps({"id": "acme/tiny", "sha": "1" * 40}).encode())
+
+    with pytest.raises(ModelFileError, match="about another commit"):
+        opened("acme/tiny", revision="0" * 40)
+
+
+def test_a_revision_that_the_hub_lacks_is_named(hub):
+    with pytest.raises(ModelFileError, match="acme/tiny has no commit, branch or tag 'v9'"):
+        opened("acme/tiny", revision="v9")
+
+
+@pytest.mark.parametrize("revision", ["", "../x", "/x", "a b", "a\\b", 7])
+def test_what_is_no_revision_is_refused_at_once(hub, revision):
+    with pytest.raises(InvalidInput, match="revision="):
+        opened("acme/tiny", revision=revision)
+    assert hub.requests == []
+
+
+def test_a_local_source_has_no_revisions(tmp_path):
+    for source in (write_folder(tmp_path, WEIGHTS), GGUF_MODEL):
+        for load in (inferloom.load, inferloom.load_tokenizer):
+            with pytest.raises(InvalidInput, match="has no revisions"):
+                load(source, revision="main")
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "info -m acme/tiny",
+        "tokenize -m acme/tiny -p a",
+        "generate -m acme/tiny -p a -n 1",
+        "embed -m acme/tiny --lines text.txt -o out.jsonl",
+        "perplexity -m acme/tiny -f text.txt -c 16 --checkpoint journal",
+        "compare acme/tiny ./local -f text.txt -c 16",
+        "convert acme/tiny out.gguf",
+        "grammar --regex a -m acme/tiny",
+    ],
+    ids=lambda command: command.split()[0],
+)
+def test_a_command_takes_only_the_revision(hub, old_commit, tmp_path, command, monkeypatch):
+    (tmp_path / "text.txt").write_text("Some words of text.\n" * 4)
+    write_folder(tmp_path / "local", WEIGHTS | {"tokenizer.json": tokenizer_file()})
+    monkeypatch.setenv("HF_HUB_CACHE", constants.HF_HUB_CACHE)  # for compare's processes
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+
+    cli.run(*command.split(), "--revision", "v1.0")
+
+    assert "config.json" in hub.downloads
+
+
+@pytest.mark.parametrize("command", ["bench", "chat -p a", "rerank -q a -p b", "verify"])
+def test_the_other_commands_pass_the_revision_on(hub, command):
+    message = cli.refusal(*command.split(), "-m", "acme/tiny", "--revision", "v9")
+    assert "has no commit, branch or tag 'v9'" in message
+
+
+def test_a_clusters_workers_take_the_revision(hub, old_commit, tmp_path, monkeypatch):
+    cluster = pickling_cluster.install(monkeypatch)
+    (tmp_path / "text.txt").write_text("Some words of text.\n" * 4)
+    command = ["perplexity", "-m", "acme/tiny", "--revision", "v1.0", "-f", "text.txt", "-c", 16]
+
+    assert cli.run(*command, "--mock", "there").out == cli.run(*command).out
+    assert cluster.blocks
+
+
+def test_a_run_is_not_resumed_at_another_revision(hub, old_commit, tmp_path):
+    hub.repositories["acme/tiny"] = hub.files("acme/tiny", "v1.0") | {"chat_template.jinja": b"x"}
+    (tmp_path / "text.txt").write_text("a\nb\n")
+    command = ["embed", "-m", "acme/tiny", "--lines", "text.txt", "-o", "out.jsonl", "--resume"]
+    cli.run(*command, "--revision", "v1.0")
+
+    cli.run(*command, "--revision", "v1.0")
+    assert "revision" in cli.refusal(*command)

@@ -44,6 +44,7 @@ _log = logging.getLogger("inferloom.loading")
 def load(
     source: sources.Source,
     *,
+    revision: str | None = None,
     backend: str = "auto",
     quantize: str | None = None,
     threads: int | None = None,
@@ -78,7 +79,12 @@ def load(
     options = registry.options
     backends = backend_choice.candidates(backend, registry)
     checkpoint = sources.open_checkpoint(
-        source, registry, quantize=quantize, overrides=overrides, progress=progress
+        source,
+        registry,
+        revision=revision,
+        quantize=quantize,
+        overrides=overrides,
+        progress=progress,
     )
     graph, outputs = sources.build_graph(checkpoint, registry, context=context)
     context = _settle_context(context, graph, outputs)
@@ -144,13 +150,16 @@ def load(
 def load_tokenizer(
     source: sources.Source,
     *,
+    revision: str | None = None,
     overrides: Mapping[str, Any] | None = None,
     progress: Progress | None = None,
     plugins: Iterable[object] = (),
 ) -> Tokenizer:
     """Load only the tokenizer of a model, a vocabulary-only GGUF or a tokenizer file."""
     registry = discover(plugins)
-    vocabulary = sources.open_vocabulary(source, registry, overrides=overrides, progress=progress)
+    vocabulary = sources.open_vocabulary(
+        source, registry, revision=revision, overrides=overrides, progress=progress
+    )
     return sources.open_tokenizer(vocabulary, registry)
 
 

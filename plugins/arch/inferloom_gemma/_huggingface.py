@@ -1,10 +1,11 @@
 """A Gemma folder under GGUF's keys and names. Gemma 3's vision tower is left out."""
 
 import re
+from typing import Any
 
 import attrs
 
-from inferloom import Checkpoint, Tensor
+from inferloom import Checkpoint, Config, Tensor
 from inferloom_layers import translate_decoder, translate_window
 
 _LAYER_NAMES = {
@@ -31,7 +32,7 @@ _DEFAULTS: dict[str, dict[str, float]] = {
 
 
 def from_huggingface(checkpoint: Checkpoint, *, architecture: str) -> Checkpoint:
-    text_model = _text_model(checkpoint, architecture)
+    text_model = attrs.evolve(checkpoint, metadata=_text_config(checkpoint.config, architecture))
     c = text_model.config
     c.choice("hidden_activation", ["gelu_pytorch_tanh"], "gelu_pytorch_tanh")
     c.choice("use_bidirectional_attention", [False], False)
@@ -42,7 +43,7 @@ def from_huggingface(checkpoint: Checkpoint, *, architecture: str) -> Checkpoint
         period, window_base = 6, c.positive("rope_local_base_freq", 10000.0)
 
     view = translate_decoder(
-        text_model,
+        _without_vision_tower(text_model),
         architecture,
         defaults={"tie_word_embeddings": True},
         settings={
@@ -61,14 +62,16 @@ def from_huggingface(checkpoint: Checkpoint, *, architecture: str) -> Checkpoint
     return view.with_tensors({t.name: Tensor.from_array(t.name, t.to_numpy() + 1) for t in norms})
 
 
-def _text_model(checkpoint: Checkpoint, architecture: str) -> Checkpoint:
-    c = checkpoint.config
+def _text_config(c: Config, architecture: str) -> dict[str, Any]:
     c.section("text_config")  # which checks that it is an object
     # Not `with_defaults`: here a null switches a cap or the window off.
-    config = {**_SHARED_DEFAULTS, **_DEFAULTS[architecture], **c.get("text_config", c.values)}
+    return {**_SHARED_DEFAULTS, **_DEFAULTS[architecture], **c.get("text_config", c.values)}
+
+
+def _without_vision_tower(checkpoint: Checkpoint) -> Checkpoint:
     tensors = {
         name.replace("language_model.", ""): tensor
         for name, tensor in checkpoint.tensors.items()
         if not re.match(r"(model\.)?(vision_tower|multi_modal_projector)\.", name)
     }
-    return attrs.evolve(checkpoint, metadata=config, tensors=tensors)
+    return attrs.evolve(checkpoint, tensors=tensors)

@@ -64,6 +64,7 @@ def translate_decoder(
     rope_settings, rope_tensors = translate_rope(
         c, head_size, partial_rotary=partial_rotary, window_base=window_base
     )
+    embedding_settings = translate_embedding_settings(checkpoint)  # may refuse, without tensors
     keys = {
         **translate_sizes(c),
         "attention.head_count_kv": c.integer("num_key_value_heads", heads),
@@ -73,7 +74,7 @@ def translate_decoder(
         "attention.causal": None if c.flag("is_causal", True) else False,
         "inferloom.has_head": None if _has_head(checkpoint, c) else False,
         **rope_settings,
-        **translate_embedding_settings(checkpoint),
+        **embedding_settings,
         **settings,
     }
     view = checkpoint.translate(

@@ -19,6 +19,7 @@ from inferloom_command_kit._model_flags import (
     chat_template_flag,
     model_flags,
     override_flag,
+    revision_flag,
     running_flags,
 )
 from inferloom_command_kit._norms import normalized
@@ -70,6 +71,7 @@ __all__ = [
     "progress_bar",
     "prompt_flags",
     "read_prompt",
+    "revision_flag",
     "run_bulk",
     "running_flags",
     "standard_input",

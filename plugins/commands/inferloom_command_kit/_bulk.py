@@ -101,6 +101,7 @@ def _all_settings(
         "cache_type_k": info.cache_type_k,
         "cache_type_v": info.cache_type_v,
         "quantize": options.keywords.get("quantize", "").upper() or None,
+        "revision": options.keywords.get("revision"),
         "overrides": options.keywords.get("overrides"),
         "jsonl": inputs.is_json,
         "field": inputs.field,
@@ -113,8 +114,8 @@ def _all_settings(
 
 def _fingerprint(options: ModelOptions, registry: Registry) -> str:
     """Hash the metadata and three rows of each tensor. Stored journals depend on this recipe."""
-    overrides = options.keywords.get("overrides")
-    checkpoint = open_checkpoint(options.source, registry, overrides=overrides)
+    revision, overrides = map(options.keywords.get, ("revision", "overrides"))
+    checkpoint = open_checkpoint(options.source, registry, revision=revision, overrides=overrides)
     digest = hashlib.sha256()
     for name, tensor in sorted(checkpoint.tensors.items()):
         digest.update(f"{name} {tensor.type.name} {list(tensor.shape)}".encode())

@@ -14,8 +14,6 @@ from inferloom_command_kit._flags import Decorator, bundle, section_option
 from inferloom_command_kit._loading import ModelOptions
 from inferloom_command_kit._text import note_blank_ending
 
-_DEFAULT_HUB_TYPE = "Q4_K_M"
-
 _OVERRIDE_TYPES: dict[str, Callable[[str], Any]] = {
     "int": int,
     "float": float,
@@ -29,7 +27,7 @@ def _each_model(
 ) -> list[ModelOptions]:
     sources = [
         *model,
-        *(f"{repo}:{_DEFAULT_HUB_TYPE}" if ":" not in repo else repo for repo in hf_repo),
+        *(f"{repo}:GGUF" if ":" not in repo else repo for repo in hf_repo),
     ]
     if not sources:
         raise click.UsageError(
@@ -120,6 +118,9 @@ override_flag: Decorator = _option(
     metavar="KEY=TYPE:VALUE",
     help="Replace a GGUF key; TYPE is int, float, bool or str. May be repeated.",
 )
+revision_flag: Decorator = _option(
+    "--revision", metavar="REF", help="The commit, branch or tag of a hub model.  [default: main]"
+)
 _SOURCE = (
     _option(
         "-m",
@@ -133,8 +134,9 @@ _SOURCE = (
         "--hf-repo",
         multiple=True,
         metavar="ID[:TYPE]",
-        help=f"A GGUF on the hub. TYPE is {_DEFAULT_HUB_TYPE} unless given.",
+        help="A GGUF on the hub. Without TYPE: Q4_K_M, or else Q8_0, or else the first.",
     ),
+    revision_flag,
     override_flag,
 )
 _QUANTIZE = _named(
@@ -172,7 +174,7 @@ chat_template_flag: Decorator = bundle(
 )
 
 # For a command that names its models itself: it gets `keywords` for `ModelOptions`.
-running_flags: Decorator = bundle("keywords", _given, override_flag, *_RUNNING)
+running_flags: Decorator = bundle("keywords", _given, revision_flag, override_flag, *_RUNNING)
 
 
 def model_flags(*, quantize: bool = True, running: bool = True, many: bool = False) -> Decorator:

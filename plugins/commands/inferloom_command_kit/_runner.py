@@ -94,9 +94,12 @@ class _ClusterRunner:
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
-        overrides = self._options.keywords.get("overrides")
+        keywords = self._options.keywords
         return inferloom.load_tokenizer(
-            self._options.source, overrides=overrides, plugins=self._registry.extras
+            self._options.source,
+            revision=keywords.get("revision"),
+            overrides=keywords.get("overrides"),
+            plugins=self._registry.extras,
         )
 
     def call(self, function: Callable[[Model], Result]) -> Result:

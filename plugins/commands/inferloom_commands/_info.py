@@ -46,7 +46,8 @@ def build(registry: Registry) -> click.Command:
             summary = _summary(checkpoint, registry)
         except UnsupportedModel:
             if metadata or tensors:  # whoever adds the architecture starts from these
-                untranslated = sources.open_untranslated(source, registry)
+                revision = model_options.keywords.get("revision")
+                untranslated = sources.open_untranslated(source, registry, revision=revision)
                 _show({}, untranslated, metadata=metadata, tensors=tensors, as_json=as_json)
             raise
         _show(summary, checkpoint, metadata=metadata, tensors=tensors, as_json=as_json)

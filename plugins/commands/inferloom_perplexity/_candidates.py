@@ -34,7 +34,10 @@ def list_variants(
     paths = list(map(_path, sources))
     short_names = [Path(path).name or path for path in paths]
     names = short_names if len(set(short_names)) == len(set(paths)) else paths
-    entries = [(name, path, dict[str, Any]()) for name, path in zip(names, paths, strict=True)]
+    entries = [
+        (name, path, _own_options(path, paths[0], load_options))
+        for name, path in zip(names, paths, strict=True)
+    ]
     quantizations = discover(load_options.get("plugins", ())).quantizations
     for name in (str(name).upper() for name in quantize):
         quantizations.require(name, InvalidInput)
@@ -49,6 +52,12 @@ def list_variants(
         Variant(name=name, source=path, load_options={**load_options, **options})
         for name, path, options in entries
     ]
+
+
+def _own_options(source: str, base: str, load_options: Mapping[str, Any]) -> dict[str, Any]:
+    """A revision is one of the base's repository, and means nothing elsewhere."""
+    is_elsewhere = source.partition(":")[0] != base.partition(":")[0]
+    return {"revision": None} if is_elsewhere and "revision" in load_options else {}
 
 
 def _path(source: object) -> str:

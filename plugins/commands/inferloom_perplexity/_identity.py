@@ -19,6 +19,7 @@ def open_weights(source: sources.Source, load_options: Mapping[str, Any]) -> Che
     return sources.open_checkpoint(
         source,
         discover(load_options.get("plugins", ())),
+        revision=load_options.get("revision"),
         overrides=load_options.get("overrides"),
         progress=load_options.get("progress"),
     )

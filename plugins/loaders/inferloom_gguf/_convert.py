@@ -22,6 +22,7 @@ from inferloom_command_kit import (
     override_flag,
     print_json,
     print_line,
+    revision_flag,
 )
 from inferloom_files import existing_path, write_whole
 from inferloom_gguf._loader import files_of, has_magic
@@ -54,6 +55,7 @@ def build(registry: Registry) -> click.Command:
         metavar="N",
         help="How many threads quantize.",
     )
+    @revision_flag
     @override_flag
     @json_flag
     def convert(
@@ -61,6 +63,7 @@ def build(registry: Registry) -> click.Command:
         output: Path,
         quantize: str | None,
         threads: int,
+        revision: str | None,
         overrides: dict[str, Any] | None,
         as_json: bool,
     ) -> None:
@@ -68,7 +71,12 @@ def build(registry: Registry) -> click.Command:
         _check_output(source, output)
         with download_bar() as progress:
             checkpoint = open_checkpoint(
-                source, registry, quantize=quantize, overrides=overrides, progress=progress
+                source,
+                registry,
+                revision=revision,
+                quantize=quantize,
+                overrides=overrides,
+                progress=progress,
             )
             checkpoint = widen_small_tensors(checkpoint)
             build_graph(checkpoint, registry)  # a model that would not load is not worth writing

@@ -1,4 +1,4 @@
-"""GGUFs from makers other than llama.cpp, brought to its keys or else refused."""
+"""GGUFs from makers other than llama.cpp, brought to its keys."""
 
 import base64
 import contextlib
@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from inferloom import Checkpoint, Config
+from inferloom import Checkpoint
 
 _CHARACTER_MAP = "tokenizer.ggml.precompiled_charsmap"
 _OLLAMA_GEMMA3_MARKS = (
@@ -24,11 +24,6 @@ def standardized(checkpoint: Checkpoint) -> Checkpoint:
     if checkpoint.architecture == "gemma3" and any(key in c for key in _OLLAMA_GEMMA3_MARKS):
         checkpoint = _from_ollamas_gemma3(checkpoint)
     return _with_binary_character_map(checkpoint)
-
-
-def refuse_rotated_weights(settings: Config) -> None:
-    if (key := "prism.hadamard.version") in settings:
-        raise settings.unsupported(key, "its weights need a Hadamard transform of their inputs")
 
 
 def _from_ollamas_gemma3(checkpoint: Checkpoint) -> Checkpoint:

@@ -11,7 +11,7 @@ from inferloom.errors import ModelFileError, UnsupportedModel
 from inferloom.loader import LoadRequest
 from inferloom.tensor import Tensor, WeightType
 from inferloom_files import MappedFile, existing_path, part_names
-from inferloom_gguf._dialects import refuse_rotated_weights, standardized
+from inferloom_gguf._dialects import standardized
 from inferloom_gguf._format import FORMAT_VERSION, FORMAT_VERSION_KEY, MAGIC
 from inferloom_gguf._header import Header, damaged, read_header
 
@@ -51,7 +51,6 @@ def load(request: LoadRequest) -> Checkpoint:
 
     tensors: dict[str, Tensor] = {}
     if not request.vocabulary_only:
-        refuse_rotated_weights(settings)
         tensors = _gather_tensors([first, *parts], request.weight_types.values())
         expected = settings.integer("split.tensors.count", len(tensors), minimum=0)
         if expected != len(tensors):

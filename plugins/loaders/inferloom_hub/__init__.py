@@ -13,6 +13,7 @@ def inferloom_loaders() -> list[Loader]:
             description="a hub id (owner/name, or owner/name:Q4_K_M for a GGUF)",
             accepts=_loader.accepts,
             load=_loader.load,
+            has_revisions=True,
             priority=-1,  # many things look like an id, so more specific loaders come first
         )
     ]

@@ -2,27 +2,31 @@
 
 import logging
 import re
-from collections.abc import Callable, Collection
+import tempfile
+from collections.abc import Collection
 from pathlib import Path
-from typing import TypeAlias
 
 import attrs
 
 from inferloom import Checkpoint
-from inferloom.errors import InferloomError
+from inferloom.errors import InferloomError, InvalidInput, ModelFileError
 from inferloom.loader import LoadRequest
 from inferloom_files import existing_path
 from inferloom_hub._cache import Cache, Snapshot
 from inferloom_hub._remote import Remote, Unreachable
-from inferloom_hub._selection import Fetch, fetch_folder, fetch_gguf
+from inferloom_hub._selection import Selection
 
 _WORD = r"\w(?:[\w.-]{0,94}\w)?"
-_SOURCE = re.compile(rf"(?!.*(?:--|\.\.))({_WORD}/{_WORD})(?::(\S*))?", re.ASCII)
+_SOURCE = re.compile(rf"(?!.*(?:--|\.\.))({_WORD}/{_WORD})(?:[:@](\S*))?", re.ASCII)
 _FILE_SUFFIXES = (".gguf", ".safetensors", ".json", ".bin", ".model", ".tiktoken", ".git")
+# Git's rules, in short. They also keep a ref's file inside the cache.
+_REF_PART = r"(?!\.)[^\x00-\x20\x7f~^:?*\[\\/]{1,200}"
+_REVISION = re.compile(rf"{_REF_PART}(?:/{_REF_PART})*")
+
+# A header is mostly the vocabulary, of which the largest take a little less.
+HEADER_BYTES = 1 << 24
 
 _log = logging.getLogger("inferloom.hub")
-
-Selection: TypeAlias = Callable[[Collection[str], Fetch], Path]
 
 
 class _NotCached(Exception):
@@ -34,62 +38,78 @@ def accepts(source: str) -> bool:
     if match is None or existing_path(source):
         return False
     # Without a colon, what ends like a file's name is more likely a mistyped path.
-    return match[2] is not None or not source.endswith(_FILE_SUFFIXES)
+    return ":" in source or not source.endswith(_FILE_SUFFIXES)
 
 
 def load(request: LoadRequest) -> Checkpoint:
     repository, _, wanted = request.source.partition(":")
+    if "@" in repository:
+        raise InvalidInput(
+            f"{request.source} does not exist. To pin a hub model, leave out what follows '@', "
+            "and give that as revision=."
+        )
+    revision = "main" if request.revision is None else request.revision
+    if not _REVISION.fullmatch(revision):
+        raise InvalidInput(f"revision={revision!r:.80} is no commit, branch or tag.")
+    selection = Selection(repository, wanted, request.vocabulary_only)
+    checkpoint = request.open(str(_locate(selection, revision, request)))
+    vocabulary = checkpoint.vocabulary and attrs.evolve(
+        checkpoint.vocabulary, source=request.source
+    )
+    return attrs.evolve(checkpoint, source=request.source, vocabulary=vocabulary)
 
-    def select(names: Collection[str], fetch: Fetch) -> Path:
-        if wanted:
-            return fetch_gguf(repository, wanted, names, fetch, request.vocabulary_only)
-        return fetch_folder(repository, names, fetch, request.vocabulary_only)
 
-    cache = Cache(repository)
+def _locate(selection: Selection, revision: str, request: LoadRequest) -> Path:
+    cache = Cache(selection.repository, revision)
     snapshot = cache.current()
-    cached = _from_cache(snapshot, select) if snapshot else None
-    # A GGUF's name tells whether all its parts are there. A folder that another program fetched
-    # may lack a file, such as its pooling settings, and only the hub's list would show that.
-    if snapshot and cached and (wanted or snapshot.has_all_names):
-        return _open(cached, request)
-    remote = Remote(repository, request.progress)
+    cached = _from_cache(snapshot, selection) if snapshot else None
+    if snapshot and cached and (snapshot.has_all_names or selection.is_settled_by(cached)):
+        return cached
+    remote = Remote(selection.repository, revision, request.progress)
     try:
         commit, sizes = remote.list_files()
-    except Unreachable:
-        if cached is None:
+    except ModelFileError as error:
+        earlier = (_from_cache(each, selection) for each in cache.earlier())
+        if (cached := cached or next(filter(None, earlier), None)) is None:
             raise
         _log.warning(
-            "The hub cannot be reached to check that the cache holds all of %s. "
-            "Using the files that it has.",
-            repository,
+            "The hub %s to check that the cache holds all of %s. Using %s as it is.",
+            "cannot be reached" if isinstance(error, Unreachable) else "gives no access",
+            selection.repository,
+            cached,
         )
-        return _open(cached, request)
+        return cached
     latest = cache.snapshot(commit, sizes)
 
     def download(names: Collection[str]) -> Path:
         remote.download(commit, {name: sizes.get(name, 0) for name in latest.missing(names)})
         return latest.folder
 
-    path = select(sizes, download)
+    def check(path: Path, weights: Collection[str]) -> None:
+        missing_sizes = [sizes.get(name, 0) for name in latest.missing(weights)]
+        if not missing_sizes:
+            return
+        if path.exists():  # a folder's small files, or the first part of a GGUF
+            request.check(str(path))
+        elif not all(missing_sizes) or sum(missing_sizes) > 2 * HEADER_BYTES:
+            name = path.relative_to(latest.folder).as_posix()
+            with tempfile.TemporaryDirectory() as scratch:
+                header = Path(scratch, path.name)
+                remote.download_start(commit, name, HEADER_BYTES, header)
+                request.check(str(header))
+
+    path = selection.fetch(sizes, download, check)
     cache.make_current(latest)
-    return _open(path, request)
+    return path
 
 
-def _from_cache(snapshot: Snapshot, select: Selection) -> Path | None:
+def _from_cache(snapshot: Snapshot, selection: Selection) -> Path | None:
     def fetch(names: Collection[str]) -> Path:
         if snapshot.missing(names):
             raise _NotCached
         return snapshot.folder
 
     try:
-        return select(snapshot.names, fetch)
+        return selection.fetch(snapshot.names, fetch, check=lambda path, weights: None)
     except (_NotCached, InferloomError):  # the repository may have gained the file since
         return None
-
-
-def _open(path: Path, request: LoadRequest) -> Checkpoint:
-    checkpoint = request.open(str(path))
-    vocabulary = checkpoint.vocabulary and attrs.evolve(
-        checkpoint.vocabulary, source=request.source
-    )
-    return attrs.evolve(checkpoint, source=request.source, vocabulary=vocabulary)

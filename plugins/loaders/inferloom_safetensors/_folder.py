@@ -1,5 +1,6 @@
 """Opens a Hugging Face folder, or one safetensors file in it, as a checkpoint."""
 
+import contextlib
 from pathlib import Path
 
 import attrs
@@ -8,7 +9,7 @@ from inferloom import Checkpoint, Vocabulary
 from inferloom.errors import ModelFileError
 from inferloom.loader import LoadRequest
 from inferloom.tensor import Tensor
-from inferloom_files import existing_path, part_names
+from inferloom_files import existing_path, part_names, read_json_object
 from inferloom_safetensors._layout import CONFIG, INDEX, choose_weights, index_shards, read_config
 from inferloom_safetensors._reader import read_tensors
 
@@ -37,6 +38,8 @@ def load(request: LoadRequest) -> Checkpoint:
         source=request.source, metadata={}, tensors={}, vocabulary=vocabulary, folder=folder
     )
     if request.vocabulary_only:
+        with contextlib.suppress(ModelFileError):  # a tokenizer does without it
+            return attrs.evolve(empty, metadata=read_json_object(folder / CONFIG, ModelFileError))
         return empty
 
     config = read_config(folder / CONFIG, request.source) if CONFIG in names else None

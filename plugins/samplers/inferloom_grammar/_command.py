@@ -13,6 +13,7 @@ from inferloom_command_kit import (
     json_flag,
     print_json,
     print_line,
+    revision_flag,
     standard_input,
 )
 from inferloom_grammar._automaton import DEAD, Recognizer
@@ -44,6 +45,7 @@ def build(registry: Registry) -> click.Command:
     )
     @click.option("-f", "--file", metavar="FILE", help="A file that holds the text; - is stdin.")
     @click.option("-m", "--model", metavar="SOURCE", help="Check against this vocabulary too.")
+    @revision_flag
     @json_flag
     def grammar(
         path: str | None,
@@ -55,6 +57,7 @@ def build(registry: Registry) -> click.Command:
         text: str | None,
         file: str | None,
         model: str | None,
+        revision: str | None,
         as_json: bool,
     ) -> None:
         """Check a grammar, a schema or a regex, and with -p or -f, a text against it.
@@ -70,6 +73,8 @@ def build(registry: Registry) -> click.Command:
             )
         if text is not None and file is not None:
             raise click.UsageError("Give either -p or -f, not both.")
+        if revision is not None and model is None:
+            raise click.UsageError("--revision needs a model, given with -m.")
         texts += [(kind, files.read_text(name)) for kind, name in paths if name is not None]
         constraint = constraint_of({kind: value for kind, value in texts if value is not None})
         assert constraint
@@ -77,7 +82,7 @@ def build(registry: Registry) -> click.Command:
         if model is not None:
             with download_bar() as progress:
                 tokenizer = inferloom.load_tokenizer(
-                    model, progress=progress, plugins=registry.extras
+                    model, revision=revision, progress=progress, plugins=registry.extras
                 )
         if file is not None:
             text = standard_input().read() if file == "-" else files.read_text(file)
