@@ -27,6 +27,7 @@ _NAME = re.compile(r"[a-zA-Z0-9-]+")
 _SPACE = re.compile(r"(?:[ \t]+|#[^\r\n]*)*+")
 _SPACE_OR_LINES = re.compile(r"(?:[ \t\r\n]+|#[^\r\n]*)*+")
 _BRACES = re.compile(r"\{\s*([0-9]+)\s*(?:(,)\s*([0-9]*)\s*)?\}")
+_STRAY_IN_BRACES = re.compile(r"\{[0-9,\s]*+(?=[^\x00-\x7f])")
 _TOKEN_IDS = re.compile(r"<\[((?:[0-9]{1,10}(?:-[0-9]{1,10})?(?:,(?!\])|(?=\])))+)\]>")
 _TOKEN_TEXT = re.compile(r"<[^>]*>")
 _PLAIN_TEXT = re.compile(r'[^"\\]+')
@@ -74,16 +75,16 @@ class _Parser(Scanner):
         name = self.match(_NAME)
         if not name:
             hint = "; move it to the end of the line before" if self.peek() == "|" else ""
-            raise self.error(f"expected the name of a rule but found {self.peek()!r}{hint}")
+            raise self.error(f"expected the name of a rule but found {self.found()}{hint}")
         rule = self.rule(name)
         self.defined.add(name[0])
         self.skip_space()
         if not self.take("::="):
-            raise self.error(f"expected '::=' after {name[0]!r}")
+            raise self.error(f"expected '::=' after {name[0]!r} but found {self.found()}")
         self.match(_SPACE_OR_LINES)
         rule.define(_as_loop(rule, self.alternatives()))
         if self.peek() not in ("", "\r", "\n"):
-            raise self.error(f"unexpected {self.peek()!r}")
+            raise self.error(f"unexpected {self.found()}")
 
     def alternatives(self) -> Expr:
         found = [self.sequence()]
@@ -107,6 +108,10 @@ class _Parser(Scanner):
             if bounds:
                 item = repeat(item, *bounds)
             elif self.peek() == "{":
+                stray = _STRAY_IN_BRACES.match(self.source, self.at)
+                if stray:
+                    self.at = stray.end()
+                    raise self.error(f"unexpected {self.found()}")
                 raise self.error("a repetition is written {m}, {m,} or {m,n}")
             else:
                 return item
@@ -169,7 +174,9 @@ class _Parser(Scanner):
         try:
             schema, self.at = json.JSONDecoder().raw_decode(self.source, self.at)
         except json.JSONDecodeError as error:
-            raise self.error(f"%json needs valid JSON ({error.msg})", error.pos) from None
+            self.at = error.pos
+            stray = "" if self.peek().isascii() else f" but found {self.found()}"
+            raise self.error(f"%json needs valid JSON ({error.msg}){stray}") from None
         except (ValueError, RecursionError):
             raise self.error("this JSON is too deep or has too long a number", start) from None
         try:

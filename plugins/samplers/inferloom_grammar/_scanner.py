@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import unicodedata
 from collections.abc import Iterator
 
 from inferloom_grammar._expressions import UNBOUNDED
@@ -15,6 +16,21 @@ _QUANTIFIERS = {"*": (0, UNBOUNDED), "+": (1, UNBOUNDED), "?": (0, 1)}
 def line_and_column(text: str, offset: int) -> str:
     line, column = text.count("\n", 0, offset) + 1, offset - text.rfind("\n", 0, offset)
     return f"line {line}, column {column}"
+
+
+def _named(character: str) -> str:
+    """Beyond ASCII with its name, since it may be invisible or look like another."""
+    if character.isascii():
+        return repr(character)
+    name = f"U+{ord(character):04X} {unicodedata.name(character, '')}".rstrip()
+    category = unicodedata.category(character)
+    if category in ("Pi", "Pf"):
+        return f'{character!r} ({name}); write a straight " in its place'
+    if category == "Zs":
+        return f"{name}; write a plain space in its place"
+    if category == "Pd":
+        return f"{character!r} ({name}); write - in its place"
+    return f"{character!r} ({name})" if character.isprintable() else f"{name}, which is invisible"
 
 
 class Scanner:
@@ -31,6 +47,10 @@ class Scanner:
     def peek(self) -> str:
         """The next character, or "" at the end."""
         return self.source[self.at : self.at + 1]
+
+    def found(self) -> str:
+        """The next character, for a message."""
+        return _named(self.peek()) if self.peek() else "the end"
 
     def take(self, literal: str) -> bool:
         found = self.source.startswith(literal, self.at)
@@ -94,4 +114,4 @@ class Scanner:
         if not self.peek():
             self.take_enclosed(opened)  # raises "never closed"
         if not self.take(")"):
-            raise self.error(f"expected ')' but found {self.peek()!r}")
+            raise self.error(f"expected ')' but found {self.found()}")
