@@ -3,18 +3,22 @@
 import array
 import functools
 import re
+from collections.abc import Sequence
 
 import attrs
 
 from inferloom_grammar import _utf8
 from inferloom_grammar._expressions import Expr, Op
-from inferloom_grammar._limits import MAX_INSTRUCTIONS, GrammarError
+from inferloom_grammar._limits import MAX_INSTRUCTIONS, GrammarError, check_time
+from inferloom_grammar._prefixes import factored_parts
 from inferloom_grammar._ranges import ANY, Ranges, complement
 
 # A deeper rule is not inlined, because each level of nesting adds a node to every new state.
 _MAX_INLINED_DEPTH = 12
 _NOT_REGULAR = 1 << 30
 """Stands as the depth of an expression that calls a rule, so that it is never inlined."""
+
+_INSTRUCTIONS_BETWEEN_CHECKS = 64
 
 
 @attrs.frozen(kw_only=True)
@@ -78,11 +82,11 @@ class _Assembler:
         """Write the parts before the whole, without recursion: rules may chain without limit."""
         results = self.results
         open_rules: set[Expr] = set()
-        stack = [(root, False)]
+        stack: list[tuple[Expr, Sequence[Expr]]] = [(root, ())]
         while stack:
-            expr, parts_are_written = stack.pop()
-            if parts_are_written:
-                results[expr] = self.write(expr, [results[part] for part in expr.parts])
+            expr, written_parts = stack.pop()
+            if written_parts:
+                results[expr] = self.write(expr, [results[part] for part in written_parts])
             elif expr in results:
                 continue
             elif not expr.parts:
@@ -92,12 +96,15 @@ class _Assembler:
             else:
                 if expr.op == Op.CALL:
                     open_rules.add(expr)
-                stack.append((expr, True))
-                stack += [(part, False) for part in expr.parts if part not in results]
+                parts = factored_parts(expr, self.encoded)
+                stack.append((expr, parts))
+                stack += [(part, ()) for part in parts if part not in results]
         return results[root]
 
     def emit(self, op: Op, a: int = 0, b: int = 0, c: int = 0, depth: int = 0) -> int:
         index = len(self.depths)
+        if not index % _INSTRUCTIONS_BETWEEN_CHECKS:
+            check_time()
         if index >= MAX_INSTRUCTIONS:
             raise GrammarError(f"The grammar has more than the limit of {index:,} parts.")
         self.code += (op, a, b, c)
@@ -109,7 +116,7 @@ class _Assembler:
 
     def write(self, expr: Expr, parts: list[int]) -> int:
         op, result, depths = expr.op, parts.pop(), self.depths
-        if parts:
+        if parts or op == Op.EITHER:
             for part in reversed(parts):
                 result = self.emit(op, part, result, 0, max(depths[part] + 1, depths[result]))
             return result
@@ -126,9 +133,8 @@ class _Assembler:
     def write_leaf(self, expr: Expr) -> int:
         op, offset = expr.op, len(self.data)
         if op == Op.TEXT:
-            if self.find_missing_character(expr.value):
+            if (encoded := self.encoded(expr.value)) is None:
                 return self.emit(Op.NOTHING)
-            encoded = expr.value.encode()
             self.data += encoded
             self.literal_bytes.update(encoded)
             return self.emit(op, offset, len(encoded))
@@ -146,6 +152,12 @@ class _Assembler:
             self.token_sets.append(TokenSet(rule=rule, ids=ids, negated=negated))
             return self.emit(op, rule, depth=_NOT_REGULAR)
         return self.emit(op)
+
+    def encoded(self, literal: str | bytes) -> bytes | None:
+        """None if a character of it is outside the alphabet."""
+        if isinstance(literal, bytes):
+            return literal
+        return None if self.find_missing_character(literal) else literal.encode()
 
     def byte_classes(self) -> bytes:
         """Equivalence classes: bytes share a number only if no instruction tells them apart."""

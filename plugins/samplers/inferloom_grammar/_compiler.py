@@ -13,6 +13,7 @@ from inferloom_grammar._constraints import KINDS, Constraint
 from inferloom_grammar._expressions import Expr
 from inferloom_grammar._grammar import Grammar
 from inferloom_grammar._limits import GrammarError
+from inferloom_grammar._sharing import OnceCache, Tiers
 from inferloom_grammar._token_index import TokenIndex
 
 _MAX_EXAMPLE_BYTES = 20_000
@@ -22,14 +23,13 @@ _MAX_EXAMPLE_BYTES = 20_000
 class _TokenizerCache:
     """What is kept for as long as a tokenizer lives. Nothing in it may refer to the tokenizer."""
 
-    token_index: TokenIndex
-    grammars: dict[tuple[str, str], Grammar] = attrs.field(factory=dict)
-    """By kind and text, the most recently used last."""
+    token_index: OnceCache[TokenIndex] = attrs.field(factory=lambda: OnceCache(1))
+    grammars: OnceCache[Grammar] = attrs.field(factory=lambda: OnceCache(_limits.CACHED_GRAMMARS))
+    tiers: Tiers = attrs.field(factory=Tiers)
 
 
 _caches: dict[int, _TokenizerCache] = {}
 _caches_lock = threading.Lock()
-_grammars_lock = threading.Lock()
 
 
 def _cache_of(tokenizer: Tokenizer) -> _TokenizerCache:
@@ -39,29 +39,25 @@ def _cache_of(tokenizer: Tokenizer) -> _TokenizerCache:
     key = id(tokenizer)  # a tokenizer need not be hashable
     with _caches_lock:
         if key not in _caches:
-            _caches[key] = _TokenizerCache(TokenIndex(tokenizer))
+            _caches[key] = _TokenizerCache()
             weakref.finalize(tokenizer, _caches.pop, key)
         return _caches[key]
 
 
 def compile_constraint(tokenizer: Tokenizer, constraint: Constraint) -> Grammar:
     cache = _cache_of(tokenizer)
-    token_index, recent = cache.token_index, cache.grammars
     key = (constraint.kind, constraint.text)
-    grammar = recent.get(key)
-    if grammar is None:
-        with _limits.compiling():
-            expr = constraint.expression(tokenizer)
-            grammar = Grammar(assemble(expr, token_index.alphabet), token_index)
-            if grammar._cache.automaton.start(False) == DEAD:
-                raise _missing_characters_error(
-                    recognizer_of(expr, constraint), constraint, token_index
-                )
-    with _grammars_lock:
-        recent.pop(key, None)
-        recent[key] = grammar
-        if len(recent) > _limits.CACHED_GRAMMARS:
-            del recent[next(iter(recent))]
+    return cache.grammars.get(key, lambda: _compile(tokenizer, constraint, cache))
+
+
+def _compile(tokenizer: Tokenizer, constraint: Constraint, cache: _TokenizerCache) -> Grammar:
+    token_index = cache.token_index.get(None, lambda: TokenIndex(tokenizer))
+    with _limits.compiling(cache.tiers):
+        expr = constraint.expression(tokenizer)
+        grammar = Grammar(assemble(expr, token_index.alphabet), token_index)
+        if grammar._cache.automaton.start(False) == DEAD:
+            recognizer = recognizer_of(expr, constraint)
+            raise _missing_characters_error(recognizer, constraint, token_index)
     return grammar
 
 

@@ -1,5 +1,6 @@
 """The four ways to give a constraint, each reduced to text that can key a cache."""
 
+import itertools
 import json
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -10,12 +11,21 @@ from inferloom.errors import InferloomError
 from inferloom.tokenizer import Tokenizer
 from inferloom_grammar._expressions import Expr, any_of, text
 from inferloom_grammar._gbnf import parse_gbnf
-from inferloom_grammar._limits import MAX_SOURCE_CHARACTERS, GrammarError, check_size
+from inferloom_grammar._limits import (
+    MAX_CHOICES,
+    MAX_SOURCE_CHARACTERS,
+    GrammarError,
+    check_size,
+    check_time,
+    compiling,
+)
 from inferloom_grammar._regex import parse_regex
 from inferloom_grammar._schema import parse_schema
 
 KINDS = {"grammar": "grammar", "regex": "regex", "json_schema": "schema", "choices": "choices"}
 """The options, and what messages call each."""
+
+_PIECES_BETWEEN_CHECKS = 256
 
 
 @attrs.frozen
@@ -70,7 +80,9 @@ def constraint_of(options: Mapping[str, Any]) -> Constraint | None:
 
 def _choices(value: Any) -> list[str]:
     is_list = isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
-    choices = list(value) if is_list else []
+    choices = list(itertools.islice(value, MAX_CHOICES + 1)) if is_list else []
+    if len(choices) > MAX_CHOICES:
+        raise GrammarError(f"There are more choices than the limit of {MAX_CHOICES:,}.")
     if not choices or not all(isinstance(choice, str) for choice in choices):
         raise GrammarError("choices= takes a list of one or more strings.")
     return choices
@@ -119,11 +131,14 @@ def _dumped(schema: Any) -> str:
     """Dump as JSON, but stop at the size limit: shared parts can make the text exponential."""
     pieces, size = [], 0
     try:
-        for piece in json.JSONEncoder(ensure_ascii=False).iterencode(schema):
-            pieces.append(piece)
-            size += len(piece)
-            if size > MAX_SOURCE_CHARACTERS:
-                break
+        with compiling():
+            for piece in json.JSONEncoder(ensure_ascii=False).iterencode(schema):
+                pieces.append(piece)
+                size += len(piece)
+                if size > MAX_SOURCE_CHARACTERS:
+                    break
+                if not len(pieces) % _PIECES_BETWEEN_CHECKS:
+                    check_time()
     except RecursionError:
         raise GrammarError("The schema nests too deeply to be read.") from None
     except (TypeError, ValueError) as error:

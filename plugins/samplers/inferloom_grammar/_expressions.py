@@ -62,7 +62,9 @@ class Rule(Expr):
         self.parts = (body,)
 
 
-def text(literal: str) -> Expr:
+def text(literal: str | bytes) -> Expr:
+    """Bytes are a piece of a literal that the assembler has checked and encoded already."""
+    check_time()
     return Expr(Op.TEXT, value=literal) if literal else EMPTY
 
 
@@ -81,6 +83,8 @@ def tokens(ids: Ranges, *, negated: bool) -> Expr:
 
 def sequence(*parts: Expr) -> Expr:
     check_time()
+    if len(parts) == 1:
+        return parts[0]
     if NOTHING in parts:
         return NOTHING
     if EMPTY in parts:

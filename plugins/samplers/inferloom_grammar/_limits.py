@@ -2,15 +2,18 @@
 
 import contextlib
 import contextvars
-import math
 import time
 from collections.abc import Iterator
 
 from inferloom.errors import InvalidInput
+from inferloom_grammar._sharing import Tiers, Turn
 
 MAX_SOURCE_CHARACTERS = 4_000_000
 MAX_NESTING = 64
 MAX_INSTRUCTIONS = 500_000
+
+MAX_CHOICES = 100_000
+"""A choice takes at most four instructions, so that any list of this length fits."""
 
 MAX_COMPILE_SECONDS = 10
 """Parts that are each within their limits can still multiply each other's cost."""
@@ -24,6 +27,8 @@ MAX_STATE_BYTES = 512 << 20
 CACHED_STATE_BYTES = 32 << 20
 CACHED_MASK_BYTES = 16 << 20
 CACHED_GRAMMARS = 16
+
+_SECONDS_BETWEEN_CHECKS = 0.0005
 
 _CAUSES = {
     "work": "is too large or too ambiguous: one step took more work than the limit allows. "
@@ -54,30 +59,44 @@ class limit_errors:
             raise limit_error(error) from None
 
 
-_deadlines = contextvars.ContextVar("grammar deadlines", default=(math.inf, math.inf))
+class _Clock:
+    def __init__(self, turn: Turn):
+        self.turn = turn
+        self.started = time.thread_time()
+        self.next_check = time.perf_counter() + _SECONDS_BETWEEN_CHECKS
+
+
+_clock = contextvars.ContextVar[_Clock | None]("grammar clock", default=None)
 
 
 @contextlib.contextmanager
-def compiling() -> Iterator[None]:
-    """Start the clock for `check_time`."""
-    wall, cpu = time.monotonic(), time.thread_time()
-    previous = _deadlines.set((wall + MAX_COMPILE_SECONDS, cpu + MAX_COMPILE_SECONDS))
+def compiling(tiers: Tiers | None = None) -> Iterator[None]:
+    """Start the clock for `check_time`. Compilations with the same `tiers` take turns."""
+    turn = Turn(tiers or Tiers())
+    previous = _clock.set(_Clock(turn))
     try:
         with limit_errors():
             yield
     finally:
-        _deadlines.reset(previous)
+        turn.end()
+        _clock.reset(previous)
 
 
 def check_time() -> None:
+    """Every long loop of the compiler calls this: it enforces the limit, and lets others run."""
     # The limit is on CPU time, so that a busy machine fails nothing. The wall clock is cheaper to
     # read and never behind it, so it is checked first.
-    wall_deadline, cpu_deadline = _deadlines.get()
-    if time.monotonic() > wall_deadline and time.thread_time() > cpu_deadline:
+    clock = _clock.get()
+    if clock is None or time.perf_counter() < clock.next_check:
+        return
+    used = time.thread_time() - clock.started
+    if used > MAX_COMPILE_SECONDS:
         raise GrammarError(
             f"The grammar takes more than the limit of {MAX_COMPILE_SECONDS} seconds to compile, "
             "so it has to be smaller."
         )
+    clock.turn.give_way(used)
+    clock.next_check = time.perf_counter() + _SECONDS_BETWEEN_CHECKS
 
 
 def check_size(source: str, what: str) -> None:

@@ -17,6 +17,7 @@ from inferloom_grammar._expressions import (
     optional,
     repeat,
     sequence,
+    text,
     without,
 )
 from inferloom_grammar._ranges import Ranges
@@ -35,6 +36,10 @@ _POSIX_CLASS = re.compile(r"\[:[a-z]+:\]")
 _BRACED = re.compile(r"\{(\w{1,30})\}")
 _BRACED_CODE_POINT = re.compile(r"\{(10[0-9a-fA-F]{4}|[0-9a-fA-F]{1,5})\}")
 _LOW_SURROGATE = re.compile(r"\\u([dD][c-fC-F][0-9a-fA-F]{2})")
+_LITERAL = re.compile(r"(?:(?:[^\\^$.|?*+()[{\ud800-\udfff]|\\[ -/:-@[-`{-~])(?![?*+{])){2,1024}")
+"""Characters that stand for themselves, and that no quantifier follows."""
+
+_ESCAPE = re.compile(r"\\(.)")
 _CONTROLS = {"t": "\t", "n": "\n", "v": "\v", "f": "\f", "r": "\r"}
 
 
@@ -119,6 +124,8 @@ class _Parser(Scanner):
         return expr
 
     def padded(self, part: Anchored, *, before: bool, after: bool) -> Expr:
+        if not (before or after):
+            return either(*part.values())
         return either(
             *(
                 sequence(
@@ -143,7 +150,7 @@ class _Parser(Scanner):
         for index, is_open in ((0, open_start), (-1, open_end)):
             if items and is_open:
                 items[index] = _fewest_repetitions(items[index])
-        joined: Anchored = {_UNANCHORED: EMPTY}
+        joined = items.pop() if items else {_UNANCHORED: EMPTY}
         for item in reversed(items):
             joined = _concatenated(item, joined)
         return joined
@@ -167,6 +174,8 @@ class _Parser(Scanner):
 
     def item(self) -> Anchored:
         start = self.at
+        if literal := self.match(_LITERAL):
+            return {_UNANCHORED: self.literal(_ESCAPE.sub(r"\1", literal[0]))}
         if self.take("^") or self.take("\\A"):
             return {(True, False): EMPTY}
         if self.take("\\Z") or self.take("\\z"):
@@ -188,6 +197,11 @@ class _Parser(Scanner):
         if self.match(_NO_LOW_BOUND):
             raise self.error("write the lower bound too, as in {0,5}", start)
         return {_UNANCHORED: self.encode(self.one_character())}
+
+    def literal(self, plain: str) -> Expr:
+        if self.encode is characters:
+            return text(plain)
+        return sequence(*(self.encode(_ranges.of_characters(each)) for each in plain))
 
     def one_character(self) -> Ranges:
         start = self.at

@@ -81,12 +81,15 @@ ANY_CONTENT = repeat(string_character(ANY))
 """Escaped only as in `string_character`, so that subtracting a string removes all its forms."""
 
 
+@functools.lru_cache(maxsize=8192)  # the characters that a list of Chinese words is made of
+def _one_character(character: str) -> Expr:
+    return string_character(of_characters(character))
+
+
 def content(string: str) -> Expr:
     """What stands between the quotes."""
     parts = _PLAIN_RUN_OR_ONE.findall(string)
-    return sequence(
-        *(text(run) if run else string_character(of_characters(one)) for run, one in parts)
-    )
+    return sequence(*(text(run) if run else _one_character(one) for run, one in parts))
 
 
 def quoted(string: str) -> Expr:

@@ -2,6 +2,8 @@
 #include "module.h"
 #include "walk.h"
 
+enum { SMALL_BYTECODE = 4096 }; /* loads sooner than the GIL would be taken back */
+
 typedef struct {
     PyObject_HEAD int64_t max_work;
     Parser parser;
@@ -26,10 +28,24 @@ static bool is_state(PyObject *self, long state) {
     return false;
 }
 
+static bool try_loading(Parser *parser, const Bytecode *bytecode) {
+    if (setjmp(parser->budget.escape))
+        return false;
+    init_parser(parser, bytecode);
+    return true;
+}
+
+/* A large grammar takes long to load, and no other thread knows this automaton yet. */
 static PyObject *load(PyObject *self, const Bytecode *bytecode) {
-    BEGIN_CALL(self);
-    init_parser(parser_of(self), bytecode);
-    return self;
+    Parser *parser = parser_of(self);
+    reset_scratch(parser);
+    parser->budget.work_left = ((AutomatonObject *)self)->max_work;
+    bool is_large = bytecode->code_count + bytecode->data_size / 2 > SMALL_BYTECODE;
+    PyThreadState *thread = is_large ? PyEval_SaveThread() : NULL;
+    bool is_loaded = try_loading(parser, bytecode);
+    if (thread)
+        PyEval_RestoreThread(thread);
+    return is_loaded ? self : raise_failure(&parser->budget);
 }
 
 static PyObject *automaton_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {

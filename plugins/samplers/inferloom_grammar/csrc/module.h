@@ -1,4 +1,4 @@
-/* What the two Python types share. Every call keeps the GIL, which makes them safe in threads. */
+/* What the two Python types share. Every method keeps the GIL, so threads can share them. */
 #pragma once
 
 #include <Python.h>
