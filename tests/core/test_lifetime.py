@@ -158,6 +158,29 @@ def test_the_asynchronous_forms_agree_with_the_plain_ones(load):
     asyncio.run(use())
 
 
+def test_slow_preparation_holds_up_neither_other_calls_nor_the_loops_own_threads(model):
+    entered, let_go = threading.Semaphore(0), threading.Event()
+
+    def slow_prompts():
+        entered.release()
+        assert let_go.wait(120)
+        yield [1]
+
+    async def use():
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1))
+        slow = asyncio.gather(*(model.agenerate(slow_prompts(), max_tokens=1) for _ in range(6)))
+        try:
+            async with asyncio.timeout(60):
+                for _ in range(6):
+                    await asyncio.to_thread(entered.acquire)
+                quick = await model.agenerate([1], max_tokens=1, ignore_eos=True)
+        finally:
+            let_go.set()
+        assert len(quick.tokens) == 1 and len(await slow) == 6
+
+    asyncio.run(use())
+
+
 def test_cancelling_a_coroutine_cancels_its_work(endless, watch, becomes_idle):
     async def give_up():
         task = asyncio.create_task(endless.agenerate([1]))

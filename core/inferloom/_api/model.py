@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypeVar, cast, overload
 
 import numpy as np
@@ -40,6 +42,8 @@ Streamed: TypeAlias = Prompt | Messages | Request | Sequence[Request]
 
 _TEXTS_AHEAD = 256
 _SCORES_AHEAD = 16
+# Far more than the cores, since many only wait: for a turn to compile, or for another's grammar.
+_PREPARING_THREADS = 64
 
 
 class Model:
@@ -48,6 +52,7 @@ class Model:
     def __init__(self, setup: Setup, engine: Engine):
         self._setup = setup
         self._engine = engine
+        self._preparing = ThreadPoolExecutor(_PREPARING_THREADS, "inferloom-prepare")
         weakref.finalize(self, engine.close)
 
     def __repr__(self) -> str:
@@ -66,6 +71,7 @@ class Model:
     def close(self) -> None:
         """Fail whatever is still running, and free threads and memory."""
         self._engine.close()
+        self._preparing.shutdown(wait=False)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -258,7 +264,7 @@ class Model:
         self, prompt: Streamed, *, tools: Tools = None, **options: Any
     ) -> AsyncStream:
         """Awaiting it checks the input and starts the work; iterate over what it returns."""
-        tasks = await _off_the_loop(lambda: self._stream_tasks(prompt, tools, options))
+        tasks = await self._off_the_loop(lambda: self._stream_tasks(prompt, tools, options))
         return AsyncStream(self._engine, tasks, self)
 
     async def aembed(self, texts: Prompt | Iterable[Prompt], **options: Any) -> Floats:
@@ -268,7 +274,7 @@ class Model:
     async def arerank(
         self, query: str, documents: Iterable[str], *, truncate: bool = False
     ) -> list[Ranked]:
-        tasks = await _off_the_loop(
+        tasks = await self._off_the_loop(
             lambda: relevance_tasks(self._setup, query, documents, truncate)
         )
         await waiting.wait_async(self._engine, tasks)
@@ -278,7 +284,19 @@ class Model:
         return waiting.wait(self._engine, [task])[0]
 
     async def _await(self, prepare: Callable[[], list[Task[Outcome]]]) -> list[Outcome]:
-        return await waiting.wait_async(self._engine, await _off_the_loop(prepare))
+        return await waiting.wait_async(self._engine, await self._off_the_loop(prepare))
+
+    async def _off_the_loop(self, prepare: Callable[[], Outcome]) -> Outcome:
+        """Tokenizing and compiling would stall the loop, or in its small pool every other model."""
+        import asyncio
+
+        self._engine.check_open()
+        try:
+            future = self._preparing.submit(contextvars.copy_context().run, prepare)
+        except RuntimeError:
+            self._engine.check_open()  # it was closed just now
+            raise
+        return await asyncio.wrap_future(future)
 
     def _each(
         self,
@@ -342,10 +360,3 @@ def _failures_as_completions(results: Any) -> Iterator[Completion]:
             if isinstance(result, InferloomError):
                 result = Completion(text="", tokens=[], finish_reason="error", error=result)
             yield result
-
-
-async def _off_the_loop(prepare: Callable[[], Outcome]) -> Outcome:
-    """Tokenizing and compiling a grammar can take long enough to stall other coroutines."""
-    import asyncio
-
-    return await asyncio.to_thread(prepare)
