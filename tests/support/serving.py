@@ -94,7 +94,7 @@ def serve(models, **settings):
     service.open(Served(name=name, model=model) for name, model in models.items())
     with (
         _listening.bind("127.0.0.1", 0) as listener,
-        _listening.serving(create_app(service), listener),
+        _listening.serving(create_app(service), listener, service.settings.timeout),
         Client(_listening.url_of(*listener.getsockname())) as client,
     ):
         client.service = service

@@ -1,41 +1,13 @@
 """The fields of each route. Generation options are not among them: the model declares those."""
 
-import codecs
-from collections.abc import Callable, Coroutine
 from typing import Annotated, Any, Literal
 
 import pydantic
-import pydantic_core
-from fastapi import Request, Response
-from fastapi.routing import APIRoute
 from pydantic import Field, StrictInt
-
-from inferloom_server._errors import Refusal
 
 MAX_INPUTS = 2048
 MAX_TOP_LOGPROBS = 100
 MAX_TOOLS = 128
-
-
-class JsonRoute(APIRoute):
-    """Refuses what Python's own parser lets through: NaN, lone surrogates, deep nesting."""
-
-    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        handle = super().get_route_handler()
-
-        async def handle_strictly(request: Request) -> Response:
-            return await handle(_JsonRequest(request.scope, request.receive))
-
-        return handle_strictly
-
-
-class _JsonRequest(Request):
-    async def json(self) -> Any:
-        body = (await self.body()).removeprefix(codecs.BOM_UTF8)
-        try:
-            return pydantic_core.from_json(body, allow_inf_nan=False)
-        except ValueError as error:
-            raise Refusal(400, f"The body is not valid JSON: {error}.") from None
 
 
 def _described(expected: str) -> pydantic.WrapValidator:

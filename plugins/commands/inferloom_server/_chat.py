@@ -8,11 +8,12 @@ from fastapi import APIRouter, Response
 from inferloom import Chunk, Model, Tokenizer
 from inferloom_server import _tokens
 from inferloom_server._answers import Answers
-from inferloom_server._bodies import ChatBody, JsonObject, JsonRoute
+from inferloom_server._bodies import ChatBody, JsonObject
 from inferloom_server._conversation import Chat, read_chat
 from inferloom_server._json import respond_off_the_loop
 from inferloom_server._openai import openai_response
 from inferloom_server._options import generation_options
+from inferloom_server._reading import JsonRoute
 from inferloom_server._service import Service, TheService
 from inferloom_server._tool_calls import CallReader, joined
 

@@ -10,10 +10,11 @@ from fastapi import APIRouter, Response
 from inferloom import Chunk, Completion, Model
 from inferloom_server import _inputs, _tokens
 from inferloom_server._answers import Answers, as_one_chunk, timings
-from inferloom_server._bodies import CompletionBody, JsonObject, JsonRoute, NativeCompletionBody
+from inferloom_server._bodies import CompletionBody, JsonObject, NativeCompletionBody
 from inferloom_server._events import EventStream
 from inferloom_server._openai import openai_response
 from inferloom_server._options import generation_options, settings_in_force
+from inferloom_server._reading import JsonRoute
 from inferloom_server._service import Service, TheService
 
 router = APIRouter(route_class=JsonRoute)

@@ -89,7 +89,7 @@ settings_flags = bundle(
         default=_settings.DEFAULT_TIMEOUT,
         show_default=True,
         metavar="SECONDS",
-        help="How long a client may take to send its body, or stop reading its answer.",
+        help="How long a client may take to send its headers or its body, or stop reading.",
     ),
     click.option("--webui/--no-webui", "page", default=True, help="Serve the page at /."),
     click.option(

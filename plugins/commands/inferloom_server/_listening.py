@@ -1,6 +1,7 @@
 """An HTTP server on a thread of its own, which leaves the main thread to load and to drain."""
 
 import contextlib
+import math
 import socket
 import threading
 import time
@@ -10,9 +11,8 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from inferloom import InferloomError
+from inferloom_server._connections import protocol_with_deadline
 
-# Longer than clients keep an idle connection, so that they are the ones to close it.
-_KEEP_ALIVE_SECONDS = 75
 _LAST_WRITES_SECONDS = 2
 _BACKLOG = 2048
 
@@ -36,9 +36,10 @@ def url_of(host: str, port: int) -> str:
 
 
 @contextlib.contextmanager
-def serving(app: ASGIApp, listener: socket.socket) -> Iterator[None]:
+def serving(app: ASGIApp, listener: socket.socket, timeout: float) -> Iterator[None]:
     config = uvicorn.Config(
         app,
+        http=protocol_with_deadline(timeout),
         log_config=None,
         access_log=False,
         server_header=False,
@@ -46,7 +47,7 @@ def serving(app: ASGIApp, listener: socket.socket) -> Iterator[None]:
         lifespan="off",
         ws="none",
         backlog=_BACKLOG,
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_keep_alive=math.ceil(timeout),
         timeout_graceful_shutdown=_LAST_WRITES_SECONDS,
     )
     server = uvicorn.Server(config)

@@ -34,7 +34,10 @@ def run(
         host, port = listener.getsockname()[:2]
         service = Service(for_host(settings, host))
         # The models close first, so that a request that outlasts the drain is told why it ends.
-        with _listening.serving(create_app(service), listener), contextlib.ExitStack() as owner:
+        with (
+            _listening.serving(create_app(service), listener, settings.timeout),
+            contextlib.ExitStack() as owner,
+        ):
             served = _models.load_all(models, settings, registry, owner)
             with until_stopped():
                 service.open(served)

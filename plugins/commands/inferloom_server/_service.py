@@ -1,5 +1,6 @@
 """What the routes share: the models, the queue, and whether requests are being taken."""
 
+import asyncio
 import contextlib
 import logging
 import threading
@@ -15,6 +16,7 @@ from inferloom.errors import suggest
 from inferloom_server._errors import Refusal
 from inferloom_server._metrics import Metrics
 from inferloom_server._settings import Settings
+from inferloom_server._threads import Threads
 
 _MAX_REPORTED_FIELDS = 256
 
@@ -37,6 +39,8 @@ class Service:
         self.in_progress = 0
         self.draining = False
         self.metrics = Metrics(lambda: {each.name: each.model.stats for each in self.served})
+        self.threads = Threads(settings.max_requests)
+        self.reading_large_body = asyncio.Lock()
         self._reported_fields: set[str] = set()
         self._reporting = threading.Lock()
 

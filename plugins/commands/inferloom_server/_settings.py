@@ -34,7 +34,7 @@ class Settings:
     max_body_bytes: int = DEFAULT_MAX_BODY_BYTES
 
     timeout: float = DEFAULT_TIMEOUT
-    """Seconds that a client may take to send its body, or to take a piece of the answer."""
+    """Seconds that a client may take over its headers, its body, or a piece of the answer."""
 
     page: bool = True
 

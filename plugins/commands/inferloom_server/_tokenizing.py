@@ -6,8 +6,9 @@ from fastapi import APIRouter, Response
 
 from inferloom import Tokenizer
 from inferloom_server import _inputs, _tokens
-from inferloom_server._bodies import DetokenizeBody, JsonObject, JsonRoute, TokenizeBody
+from inferloom_server._bodies import DetokenizeBody, JsonObject, TokenizeBody
 from inferloom_server._json import respond_off_the_loop
+from inferloom_server._reading import JsonRoute
 from inferloom_server._service import TheService
 
 router = APIRouter(route_class=JsonRoute)

@@ -13,9 +13,10 @@ from inferloom.arrays import Floats
 from inferloom.errors import ContextOverflow
 from inferloom_command_kit import normalized
 from inferloom_server import _inputs
-from inferloom_server._bodies import EmbeddingBody, JsonObject, JsonRoute, RerankBody
+from inferloom_server._bodies import EmbeddingBody, JsonObject, RerankBody
 from inferloom_server._errors import Refusal
 from inferloom_server._json import JsonResponse, respond_off_the_loop
+from inferloom_server._reading import JsonRoute
 from inferloom_server._service import Served, Service, TheService
 
 router = APIRouter(route_class=JsonRoute)
