@@ -42,7 +42,7 @@ fuzz: dev
 	$(DEV) -m pytest tests/commands/server/test_fuzz.py
 
 soak: dev
-	$(DEV) benchmarks/serving_soak.py
+	$(DEV) benchmarks/serving_soak.py $(SOAK)
 
 bench: dev
 	$(if $(LLAMA_CPP),,$(error Set LLAMA_CPP to a llama.cpp tree with a native build))

@@ -53,8 +53,11 @@ class Response:
         self.headers = dict(line.split(": ", 1) for line in lines)
         self._reader = reader
 
+    async def read(self):
+        return await self._reader.readexactly(int(self.headers["content-length"]))
+
     async def json(self):
-        return json.loads(await self._reader.readexactly(int(self.headers["content-length"])))
+        return json.loads(await self.read())
 
     async def events(self):
         """Both servers send each event within one chunk, so the chunks' sizes can be skipped."""

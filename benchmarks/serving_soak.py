@@ -1,16 +1,23 @@
-"""A soak of `inferloom serve`: many clients that stream, leave and send rubbish, for ten minutes.
+"""A soak of `inferloom serve` with random models on loopback, for about ten minutes.
 
-    python benchmarks/serving_soak.py
+    python benchmarks/serving_soak.py [--seconds 420] [--only pairings]
 
-The model is tiny and random, the cache holds a fraction of what is asked for, and the queue is
-shorter than the number of clients. They come in waves, with a rest after each. The exit code is 1
-unless every request is answered or clearly refused, answers equal those given to a lone client,
-memory stays flat, and the cache is empty at the end.
+First come the pairings. Each kind of heavy request runs in a phase of its own, with small requests
+beside it. Those may wait 0.5 s, or a tenth of what the heavy one takes alone if that is more.
+
+Then comes the mix: waves of clients that stream, leave and send rubbish, with heavy requests among
+them. The cache holds a fraction of what is asked for, and the queue is shorter than the number of
+clients. Every request must be answered or clearly refused, memory must stay flat, and the cache
+must be empty at the end.
+
+Throughout, /health must answer within 0.5 s, and answers must equal those given to a lone client.
+The exit code is 1 unless all of that holds. The times mean something only on a quiet machine.
 """
 
 import argparse
 import asyncio
 import collections
+import itertools
 import random
 import statistics
 import sys
@@ -21,17 +28,23 @@ from pathlib import Path
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from heavy_requests import heavy_requests, send
 from serving_client import INFERLOOM, get, posted, started
+from serving_pairings import health_check, pairings, watching_health
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from support.tiny_models import tiny_llama, write_gguf
+from support.tiny_models import tiny_bert, tiny_llama, write_gguf
 
 CONTEXT = 768
 CACHE_TOKENS = 1024
 MAX_REQUESTS = 40
-MAX_BODY_BYTES = 1 << 16
+MAX_BODY_BYTES = 1 << 18
 ALLOWED_GROWTH = 1.05
 PATIENCE_SECONDS = 300
+
+# Large enough that each heavy request of the pairings takes seconds.
+PAIRING_GEOMETRY = {"width": 256, "layers": 4, "heads": 4, "feed_forward": 768}
+PAIRING_CONTEXT = 4096
 
 BAD_BODIES = [
     (b'{"prompt": "x"', 400),
@@ -106,7 +119,8 @@ class Soak:
 
     async def embed(self):
         texts = [self.request()["prompt"] for _ in range(3)]
-        return await self.call("/v1/embeddings", {"input": texts, self.rng.randbytes(4).hex(): 1})
+        body = {"model": "decoder", "input": texts, self.rng.randbytes(4).hex(): 1}
+        return await self.call("/v1/embeddings", body)
 
     async def send_a_bad_body(self):
         return await self.call("/completion", *self.rng.choice(BAD_BODIES))
@@ -135,42 +149,75 @@ class Soak:
                 await asyncio.sleep(self.rng.uniform(0.2, 1))
         self.outcomes[action.__name__.replace("_", " ")] += 1
 
+    async def send_heavy(self, name, calls, alone):
+        async with asyncio.timeout(PATIENCE_SECONDS):
+            assert (await send(self.port, calls)).answers == alone.answers, name
+        self.outcomes[name] += 1
+
     def metrics(self):
         families = text_string_to_metric_families(get(self.port, "/metrics"))
-        return {sample.name: sample.value for family in families for sample in family.samples}
+        totals = collections.defaultdict(float)  # over both models
+        for sample in (sample for family in families for sample in family.samples):
+            totals[sample.name] += sample.value
+        return dict(totals)
 
 
-async def run(soak, server, args):
-    """Return the server's memory after each wave, in MB."""
+async def waves(soak, server, args):
+    """Return the server's memory after each wave, in MB, and the times of /health."""
     for body in (soak.request() for _ in range(32)):
         soak.known.append((body, await soak.texts(body)))
+    heavy = heavy_requests(CONTEXT, properties=100, body_bytes=MAX_BODY_BYTES - 1000)
+    turns = itertools.cycle(
+        [(name, calls, await send(soak.port, calls)) for name, calls in heavy.items()]
+    )
     memory = []
     end = time.monotonic() + args.seconds
-    while time.monotonic() < end:
-        await asyncio.gather(*(soak.client() for _ in range(args.clients)))
-        await asyncio.sleep(args.rest)
-        memory.append(server.memory_info().rss / 1e6)
-    return memory
+    async with watching_health(soak.port) as health:
+        while len(memory) < len(heavy) or time.monotonic() < end:
+            clients = (soak.client() for _ in range(args.clients))
+            await asyncio.gather(soak.send_heavy(*next(turns)), *clients)
+            await asyncio.sleep(args.rest)
+            memory.append(server.memory_info().rss / 1e6)
+    return memory, health
 
 
-def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--seconds", type=float, default=600)
-    parser.add_argument("--clients", type=int, default=64)
-    parser.add_argument("--rest", type=float, default=0.2, help="seconds between waves")
-    args = parser.parse_args()
+def model_flags(folder, context, **geometry):
+    models = {
+        "decoder": tiny_llama(vocabulary=True, context=context, **geometry),
+        "encoder": tiny_bert(vocabulary=True, **geometry),
+    }
+    flags = ["-t", 1]
+    for name, checkpoint in models.items():
+        flags += ["-m", write_gguf(checkpoint, Path(folder, f"{name}.gguf")), "-a", name]
+    return flags
 
-    with tempfile.TemporaryDirectory() as folder:
-        model = write_gguf(tiny_llama(vocabulary=True, context=CONTEXT), Path(folder, "tiny.gguf"))
-        flags = ["-m", model, "-t", 1, "--cache-tokens", CACHE_TOKENS]
-        flags += ["--max-requests", MAX_REQUESTS, "--max-body-bytes", MAX_BODY_BYTES]
-        with started(*INFERLOOM, *flags) as (process, port):
-            soak = Soak(port)
-            memory = asyncio.run(run(soak, psutil.Process(process.pid), args))
-            time.sleep(1)
-            metrics = soak.metrics()
+
+def report(checks):
+    for check, holds in checks.items():
+        print(f"{'ok' if holds else 'FAILED':>8}  {check}", flush=True)
+    return all(checks.values())
+
+
+def run_pairings(folder, args):
+    heavy = heavy_requests(PAIRING_CONTEXT, properties=1500, body_bytes=4 << 20)
+
+    async def run(port):
+        async with asyncio.timeout(len(heavy) * (args.pairing_seconds + PATIENCE_SECONDS)):
+            return [report(each) async for each in pairings(port, heavy, args.pairing_seconds)]
+
+    flags = model_flags(folder, PAIRING_CONTEXT, **PAIRING_GEOMETRY)
+    with started(*INFERLOOM, *flags) as (_, port):
+        return all(asyncio.run(run(port)))
+
+
+def run_mix(folder, args):
+    flags = [*model_flags(folder, CONTEXT), "--cache-tokens", CACHE_TOKENS]
+    flags += ["--max-requests", MAX_REQUESTS, "--max-body-bytes", MAX_BODY_BYTES]
+    with started(*INFERLOOM, *flags) as (process, port):
+        soak = Soak(port)
+        memory, health = asyncio.run(waves(soak, psutil.Process(process.pid), args))
+        time.sleep(1)
+        metrics = soak.metrics()
 
     # In the first quarter, caches fill.
     quarter = max(1, len(memory) // 4)
@@ -187,9 +234,24 @@ def main():
     }
     for outcome, count in soak.outcomes.most_common():
         print(f"{count:8,}  {outcome}")
-    for check, holds in checks.items():
-        print(f"{'ok' if holds else 'FAILED':>8}  {check}")
-    return 0 if all(checks.values()) else 1
+    return report(checks | health_check("the mix", health))
+
+
+def main():
+    parts = {"pairings": run_pairings, "mix": run_mix}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--only", choices=parts, help="run one part")
+    parser.add_argument("--seconds", type=float, default=420, help="how long the mix lasts")
+    parser.add_argument("--pairing-seconds", type=float, default=25, help="and each pairing")
+    parser.add_argument("--clients", type=int, default=64)
+    parser.add_argument("--rest", type=float, default=0.2, help="seconds between waves")
+    args = parser.parse_args()
+
+    with tempfile.TemporaryDirectory() as folder:
+        held = [run(folder, args) for name, run in parts.items() if args.only in (None, name)]
+    return 0 if all(held) else 1
 
 
 if __name__ == "__main__":
