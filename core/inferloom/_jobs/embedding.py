@@ -70,7 +70,9 @@ class Embedder:
         if self._instruction and not is_text:
             raise InvalidInput("instruction= needs texts, not token ids.")
         whole = self._instruction + text if isinstance(text, str) else text
-        tokens = setup.tokens(whole, must_fit=not self._truncate)
+        if self._truncate and isinstance(whole, str):
+            whole = setup.tokenizer.encode_start(whole, setup.info.context + 1)
+        tokens = setup.tokens(whole)
         if not tokens:
             raise InvalidInput("The text is empty, and this model adds no token of its own.")
         if self._truncate and len(tokens) > setup.info.context:

@@ -1,6 +1,7 @@
 """Scores documents against a query with a cross-encoder."""
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable
 
 from inferloom._engine import waiting
 from inferloom._engine.task import Task, Work
@@ -9,7 +10,9 @@ from inferloom._jobs.setup import Setup, is_one_input
 from inferloom._jobs.single_pass import TOO_LONG, SinglePass
 from inferloom.errors import InvalidInput
 from inferloom.results import Ranked
-from inferloom.tokenizer import refuse_far_too_long
+
+_Starts = Callable[[int], list[int]]
+"""Gives the first so many ids of a text."""
 
 
 def relevance_tasks(
@@ -18,10 +21,17 @@ def relevance_tasks(
     setup.require("rerank")
     if is_one_input(documents):
         raise InvalidInput(f"documents must be a list of strings, not {documents!r:.80}.")
-    first = _encode(setup, query, truncate)
+    if truncate:
+        query_start = _starts_of(setup, query)
+        room = max(0, setup.info.context - len(setup.tokenizer.encode_pair([], [])[0]))
+        query_start(room)  # a bad query is no document's fault
+        return waiting.prepare_all(
+            lambda text: _pair_task(setup, *_truncated(query_start, _starts_of(setup, text), room)),
+            documents,
+        )
+    first = _encode(setup, query)
     return waiting.prepare_all(
-        lambda document: _pair_task(setup, first, _encode(setup, document, truncate), truncate),
-        documents,
+        lambda text: _pair_task(setup, first, _encode(setup, text)), documents
     )
 
 
@@ -34,23 +44,36 @@ def ranking(tasks: list[Task[float]]) -> list[Ranked]:
     return sorted(entries, key=lambda entry: -entry.score)
 
 
-def _encode(setup: Setup, text: str, truncate: bool) -> list[int]:
+def _checked(text: str) -> str:
     if not isinstance(text, str):
         raise InvalidInput("A query and its documents are strings.")
-    if not truncate:
-        refuse_far_too_long(setup.tokenizer, text, setup.info.context)
+    return text
+
+
+def _encode(setup: Setup, text: str) -> list[int]:
+    setup.refuse_far_too_long(_checked(text))
     return setup.tokenizer.encode(text, add_special=False)
 
 
-def _pair_task(setup: Setup, first: list[int], second: list[int], truncate: bool) -> Task[float]:
-    tokenizer = setup.tokenizer
-    if truncate:
-        # As transformers does it: the longer text loses tokens until the two are level.
-        room = max(0, setup.info.context - len(tokenizer.encode_pair([], [])[0]))
-        share = room // 2 if len(first) <= len(second) else room - room // 2
-        first = first[: max(share, room - len(second))]
-        second = second[: room - len(first)]
-    tokens, second_segment = tokenizer.encode_pair(first, second)
+def _starts_of(setup: Setup, text: str) -> _Starts:
+    encode = functools.partial(setup.tokenizer.encode_start, _checked(text), add_special=False)
+    return functools.cache(encode)
+
+
+def _truncated(query: _Starts, document: _Starts, room: int) -> tuple[list[int], list[int]]:
+    """As transformers does it: the longer text loses tokens until the two are level."""
+    count = room
+    # An odd token goes to the longer text, so then the shorter one has to be read to its end.
+    while room % 2 and len(query(count)) == len(document(count)) == count:
+        count *= 4
+    first, second = query(count), document(count)
+    share = room // 2 if len(first) <= len(second) else room - room // 2
+    first = first[: max(share, room - len(second))]
+    return first, second[: room - len(first)]
+
+
+def _pair_task(setup: Setup, first: list[int], second: list[int]) -> Task[float]:
+    tokens, second_segment = setup.tokenizer.encode_pair(first, second)
     setup.check_fits(len(tokens), TOO_LONG)
     work = Work(
         routine=RELEVANCE,

@@ -58,6 +58,8 @@ class LogitSlices(Task[None]):
 
 class Scoring(Task[Score]):
     def __init__(self, setup: Setup, context: Prompt, continuation: Prompt):
+        if isinstance(continuation, str):
+            setup.refuse_far_too_long(continuation)
         if setup.info.is_encoder_decoder:
             encoder_input = setup.prompt_tokens(context)
             if isinstance(continuation, str):
@@ -103,6 +105,8 @@ def _decoder_pair(
     setup: Setup, context: Prompt, continuation: Prompt
 ) -> tuple[list[int], list[int]]:
     tokenizer = setup.tokenizer
+    if isinstance(context, str):
+        setup.refuse_far_too_long(context)
     if isinstance(context, str) and isinstance(continuation, str):
         # A word's token starts with its space, so "a " + "b" has to be cut as "a" + " b".
         trimmed = context.rstrip(" ")

@@ -95,8 +95,7 @@ class Setup:
         """Encode a text, or take ids as they are. `must_fit` refuses a hopeless text early."""
         if isinstance(prompt, str):
             if must_fit:
-                context = self.info.context
-                refuse_far_too_long(self.tokenizer, prompt, context, parse_special=parse_special)
+                self.refuse_far_too_long(prompt, parse_special=parse_special)
             prompt = self.tokenizer.encode(prompt, parse_special=parse_special)
         return self.ids(prompt)
 
@@ -124,6 +123,9 @@ class Setup:
                 f"this model's ids run from 0 to {self.token_limit - 1}."
             )
         return ids
+
+    def refuse_far_too_long(self, text: str, *, parse_special: bool = False) -> None:
+        refuse_far_too_long(self.tokenizer, text, self.info.context, parse_special=parse_special)
 
     def check_fits(self, count: int, advice: str = "Shorten it.") -> None:
         if count > self.info.context:

@@ -10,6 +10,7 @@ import attrs
 
 from inferloom._checkpoint.checkpoint import Vocabulary
 from inferloom.errors import InvalidInput, UnsupportedModel
+from inferloom.tokenizer._length import first_tokens
 from inferloom.tokenizer._markers import Marker, Markers, SpanTest
 from inferloom.tokenizer._splitting import split_text
 
@@ -39,6 +40,15 @@ class Tokenizer(abc.ABC):
 
     chat_template: str | None = None
 
+    tokens_in_doubt: int = 1024
+    """How many of a text's last tokens may change when more text follows."""
+
+    cuts_to_compare: int = 16
+    """The longest token in characters, if a word's end can change its start, as in Unigram; or 0.
+
+    `encode_start` trusts a part of a word only if so many cuts in a row give the same first ids.
+    """
+
     _origin: "tuple[TokenizerKind, Vocabulary] | None" = None
 
     def __deepcopy__(self, memo: object) -> Self:
@@ -67,6 +77,18 @@ class Tokenizer(abc.ABC):
     ) -> list[int]:
         ids = self.encode_marked(text, (lambda start, end: True) if parse_special else None)
         return [*self.prefix_tokens, *ids, *self.suffix_tokens] if add_special else ids
+
+    def encode_start(
+        self, text: str, count: int, *, add_special: bool = True, parse_special: bool = False
+    ) -> list[int]:
+        """`encode(text)[:count]`, which tokenizes little more of a long text than that takes."""
+        if isinstance(count, bool) or not hasattr(count, "__index__") or count < 0:
+            raise InvalidInput(f"count must be a whole number of at least 0, not {count!r:.40}.")
+        encode = functools.partial(
+            self.encode, add_special=add_special, parse_special=parse_special
+        )
+        text = check_text(text)
+        return first_tokens(self, text, encode, operator.index(count)) if count else []
 
     def encode_marked(self, text: str, is_control: SpanTest | None) -> list[int]:
         """Encode a text, matching control tokens only in the spans that `is_control` allows."""

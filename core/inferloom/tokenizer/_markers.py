@@ -11,6 +11,7 @@ SpanTest = Callable[[int, int], bool]
 _WORD = re.compile(r"\w")
 # Unicode's whitespace, which unlike Python's leaves out the separators U+001C to U+001F.
 _SPACES = "".join(c for c in map(chr, range(0x3001)) if c.isspace() and not "\x1c" <= c <= "\x1f")
+_SPACE_RUN = re.compile(f"[{_SPACES}]+")
 
 
 @attrs.frozen(kw_only=True)
@@ -62,8 +63,8 @@ class Markers:
                 yield before
             yield marker.token
             position = start + len(marker.text)
-            while marker.strips_right and position < len(text) and text[position] in _SPACES:
-                position += 1
+            if marker.strips_right and (spaces := _SPACE_RUN.match(text, position)):
+                position = spaces.end()
             done = position
         if done < len(text):
             yield text[done:]

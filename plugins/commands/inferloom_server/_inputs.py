@@ -1,5 +1,7 @@
 """From the texts and token ids of a request to the ids that a model takes."""
 
+from collections.abc import Sequence
+
 from inferloom import Tokenizer
 from inferloom.errors import ContextOverflow
 from inferloom.tokenizer import refuse_far_too_long
@@ -44,7 +46,26 @@ def encode(
                 )
             refuse_far_too_long(tokenizer, part, context, parse_special=parse_special)
         ids += tokenizer.encode(part, add_special=False, parse_special=parse_special)
-    if not (add_special and parts and isinstance(parts[0], str)):
+    return _with_special(tokenizer, parts, ids) if add_special else ids
+
+
+def encode_truncated(tokenizer: Tokenizer, given: Input, context: int) -> list[int]:
+    """The ids that an embedding model keeps: a text keeps its closing token, a list does not."""
+    if isinstance(given, str):
+        ids = tokenizer.encode_start(given, context + 1)
+        ending = list(tokenizer.suffix_tokens)
+        return ids[: max(0, context - len(ending))] + ending if len(ids) > context else ids
+    ids = []
+    for part in given:
+        if isinstance(part, int):
+            ids.append(part)  # also past the context, so that the model checks its range
+        else:
+            ids += tokenizer.encode_start(part, max(0, context - len(ids)), add_special=False)
+    return _with_special(tokenizer, given, ids)
+
+
+def _with_special(tokenizer: Tokenizer, parts: Sequence[str | int], ids: list[int]) -> list[int]:
+    if not (parts and isinstance(parts[0], str)):
         return ids
     prefix = list(tokenizer.prefix_tokens)
     return [*([] if ids[: len(prefix)] == prefix else prefix), *ids, *tokenizer.suffix_tokens]

@@ -2,7 +2,6 @@
 
 import asyncio
 import base64
-from collections.abc import Iterable
 from typing import Any
 
 import attrs
@@ -75,12 +74,8 @@ def _embedder(service: Service, body: EmbeddingBody) -> Served:
 
 async def _embed(service: Service, model: Model, body: EmbeddingBody) -> _Embedded:
     given = _inputs.inputs_of(body.input)
-    encoded = await asyncio.to_thread(_encoded, model, given, truncate=body.truncate)
-    # The model cuts a text itself, because it has to keep the closing token.
-    inputs: list[Any] = [
-        each if body.truncate and isinstance(each, str) else ids
-        for each, ids in zip(given, encoded, strict=True)
-    ]
+    encode = _truncated if body.truncate else _encoded
+    inputs: list[Any] = await asyncio.to_thread(lambda: [encode(model, each) for each in given])
     settings = service.settings
     if settings.pooling == "none":
         vectors = [
@@ -93,7 +88,7 @@ async def _embed(service: Service, model: Model, body: EmbeddingBody) -> _Embedd
             inputs, normalize=False, pooling=settings.pooling, truncate=body.truncate
         )
         vectors = list(normalized(pooled, norm))
-    token_count = sum(min(len(ids), model.info.context) for ids in encoded)
+    token_count = sum(min(len(ids), model.info.context) for ids in inputs)
     return _Embedded(vectors=vectors, token_count=token_count)
 
 
@@ -115,23 +110,22 @@ async def rerank(body: RerankBody, service: TheService) -> Response:
 
 def _check_query(model: Model, query: str) -> None:
     """It has to fit even with truncation, since all of it would be copied for each document."""
-    (ids,) = _encoded(model, [query], truncate=False, add_special=False)
+    ids = _encoded(model, query, add_special=False)
     if len(ids) > model.info.context:
         raise ContextOverflow(
             f"The query's {len(ids)} tokens exceed the context of {model.info.context}."
         )
 
 
-def _encoded(
-    model: Model, inputs: Iterable[_inputs.Input], *, truncate: bool, add_special: bool = True
-) -> list[list[int]]:
-    context = None if truncate else model.info.context
-    return [
-        _inputs.encode(
-            model.tokenizer, each, add_special=add_special, parse_special=False, context=context
-        )
-        for each in inputs
-    ]
+def _encoded(model: Model, given: _inputs.Input, *, add_special: bool = True) -> list[int]:
+    context = model.info.context
+    return _inputs.encode(
+        model.tokenizer, given, add_special=add_special, parse_special=False, context=context
+    )
+
+
+def _truncated(model: Model, given: _inputs.Input) -> list[int]:
+    return _inputs.encode_truncated(model.tokenizer, given, model.info.context)
 
 
 def _listing(served: Served, token_count: int) -> JsonObject:

@@ -4,6 +4,7 @@ The `tokenizers` library (0.23) does the same, but first copies every token and 
 its own. For GPT-2's 50,000 merges that takes 8 times as long as our index, at every start.
 """
 
+import functools
 import heapq
 from collections.abc import Callable, Mapping
 
@@ -13,6 +14,8 @@ from inferloom_tokenizer_kit import raw_bytes
 
 Rank = Callable[[str, str], int | None]
 """The rank of the merge of two adjacent symbols (lowest first), or None if there is none."""
+
+_CHUNK_SYMBOLS = 2048
 
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _OTHERS = sorted(set(range(0x100)) - set(_PRINTABLE))
@@ -59,7 +62,29 @@ def rank_by_ids(ids: Mapping[str, int]) -> Rank:
     return lambda left, right: ids.get(left + right)
 
 
-def merge(symbols: list[str], rank: Rank) -> list[str]:
+def merge(word: str, rank: Rank) -> list[str]:
+    """The parts of a word. A long one goes in chunks, which for a run are alike and merged once.
+
+    Parts are right if each two neighbours are what merging those two alone gives. So a chunk may
+    start at any part of the one before, provided that it begins with that part again.
+    """
+    if len(word) <= _CHUNK_SYMBOLS:
+        return _merge_at_once(word, rank)
+    merged = functools.lru_cache(maxsize=64)(functools.partial(_merge_at_once, rank=rank))
+    parts: list[str] = []
+    end, overlap = 0, 4
+    while end < len(word):
+        kept = max(len(parts) - overlap, 0)
+        chunk = merged("".join(parts[kept:]) + word[end : end + _CHUNK_SYMBOLS])
+        if kept and chunk[0] != parts[kept]:
+            overlap *= 2
+        else:
+            parts[kept:] = chunk
+            end, overlap = end + _CHUNK_SYMBOLS, 4
+    return parts
+
+
+def _merge_at_once(symbols: str, rank: Rank) -> list[str]:
     """Join neighbours, lowest rank first and then leftmost first, in O(n log n) time."""
     count = len(symbols)
     parts = [*symbols, ""]  # a sentinel, at both -1 and `count`

@@ -12,6 +12,8 @@ from inferloom_tokenizer_kit import Component, TokenTable, WordTokenizer, derive
 class BytePairTokenizer(WordTokenizer):
     """Without a list of merges in the table, the ids serve as ranks."""
 
+    cuts_to_compare = 0
+
     def __init__(
         self,
         table: TokenTable,
@@ -37,14 +39,13 @@ class BytePairTokenizer(WordTokenizer):
         ids = self._ids
         if self._whole_words and word in ids:
             return [ids[word]]
-        symbols = [symbol for symbol in word if symbol in ids]
-        if len(symbols) < len(word):
+        if lacking := [symbol for symbol in set(word) if symbol not in ids]:
             text = self.piece_bytes(word, 0).decode(errors="replace")
             self.warn_unencodable(text, dropped=self._unknown is None)
-            if self._unknown is not None:
-                symbols = list(word)
+            if self._unknown is None:
+                word = word.translate(dict.fromkeys(map(ord, lacking)))
         tokens: list[int | None] = []
-        for part in _merges.merge(symbols, self._rank):
+        for part in _merges.merge(word, self._rank):
             # If the merges produce a control token, fall back to characters: text must stay text.
             tokens += [ids[part]] if part in ids else [ids.get(s, self._unknown) for s in part]
         return [token for token in tokens if token is not None]

@@ -7,6 +7,9 @@ BYTE_PIECES = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
 
 
 class PieceTokenizer(TableTokenizer):
+    def _compare_cuts_if(self, is_unigram: bool) -> None:
+        self.cuts_to_compare = max(map(len, self.table.tokens)) if is_unigram else 0
+
     def piece_bytes(self, piece: str, token: int) -> bytes:
         return BYTE_PIECES.get(piece) or self.added_bytes(piece)
 

@@ -24,6 +24,7 @@ class PipelineTokenizer(PieceTokenizer, WordTokenizer):
         super().__init__(table, normalizers, pre_tokenizers)
         self._unknown = table.token_id("unknown")
         self._is_bpe = "merges" in model
+        self._compare_cuts_if(not self._is_bpe)
         with blaming_file(table.source):
             if self._is_bpe:
                 self._model, self._scores = _bpe(table, model)

@@ -21,6 +21,7 @@ class SentencePieceTokenizer(PieceTokenizer):
         super().__init__(table)
         self._splits_at_added_tokens = splits_at_added_tokens
         self.adds_leading_space = table.flag("add_space_prefix")
+        self._compare_cuts_if(table.config.get("model") != "llama")
         self._unknown = _find_unknown(table)
         self._encoder = _processor(table, _encoding_model(table, self._unknown))
         # The library's leading space cannot be switched off per call. So one processor normalizes,

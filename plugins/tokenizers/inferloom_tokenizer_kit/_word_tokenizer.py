@@ -8,6 +8,7 @@ from typing import Any
 import attrs
 
 from inferloom.tokenizer import Marker, Markers
+from inferloom_tokenizer_kit import _chunking
 from inferloom_tokenizer_kit._components import Component
 from inferloom_tokenizer_kit._errors import blaming_file
 from inferloom_tokenizer_kit._table import TokenTable
@@ -15,8 +16,11 @@ from inferloom_tokenizer_kit._table_tokenizer import TableTokenizer
 
 _CACHED_WORDS = 1 << 15
 _LONGEST_CACHED_WORD = 64
-_CHUNK_CHARACTERS = 1 << 13
-_SPACE_BETWEEN_LETTERS = re.compile("(?<=[a-zа-я]) (?=[a-zа-я])")
+_SPACE_BETWEEN_LETTERS = re.compile(" (?<=[a-zа-я] )(?=[a-zа-я])")
+_SPACE_BEFORE_WORD = re.compile(" [^ ]")
+_DROP_SPACES = ("BertPreTokenizer", "Whitespace", "WhitespaceSplit")
+_SPACES = r"[ \t-\r\x85\xa0\u2000-\u200a\u2028\u2029\u3000]"
+_SPACE_RUN = re.compile(f"({_SPACES}){_SPACES}{{8,}}")
 
 
 class WordTokenizer(TableTokenizer):
@@ -43,6 +47,7 @@ class WordTokenizer(TableTokenizer):
         self._normalizer, self._pre_tokenizer = pipeline.normalizer, pipeline.pre_tokenizer
         self._cache: dict[str, list[int]] = {}
         self.splits_at_spaces = any(map(_splits_at_spaces, pre_tokenizers[:1]))
+        self._drops_spaces = any(first["type"] in _DROP_SPACES for first in pre_tokenizers[:1])
 
         # A normalizer always prepends its space; a pre-tokenizer only if the text lacks one.
         self._always_prepends = any(component["type"] == "Prepend" for component in normalizers)
@@ -60,6 +65,10 @@ class WordTokenizer(TableTokenizer):
     def encode_word(self, word: str) -> list[int]:
         raise NotImplementedError
 
+    def shorten_runs(self, text: str) -> str:
+        """Given a long normalized text, one with the same ids that is less work to split."""
+        return _SPACE_RUN.sub(r"\1", text) if self._drops_spaces else text
+
     def list_markers(self) -> list[Marker]:
         return [
             marker
@@ -69,7 +78,8 @@ class WordTokenizer(TableTokenizer):
 
     def encode_plain(self, text: str, *, leading_space: bool) -> list[int]:
         if self.normalizers:
-            text = self._normalizer.normalize_str(text)
+            normalize = self._normalizer.normalize_str
+            text = _chunking.normalize_in_chunks(text, normalize, self.normalizers)
         ids: list[int] = []
         for part in self._normalized_markers.cut(text):
             if isinstance(part, int):
@@ -88,13 +98,25 @@ class WordTokenizer(TableTokenizer):
         return ids
 
     def _words(self, text: str, leading_space: bool) -> Iterator[str]:
-        chunks = _chunks(text) if self.splits_at_spaces else [text]
-        words = (word for part in chunks for word, _ in self._pre_tokenizer.pre_tokenize_str(part))
+        if len(text) > _chunking.CHUNK_CHARACTERS:
+            words = self._words_of_long(text)
+        else:
+            words = (word for word, _ in self._pre_tokenizer.pre_tokenize_str(text))
         # The library always adds the leading space, so take it off where it is not wanted.
         prepended = self._always_prepends or (self._prepends and text[0] not in " ▁")
         if prepended and not leading_space and (first := next(words, "")[1:]):
             yield first
         yield from words
+
+    def _words_of_long(self, text: str) -> Iterator[str]:
+        split = self._pre_tokenizer.pre_tokenize_str
+        if not self.splits_at_spaces:
+            yield from (word for word, _ in split(self.shorten_runs(text)))
+            return
+        byte_level = any(component["type"] == "ByteLevel" for component in self.pre_tokenizers)
+        gap = _SPACE_BEFORE_WORD if self._drops_spaces else _SPACE_BETWEEN_LETTERS
+        for chunk in _chunking.chunks(text, gap):
+            yield from _chunking.split_words(self.shorten_runs(chunk), split, byte_level=byte_level)
 
     def _encode_new_word(self, word: str) -> list[int]:
         ids = self.encode_word(word)
@@ -111,16 +133,7 @@ class WordTokenizer(TableTokenizer):
 def _splits_at_spaces(component: Component) -> bool:
     if component["type"] == "Metaspace":
         return bool(component.get("split", True))
-    return component["type"] in ("BertPreTokenizer", "Whitespace", "WhitespaceSplit")
-
-
-def _chunks(text: str) -> Iterator[str]:
-    """Cut a long text between words: the library takes 150 bytes of memory a character."""
-    start = 0
-    while gap := _SPACE_BETWEEN_LETTERS.search(text, start + _CHUNK_CHARACTERS):
-        yield text[start : gap.start()]
-        start = gap.start()
-    yield text[start:]
+    return component["type"] in _DROP_SPACES
 
 
 def _prepend_scheme(component: Component) -> str:

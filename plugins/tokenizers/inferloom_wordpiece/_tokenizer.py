@@ -19,10 +19,13 @@ GGUF_WORD_START = "▁"
 LONGEST_WORD = 100
 BERT_PRE_TOKENIZERS: list[Component] = [{"type": "BertPreTokenizer"}]
 _PLAIN_ASCII = re.compile(r"[ -~\t\n\r]{0,8192}")
+_NEVER_SPLIT = (r"[^\W_]", r"[\U0001f400-\U0001f64f]")  # letters and digits; common emoji
 _ASCII_WORD = re.compile(r"[0-9A-Za-z]+|\S")
 
 
 class WordPieceTokenizer(WordTokenizer):
+    cuts_to_compare = 0
+
     def __init__(
         self,
         table: TokenTable,
@@ -46,6 +49,17 @@ class WordPieceTokenizer(WordTokenizer):
                 unk_token=unknown_piece,
                 max_input_chars_per_word=longest_word,
             )
+        self._longest_word = longest_word
+        self.tokens_in_doubt = max(self.tokens_in_doubt, 2 * longest_word)
+
+    def shorten_runs(self, text: str) -> str:
+        """A word that is too long is one unknown token, however long it is."""
+        text = super().shorten_runs(text)
+        if self.pre_tokenizers == BERT_PRE_TOKENIZERS and len(text) > self._longest_word:
+            for each in _NEVER_SPLIT:
+                too_long = f"(?<!{each})({each}{{{self._longest_word + 1}}}){each}+"
+                text = re.sub(too_long, r"\1", text)
+        return text
 
     def encode_plain(self, text: str, *, leading_space: bool) -> list[int]:
         # A fast path: the library tracks offsets, which takes 5% of a small encoder's time.

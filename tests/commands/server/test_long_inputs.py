@@ -49,6 +49,28 @@ def test_little_of_a_very_long_input_is_tokenized(server, tokenized, path, body)
     assert 0 < sum(tokenized) < len(LONG) / 20
 
 
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/embeddings", {"input": LONG}),
+        ("/v1/embeddings", {"input": [[LONG, 5, LONG]]}),
+        ("/v1/rerank", {"query": "tea", "documents": [LONG]}),
+    ],
+)
+def test_little_of_a_truncated_input_is_tokenized_and_only_once(server, tokenized, path, body):
+    assert server.ok(path, **body, truncate=True)["usage"]["prompt_tokens"] == 256
+
+    (start,) = (length for length in tokenized if length > 1000)
+    assert start < len(LONG) / 20
+
+
+def test_a_truncated_text_gets_the_librarys_vector(server, models):
+    answer = server.ok("/v1/embeddings", input=LONG, truncate=True)
+    expected = models[answer["model"]].embed(LONG, truncate=True, normalize=True)
+
+    assert answer["data"][0]["embedding"] == pytest.approx(expected, abs=1e-6)
+
+
 def test_whitespace_that_a_later_marker_takes_in_does_not_count(server, llama, monkeypatch):
     markers = Markers([Marker(text="<mask>", token=TURN_START, strips_left=True)])
     monkeypatch.setattr(llama.tokenizer, "markers", markers)
