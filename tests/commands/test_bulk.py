@@ -14,7 +14,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from inferloom.errors import InvalidInput
-from inferloom_command_kit import Item, LocalRunner, _bulk, _job
+from inferloom_command_kit import LocalRunner
+from inferloom_commands import _bulk, _job
+from inferloom_commands._inputs import Item
 from support import cli
 from support.tiny_models import tiny_bert, write_gguf
 

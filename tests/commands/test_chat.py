@@ -8,6 +8,7 @@ import time
 
 import pytest
 
+from inferloom import Model
 from support import cli
 from support.tiny_models import TURN_END, TURN_START
 
@@ -58,11 +59,35 @@ def test_piped_conversation_keeps_its_history(tiny):
 
 
 def test_full_context_forgets_the_oldest_turns_and_says_so(tiny):
-    outcome = chat(tiny.llama, "--system", "S", "-c", 70, "--json", stdin="a\nb\nc\n")
-    assert [record["text"] for record in outcome.records] == ["ZZ"] * 3
+    outcome = chat(tiny.llama, "--system", "S", "-c", 90, "--json", stdin="0\na\nb\nc\n")
+    assert [record["text"] for record in outcome.records] == ["ZZ"] * 4
     last = "[system\nS]\n[user\nb]\n[assistant\nZZ]\n[user\nc]\n[assistant\n"
     assert prompts_shown(outcome.err)[-1] == last
-    assert "oldest 2 messages are forgotten" in outcome.err
+    assert "oldest 4 messages are forgotten" in outcome.err
+
+
+def test_full_context_is_not_prefilled_again_at_every_turn(tiny, monkeypatch):
+    computed, close = [], Model.close
+    monkeypatch.setattr(
+        Model, "close", lambda model: (computed.append(model.stats.computed_tokens), close(model))
+    )
+    turns = "".join(f"{number:03}\n" for number in range(60))
+
+    assert "forgotten" in chat(tiny.llama, "-c", 500, stdin=turns).err
+
+    # A turn adds 25 tokens. Forgetting one turn at a time would compute 20,000 in all.
+    assert 60 * 25 < computed[0] < 3 * 60 * 25
+
+
+def test_template_is_tried_only_on_what_the_user_wrote(tiny, saved):
+    template = saved("{% if messages[0].content != 'a' %}{{ raise_exception('no') }}{% endif %}a")
+    for flags in ([], ["--lines", "-"]):
+        assert chat(tiny.llama, "--chat-template-file", template, *flags, stdin="a").out == "ZZ\n"
+
+
+def test_numbers_are_no_messages_even_when_tokens_are_shown(tiny):
+    (record,) = chat(tiny.llama, "--jsonl", "-", stdin='{"messages": [7]}', code=1).records
+    assert "error" in record
 
 
 def test_json_lines_may_hold_whole_conversations(tiny, saved):

@@ -3,16 +3,12 @@
 It registers nothing. It imports click, so import it inside a command's `build`.
 """
 
-from inferloom_command_kit._appending import append_bytes, open_to_append
-from inferloom_command_kit._bulk import run_bulk, write_output
-from inferloom_command_kit._bulk_flags import BulkOptions, bulk_flags
+from inferloom_command_kit._appending import append_bytes, open_to_append, writing
 from inferloom_command_kit._cluster_flags import ClusterOptions, cluster_flags
 from inferloom_command_kit._command import command
-from inferloom_command_kit._flags import bundle, json_flag
+from inferloom_command_kit._flags import bundle, json_flag, section_option
 from inferloom_command_kit._generation_flags import generation_flags
-from inferloom_command_kit._inputs import Inputs, Item
-from inferloom_command_kit._job import Job
-from inferloom_command_kit._journal import Journal, open_journal
+from inferloom_command_kit._journal import Journal, open_journal, read_journal
 from inferloom_command_kit._loading import ModelOptions, download_bar, load_model, portable_plugins
 from inferloom_command_kit._messages import with_flag_names
 from inferloom_command_kit._model_flags import (
@@ -33,20 +29,15 @@ from inferloom_command_kit._output import (
     table,
 )
 from inferloom_command_kit._runner import LocalRunner, Runner, open_runner
-from inferloom_command_kit._text import escaped_text, prompt_flags, read_prompt, standard_input
+from inferloom_command_kit._text import escaped_text, read_prompt, standard_input
 
 __all__ = [
-    "BulkOptions",
     "ClusterOptions",
-    "Inputs",
-    "Item",
-    "Job",
     "Journal",
     "LocalRunner",
     "ModelOptions",
     "Runner",
     "append_bytes",
-    "bulk_flags",
     "bundle",
     "chat_template_flag",
     "cluster_flags",
@@ -69,13 +60,13 @@ __all__ = [
     "print_json",
     "print_line",
     "progress_bar",
-    "prompt_flags",
+    "read_journal",
     "read_prompt",
     "revision_flag",
-    "run_bulk",
     "running_flags",
+    "section_option",
     "standard_input",
     "table",
     "with_flag_names",
-    "write_output",
+    "writing",
 ]

@@ -28,11 +28,11 @@ def open_to_append(path: Path) -> Iterator[IO[bytes]]:
             raise InvalidInput(f"{path} is not a plain file, so a run cannot be saved in it.")
         file = path.open("a+b", buffering=0)
     with file:
-        lock(file, path)
+        _lock(file, path)
         yield file
 
 
-def lock(file: IO[bytes], path: Path) -> None:
+def _lock(file: IO[bytes], path: Path) -> None:
     """Lock the open file itself, so that no lock file is left behind. Closing it unlocks it."""
     import filelock  # 60 ms, which most commands need not spend
 

@@ -67,14 +67,12 @@ class _Command(click.Command):
             raise InferloomError(with_flag_names(str(error))) from error
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        for section in SECTIONS:
-            rows = [
-                row
-                for option in self.get_params(ctx)
-                if isinstance(option, click.Option)
-                and (option.section if isinstance(option, Flag) else SECTIONS[0]) == section
-                and (row := option.get_help_record(ctx))
-            ]
+        sections: dict[str, list[tuple[str, str]]] = {name: [] for name in SECTIONS}
+        for option in self.get_params(ctx):
+            if isinstance(option, click.Option) and (row := option.get_help_record(ctx)):
+                section = option.section if isinstance(option, Flag) else SECTIONS[0]
+                sections.setdefault(section, []).append(row)
+        for section, rows in sections.items():
             if rows:
                 with formatter.section(section):
                     formatter.write_dl(rows)

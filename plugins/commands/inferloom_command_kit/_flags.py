@@ -29,7 +29,7 @@ class Flag(click.Option):
 
 
 def section_option(section: str) -> Callable[..., Decorator]:
-    """`click.option`, for flags that are listed under `section`."""
+    """`click.option`, for flags that the help lists under `section`."""
     return functools.partial(click.option, cls=Flag, section=section)
 
 

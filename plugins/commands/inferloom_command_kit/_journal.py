@@ -1,12 +1,12 @@
 """The journal from which an interrupted run resumes: JSON lines in a file that only grows.
 
 The first line is a header that identifies the run, and each further line is one record. A kill
-can tear only the last line, which is then ignored. Version 1 has two layouts of the header:
+can tear only the last line, which is then ignored. The header has one of two layouts:
 
     {"format": NAME, "version": 1, "run": {...}}    a journal that the user names
-    {"version": 1, ...}                             the hidden journal of an output file
+    {"version": N, ...}                             the hidden journal of an output file
 
-The bare word `finished` on the last line marks a complete run.
+The bare word `finished` on a line is no record: it marks a complete run.
 """
 
 import contextlib
@@ -23,90 +23,49 @@ Record = TypeVar("Record")
 
 VERSION = 1
 
-_FINISHED = b"finished"
 _DAMAGED = "the journal is damaged"
 
 
-class JournalFile:
-    """`run` holds all that decides the results: hashes by name, and a mapping of `settings`."""
+def read_journal(
+    data: bytes,
+    header: Mapping[str, Any],
+    refusal: Callable[[str], InvalidInput],
+    *,
+    parse: Callable[[Any], Any] = lambda record: record,
+    nouns: Mapping[str, str] = {},
+) -> list[Any]:
+    """Return the records in a journal's bytes. Raise `refusal(reason)` if it has another header."""
+    # As it would be read back, so that a tuple equals the list that it was stored as.
+    expected = json.loads(_line(header))
+    lines = (line for line in data.split(b"\n")[:-1] if line.strip() not in (b"", b"finished"))
+    try:
+        found, *records = map(json.loads, lines)
+        if not (problem := _mismatch(dict(found), expected, nouns)):
+            return list(map(parse, records))
+    except (AttributeError, KeyError, TypeError, ValueError, RecursionError):
+        problem = _DAMAGED
+    raise refusal(problem)
 
-    def __init__(
-        self,
-        path: Path,
-        run: Mapping[str, Any],
-        refusal: Callable[[str], InvalidInput],
-        *,
-        format: str | None = None,
-        nouns: Mapping[str, str] = {},
-    ):
-        self.path, self.refusal = path, refusal
-        self._format, self._nouns = format, nouns
-        # As it will be read back, so that a tuple equals the list that it was stored as.
-        self._run = json.loads(json.dumps(run, default=repr))
-        self._line_ends: list[int] = []
-        self.records: list[Any] = []
 
-    def read(self, data: bytes) -> None:
-        """Take the records from the file's bytes, or refuse them if they are another run's."""
-        lines, position = [], 0
-        for line in data.split(b"\n")[:-1]:
-            position += len(line) + 1
-            if line.strip() not in (b"", _FINISHED):
-                lines.append(line)
-                self._line_ends.append(position)
-        try:
-            header, *self.records = map(json.loads, lines)
-            problem = self._mismatch(dict(header))
-        except (AttributeError, KeyError, TypeError, ValueError, RecursionError):
-            problem = _DAMAGED
-        if problem:
-            raise self.refusal(problem)
+def _line(value: Any) -> bytes:
+    return json.dumps(value, default=repr).encode() + b"\n"
 
-    def parsed(
-        self, parse: Callable[[Any], Record], start: int = 0, stop: int | None = None
-    ) -> list[Record]:
-        try:
-            return [parse(record) for record in self.records[start:stop]]
-        except (KeyError, TypeError, ValueError):
-            raise self.refusal(_DAMAGED) from None
 
-    def begin(self, file: IO[bytes], kept: int) -> None:
-        """Cut the file after `kept` of the records that were read. If unread, it starts anew."""
-        self._file = file
-        with writing(self.path):
-            file.truncate(self._line_ends[kept] if self._line_ends else 0)
-            if not self._line_ends:
-                self.add(self._header())
-            os.fsync(file.fileno())
-
-    def add(self, record: Any) -> None:
-        append_bytes(self._file, json.dumps(record).encode() + b"\n", self.path)
-
-    def finish(self) -> None:
-        append_bytes(self._file, _FINISHED + b"\n", self.path)
-
-    def is_unfinished(self) -> bool:
-        ending = b"\n" + _FINISHED + b"\n"
-        return self.path.exists() and not self.path.read_bytes().endswith(ending)
-
-    def _header(self) -> dict[str, Any]:
-        if self._format is None:
-            return {"version": VERSION, **self._run}
-        return {"format": self._format, "version": VERSION, "run": self._run}
-
-    def _mismatch(self, header: dict[str, Any]) -> str | None:
-        if (version := header.pop("version")) != VERSION:
-            return f"the journal has version {version!r:.20}, and this inferloom reads {VERSION}"
-        earlier = header if self._format is None else header["run"]
-        if earlier.keys() != self._run.keys():
-            return _DAMAGED
-        for key, value in self._run.items():
-            if key == "settings":
-                if changes := _changed_settings(earlier[key], value):
-                    return f"it was made with different settings: {changes}"
-            elif earlier[key] != value:
-                return f"it was made with a different {self._nouns.get(key, key)}"
-        return None
+def _mismatch(
+    found: dict[str, Any], expected: dict[str, Any], nouns: Mapping[str, str]
+) -> str | None:
+    if (version := found["version"]) != (known := expected["version"]):
+        return f"the journal has version {version!r:.20}, and this inferloom reads {known}"
+    earlier, run = (found["run"], expected["run"]) if "run" in expected else (found, expected)
+    if earlier.keys() != run.keys():
+        return _DAMAGED
+    for key, value in run.items():
+        if key == "settings":
+            if changes := _changed_settings(earlier[key], value):
+                return f"it was made with different settings: {changes}"
+        elif earlier[key] != value:
+            return f"it was made with a different {nouns.get(key, key)}"
+    return None
 
 
 def _changed_settings(earlier: Mapping[str, object], now: Mapping[str, object]) -> str:
@@ -123,8 +82,10 @@ def _changed_settings(earlier: Mapping[str, object], now: Mapping[str, object]) 
 class Journal:
     """What `open_journal` gives. A bare `Journal()` has no records and saves none."""
 
-    def __init__(self, file: JournalFile | None = None):
-        self._file = file
+    def __init__(self) -> None:
+        self._file: IO[bytes] | None = None
+        self._path = Path()
+        self._earlier: list[Any] = []
 
     def records(
         self, parse: Callable[[Any], Record], start: int = 0, stop: int | None = None
@@ -133,33 +94,45 @@ class Journal:
 
         A `KeyError`, `TypeError` or `ValueError` from `parse` refuses the journal as damaged.
         """
-        return [] if self._file is None else self._file.parsed(parse, start, stop)
+        try:
+            return [parse(record) for record in self._earlier[start:stop]]
+        except (KeyError, TypeError, ValueError):
+            raise self._refusal(_DAMAGED) from None
 
     def add(self, record: Any) -> None:
         if self._file is not None:
-            self._file.add(record)
+            append_bytes(self._file, json.dumps(record).encode() + b"\n", self._path)
+
+    def _refusal(self, reason: str) -> InvalidInput:
+        return InvalidInput(
+            f"Cannot resume from {self._path}: {reason}. "
+            "To start again, name another checkpoint or delete this one."
+        )
 
 
 @contextlib.contextmanager
 def open_journal(
     path: Path, run: Mapping[str, Any], *, format: str, nouns: Mapping[str, str] = {}
 ) -> Iterator[Journal]:
-    """Create a journal or resume one of the same `run`. `nouns` name its keys in a refusal."""
+    """Create a journal or resume one of the same `run`. `nouns` name its keys in a refusal.
 
-    def refusal(reason: str) -> InvalidInput:
-        return InvalidInput(
-            f"Cannot resume from {path}: {reason}. "
-            "To start again, name another checkpoint or delete this one."
-        )
-
-    journal = JournalFile(path, run, refusal, format=format, nouns=nouns)
+    `run` holds all that decides the results: hashes by name, and a mapping of `settings`.
+    """
+    header = {"format": format, "version": VERSION, "run": run}
     signature = json.dumps({"format": format}).removesuffix("}").encode()
     with open_to_append(path) as file:
+        journal = Journal()
+        journal._file, journal._path = file, path
         file.seek(0)
         if not signature.startswith(start := file.read(len(signature))):
             raise InvalidInput(f"{path} is no checkpoint. Name a file that does not exist.")
+        data = start + file.read()
         # Without a whole line, the earlier run was killed while it wrote the header.
-        if b"\n" in (data := start + file.read()):
-            journal.read(data)
-        journal.begin(file, kept=len(journal.records))
-        yield Journal(journal)
+        if whole := data.rfind(b"\n") + 1:
+            journal._earlier = read_journal(data, header, journal._refusal, nouns=nouns)
+        with writing(path):
+            file.truncate(whole)
+            if not whole:
+                append_bytes(file, _line(header), path)
+            os.fsync(file.fileno())
+        yield journal

@@ -34,14 +34,10 @@ class ModelOptions:
         )
 
 
-def load_model(options: ModelOptions, registry: Registry, **keywords: Any) -> "inferloom.Model":
-    """Load the model. `keywords` are further arguments of `inferloom.load`."""
+def load_model(options: ModelOptions, registry: Registry) -> "inferloom.Model":
     with download_bar() as progress:
         return inferloom.load(
-            options.source,
-            progress=progress,
-            plugins=registry.extras,
-            **{**options.keywords, **keywords},
+            options.source, progress=progress, plugins=registry.extras, **options.keywords
         )
 
 

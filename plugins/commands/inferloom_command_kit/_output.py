@@ -23,12 +23,13 @@ _UNSAFE_IN_LINE = re.compile("[\\\\\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029\ud800
 _UNSAFE_ON_TERMINAL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def print_bytes(data: bytes) -> None:
-    """Print bytes unchanged, except that control codes are escaped for a terminal."""
+def print_line(text: str = "", *, end: str = "\n") -> None:
+    """Print text unchanged, except that control codes are escaped for a terminal."""
+    text += end
     if sys.stdout.isatty():
-        data = _UNSAFE_ON_TERMINAL.sub(_escaped, data.decode(errors="replace")).encode()
+        text = _UNSAFE_ON_TERMINAL.sub(_escaped, text)
     try:
-        click.echo(data, nl=False)
+        click.echo(text.encode(errors="backslashreplace"), nl=False)
     except BrokenPipeError:
         raise
     except OSError as cause:
@@ -41,10 +42,6 @@ def print_bytes(data: bytes) -> None:
 def abandon_stdout() -> None:
     """Point stdout at the null device, so that the flush at exit does not fail once more."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-
-
-def print_line(text: str = "", *, end: str = "\n") -> None:
-    print_bytes((text + end).encode(errors="backslashreplace"))
 
 
 def print_json(value: Any) -> None:

@@ -8,13 +8,10 @@ import attrs
 import click
 
 from inferloom import Completion, InferloomError, Model
+from inferloom.chat import Conversation
 from inferloom.registry import Registry
 from inferloom_command_kit import (
-    BulkOptions,
     ClusterOptions,
-    Inputs,
-    Item,
-    Job,
     ModelOptions,
     Runner,
     json_line,
@@ -22,9 +19,11 @@ from inferloom_command_kit import (
     note,
     open_runner,
     print_line,
-    run_bulk,
-    write_output,
 )
+from inferloom_commands._bulk import run_bulk, write_output
+from inferloom_commands._bulk_flags import BulkOptions
+from inferloom_commands._inputs import Inputs, Item
+from inferloom_commands._job import Job
 from inferloom_commands._tokens import note_tokens
 
 _NO_ANSWER = {"text": "", "tokens": []}
@@ -71,8 +70,6 @@ class Answerer:
             blank={**_NO_ANSWER, "finish_reason": "stop"},
         )
         with open_runner(model_options, registry, cluster) as runner:
-            if self.opening is not None:
-                runner.call(self.check_template)
             if self.as_json or inputs.path is not None:
                 run_bulk(
                     job,
@@ -87,10 +84,6 @@ class Answerer:
             else:
                 texts = map(self._plain_text, job.records(runner, inputs.items(), strict=True))
                 write_output(bulk, ("\n\n".join(texts) + "\n").encode())
-
-    def check_template(self, model: Model) -> None:
-        """A missing or broken chat template should fail once, and before anyone has typed."""
-        model.chat_tokens(self.prompt(Item(index=0, text="Hello")), **self.options)
 
     def _settings(self, runner: Runner, model_options: ModelOptions) -> dict[str, Any]:
         """What a resumed run must have in common with this one."""
@@ -159,14 +152,12 @@ class Answerer:
 
     def _with_tokens_noted(self, model: Model, prompt: Any) -> Any:
         if self.verbose_prompt:
-            # A prompt that cannot be encoded fails again when it is run, and is reported then.
+            # A prompt that cannot be prepared fails again when it is run, and is reported then.
             with contextlib.suppress(InferloomError):
-                if self.opening is None:
-                    parse_special = self.options.get("parse_special", False)
-                    tokens = model.tokenizer.encode(prompt, parse_special=parse_special)
-                else:
-                    tokens = model.chat_tokens(prompt, **self.options)
-                note_tokens(model.tokenizer, tokens)
+                # Unchecked, a list of numbers in place of messages would pass for token ids.
+                given = prompt if self.opening is None else Conversation(prompt)
+                prompt = model.prepare(given, **self.options)
+                note_tokens(model.tokenizer, prompt.tokens)
         return prompt
 
 
@@ -192,12 +183,11 @@ def _record(done: Completion) -> dict[str, Any]:
 def _note_timings(done: Completion) -> None:
     usage = done.usage
     computed = usage.prompt_tokens - usage.cached_tokens
-    # The first token comes with the prompt. An end token took a step, but is not in `tokens`.
-    steps = len(done.tokens) - (done.finish_reason == "length" or done.stop_string is not None)
+    decode_rate = _rate(usage.decode_steps, usage.generation_seconds)
     ending = ", cut at the limit" if done.finish_reason == "length" else ""
     note(
         f"prompt: {usage.prompt_tokens} tokens{_rate(computed, usage.prompt_seconds)}; "
-        f"answer: {len(done.tokens)} tokens{_rate(steps, usage.generation_seconds)}{ending}"
+        f"answer: {len(done.tokens)} tokens{decode_rate}{ending}"
     )
 
 

@@ -7,10 +7,8 @@ import click
 
 from inferloom.registry import Registry
 from inferloom_command_kit import (
-    BulkOptions,
     ClusterOptions,
     ModelOptions,
-    bulk_flags,
     chat_template_flag,
     cluster_flags,
     command,
@@ -19,12 +17,13 @@ from inferloom_command_kit import (
     json_flag,
     load_model,
     model_flags,
-    prompt_flags,
     read_prompt,
 )
 from inferloom_commands._answers import Answerer
+from inferloom_commands._bulk_flags import BulkOptions, bulk_flags
 from inferloom_commands._cluster_checks import check_cluster
-from inferloom_commands._conversation import Conversation
+from inferloom_commands._interactive import InteractiveChat
+from inferloom_commands._prompts import prompt_flags
 from inferloom_commands._tokens import verbose_prompt_flag
 
 
@@ -96,7 +95,7 @@ def build(registry: Registry) -> click.Command:
             answerer.run(inputs, bulk, model_options, registry, cluster)
             return
         with load_model(model_options, registry) as model:
-            answerer.check_template(model)
-            Conversation(answerer, model, bulk.template).run()
+            model.check_options("chat", **options)  # before anyone has typed
+            InteractiveChat(answerer, model, bulk.template).run()
 
     return chat

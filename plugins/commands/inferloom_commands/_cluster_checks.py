@@ -2,7 +2,8 @@
 
 import click
 
-from inferloom_command_kit import BulkOptions, ClusterOptions
+from inferloom_command_kit import ClusterOptions
+from inferloom_commands._bulk_flags import BulkOptions
 
 
 def check_cluster(

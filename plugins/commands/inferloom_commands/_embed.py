@@ -14,14 +14,9 @@ from inferloom.arrays import Floats
 from inferloom.errors import InvalidInput
 from inferloom.registry import Registry
 from inferloom_command_kit import (
-    BulkOptions,
     ClusterOptions,
-    Inputs,
-    Item,
-    Job,
     ModelOptions,
     Runner,
-    bulk_flags,
     bundle,
     cluster_flags,
     command,
@@ -30,12 +25,14 @@ from inferloom_command_kit import (
     model_flags,
     normalized,
     open_runner,
-    prompt_flags,
-    run_bulk,
     table,
-    write_output,
 )
+from inferloom_commands._bulk import run_bulk, write_output
+from inferloom_commands._bulk_flags import BulkOptions, bulk_flags
 from inferloom_commands._cluster_checks import check_cluster
+from inferloom_commands._inputs import Inputs, Item
+from inferloom_commands._job import Job
+from inferloom_commands._prompts import prompt_flags
 from inferloom_commands._tokens import note_tokens, truncate_flag, verbose_prompt_flag
 
 MAX_COMPARED = 1000

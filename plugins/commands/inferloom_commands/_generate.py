@@ -6,19 +6,18 @@ import click
 
 from inferloom.registry import Registry
 from inferloom_command_kit import (
-    BulkOptions,
     ClusterOptions,
     ModelOptions,
-    bulk_flags,
     cluster_flags,
     command,
     generation_flags,
     json_flag,
     model_flags,
-    prompt_flags,
 )
 from inferloom_commands._answers import Answerer
+from inferloom_commands._bulk_flags import BulkOptions, bulk_flags
 from inferloom_commands._cluster_checks import check_cluster
+from inferloom_commands._prompts import prompt_flags
 from inferloom_commands._tokens import verbose_prompt_flag
 
 

@@ -5,9 +5,7 @@ import click
 from inferloom.errors import InvalidInput
 from inferloom.registry import Registry
 from inferloom_command_kit import (
-    BulkOptions,
     ModelOptions,
-    bulk_flags,
     command,
     escaped_text,
     json_flag,
@@ -15,9 +13,10 @@ from inferloom_command_kit import (
     model_flags,
     print_json,
     print_line,
-    prompt_flags,
     table,
 )
+from inferloom_commands._bulk_flags import BulkOptions, bulk_flags
+from inferloom_commands._prompts import prompt_flags
 from inferloom_commands._tokens import note_tokens, truncate_flag, verbose_prompt_flag
 
 

@@ -16,8 +16,8 @@ from inferloom_command_kit import (
     model_flags,
     print_json,
     print_line,
-    prompt_flags,
 )
+from inferloom_commands._prompts import prompt_flags
 from inferloom_commands._tokens import token_lines
 
 

@@ -108,9 +108,17 @@ class JournalPlace:
         return journal_at(self.path, identity(weights, options, chunks))
 
 
+_PRECISION = Option(
+    name="precision",
+    help="Stop once the interval is within this share of the perplexity.",
+    type=float,
+    minimum=1e-6,
+    maximum=1.0,
+)
+
+
 def _checked_precision(precision: float | None) -> float | None:
-    option = Option(name="precision", help="", type=float, minimum=1e-6, maximum=1.0)
-    return None if precision is None else float(option.checked(precision))
+    return None if precision is None else float(_PRECISION.checked(precision))
 
 
 @attrs.frozen

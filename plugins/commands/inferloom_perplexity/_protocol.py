@@ -14,6 +14,11 @@ DEFAULT_CONTEXT = 512
 MIN_CONTEXT = 3
 PROTOCOLS = ("llama.cpp", "whole", "stride")
 
+_CONTEXT = Option(name="context", help="Tokens in a window.", type=int, minimum=MIN_CONTEXT)
+_CHUNKS = Option(name="chunks", help="The most windows to run.", type=int, minimum=1)
+_STRIDE = Option(name="stride", help="Tokens from a window to the next.", type=int, minimum=1)
+_SEED = Option(name="seed", help="Decides the order of shuffled windows.", type=int, minimum=0)
+
 
 @attrs.frozen
 class Chunk:
@@ -53,25 +58,20 @@ class Method:
         shuffle: bool,
         seed: int | None,
     ) -> "Method":
-        context = _whole_number("context", context, MIN_CONTEXT)
-        most = None if chunks is None else _whole_number("chunks", chunks, 1)
+        context = _CONTEXT.checked(context)
+        most = None if chunks is None else _CHUNKS.checked(chunks)
         protocol = protocol or ("llama.cpp" if stride is None else "stride")
         if protocol not in PROTOCOLS:
             raise InvalidInput(f"protocol={protocol!r} is not one of {', '.join(PROTOCOLS)}.")
         if (protocol == "stride") != (stride is not None):
             raise InvalidInput("The protocol 'stride' needs a stride, and no other takes one.")
         if stride is not None:
-            stride = _whole_number("stride", stride, 1, context - 1)
+            stride = attrs.evolve(_STRIDE, maximum=context - 1).checked(stride)
         if shuffle:
-            seed = 0 if seed is None else _whole_number("seed", seed, 0)
+            seed = 0 if seed is None else _SEED.checked(seed)
         elif seed is not None:
             raise InvalidInput("A seed has no effect unless the chunks are shuffled.")
         return cls(protocol=protocol, context=context, stride=stride, seed=seed, most_chunks=most)
-
-
-def _whole_number(name: str, value: Any, minimum: int, maximum: int | None = None) -> int:
-    option = Option(name=name, help="", type=int, minimum=minimum, maximum=maximum)
-    return int(option.checked(value))
 
 
 class Chunks:

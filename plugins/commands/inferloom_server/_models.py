@@ -2,15 +2,17 @@
 
 import collections
 import contextlib
+import inspect
 import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from inferloom import Model
-from inferloom.errors import ContextOverflow, InvalidInput
+import inferloom
+from inferloom import Model, sources
+from inferloom.errors import InvalidInput
 from inferloom.registry import Registry
-from inferloom_command_kit import ModelOptions, load_model
+from inferloom_command_kit import ModelOptions, download_bar
 from inferloom_server._service import Served
 from inferloom_server._settings import Settings
 
@@ -21,8 +23,8 @@ def named(options: Sequence[ModelOptions], aliases: Sequence[str]) -> dict[str, 
     """Without an alias, a file or folder goes by its last name and a hub model by its id."""
     if len(aliases) > len(options):
         raise InvalidInput(f"There are {len(aliases)} aliases for {len(options)} models.")
-    sources = (each.source for each in options[len(aliases) :])
-    names = [*aliases, *(Path(s).absolute().name if Path(s).exists() else s for s in sources)]
+    unnamed = (each.source for each in options[len(aliases) :])
+    names = [*aliases, *(Path(s).absolute().name if Path(s).exists() else s for s in unnamed)]
     name, count = collections.Counter(names).most_common(1)[0]
     if count > 1:
         raise InvalidInput(f"Two models are named {name!r}. Give each its own --alias.")
@@ -44,12 +46,20 @@ def load_all(
 
 
 def _load(options: ModelOptions, registry: Registry) -> Model:
-    try:
-        return load_model(options, registry)
-    except ContextOverflow as error:
+    keywords = dict(options.keywords)
+    # What opening takes is in the checkpoint then, and must not be applied twice.
+    taken = keywords.keys() & inspect.signature(sources.open_checkpoint).parameters
+    opening = {name: keywords.pop(name) for name in taken}
+    with download_bar() as progress:
+        checkpoint = sources.open_checkpoint(options.source, registry, progress=progress, **opening)
+    if context := keywords.get("context"):
         # One -c stands for all models, and an embedder's positions are usually fewer.
-        _log.warning("%s: %s Using all of them.", options.source, error)
-        return load_model(options, registry, context=None)
+        graph, _ = sources.build_graph(checkpoint, registry, context=context)
+        if context > (positions := graph.table_rows(graph.positions) or context):
+            message = "%s has only %d positions, so that is its context, not %d."
+            _log.warning(message, options.source, positions, context)
+            del keywords["context"]
+    return inferloom.load(checkpoint, plugins=registry.extras, **keywords)
 
 
 def _check(model: Model, settings: Settings) -> None:

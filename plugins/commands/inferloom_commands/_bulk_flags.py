@@ -1,14 +1,15 @@
 """The flags that say where many inputs come from and where their results go."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import attrs
 import click
 
-from inferloom_command_kit._flags import PATH_METAVARS, Decorator, bundle, section_option
-from inferloom_command_kit._inputs import TEXT_FIELDS, Inputs
-from inferloom_command_kit._text import escaped_text, or_piped
+from inferloom_command_kit import bundle, escaped_text, section_option
+from inferloom_commands._inputs import TEXT_FIELDS, Inputs
+from inferloom_commands._prompts import or_piped
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 
@@ -82,7 +83,8 @@ def is_plain_file(path: Path) -> bool:
 def _files_given(context: click.Context) -> Iterator[str]:
     """The values of every flag that names a file to read, those of plugins included."""
     for flag in context.command.params:
-        if flag.metavar in PATH_METAVARS and (value := context.params.get(flag.name or "")):
+        is_read = isinstance(flag.type, click.Path) and flag.name != "output"
+        if is_read and (value := context.params.get(flag.name or "")):
             yield from value if flag.multiple else [value]
 
 
@@ -121,6 +123,6 @@ _RUN = (
 )
 
 
-def bulk_flags(*, output: bool = True) -> Decorator:
+def bulk_flags(*, output: bool = True) -> Callable[[Any], Any]:
     """Add `--lines` and `--jsonl`, and with `output` also `-o` and its companions, as `bulk`."""
     return bundle("bulk", BulkOptions, *_SOURCES, *(_RUN if output else ()))

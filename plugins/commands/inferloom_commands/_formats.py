@@ -1,14 +1,14 @@
 """The file formats of a bulk run. In each, the records of an interrupted run can be counted."""
 
 import io
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, BinaryIO, Literal, Protocol, TypeAlias
 
 import attrs
 import numpy as np
 
 from inferloom.results import ModelInfo
-from inferloom_command_kit._output import json_line, one_line
+from inferloom_command_kit import json_line, one_line
 
 FormatName: TypeAlias = Literal["json", "text", "npy"]
 
@@ -21,22 +21,20 @@ class Format(Protocol):
 
     def encode(self, record: Mapping[str, Any]) -> bytes: ...
 
-    def whole_records(self, stream: BinaryIO) -> tuple[int, int]:
-        """Count the complete records from the stream's position on, and their bytes."""
+    def whole_records(self, stream: BinaryIO) -> Iterator[bytes]:
+        """Yield the complete records from the stream's position on."""
 
 
 class _Lines:
     def header(self, count: int) -> bytes:
         return b""
 
-    def whole_records(self, stream: BinaryIO) -> tuple[int, int]:
-        count = size = 0
+    def whole_records(self, stream: BinaryIO) -> Iterator[bytes]:
         for line in stream:
             # No record holds a NUL, but a power cut can leave them in place of data.
             if not line.endswith(b"\n") or b"\0" in line:
                 break
-            count, size = count + 1, size + len(line)
-        return count, size
+            yield line
 
 
 class TextLines(_Lines):
@@ -70,10 +68,9 @@ class NpyRows:
         row = record["embedding"]
         return np.asarray(np.full(self.width, np.nan) if row is None else row, "<f4").tobytes()
 
-    def whole_records(self, stream: BinaryIO) -> tuple[int, int]:
-        start, row_bytes = stream.tell(), 4 * self.width
-        count = (stream.seek(0, io.SEEK_END) - start) // row_bytes
-        return count, count * row_bytes
+    def whole_records(self, stream: BinaryIO) -> Iterator[bytes]:
+        while len(row := stream.read(4 * self.width)) == 4 * self.width:
+            yield row
 
 
 def format_named(name: FormatName, info: ModelInfo) -> Format:

@@ -9,9 +9,8 @@ from typing import Any, TypeAlias
 import attrs
 
 from inferloom import InferloomError, Model
-from inferloom_command_kit._inputs import Item
-from inferloom_command_kit._messages import with_flag_names
-from inferloom_command_kit._runner import Runner
+from inferloom_command_kit import Runner, with_flag_names
+from inferloom_commands._inputs import Item
 
 Record: TypeAlias = dict[str, Any]
 

@@ -12,8 +12,8 @@ import attrs
 
 import inferloom_files as files
 from inferloom.errors import InvalidInput
-from inferloom_command_kit._output import note
-from inferloom_command_kit._text import STANDARD_INPUT, standard_input
+from inferloom_command_kit import note, standard_input
+from inferloom_commands._prompts import STANDARD_INPUT
 
 TEXT_FIELDS = ("text", "prompt", "input")
 MAX_ID_CHARACTERS = 4096

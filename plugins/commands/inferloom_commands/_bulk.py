@@ -16,15 +16,12 @@ from inferloom.errors import InvalidInput
 from inferloom.registry import Registry
 from inferloom.results import ModelInfo
 from inferloom.sources import open_checkpoint
-from inferloom_command_kit._appending import writing
-from inferloom_command_kit._bulk_flags import BulkOptions, is_plain_file
-from inferloom_command_kit._formats import FormatName, format_named
-from inferloom_command_kit._inputs import Inputs, can_be_read_twice, count_and_hash, rereadable
-from inferloom_command_kit._job import Job, Record
-from inferloom_command_kit._loading import ModelOptions
-from inferloom_command_kit._output import note, print_bytes, progress_bar
-from inferloom_command_kit._output_file import OutputFile, journal_path
-from inferloom_command_kit._runner import Runner
+from inferloom_command_kit import ModelOptions, Runner, note, print_line, progress_bar, writing
+from inferloom_commands._bulk_flags import BulkOptions, is_plain_file
+from inferloom_commands._formats import FormatName, format_named
+from inferloom_commands._inputs import Inputs, can_be_read_twice, count_and_hash, rereadable
+from inferloom_commands._job import Job, Record
+from inferloom_commands._output_file import OutputFile, journal_path
 
 MAX_FAILURES_SHOWN = 10
 
@@ -58,16 +55,17 @@ def run_bulk(
         if bulk.output is not None and is_plain_file(bulk.output):
             count, digest = count_and_hash(inputs)
             run = {
+                "version": 1,
                 "model": _fingerprint(model_options, registry),
                 "input": digest,
                 "count": count,
                 "settings": _all_settings(runner.info, model_options, inputs, format, settings),
             }
             output = stack.enter_context(OutputFile(bulk.output, encoder, run, resume=bulk.resume))
-            progress = _Progress(count, output.done, output.failed)
+            progress = _Progress(count, output.done, len(output.failed))
             remaining = job.records(runner, inputs.items(output.done))
             for record in progress.watch(remaining, bulk.progress):
-                output.append(record)
+                output.append(record["index"], encoder.encode(record), has_failed="error" in record)
             output.finish()
         else:
             write = stack.enter_context(_stream(bulk.output))
@@ -130,7 +128,7 @@ def _fingerprint(options: ModelOptions, registry: Registry) -> str:
 @contextlib.contextmanager
 def _stream(path: Path | None) -> Iterator[Callable[[bytes], object]]:
     if path is None:
-        yield print_bytes
+        yield lambda data: print_line(data.decode(), end="")
     else:
         with writing(path), path.open("ab") as stream:
             yield stream.write

@@ -1,16 +1,19 @@
 """Interactive chat."""
 
+import bisect
 import contextlib
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 import attrs
 import click
 
 from inferloom import Model
-from inferloom.errors import ContextOverflow, InvalidInput
-from inferloom_command_kit import Item, note, standard_input, with_flag_names
+from inferloom.errors import InvalidInput
+from inferloom_command_kit import note, standard_input, with_flag_names
 from inferloom_commands._answers import Answerer
+from inferloom_commands._inputs import Item
 
 _HELP = (
     "Ctrl-C stops an answer, /clear forgets the conversation, and /exit or Ctrl-D leaves.\n"
@@ -19,7 +22,7 @@ _HELP = (
 
 
 @attrs.define
-class Conversation:
+class InteractiveChat:
     answerer: Answerer
     model: Model
     template: str
@@ -49,7 +52,8 @@ class Conversation:
         question = {"role": "user", "content": text}
         pieces: list[str] = []
         try:
-            self._answer(question, pieces)
+            self._make_room(question)
+            self.answerer.answer(self.model, self._prompt([*self._history, question]), pieces)
         except KeyboardInterrupt:
             if not can_interrupt:
                 raise
@@ -57,22 +61,33 @@ class Conversation:
         if pieces:
             self._history += [question, {"role": "assistant", "content": "".join(pieces)}]
 
-    def _answer(self, question: dict[str, str], pieces: list[str]) -> None:
-        """Answer with as much of the history as the context has room for."""
-        forgotten = 0
-        while True:
-            messages = [*self._history[forgotten:], question]
-            try:
-                prompt = self.answerer.prompt(Item(index=0, messages=messages))
-                self.answerer.answer(self.model, prompt, pieces)
-                break
-            except ContextOverflow:
-                if forgotten == len(self._history):
-                    raise
-                forgotten += 2
-        if forgotten:
-            del self._history[:forgotten]
-            note(f"The context was full, so the oldest {forgotten} messages are forgotten.")
+    def _prompt(self, messages: list[dict[str, str]]) -> Any:
+        return self.answerer.prompt(Item(index=0, messages=messages))
+
+    def _make_room(self, question: dict[str, str]) -> None:
+        """If the turn does not fit, forget the oldest turns until the rest takes half its room.
+
+        Forgetting changes the prefix, so all that is left has to be prefilled again. With half
+        free, the prefix cache serves many turns before that happens once more.
+        """
+        if not self._history:
+            return
+        model, options = self.model, self.answerer.options
+        # A question that is too long by itself fails here, and nothing is forgotten for it.
+        alone = model.prepare(self._prompt([question]), **options)
+        answer_tokens = options.get("max_tokens", model.defaults["max_tokens"])
+        room = alone.room - (1 if answer_tokens is None else answer_tokens)
+
+        def history_tokens(start: int) -> int:
+            prompt = self._prompt([*self._history[start:], question])
+            return len(model.chat_tokens(prompt, **options)) - len(alone.tokens)
+
+        if history_tokens(0) <= room:
+            return
+        starts = range(0, len(self._history), 2)
+        turns = bisect.bisect(starts, False, key=lambda start: history_tokens(start) <= room // 2)
+        del self._history[: 2 * turns]
+        note(f"The context was full, so the oldest {2 * turns} messages are forgotten.")
 
 
 def _piped_turns() -> Iterator[str]:
