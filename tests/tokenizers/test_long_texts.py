@@ -6,13 +6,14 @@ import math
 from unittest import mock
 
 import pytest
-from hypothesis import given, seed
+from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 import inferloom
 from inferloom.errors import ContextOverflow, InvalidInput
 from inferloom.tokenizer import _length, refuse_far_too_long
 from inferloom_bpe import _merges
+from inferloom_sentencepiece import _repeats
 from inferloom_tokenizer_kit import _chunking
 from support import assets
 from support.vocabularies import (
@@ -52,6 +53,7 @@ def chunks_of(size):
         mock.patch.object(_chunking, "CHUNK_CHARACTERS", size),
         mock.patch.object(_chunking, "BLOCK_CHARACTERS", size),
         mock.patch.object(_merges, "_CHUNK_SYMBOLS", size),
+        mock.patch.object(_repeats, "KEPT_CHARACTERS", 32 * size),
     ):
         yield
 
@@ -111,6 +113,22 @@ def test_start_is_that_of_the_whole_and_what_fits_is_not_refused(kind, text, cou
     check_start(tokenizer_of(kind), text, count, parse_special=parse_special)
 
 
+@pytest.mark.parametrize("kind", [assets.T5_SMALL, XLM_ROBERTA])
+@seed(3)
+@settings(max_examples=150)
+@given(
+    unit=st.sampled_from(".-=0a_*!") | st.text("ahn0.-щ我", min_size=1, max_size=5),
+    length=st.integers(1500, 4000),
+    ends=st.tuples(*[st.text("ahn0.-我", max_size=9)] * 2),
+)
+def test_unigram_leaves_out_cycles_without_changing_an_id(kind, unit, length, ends):
+    tokenizer, text = tokenizer_of(kind), (unit * length)[:length].join(ends)
+    expected = at_once(tokenizer, text)
+
+    with chunks_of(16):
+        assert tokenizer.encode(text) == expected
+
+
 @pytest.mark.parametrize(
     ("kind", "text"),
     [
@@ -140,7 +158,8 @@ def test_accents_that_are_sorted_to_the_front_are_seen():
 def huge(shape):
     prose = assets.shared_data("wiki.test.raw").read_text(encoding="utf-8")[:100_000]
     word = "".join(filter(str.isalpha, prose))
-    return {"prose": prose, "spaces": " " * 100_000, "word": word}[shape] * 30
+    units = {"spaces": " ", "dots": ".", "laughter": "ha", "chinese": "我想要茶水"}
+    return {"prose": prose, "word": word}.get(shape, units.get(shape, "") * 100_000) * 30
 
 
 @pytest.mark.parametrize(
@@ -166,20 +185,22 @@ def test_little_of_a_huge_text_is_tokenized(kind, shape):
     ("kind", "shape"),
     [
         (assets.MINILM, "word"),
+        *((assets.T5_SMALL, shape) for shape in ("dots", "laughter", "chinese")),
         *((kind, "spaces") for kind in (assets.MINILM, assets.T5_SMALL, assets.SMOLLM2)),
     ],
 )
-def test_the_library_sees_little_of_a_text_of_few_tokens(kind, shape):
+def test_the_library_sees_little_of_a_text_that_is_read_to_its_end(kind, shape):
     tokenizer = tokenizer_of(kind)
-    normalizer, splitter = tokenizer._normalizer, tokenizer._pre_tokenizer
-    with (
-        mock.patch.object(tokenizer, "_normalizer", wraps=normalizer) as normalizing,
-        mock.patch.object(tokenizer, "_pre_tokenizer", wraps=splitter) as splitting,
-    ):
+    stages = {
+        name: mock.Mock(wraps=stage)
+        for name, stage in vars(tokenizer).items()
+        if name in ("_normalizer", "_pre_tokenizer", "_model")
+    }
+    with mock.patch.multiple(tokenizer, **stages):
         tokenizer.encode(huge(shape))
 
-    calls = [*normalizing.method_calls, *splitting.method_calls]
-    assert 0 < max(len(call.args[0]) for call in calls) < 10_000
+    lengths = [len(call.args[0]) for stage in stages.values() for call in stage.method_calls]
+    assert 0 < max(lengths) < 20_000
 
 
 def test_text_after_a_huge_gap_is_not_all_tokenized():

@@ -1,12 +1,15 @@
 """Encoding by the `tokenizers` library, which differs from `sentencepiece` on ties and spaces."""
 
 import base64
+import functools
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from inferloom.errors import UnsupportedModel
+from inferloom_sentencepiece import _repeats
 from inferloom_sentencepiece._pieces import SPACE, PieceTokenizer
 from inferloom_tokenizer_kit import Component, TokenTable, WordTokenizer, blaming_file
 
@@ -30,8 +33,34 @@ class PipelineTokenizer(PieceTokenizer, WordTokenizer):
                 self._model, self._scores = _bpe(table, model)
             else:
                 self._model, self._scores = _unigram(table, model, self.control_tokens)
+        # The library adds in float64, which rounds no sum of SentencePiece's float32 scores. Then
+        # a run can be shortened without breaking a later tie in another way.
+        self._shortens_words = (
+            not self._is_bpe
+            and not model.get("byte_fallback")
+            and self._scores[: len(model["vocab"])].tolist() == [s for _, s in model["vocab"]]
+        )
+
+    def shorten_runs(self, text: str) -> str:
+        """A run of characters that no token has is one unknown token, however long it is."""
+        text = super().shorten_runs(text)
+        kinds = {component["type"] for component in self.pre_tokenizers}
+        if self._shortens_words and kinds <= {"WhitespaceSplit", "Metaspace"}:
+            return self._unknown_run.sub(r"\1", text)
+        return text
+
+    @functools.cached_property
+    def _unknown_run(self) -> re.Pattern[str]:
+        known = re.escape("".join(sorted(set("".join(self.table.tokens) + SPACE))))
+        return re.compile(rf"([^\s{known}]{{40}})[^\s{known}]+")
 
     def encode_word(self, word: str) -> list[int]:
+        if self._shortens_words and len(word) > _repeats.KEPT_CHARACTERS:
+            found = _repeats.encode_by_cycles(word, self._ids_and_lengths)
+            if found is not None:
+                if self._unknown in found:
+                    self.warn_unencodable(word, dropped=False)
+                return found
         ids: list[int] = []
         for token in self._model.tokenize(word):
             start, end = token.offsets
@@ -45,6 +74,9 @@ class PipelineTokenizer(PieceTokenizer, WordTokenizer):
             else:  # the merges produced a control token, but text must stay text
                 ids += [part.id for letter in token.value for part in self._model.tokenize(letter)]
         return ids
+
+    def _ids_and_lengths(self, word: str) -> list[tuple[int, int]]:
+        return [(token.id, len(token.value)) for token in self._model.tokenize(word)]
 
     def gguf_metadata(self) -> dict[str, Any]:
         keys: dict[str, Any] = {

@@ -15,7 +15,7 @@ PreTokenize = Callable[[str], list[tuple[str, tuple[int, int]]]]
 """Gives each word with its span in the text."""
 
 CHUNK_CHARACTERS = 1 << 13
-BLOCK_CHARACTERS = 1 << 9
+BLOCK_CHARACTERS = 840  # a multiple of every length up to 8
 
 # Characters that form no grapheme with one another: letters and digits other than Hangul's parts
 # and a few signs, Latin-1 without the carriage return, spaces and most emoji.
@@ -52,16 +52,16 @@ def normalize_in_chunks(
 
 
 def split_words(text: str, pre_tokenize: PreTokenize, *, byte_level: bool) -> list[str]:
-    """The words of `pre_tokenize(text)`, which is shown only the start of a run of one character.
+    """The words of `pre_tokenize(text)`, which is shown only the start of a long repeat.
 
-    A word that takes in a whole block of one character takes in any number of them.
+    A word that takes in two equal blocks of characters takes in any number of them.
     """
     blocks: list[str] = []
     left_out: collections.Counter[int] = collections.Counter()  # by the block that they repeat
     for start in range(0, len(text), BLOCK_CHARACTERS):
         block = text[start : start + BLOCK_CHARACTERS]
-        if blocks[-3:] == [block] * 3 and block == block[0] * BLOCK_CHARACTERS:
-            left_out[len(blocks) - 2] += 1
+        if blocks[-4:] == [block] * 4:
+            left_out[len(blocks) - 3] += 1
         else:
             blocks.append(block)
     shortened = "".join(blocks)
@@ -74,9 +74,9 @@ def split_words(text: str, pre_tokenize: PreTokenize, *, byte_level: bool) -> li
     for block_index, repeats in reversed(left_out.items()):
         first = block_index * BLOCK_CHARACTERS
         index = bisect.bisect(found, first, key=lambda entry: entry[1][0]) - 1
-        if index < 0 or found[index][1][1] < first + BLOCK_CHARACTERS:
+        if index < 0 or found[index][1][1] < first + 2 * BLOCK_CHARACTERS:
             return [word for word, _ in pre_tokenize(text)]
         word, at = words[index], symbols(shortened[found[index][1][0] : first + 1])
-        unit = word[at : at + symbols(shortened[first])]
-        words[index] = word[:at] + unit * (repeats * BLOCK_CHARACTERS) + word[at:]
+        unit = word[at : at + symbols(blocks[block_index])]
+        words[index] = word[:at] + unit * repeats + word[at:]
     return words
