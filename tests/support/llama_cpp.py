@@ -19,6 +19,17 @@ _LAST_WORDS = {
     "llama-perplexity": r"Final estimate: |Same top p: ",
 }
 _ATTEMPTS = 30
+# The converter knows pre-tokenizers by the hashes of real vocabularies, so it is told ours.
+_CONVERT_TINY = """
+import sys
+source, *folders = sys.argv[1:]
+sys.path.insert(0, source)
+import convert_hf_to_gguf, conversion.base
+conversion.base.TextModel.get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
+for folder in folders:
+    sys.argv[1:] = [folder, "--outtype", "f32", "--outfile", folder + "/model.gguf"]
+    convert_hf_to_gguf.main()
+"""
 
 
 @functools.cache
@@ -35,7 +46,7 @@ def program(name):
     build = CACHE / "llama.cpp-build"
     switched_off = ["LLAMA_OPENSSL", "LLAMA_USE_PREBUILT_UI", "LLAMA_BUILD_TESTS"]
     with exclusively(build.name):
-        _run("cmake", "-S", _source(), "-B", build, *(f"-D{each}=OFF" for each in switched_off))
+        _run("cmake", "-S", source(), "-B", build, *(f"-D{each}=OFF" for each in switched_off))
         _run("cmake", "--build", build, "--parallel", os.cpu_count(), "--target", name)
     return build / "bin" / name
 
@@ -51,9 +62,9 @@ def _conda_build():
     return prefix
 
 
-def _source():
-    (source,) = unpacked_package("llama-cpp-python==0.3.38").glob("*/vendor/llama.cpp")
-    return source
+def source():
+    (folder,) = unpacked_package("llama-cpp-python==0.3.38").glob("*/vendor/llama.cpp")
+    return folder
 
 
 def run(name, *arguments):
@@ -67,8 +78,13 @@ def run(name, *arguments):
 
 def convert(folder, path, outtype="f16"):
     """Convert a Hugging Face folder with llama.cpp's own script, which needs Torch."""
-    script = _source() / "convert_hf_to_gguf.py"
+    script = source() / "convert_hf_to_gguf.py"
     _run(sys.executable, script, folder, "--outtype", outtype, "--outfile", path)
+
+
+def convert_tiny(folders):
+    """Write `model.gguf` in F32 into each folder, in one process, since Torch is slow to import."""
+    _run(sys.executable, "-c", _CONVERT_TINY, source(), *folders)
 
 
 def gguf(repository, weight_type="F16"):

@@ -19,11 +19,18 @@ _UP_TO_THREE_DIGITS = r"\p{N}{1,3}"
 _THREE_DIGITS = "[0-9][0-9][0-9]"
 _CJK = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
 _GPT2 = rf"{_CONTRACTION}| ?\p{{L}}+| ?\p{{N}}+| ?[^\s\p{{L}}\p{{N}}]+|\s+(?!\S)|\s+"
+_HAN_AND_KANA = "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+"
+_DEEPSEEK_V3 = (
+    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+"""
+    r"|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES
+)
 
 
-def _llama3(digits: str) -> str:
-    words = rf"(?i:{_CONTRACTION})|{_LEAD}\p{{L}}+"
-    return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
+def _llama3(digits: str, *, joins_marks: bool = False) -> str:
+    letters = r"\p{L}\p{M}" if joins_marks else r"\p{L}"
+    letter = f"[{letters}]" if joins_marks else letters
+    words = f"(?i:{_CONTRACTION})|{_LEAD}{letter}+"
+    return rf"{words}|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}"
 
 
 def _by_case(ending: str, digits: str) -> str:
@@ -59,18 +66,27 @@ def byte_level(*, use_regex: bool, add_prefix_space: bool = False) -> Component:
     }
 
 
+_GPT_4O = _by_case(f"(?i:{_CONTRACTION})?", _UP_TO_THREE_DIGITS)
 # Each key lists a pre-tokenizer's names. `convert` writes the first.
 _NAMED = {
     "gpt-2 phi-2 mpt olmo roberta-bpe jina-v1-en jina-v2-code jina-v2-de jina-v2-es jina-de "
-    "jina-es": PreTokenizer((_GPT2,)),
-    "llama-bpe llama3 llama-v3 falcon3": PreTokenizer(
+    "jina-es modern-bert gigachat a.x-4.0 mellum exaone4 jais trillion "
+    "granite-docling": PreTokenizer((_GPT2,)),
+    "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 jina-v5-nano lfm2": PreTokenizer(
         (_llama3(_UP_TO_THREE_DIGITS),), whole_words=True, adds_bos=True
     ),
-    "smaug-bpe dbrx": PreTokenizer((_llama3(_UP_TO_THREE_DIGITS),)),
-    "qwen2 deepseek-r1-qwen stablelm2": PreTokenizer((_llama3(_DIGIT),)),
-    "smollm starcoder refact command-r": PreTokenizer((_DIGIT, _GPT2)),
+    "glm4 glm5": PreTokenizer((_llama3(_UP_TO_THREE_DIGITS),), whole_words=True),
+    "smaug-bpe dbrx chatglm-bpe": PreTokenizer((_llama3(_UP_TO_THREE_DIGITS),)),
+    "qwen2 deepseek-r1-qwen stablelm2 kormo f2llmv2 domyn-edge megrez hunyuan solar-open "
+    "grok-2": PreTokenizer((_llama3(_DIGIT),)),
+    "qwen35": PreTokenizer((_llama3(_DIGIT, joins_marks=True),)),
+    "minicpm5": PreTokenizer((_UP_TO_THREE_DIGITS, _llama3(_DIGITS)), whole_words=True),
+    "smollm starcoder refact command-r codeshell exaone minerva-7b mellum2": PreTokenizer(
+        (_DIGIT, _GPT2)
+    ),
     "tekken pixtral": PreTokenizer((_by_case("", _DIGIT),), whole_words=True, adds_bos=True),
-    "llama4 gpt-4o": PreTokenizer((_by_case(f"(?i:{_CONTRACTION})?", _UP_TO_THREE_DIGITS),)),
+    "llama4 gpt-4o kanana2 talkie minimax-m2": PreTokenizer((_GPT_4O,)),
+    "inkling2 granite-embed-multi-97m": PreTokenizer((_GPT_4O,), whole_words=True),
     "falcon": PreTokenizer((r"[\p{P}\$\+<=>\^~\|`]+", _GPT2, _THREE_DIGITS)),
     "deepseek-coder": PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, _DIGIT)),
     "deepseek-llm": PreTokenizer(
@@ -83,6 +99,9 @@ _NAMED = {
             _CJK,
             _DIGITS,
         )
+    ),
+    "deepseek-v3 hunyuan-dense hy_v4 joyai-llm": PreTokenizer(
+        (_UP_TO_THREE_DIGITS, _HAN_AND_KANA, _DEEPSEEK_V3)
     ),
     "default": PreTokenizer((r"[\p{P}\$\+<=>\^~\|]+", _GPT2, _DIGITS, _THREE_DIGITS)),
 }
