@@ -13,6 +13,7 @@ from support.gguf_files import opened, write_gguf_parts
 from support.references import BYTE_IDS, load
 from support.tiny_models import BYTE_VOCABULARY_SIZE, tiny_gemma, tiny_llama
 
+TOWER = dict.fromkeys(["v.blk.0.attn_q.weight", "mm.norm.weight"], Tensor.from_array("", [1.0]))
 SIZES = {"width": 16, "heads": 2, "kv_heads": 1, "feed_forward": 16}
 
 
@@ -47,11 +48,10 @@ def logits(source):
 )
 def test_ollamas_gemma3_runs_as_in_its_engine(layers, ollamas, meant, tmp_path):
     epsilon = "attention.layer_norm_rms_epsilon"
-    tower = dict.fromkeys(["v.blk.0.attn_q.weight", "mm.norm.weight"], Tensor.from_array("", [1.0]))
     theirs = tiny_gemma(layers=layers, settings=ollamas | {epsilon: None}, **SIZES)
     usual = tiny_gemma(layers=layers, settings=meant | {epsilon: 1e-6}, **SIZES)
 
-    actual = logits(written(theirs.with_tensors(tower), tmp_path / "ollama.gguf"))
+    actual = logits(written(theirs.with_tensors(TOWER), tmp_path / "ollama.gguf"))
 
     assert (actual == logits(written(usual, tmp_path / "usual.gguf"))).all()
 
@@ -98,3 +98,40 @@ def test_convert_drops_a_token_without_a_row_unless_text_can_make_it(token_type,
 
     for key in added:
         assert len(opened(tmp_path / "out.gguf").metadata[key]) == BYTE_VOCABULARY_SIZE + kept
+
+
+def test_ollamas_ministral_runs_as_llama_cpps_does(tmp_path):
+    def ministral(settings):
+        yarn = {"type": "yarn", "factor": 16.0, "original_context_length": 16}
+        settings |= {f"rope.scaling.{key}": value for key, value in yarn.items()}
+        return tiny_llama(architecture="mistral3", vocabulary=True, settings=settings)
+
+    theirs = ministral(
+        {
+            "rope.scaling.beta_fast": 2.0,
+            "rope.scaling.beta_slow": 0.1,
+            "rope.scaling.mscale_all_dim": 1.0,
+            "rope.scaling_beta": 0.5,
+        }
+    )
+    usual = ministral(
+        {
+            "rope.scaling.yarn_beta_fast": 2.0,
+            "rope.scaling.yarn_beta_slow": 0.1,
+            "rope.scaling.yarn_log_multiplier": 1.0,
+            "attention.temperature_scale": 0.5,
+        }
+    )
+    pre = "tokenizer.ggml.pre"
+    path = written(theirs.with_tensors(TOWER), tmp_path / "ollama.gguf", {pre: "default"})
+
+    assert (logits(path) == logits(usual)).all()
+    assert opened(path).vocabulary.metadata[pre] == "tekken"
+
+
+def test_a_vision_tower_inside_qwen3vls_file_is_left_out(tmp_path):
+    model = tiny_llama(architecture="qwen3vl", vocabulary=True)
+    path = written(model.with_tensors(TOWER), tmp_path / "ollama.gguf")
+
+    assert (logits(path) == logits(model)).all()
+    assert list(opened(path).config.get("rope.dimension_sections")) == [24, 20, 20, 0]

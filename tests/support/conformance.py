@@ -34,11 +34,22 @@ def tiny_phi3():
     return checkpoint
 
 
+GRANITE_SCALES = {
+    "embedding_scale": 3.0,
+    "attention.scale": 0.1,
+    "residual_scale": 0.4,
+    "logit_scale": 2.0,
+}
+GROWING_QUERIES = {"attention.temperature_scale": 0.5, "rope.scaling.original_context_length": 7}
 CASES = {case.name: case for case in inferloom.testing.cases()}
 MODELS = {
     "llama": tiny_llama,
     "qwen2": partial(tiny_llama, architecture="qwen2", tied=True),
     "qwen3": partial(tiny_llama, architecture="qwen3", head_size=32),
+    "qwen3vl": partial(tiny_llama, architecture="qwen3vl", head_size=32),
+    "granite": partial(tiny_llama, architecture="granite", settings=GRANITE_SCALES),
+    "smollm3": partial(tiny_llama, architecture="smollm3", layers=4),
+    "mistral3": partial(tiny_llama, architecture="mistral3", settings=GROWING_QUERIES),
     "minicpm": partial(tiny_llama, architecture="minicpm", kv_heads=4, tied=True),
     "gemma2": partial(tiny_gemma, "gemma2", attn_logit_softcapping=2, final_logit_softcapping=3),
     "gemma3": partial(tiny_gemma, "gemma3"),

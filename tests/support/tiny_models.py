@@ -92,7 +92,7 @@ def tiny_llama(
     settings={},
     seed=0,
 ):
-    """A decoder. `architecture` may also be "minicpm", "qwen2" or "qwen3"."""
+    """A decoder. `architecture` may be any that has LLaMA's or Qwen's tensors."""
     head_size = head_size or width // heads
     rows = BYTE_VOCABULARY_SIZE if vocabulary else vocabulary_size
     tensors = RandomTensors(seed)
@@ -102,7 +102,7 @@ def tiny_llama(
         for name, count in (("q", heads), ("k", kv_heads), ("v", kv_heads)):
             biased = architecture == "qwen2"
             tensors.linear(f"{block}.attn_{name}", count * head_size, width, bias=biased)
-        if architecture in ("qwen3", "gemma3"):
+        if architecture in ("qwen3", "qwen3vl", "gemma3"):
             tensors.norm(f"{block}.attn_q_norm", head_size)
             tensors.norm(f"{block}.attn_k_norm", head_size)
         tensors.linear(f"{block}.attn_output", width, heads * head_size)

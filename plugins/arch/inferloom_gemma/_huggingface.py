@@ -1,12 +1,7 @@
 """A Gemma folder under GGUF's keys and names. Gemma 3's vision tower is left out."""
 
-import re
-from typing import Any
-
-import attrs
-
-from inferloom import Checkpoint, Config, Tensor
-from inferloom_layers import translate_decoder, translate_window
+from inferloom import Checkpoint, Tensor
+from inferloom_layers import select_text_model, translate_decoder, translate_window
 
 _LAYER_NAMES = {
     "post_attention_layernorm": "post_attention_norm",
@@ -32,7 +27,11 @@ _DEFAULTS: dict[str, dict[str, float]] = {
 
 
 def from_huggingface(checkpoint: Checkpoint, *, architecture: str) -> Checkpoint:
-    text_model = attrs.evolve(checkpoint, metadata=_text_config(checkpoint.config, architecture))
+    text_model = select_text_model(
+        checkpoint,
+        towers=("vision_tower", "multi_modal_projector"),
+        defaults={**_SHARED_DEFAULTS, **_DEFAULTS[architecture]},
+    )
     c = text_model.config
     c.choice("hidden_activation", ["gelu_pytorch_tanh"], "gelu_pytorch_tanh")
     c.choice("use_bidirectional_attention", [False], False)
@@ -43,7 +42,7 @@ def from_huggingface(checkpoint: Checkpoint, *, architecture: str) -> Checkpoint
         period, window_base = 6, c.positive("rope_local_base_freq", 10000.0)
 
     view = translate_decoder(
-        _without_vision_tower(text_model),
+        text_model,
         architecture,
         defaults={"tie_word_embeddings": True},
         settings={
@@ -60,18 +59,3 @@ def from_huggingface(checkpoint: Checkpoint, *, architecture: str) -> Checkpoint
     # Gemma's norms multiply by 1 + weight, and GGUF stores that sum.
     norms = (tensor for name, tensor in view.tensors.items() if name.endswith("norm.weight"))
     return view.with_tensors({t.name: Tensor.from_array(t.name, t.to_numpy() + 1) for t in norms})
-
-
-def _text_config(c: Config, architecture: str) -> dict[str, Any]:
-    c.section("text_config")  # which checks that it is an object
-    # Not `with_defaults`: here a null switches a cap or the window off.
-    return {**_SHARED_DEFAULTS, **_DEFAULTS[architecture], **c.get("text_config", c.values)}
-
-
-def _without_vision_tower(checkpoint: Checkpoint) -> Checkpoint:
-    tensors = {
-        name.replace("language_model.", ""): tensor
-        for name, tensor in checkpoint.tensors.items()
-        if not re.match(r"(model\.)?(vision_tower|multi_modal_projector)\.", name)
-    }
-    return attrs.evolve(checkpoint, tensors=tensors)

@@ -17,6 +17,7 @@ from inferloom_layers._feed_forward import (
     translate_activation,
 )
 from inferloom_layers._layer import Layer, read_layers
+from inferloom_layers._multimodal import select_text_model
 from inferloom_layers._rope import read_rope
 from inferloom_layers._rope_huggingface import translate_rope
 from inferloom_layers._window import translate_window
@@ -32,6 +33,7 @@ __all__ = [
     "read_attention",
     "read_layers",
     "read_rope",
+    "select_text_model",
     "self_attention",
     "translate_activation",
     "translate_decoder",

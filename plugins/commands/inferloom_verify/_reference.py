@@ -116,6 +116,8 @@ def _load(folder: Path, kind: Kind) -> Any:
         auto_class: Any = getattr(transformers, _AUTO_CLASSES[kind])
         if kind == "encoder" and hasattr(config, "num_decoder_layers"):  # T5's encoder alone
             auto_class = transformers.AutoModelForTextEncoding
+        elif kind == "decoder" and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            auto_class = transformers.AutoModelForImageTextToText
         settings = {"dtype": torch.float32, "attn_implementation": "eager"}
         return auto_class.from_pretrained(folder, trust_remote_code=False, **settings).eval()
 

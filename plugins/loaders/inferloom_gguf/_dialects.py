@@ -17,12 +17,23 @@ _OLLAMA_GEMMA3_MARKS = (
     "vision.block_count",
 )
 _LAYERS_OF_1B, _LAYERS_OF_LARGER = 26, (34, 48, 62)
+_OLLAMA_MISTRAL3_KEYS = {
+    "rope.scaling.yarn_beta_fast": "rope.scaling.beta_fast",
+    "rope.scaling.yarn_beta_slow": "rope.scaling.beta_slow",
+    "rope.scaling.yarn_log_multiplier": "rope.scaling.mscale_all_dim",
+    "attention.temperature_scale": "rope.scaling_beta",
+}
 
 
 def standardized(checkpoint: Checkpoint) -> Checkpoint:
     c = checkpoint.config
     if checkpoint.architecture == "gemma3" and any(key in c for key in _OLLAMA_GEMMA3_MARKS):
         checkpoint = _from_ollamas_gemma3(checkpoint)
+    elif checkpoint.architecture == "mistral3":
+        checkpoint = _from_ollamas_mistral3(checkpoint)
+    elif checkpoint.architecture == "qwen3vl":
+        sections = {c.prefix + "rope.dimension_sections": np.array([24, 20, 20, 0], np.int32)}
+        checkpoint = _without_vision_tower(checkpoint, sections | dict(checkpoint.metadata))
     return _with_binary_character_map(checkpoint)
 
 
@@ -46,8 +57,28 @@ def _from_ollamas_gemma3(checkpoint: Checkpoint) -> Checkpoint:
     }
     if layers == _LAYERS_OF_1B:  # its converter wrote a cap that the model does not have
         metadata.pop(c.prefix + "final_logit_softcapping", None)
-    tower = [name for name in checkpoint.tensors if name.startswith(("v.", "mm."))]
-    return attrs.evolve(checkpoint, metadata=metadata).with_tensors(dict.fromkeys(tower))
+    return _without_vision_tower(checkpoint, metadata)
+
+
+def _from_ollamas_mistral3(checkpoint: Checkpoint) -> Checkpoint:
+    """These hold the vision tower too, spell some keys their own way and name no pre-tokenizer."""
+    c = checkpoint.config
+    renamed = {c.prefix + key: c.get(own) for key, own in _OLLAMA_MISTRAL3_KEYS.items() if own in c}
+    if not (renamed or _vision_tower(checkpoint)):
+        return checkpoint
+    metadata = {**renamed, **checkpoint.metadata}
+    if metadata.get("tokenizer.ggml.pre", "default") == "default":
+        metadata["tokenizer.ggml.pre"] = "tekken"
+    return _without_vision_tower(checkpoint, metadata)
+
+
+def _vision_tower(checkpoint: Checkpoint) -> list[str]:
+    return [name for name in checkpoint.tensors if name.startswith(("v.", "mm."))]
+
+
+def _without_vision_tower(checkpoint: Checkpoint, metadata: dict[str, Any]) -> Checkpoint:
+    tower = dict.fromkeys(_vision_tower(checkpoint))
+    return attrs.evolve(checkpoint, metadata=metadata).with_tensors(tower)
 
 
 def _with_binary_character_map(checkpoint: Checkpoint) -> Checkpoint:
