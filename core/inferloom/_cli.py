@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import click
 
+from inferloom._cli_streams import guarded_streams
 from inferloom.errors import InferloomError, suggest
 from inferloom.registry import Registry, discover
 
@@ -89,6 +90,7 @@ def _log_to_stderr() -> logging.Handler:
     return handler
 
 
+@guarded_streams()
 def main(arguments: Sequence[str] | None = None) -> int:
     plugins, others = _take_plugins(sys.argv[1:] if arguments is None else arguments)
     handler = _log_to_stderr()
@@ -101,6 +103,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except click.ClickException as error:
         error.show()
         return error.exit_code
+    except OSError as error:  # such as a full disk under what click or a plugin prints itself
+        click.echo(f"inferloom: error: {error}", err=True)
+        logging.getLogger("inferloom").debug("It was raised here:", exc_info=True)
+        return 1
     except (click.Abort, KeyboardInterrupt):
         return 130
     finally:

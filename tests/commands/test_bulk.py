@@ -1,6 +1,7 @@
 """One output line for each input, in order, in flat memory."""
 
 import codecs
+import gzip
 import json
 import os
 import re
@@ -61,7 +62,28 @@ def test_lines_are_read_as_people_save_them(tiny, saved, data):
 
 def test_wrong_encoding_is_found_before_any_work(tiny, saved):
     lines = saved(b"fine\n" * 5000 + "café\n".encode("cp1252"))
-    assert "Save it as UTF-8" in cli.refusal("embed", "-m", tiny.bert, "--lines", lines)
+    message = cli.refusal("embed", "-m", tiny.bert, "--lines", lines)
+    assert "line 5,001 has the byte 0xE9. Save it as UTF-8" in message
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        ('[{"text": "a"}, {"text": "b"}]', "holds a JSON array"),
+        ('\n[\n  "a"\n]\n', "holds a JSON array"),
+        (gzip.compress(b'"a"\n'), "compressed with gzip"),
+    ],
+)
+def test_a_file_of_another_kind_is_named(tiny, saved, data, cause):
+    assert cause in cli.refusal("embed", "-m", tiny.bert, "--jsonl", saved(data))
+
+
+def test_a_blank_json_line_is_no_record(tiny, saved, tmp_path):
+    out = tmp_path / "out.npy"
+    lines = saved('\n"a"\n \n7\n"b"\n\n')
+    outcome = cli.run("embed", "-m", tiny.bert, "--jsonl", lines, "-o", out, code=1)
+    assert np.isnan(np.load(out)[:, 0]).tolist() == [False, True, False]
+    assert "index 1 (line 4)" in outcome.err
 
 
 @pytest.mark.parametrize("counted", [1, 3])

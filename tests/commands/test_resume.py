@@ -1,6 +1,7 @@
 """An interrupted run is finished to the same bytes, and never mixed with a different one."""
 
 import fcntl
+import json
 import shutil
 import signal
 import time
@@ -47,6 +48,7 @@ def flat(arguments):
         (["chat", "-n", 5, "-s", 1, "--logprobs", 1], "llama", "out.jsonl"),
         (["embed"], "bert", "out.jsonl"),
         (["embed"], "bert", "out.npy"),
+        (["generate", "-n", 5, "-s", 1, "-l", "10+5", "-l", "34+5"], "llama", "out.csv"),
     ],
 )
 def test_resume_from_any_byte_gives_the_same_file(tiny, saved, tmp_path, command, kind, name):
@@ -154,8 +156,8 @@ def test_run_that_cannot_start_leaves_the_disk_as_it_was(tiny, saved, tmp_path):
     [
         (None, "is missing"),
         ("", "is damaged"),
-        ('{"version": 1}\n', "is damaged"),
-        ('{"version": 2}\n', "version 2"),
+        ('{"version": 2}\n', "is damaged"),
+        ('{"version": 3}\n', "version 3"),
     ],
 )
 def test_resume_needs_a_sound_journal(unfinished, journal, cause):
@@ -184,3 +186,75 @@ def test_journal_of_version_1_still_resumes(tmp_path, monkeypatch):
     assert "1 of 4 inputs failed" in outcome.err
     lines = Path("out.jsonl").read_text().splitlines()
     assert (lines[:2], len(lines)) == (stored[:2], 4)
+
+
+@pytest.mark.parametrize(("version", "indices"), [(1, [0, 1, 2, 3]), (2, [0, 1, 2])])
+def test_blank_json_lines_count_as_they_did_when_the_run_began(
+    tmp_path, monkeypatch, version, indices
+):
+    monkeypatch.chdir(shutil.copytree(VERSION_1.with_name("resume_json_lines"), tmp_path / "run"))
+    out = Path(f"version_{version}.jsonl")
+    arguments = f"--backend numpy --jsonl lines.jsonl -o {out} -n 3 --temp 0 --resume"
+
+    outcome = cli.run("generate", "-m", VERSION_1 / "model.bin", *arguments.split())
+
+    assert f"Resuming after 2 of {len(indices)}" in outcome.err
+    records = list(map(json.loads, out.read_text().splitlines()))
+    assert [record["index"] for record in records] == indices
+    assert [record["id"] for record in records if "id" in record] == [1, 2, 3]
+
+
+def test_output_stays_if_its_journal_cannot_be_written(tiny, saved, tmp_path):
+    out = saved("precious\n", "out.jsonl")
+    journal_of(out).symlink_to(tmp_path / "no" / "folder")  # this stops root too
+    assert "Cannot write" in cli.refusal("embed", "-m", tiny.bert, "--lines", saved("a"), "-o", out)
+    assert out.read_text() == "precious\n"
+
+
+# While FAULT names an exception, the sampler raises it for the prompt "b".
+FAULTY_PLUGIN = """
+import os
+import inferloom
+from inferloom.errors import BackendError
+
+class Faulty(inferloom.Sampler):
+    def __init__(self, prompt):
+        self.prompt = list(prompt)
+
+    def apply(self, logits):
+        if self.prompt == [98] and (name := os.environ.get("FAULT")):
+            raise {each.__name__: each for each in (KeyError, MemoryError, BackendError)}[name]("x")
+
+@inferloom.hookimpl
+def inferloom_samplers():
+    create = lambda options, context: Faulty(context.prompt)
+    return [inferloom.SamplerKind(name="faulty", order=-1, options=(), create=create)]
+"""
+
+
+@pytest.mark.parametrize(
+    ("fault", "name"),
+    [
+        ("KeyError", "out.jsonl"),
+        ("MemoryError", "out.csv"),
+        ("BackendError", "out.txt"),
+    ],
+)
+def test_resume_runs_again_what_failed_through_no_fault_of_the_input(
+    tiny, saved, tmp_path, monkeypatch, fault, name
+):
+    plugin, lines = saved(FAULTY_PLUGIN, "faulty.py"), saved("a\nb\nc\nb\nd\n")
+    arguments = ["generate", "-m", tiny.llama, "--plugin", plugin, "--lines", lines, *EXACT]
+    arguments += ["-n", 4, "-s", 1, "--resume", "-o"]
+    out, unbroken = tmp_path / name, tmp_path / f"unbroken-{name}"
+    cli.run(*arguments, unbroken)
+    monkeypatch.setenv("FAULT", fault)
+    for _ in range(2):
+        assert "2 of 5 inputs failed" in cli.run(*arguments, out, code=1).err
+    interrupt(out, out.stat().st_size - 1)
+    monkeypatch.delenv("FAULT")
+
+    assert "Trying again" in cli.run(*arguments, out).err
+
+    assert out.read_bytes() == unbroken.read_bytes()
+    assert "Trying again" not in cli.run(*arguments, out).err

@@ -8,6 +8,7 @@ GREEDY = ("-n", 8, "--temp", 0, "-t", 1, "--json")
 TEXT = "café\nfor two\n"
 JSON_LINES = '{"id": "é", "text": "café"}\n"for two"\n'
 MESSAGES = '{"messages": [{"role": "user", "content": "café"}]}\n'
+TABLE = 'id,text\né,"café\nfor two"\n'
 GRAMMAR = '# a list\nroot ::= item+\nitem ::= "é" [a-z] "\\n"\n'
 SCHEMA = '{\n  "enum": ["é", "è"]\n}\n'
 TEMPLATE = "é:\n{{ messages[0].content }}\n"
@@ -18,10 +19,11 @@ READERS = [
     ("llama", ("generate", *GREEDY, "--lines"), TEXT, True),
     ("llama", ("generate", *GREEDY, "-p", "a", "--grammar-file"), GRAMMAR, False),
     ("llama", ("generate", *GREEDY, "-p", "a", "--json-schema-file"), SCHEMA, False),
-    ("llama", ("chat", *GREEDY, "--jsonl"), MESSAGES, True),
+    ("llama", ("chat", *GREEDY, "--jsonl"), MESSAGES, False),
     ("llama", ("chat", *GREEDY, "-p", "a", "--system-file"), TEXT, True),
     ("llama", ("chat", *GREEDY, "-p", "a", "--chat-template-file"), TEMPLATE, True),
-    ("bert", ("embed", "-t", 1, "--jsonl"), JSON_LINES, True),
+    ("bert", ("embed", "-t", 1, "--jsonl"), JSON_LINES, False),
+    ("bert", ("embed", "-t", 1, "--csv"), TABLE, False),
     ("reranker", ("rerank", "-t", 1, "-q", "a", "--lines"), TEXT, True),
     ("llama", ("tokenize", "-f"), TEXT, True),
 ]

@@ -91,7 +91,7 @@ def test_a_string_is_never_taken_for_another_encoding():
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        ("café au lait".encode("cp1252"), "Save it as UTF-8"),
+        ("a\r\n\rcafé au lait".encode("cp1252"), "line 3 has the byte 0xE9. Save it as UTF-8"),
         (b"some text\0\0 and more", "NUL bytes"),
         ("“quoted”".encode("utf-16-le"), "without a byte order mark, save it as UTF-8"),
         (b"<!DOCTYPE html>", "is a web page"),

@@ -1,12 +1,19 @@
 """Files that only grow. They are unbuffered, so a kill loses nothing that was written."""
 
 import contextlib
+import errno
+import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
 from inferloom import InferloomError
 from inferloom.errors import InvalidInput
+
+STDOUT = "to standard output"
+
+_SECONDS_UNTIL_RETRY = 0.002
 
 
 @contextlib.contextmanager
@@ -17,6 +24,8 @@ def writing(path: object) -> Iterator[None]:
     except BrokenPipeError:
         raise
     except OSError as cause:
+        if sys.platform == "win32" and cause.errno == errno.EINVAL and path == STDOUT:
+            raise BrokenPipeError from None  # how Windows reports a closed pipe
         raise InferloomError(f"Cannot write {path}: {cause.strerror}.") from None
 
 
@@ -46,4 +55,7 @@ def append_bytes(file: IO[bytes], data: bytes, path: object) -> None:
     remaining = memoryview(data)
     with writing(path):
         while remaining:
-            remaining = remaining[file.write(remaining) :]
+            written: int | None = file.write(remaining)
+            if written is None:  # a full pipe that does not block; Windows cannot `select` one
+                time.sleep(_SECONDS_UNTIL_RETRY)
+            remaining = remaining[written or 0 :]

@@ -63,6 +63,8 @@ class _Command(click.Command):
         except BrokenPipeError:
             abandon_stdout()  # a reader such as `head` has left, which is no failure
             return None
+        except MemoryError:
+            raise InferloomError("Out of memory.") from None
         except InferloomError as error:
             raise InferloomError(with_flag_names(str(error))) from error
 

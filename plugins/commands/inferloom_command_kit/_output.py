@@ -1,6 +1,5 @@
 """Results go to stdout, as UTF-8 whatever the locale; progress and timings go to stderr."""
 
-import errno
 import json
 import math
 import os
@@ -13,6 +12,7 @@ import click
 import numpy as np
 
 from inferloom import InferloomError
+from inferloom_command_kit._appending import STDOUT, append_bytes, writing
 
 if TYPE_CHECKING:
     from tqdm import tqdm
@@ -25,18 +25,16 @@ _UNSAFE_ON_TERMINAL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 def print_line(text: str = "", *, end: str = "\n") -> None:
     """Print text unchanged, except that control codes are escaped for a terminal."""
+    if sys.stdout is None:
+        raise InferloomError("Cannot write to standard output: it is closed.")
     text += end
     if sys.stdout.isatty():
         text = _UNSAFE_ON_TERMINAL.sub(_escaped, text)
-    try:
-        click.echo(text.encode(errors="backslashreplace"), nl=False)
-    except BrokenPipeError:
-        raise
-    except OSError as cause:
-        if sys.platform == "win32" and cause.errno == errno.EINVAL:  # a closed pipe, on Windows
-            raise BrokenPipeError from None
-        abandon_stdout()
-        raise InferloomError(f"Cannot write to standard output: {cause.strerror}.") from None
+    with writing(STDOUT):
+        sys.stdout.flush()
+    # Python's layers above the file lose count of a write that is cut short.
+    file = getattr(sys.stdout.buffer, "raw", sys.stdout.buffer)
+    append_bytes(file, text.encode(errors="backslashreplace"), STDOUT)
 
 
 def abandon_stdout() -> None:

@@ -27,12 +27,14 @@ from inferloom_commands._job import Job
 from inferloom_commands._tokens import note_tokens
 
 _NO_ANSWER = {"text": "", "tokens": []}
+_COLUMNS = {"answer": "text", "finish_reason": "finish_reason"}
 
 
 @attrs.frozen(kw_only=True)
 class Answerer:
     options: Mapping[str, Any]
     as_json: bool
+    as_table: bool
     verbose_prompt: bool
 
     opening: list[dict[str, str]] | None = None
@@ -45,9 +47,11 @@ class Answerer:
         needs = {
             "--logprobs": "logprobs" in self.options,
             "--prompt-logprobs": self.options.get("prompt_logprobs"),
-            "--n": one_each and self.options.get("n", 1) > 1,
+            "--n": (one_each or self.as_table) and self.options.get("n", 1) > 1,
         }
         for flag, needs_json in needs.items():
+            if needs_json and self.as_table:
+                raise click.UsageError(f"A table has no place for {flag}. Give -o a .jsonl file.")
             if needs_json and not self.as_json:
                 raise click.UsageError(f"{flag} needs --json here.")
 
@@ -70,7 +74,7 @@ class Answerer:
             blank={**_NO_ANSWER, "finish_reason": "stop"},
         )
         with open_runner(model_options, registry, cluster) as runner:
-            if self.as_json or inputs.path is not None:
+            if self.as_json or self.as_table or inputs.path is not None:
                 run_bulk(
                     job,
                     inputs,
@@ -80,6 +84,7 @@ class Answerer:
                     registry=registry,
                     settings=self._settings(runner, model_options),
                     format="json" if self.as_json else "text",
+                    columns=_COLUMNS if self.as_table else None,
                 )
             else:
                 texts = map(self._plain_text, job.records(runner, inputs.items(), strict=True))

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -16,12 +17,20 @@ from inferloom.errors import InvalidInput
 from inferloom.registry import Registry
 from inferloom.results import ModelInfo
 from inferloom.sources import open_checkpoint
-from inferloom_command_kit import ModelOptions, Runner, note, print_line, progress_bar, writing
+from inferloom_command_kit import (
+    ModelOptions,
+    Runner,
+    append_bytes,
+    note,
+    print_line,
+    progress_bar,
+    writing,
+)
 from inferloom_commands._bulk_flags import BulkOptions, is_plain_file
-from inferloom_commands._formats import FormatName, format_named
-from inferloom_commands._inputs import Inputs, can_be_read_twice, count_and_hash, rereadable
+from inferloom_commands._formats import CsvRows, FormatName, format_named
+from inferloom_commands._inputs import Inputs, Item, can_be_read_twice, count_and_hash, rereadable
 from inferloom_commands._job import Job, Record
-from inferloom_commands._output_file import OutputFile, journal_path
+from inferloom_commands._output_file import VERSION, OutputFile, journal_path, version_to_resume
 
 MAX_FAILURES_SHOWN = 10
 
@@ -38,44 +47,68 @@ def run_bulk(
     registry: Registry,
     settings: Mapping[str, Any],
     format: FormatName = "json",
+    columns: Mapping[str, str] | None = None,
 ) -> None:
     """Write every input's record. If some of them failed, raise once all are written.
 
     `settings` are the job's own. A resumed run must have the same, and the same model and inputs.
+    With `columns`, which map names to the records' keys, the output is a table.
     """
-    encoder = format_named(format, runner.info)
-    if inputs.path is None:
-        records = list(job.records(runner, inputs.items(), strict=True))
-        write_output(bulk, encoder.header(len(records)) + b"".join(map(encoder.encode, records)))
-        return
-
+    version = version_to_resume(bulk.output) if bulk.output and bulk.resume else VERSION
+    inputs = attrs.evolve(inputs, keeps_blank_json=version == 1)
     with contextlib.ExitStack() as stack:
         if bulk.output is not None:
             inputs = stack.enter_context(rereadable(inputs))
+        if columns is None or version == 1:
+            encoder = format_named(format, runner.info)
+        else:
+            encoder = CsvRows.of(inputs, {**columns, "error": "error"})
+
+        def results(items: Iterable[Item]) -> Iterator[tuple[Item, Record]]:
+            to_run, to_pair = itertools.tee(items)
+            for record in job.records(runner, to_run, strict=inputs.path is None):
+                yield next(to_pair), record
+
+        if inputs.path is None:
+            encoded = list(itertools.starmap(encoder.encode, results(inputs.items())))
+            write_output(bulk, encoder.header(len(encoded)) + b"".join(encoded))
+            return
         if bulk.output is not None and is_plain_file(bulk.output):
             count, digest = count_and_hash(inputs)
             run = {
-                "version": 1,
+                "version": version,
                 "model": _fingerprint(model_options, registry),
                 "input": digest,
                 "count": count,
-                "settings": _all_settings(runner.info, model_options, inputs, format, settings),
+                "settings": _all_settings(
+                    runner.info, model_options, inputs, encoder.name, settings
+                ),
             }
             output = stack.enter_context(OutputFile(bulk.output, encoder, run, resume=bulk.resume))
+            # The cause may have been the machine's or a plugin's. An input's own recurs at once.
+            if failed := set(output.failed):
+                note(f"Trying again the inputs that failed ({len(failed):,}).")
+                retried = results(inputs.items(failed.__contains__, quiet=True))
+                output.mend(
+                    (item.index, encoder.encode(item, record))
+                    for item, record in retried
+                    if "error" not in record
+                )
             progress = _Progress(count, output.done, len(output.failed))
-            remaining = job.records(runner, inputs.items(output.done))
-            for record in progress.watch(remaining, bulk.progress):
-                output.append(record["index"], encoder.encode(record), has_failed="error" in record)
+            remaining = results(inputs.items(lambda index: index >= output.done))
+            for item, record in progress.watch(remaining, bulk.progress):
+                data = encoder.encode(item, record)
+                output.append(item.index, data, has_failed="error" in record)
             output.finish()
         else:
             write = stack.enter_context(_stream(bulk.output))
             progress = _Progress(count_and_hash(inputs)[0] if can_be_read_twice(inputs) else None)
             write(encoder.header(progress.total or 0))
             # Results on the same terminal would tear the bar, and show the progress anyway.
-            shares_terminal = bulk.output is None and sys.stdout.isatty()
+            shares_terminal = bulk.output is None and sys.stdout and sys.stdout.isatty()
             show_bar = bool(bulk.progress) if shares_terminal else bulk.progress
-            for record in progress.watch(job.records(runner, inputs.items()), show_bar):
-                write(encoder.encode(record))
+            for item, record in progress.watch(results(inputs.items()), show_bar):
+                write(encoder.encode(item, record))
     progress.raise_if_any_failed()
 
 
@@ -84,6 +117,7 @@ def write_output(bulk: BulkOptions, data: bytes) -> None:
     if bulk.output is not None and is_plain_file(bulk.output):
         with files.write_whole(bulk.output) as stream:
             stream.write(data)
+            stream.flush()
             journal_path(bulk.output).unlink(missing_ok=True)
     else:
         with _stream(bulk.output) as write:
@@ -101,7 +135,8 @@ def _all_settings(
         "quantize": options.keywords.get("quantize", "").upper() or None,
         "revision": options.keywords.get("revision"),
         "overrides": options.keywords.get("overrides"),
-        "jsonl": inputs.is_json,
+        "jsonl": inputs.kind == "jsonl",
+        "csv": inputs.kind == "csv" or None,
         "field": inputs.field,
         "template": inputs.template,
         "format": format,
@@ -130,8 +165,8 @@ def _stream(path: Path | None) -> Iterator[Callable[[bytes], object]]:
     if path is None:
         yield lambda data: print_line(data.decode(), end="")
     else:
-        with writing(path), path.open("ab") as stream:
-            yield stream.write
+        with writing(path), path.open("ab", buffering=0) as stream:
+            yield lambda data: append_bytes(stream, data, path)
 
 
 @attrs.define
@@ -142,19 +177,21 @@ class _Progress:
     done: int = 0
     failed: int = 0
 
-    def watch(self, records: Iterable[Record], show_bar: bool | None) -> Iterator[Record]:
+    def watch(
+        self, results: Iterable[tuple[Item, Record]], show_bar: bool | None
+    ) -> Iterator[tuple[Item, Record]]:
         if self.done:
             note(f"Resuming after {self.done:,} of {self.total:,} inputs.")
         first, started = self.done, time.perf_counter()
         with progress_bar(wanted=show_bar, total=self.total, initial=first, unit=" inputs") as bar:
-            for record in records:
+            for item, record in results:
                 if self.done == self.total:
                     raise InvalidInput(_CHANGED)
-                yield record
+                yield item, record
                 self.done += 1
                 self.failed += "error" in record
                 if "error" in record and self.failed <= MAX_FAILURES_SHOWN:
-                    place = f"Input at index {record['index']} (line {record['index'] + 1})"
+                    place = f"Input at index {item.index} (line {item.line})"
                     bar.write(f"{place}: {record['error']}", file=sys.stderr)
                 bar.update()
         if self.total not in (None, self.done):
@@ -165,5 +202,5 @@ class _Progress:
         if self.failed:
             raise InferloomError(
                 f"{self.failed:,} of {self.done:,} inputs failed. Each keeps its place in the "
-                'output, where a JSON line has the reason under "error".'
+                'output, where a JSON line or a table has the reason under "error".'
             )

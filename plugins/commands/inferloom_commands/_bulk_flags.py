@@ -7,8 +7,8 @@ from typing import Any
 import attrs
 import click
 
-from inferloom_command_kit import bundle, escaped_text, section_option
-from inferloom_commands._inputs import TEXT_FIELDS, Inputs
+from inferloom_command_kit import bundle, escaped_text, note, section_option
+from inferloom_commands._inputs import TEXT_FIELDS, Inputs, Kind
 from inferloom_commands._prompts import or_piped
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
@@ -20,6 +20,7 @@ class BulkOptions:
 
     lines: str | None
     jsonl: str | None
+    csv: str | None
     field: str | None = None
     template: str = "{}"
     output: Path | None = None
@@ -27,19 +28,25 @@ class BulkOptions:
     progress: bool | None = None
 
     def __attrs_post_init__(self) -> None:
-        if self.lines is not None and self.jsonl is not None:
-            raise click.UsageError("Give either --lines or --jsonl, not both.")
-        if self.field is not None and self.jsonl is None:
-            raise click.UsageError("--field needs --jsonl.")
+        if len(self._given) > 1:
+            first, second = list(self._given)[:2]
+            raise click.UsageError(f"Give either --{first} or --{second}, not both.")
+        if self.field is not None and self.jsonl is None and self.csv is None:
+            raise click.UsageError("--field needs --jsonl or --csv.")
         if "{}" not in self.template:
             raise click.UsageError("--template needs a {} where each text goes, as in '<2de> {}'.")
         if self.resume and (self.path is None or not self.output or not is_plain_file(self.output)):
-            raise click.UsageError("--resume needs -o with a file, and --lines or --jsonl.")
+            raise click.UsageError("--resume needs -o with a file, and --lines, --jsonl or --csv.")
         self._refuse_to_overwrite_inputs()
 
     @property
+    def _given(self) -> dict[Kind, str]:
+        paths: dict[Kind, str | None] = {"lines": self.lines, "jsonl": self.jsonl, "csv": self.csv}
+        return {kind: path for kind, path in paths.items() if path is not None}
+
+    @property
     def path(self) -> str | None:
-        return self.jsonl if self.lines is None else self.lines
+        return next(iter(self._given.values()), None)
 
     @property
     def suffix(self) -> str:
@@ -47,7 +54,10 @@ class BulkOptions:
 
     @property
     def implies_json(self) -> bool:
-        return self.jsonl is not None or self.suffix in _JSON_SUFFIXES
+        return self.jsonl is not None or self.csv is not None or self.suffix in _JSON_SUFFIXES
+
+    def wants_table(self, *, json_flag: bool) -> bool:
+        return self.suffix == ".csv" and not json_flag
 
     def _refuse_to_overwrite_inputs(self) -> None:
         if self.output is not None and self.output.is_file():
@@ -61,12 +71,17 @@ class BulkOptions:
             return Inputs(texts=or_piped(texts), template=self.template)
         if texts:
             raise click.UsageError(
-                "-p and -f do not go with --lines or --jsonl. "
+                "-p and -f do not go with --lines, --jsonl or --csv. "
                 "To put text around each line, use --template."
+            )
+        if self.lines is not None and Path(self.lines).suffix.lower() in (".csv", ".tsv"):
+            note(
+                f"--lines takes each line of {self.lines} whole, the header too. "
+                "To read one column, use --csv with --field."
             )
         return Inputs(
             path=self.path,
-            is_json=self.jsonl is not None,
+            kind=next(iter(self._given)),
             field=self.field,
             template=self.template,
             takes_messages=takes_messages,
@@ -93,10 +108,11 @@ _option = section_option("Many inputs")
 _SOURCES = (
     _option("--lines", metavar="FILE", help="Each line is one input; - is standard input."),
     _option("--jsonl", metavar="FILE", help="Each line is a JSON object; its id passes through."),
+    _option("--csv", metavar="FILE", help="Each row of a table is one input."),
     _option(
         "--field",
         metavar="KEY",
-        help=f"The key that holds the input.  [default: {' or '.join(TEXT_FIELDS)}]",
+        help=f"The key or column that holds the input.  [default: {' or '.join(TEXT_FIELDS)}]",
     ),
 )
 _RUN = (
@@ -112,7 +128,7 @@ _RUN = (
         "--output",
         type=click.Path(dir_okay=False, readable=False),
         callback=lambda context, flag, path: None if path in (None, "-") else Path(path),
-        help="Write the results here.",
+        help="Write the results here; NAME.csv keeps the input's columns.",
     ),
     _option("--resume", is_flag=True, help="Finish an output file that was interrupted."),
     _option(
@@ -124,5 +140,5 @@ _RUN = (
 
 
 def bulk_flags(*, output: bool = True) -> Callable[[Any], Any]:
-    """Add `--lines` and `--jsonl`, and with `output` also `-o` and its companions, as `bulk`."""
+    """Add the flags for a file of inputs, and with `output` also `-o` and the like, as `bulk`."""
     return bundle("bulk", BulkOptions, *_SOURCES, *(_RUN if output else ()))

@@ -70,7 +70,7 @@ def build(registry: Registry) -> click.Command:
     ) -> None:
         """Answer a message through the model's chat template, or hold a conversation.
 
-        Without -p, -f, --lines or --jsonl, each line of standard input is your next turn.
+        Without -p, -f, --lines, --jsonl or --csv, each line of standard input is your next turn.
         Ctrl-C stops an answer, and Ctrl-D leaves.
         """
         if system_file is not None:
@@ -80,10 +80,11 @@ def build(registry: Registry) -> click.Command:
         check_cluster(cluster, bulk, verbose_prompt=verbose_prompt)
         inputs = bulk.inputs(texts, takes_messages=True) if texts or bulk.path else None
         if inputs is None and bulk.output is not None:
-            raise click.UsageError("-o needs -p, -f, --lines or --jsonl.")
+            raise click.UsageError("-o needs -p, -f, --lines, --jsonl or --csv.")
         answerer = Answerer(
             options=options,
             as_json=as_json or bulk.implies_json,
+            as_table=bulk.wants_table(json_flag=as_json),
             verbose_prompt=verbose_prompt,
             opening=[] if system is None else [{"role": "system", "content": system}],
         )

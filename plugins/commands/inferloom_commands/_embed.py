@@ -30,7 +30,8 @@ from inferloom_command_kit import (
 from inferloom_commands._bulk import run_bulk, write_output
 from inferloom_commands._bulk_flags import BulkOptions, bulk_flags
 from inferloom_commands._cluster_checks import check_cluster
-from inferloom_commands._inputs import Inputs, Item
+from inferloom_commands._formats import CsvRows
+from inferloom_commands._inputs import Inputs, Item, rereadable
 from inferloom_commands._job import Job
 from inferloom_commands._prompts import prompt_flags
 from inferloom_commands._tokens import note_tokens, truncate_flag, verbose_prompt_flag
@@ -153,6 +154,7 @@ def build(registry: Registry) -> click.Command:
         check_cluster(cluster, bulk, verbose_prompt=embedding.verbose_prompt)
         inputs = bulk.inputs(texts)
         as_matrix = bulk.suffix == ".npy"
+        as_table = bulk.wants_table(json_flag=as_json)
         if embedding.pooling == "none" and (as_matrix or similarity or embedding.instruction):
             raise click.UsageError(
                 "--pooling none gives a vector for each token, which does not go with "
@@ -164,8 +166,8 @@ def build(registry: Registry) -> click.Command:
         job = Job(compute=embedding.records, failed={"embedding": None})
         with open_runner(model_options, registry, cluster) as runner:
             if similarity:
-                text = _similarities(job, runner, inputs, as_json=as_json or bulk.implies_json)
-                write_output(bulk, text.encode())
+                with rereadable(inputs) as saved:
+                    write_output(bulk, _similarities(job, runner, saved, bulk, json_flag=as_json))
                 return
             run_bulk(
                 job,
@@ -176,12 +178,15 @@ def build(registry: Registry) -> click.Command:
                 registry=registry,
                 settings={"command": "embed", **attrs.asdict(embedding), "verbose_prompt": None},
                 format="npy" if as_matrix else "json",
+                columns={"embedding": "embedding"} if as_table else None,
             )
 
     return embed
 
 
-def _similarities(job: Job, runner: Runner, inputs: Inputs, *, as_json: bool) -> str:
+def _similarities(
+    job: Job, runner: Runner, inputs: Inputs, bulk: BulkOptions, *, json_flag: bool
+) -> bytes:
     items = list(itertools.islice(inputs.items(), MAX_COMPARED + 1))
     if not 0 < len(items) <= MAX_COMPARED:
         raise InvalidInput(
@@ -191,13 +196,17 @@ def _similarities(job: Job, runner: Runner, inputs: Inputs, *, as_json: bool) ->
     vectors = [record["embedding"] for record in job.records(runner, items, strict=True)]
     units = normalized(np.stack(vectors), _EUCLIDEAN)
     cosines = np.clip(units @ units.T, -1, 1)
-    if as_json:
+    if bulk.wants_table(json_flag=json_flag):
+        format = CsvRows.of(inputs, {f"similarity_{item.index}": item.index for item in items})
+        encoded = map(format.encode, items, (dict(enumerate(row)) for row in cosines))
+        return format.header(len(items)) + b"".join(encoded)
+    if json_flag or bulk.implies_json:
         return "".join(
             json_line({"index": item.index, **item.passed, "similarity": row}) + "\n"
             for item, row in zip(items, cosines, strict=True)
-        )
+        ).encode()
     rows = [["", *(f"{item.index:6}" for item in items), ""]]
     for item, row in zip(items, cosines, strict=True):
         cells = (f"{cosine:6.3f}" for cosine in row)
         rows.append([str(item.index), *cells, item.text[:_LABEL_CHARACTERS]])
-    return table(rows)
+    return table(rows).encode()

@@ -47,7 +47,10 @@ def build(registry: Registry) -> click.Command:
         check_cluster(cluster, bulk, verbose_prompt=verbose_prompt)
         inputs = bulk.inputs(texts)
         answerer = Answerer(
-            options=options, as_json=as_json or bulk.implies_json, verbose_prompt=verbose_prompt
+            options=options,
+            as_json=as_json or bulk.implies_json,
+            as_table=bulk.wants_table(json_flag=as_json),
+            verbose_prompt=verbose_prompt,
         )
         answerer.check_output(bulk, one_each=inputs.path is not None)
         answerer.run(inputs, bulk, model_options, registry, cluster)

@@ -2,13 +2,15 @@
 
 The journal of `out.jsonl` is `.out.jsonl.resume`. Its records are the indices of the inputs that
 failed. Progress is read from the output itself, so that no kill can make the two disagree.
+
+In version 1 a blank JSON line had an index and a record, and no output was a table.
 """
 
 import contextlib
 import json
 import operator
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,12 +19,22 @@ from inferloom.errors import InvalidInput
 from inferloom_command_kit import append_bytes, open_to_append, read_journal, writing
 from inferloom_commands._formats import Format
 
+VERSION = 2
+
 _FINISHED = b"finished\n"
 _START_AGAIN = "To start again, delete the output file."
 
 
 def journal_path(output: Path) -> Path:
     return output.with_name(f".{output.name}.resume")
+
+
+def version_to_resume(output: Path) -> int:
+    """A run is finished under the rules by which it began."""
+    with contextlib.suppress(OSError), journal_path(output).open("rb") as journal:
+        if output.stat().st_size and journal.readline().startswith(b'{"version": 1,'):
+            return 1
+    return VERSION
 
 
 class OutputFile:
@@ -57,6 +69,28 @@ class OutputFile:
         if self._is_new and not self._has_begun:
             with contextlib.suppress(OSError):
                 self._path.resolve().unlink()
+
+    def mend(self, records: Iterable[tuple[int, bytes]]) -> None:
+        """Put new records, by ascending index, in place of failures: all of them or none."""
+        records = iter(records)
+        if (upcoming := next(records, None)) is None:
+            return
+        mended = set()
+        with files.write_whole(self._path) as stream:
+            stream.write(self._header)
+            for index, stored in enumerate(self._stored_records()):
+                if upcoming is not None and upcoming[0] == index:
+                    stream.write(upcoming[1])
+                    mended.add(index)
+                    upcoming = next(records, None)
+                else:
+                    stream.write(stored)
+            self._kept_bytes = stream.tell()
+            self._files.close()  # Windows replaces no file that is open
+        self._open()
+        # A kill before the journal follows only has these inputs run once more.
+        self.failed = [index for index in self.failed if index not in mended]
+        self._begin()
 
     def append(self, index: int, data: bytes, *, has_failed: bool) -> None:
         self._begin()

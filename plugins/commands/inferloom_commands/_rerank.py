@@ -54,7 +54,7 @@ def build(registry: Registry) -> click.Command:
         items = list(bulk.inputs([*texts, *documents]).items())
         for item in items:
             if item.error is not None:
-                raise InvalidInput(f"{bulk.path}, line {item.index + 1}: {item.error}")
+                raise InvalidInput(f"{bulk.path}, line {item.line}: {item.error}")
 
         with load_model(model_options, registry) as model:
             if verbose_prompt:

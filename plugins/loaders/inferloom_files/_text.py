@@ -16,6 +16,13 @@ MAX_TEXT_BYTES = 1 << 28
 MAX_LINE_CHARACTERS = 1 << 24
 
 _HEAD_BYTES = 4  # all that `json.detect_encoding` looks at
+_PACKED = {
+    b"\x1f\x8b": "is compressed with gzip. Unpack it with gunzip",
+    b"\x28\xb5\x2f\xfd": "is compressed with zstd. Unpack it with unzstd",
+    b"\xfd7zX": "is compressed with xz. Unpack it with unxz",
+    b"PK\x03\x04": "is a zip archive or an .xlsx workbook. Unpack it, or save it as CSV",
+    b"\xd0\xcf\x11\xe0": "is an .xls workbook or another Office file. Save it as CSV or text",
+}
 
 
 @attrs.define
@@ -26,6 +33,7 @@ class TextReader:
     _stream: TextIO
     _encoding: str
     _error: type[InferloomError]
+    _lines_read: int = attrs.field(default=0, init=False)
 
     @property
     def normalized(self) -> list[str]:
@@ -43,7 +51,7 @@ class TextReader:
             text = self._stream.read(MAX_TEXT_BYTES + 1 if size < 0 else size)
         if size < 0 and len(text) > MAX_TEXT_BYTES:
             raise self._error(_too_large(self.name))
-        return self._without_nul(text)
+        return self._checked(text)
 
     def lines(self) -> Iterator[str]:
         """Yield each line without its end."""
@@ -53,14 +61,27 @@ class TextReader:
                     raise self._error(
                         f"{self.name} has a line of over {MAX_LINE_CHARACTERS:,} characters."
                     )
-                yield self._without_nul(line).removesuffix("\n")
+                yield self._checked(line).removesuffix("\n")
 
-    def _without_nul(self, text: str) -> str:
+    def _checked(self, text: str) -> str:
         if "\0" in text:
             raise self._error(
                 f"{self.name} is not a text file: it holds NUL bytes. "
                 "If it is UTF-16 without a byte order mark, save it as UTF-8."
             )
+        try:
+            if not text.isascii():
+                text.encode()  # what could not be decoded is a lone surrogate, and fails here
+        except UnicodeEncodeError as error:
+            line = self._lines_read + text.count("\n", 0, error.start) + 1
+            code = ord(text[error.start])
+            is_byte = self._encoding.startswith("utf-8")
+            found = f"the byte 0x{code & 0xFF:02X}" if is_byte else f"the surrogate U+{code:04X}"
+            raise self._error(
+                f"{self.name} is not UTF-8 or UTF-16 text: line {line:,} has {found}. "
+                "Save it as UTF-8."
+            ) from None
+        self._lines_read += text.count("\n")
         return text
 
     @contextlib.contextmanager
@@ -81,8 +102,13 @@ def text_reader(
     # A pipe may deliver less at first. Never wait past a line end: its writer may await a reply.
     if head and not head.endswith(b"\n"):
         head += stream.readline(_HEAD_BYTES - len(head))
+    for signature, advice in _PACKED.items():
+        if head.startswith(signature):
+            raise error(f"{name} is not text: it {advice}.")
     encoding = json.detect_encoding(head)
-    decoded = io.TextIOWrapper(cast(BinaryIO, _Rewound(head, stream)), encoding)
+    # Decoding runs ahead of reading, so a bad byte is kept until its line is known.
+    errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
+    decoded = io.TextIOWrapper(cast(BinaryIO, _Rewound(head, stream)), encoding, errors)
     return TextReader(name, decoded, encoding, error)
 
 
