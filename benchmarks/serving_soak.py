@@ -184,7 +184,7 @@ async def waves(soak, server, args):
 def model_flags(folder, context, **geometry):
     models = {
         "decoder": tiny_llama(vocabulary=True, context=context, **geometry),
-        "encoder": tiny_bert(vocabulary=True, **geometry),
+        "encoder": tiny_bert(vocabulary=True, **geometry | {"layers": 1}),
     }
     flags = ["-t", 1]
     for name, checkpoint in models.items():
