@@ -176,6 +176,7 @@ def test_threads_share_one_template():
         ("", "is Jinja source"),
         ("x" * 200_000, "limit is 131,072"),
         ("{{a.b.c.d.e.f.g.h.i.j}}" * 3300, "over 32,768 parts"),
+        ("{{ [" + "a,1," * 17_000 + "] }}{% never parsed %}", "over 32,768 parts"),
         ("".join(f"{{{{ v{number} }}}}" for number in range(513)), "over 512 names"),
         ("{% block a scoped %}{% endblock %}", "may not be scoped"),
         ("{{ range(9) - {}.keys() }}", "makes a set"),

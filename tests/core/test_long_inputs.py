@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from inferloom.errors import ContextOverflow
+from inferloom.chat import ChatTemplate
+from inferloom.errors import ContextOverflow, InvalidInput
 from support.tiny_models import BOS, EOS, tiny_bert, tiny_llama, tiny_t5
 
 LONG = "tea " * 250_000
@@ -40,6 +41,17 @@ def counted(load, monkeypatch):
 def test_a_decoder_refuses_from_the_start(counted, make, job):
     with pytest.raises(ContextOverflow, match="exceed the context"):
         JOBS[job](counted(make(vocabulary=True)))
+
+
+def test_a_chat_of_very_many_messages_is_refused_before_its_end_is_rendered(model):
+    source = "{% for m in messages %}{{ m.content }}{% endfor %}{{ raise_exception('the end') }}"
+    template = ChatTemplate(source, model.tokenizer)
+    messages = [{"role": "user", "content": "some tea "}] * 5000
+
+    with pytest.raises(ContextOverflow, match="exceed the context of 256"):
+        template.encode(messages, limit=256)
+    with pytest.raises(InvalidInput, match="the end"):
+        template.encode(messages, limit=45_000)
 
 
 @pytest.mark.parametrize("job", ["embed", "token_states"])

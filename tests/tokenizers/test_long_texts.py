@@ -10,11 +10,11 @@ from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 import inferloom
-from inferloom.errors import ContextOverflow, InvalidInput
+from inferloom.errors import ContextOverflow, InvalidInput, ModelFileError
 from inferloom.tokenizer import _length, refuse_far_too_long
 from inferloom_bpe import _merges
 from inferloom_sentencepiece import _repeats
-from inferloom_tokenizer_kit import _chunking
+from inferloom_tokenizer_kit import MAX_TOKENS, _chunking
 from support import assets
 from support.vocabularies import (
     ROBERTA,
@@ -158,7 +158,7 @@ def test_accents_that_are_sorted_to_the_front_are_seen():
 def huge(shape):
     prose = assets.shared_data("wiki.test.raw").read_text(encoding="utf-8")[:100_000]
     word = "".join(filter(str.isalpha, prose))
-    units = {"spaces": " ", "dots": ".", "laughter": "ha", "chinese": "我想要茶水"}
+    units = {"spaces": " ", "lines": "\r\n", "dots": ".", "laughter": "ha", "chinese": "我想要茶水"}
     return {"prose": prose, "word": word}.get(shape, units.get(shape, "") * 100_000) * 30
 
 
@@ -184,7 +184,7 @@ def test_little_of_a_huge_text_is_tokenized(kind, shape):
 @pytest.mark.parametrize(
     ("kind", "shape"),
     [
-        (assets.MINILM, "word"),
+        *((assets.MINILM, shape) for shape in ("word", "lines")),
         *((assets.T5_SMALL, shape) for shape in ("dots", "laughter", "chinese")),
         *((kind, "spaces") for kind in (assets.MINILM, assets.T5_SMALL, assets.SMOLLM2)),
     ],
@@ -235,3 +235,10 @@ def test_an_outside_tokenizer_gets_it_for_nothing(tmp_path):
 def test_bad_input_is_refused(text, count, message):
     with pytest.raises(InvalidInput, match=message):
         published("gpt-2").encode_start(text, count)
+
+
+def test_too_many_lines_are_refused_before_they_are_split(tmp_path):
+    (tmp_path / "vocab.txt").write_text("a\n" * (MAX_TOKENS + 1))
+
+    with pytest.raises(ModelFileError, match="more tokens than the limit of 4,194,304"):
+        inferloom.load_tokenizer(tmp_path)

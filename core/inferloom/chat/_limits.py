@@ -49,6 +49,13 @@ class Budget:
         if time.thread_time() > self._deadline:
             raise OverLimit(f"ran for more than {MAX_SECONDS} seconds")
 
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Time spent within is not the template's."""
+        started = time.thread_time()
+        yield
+        self._deadline += time.thread_time() - started
+
     def check_size(self, size: int) -> None:
         """Call before making a value of this size."""
         self.check_time()

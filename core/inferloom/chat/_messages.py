@@ -84,7 +84,18 @@ def plain_objects(values: Any, where: str) -> list[dict[str, Any]]:
     for index, value in enumerate(values):
         if not isinstance(value, Mapping):
             raise InvalidInput(f"{where}[{index}] must be a mapping, not {value!r:.60}.")
-    return [plain_copy(value, f"{where}[{index}]") for index, value in enumerate(values)]
+    return [
+        dict(value) if _is_flat_ascii(value) else plain_copy(value, f"{where}[{index}]")
+        for index, value in enumerate(values)
+    ]
+
+
+def _is_flat_ascii(mapping: Mapping[Any, Any]) -> bool:
+    """A fast path for the usual message, of which a request may hold 100,000s."""
+    for key, value in mapping.items():
+        if not (type(key) is type(value) is str and key.isascii() and value.isascii()):
+            return False
+    return True
 
 
 def plain_copy(value: Any, where: str, depth: int = 0) -> Any:

@@ -9,9 +9,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, SupportsIndex
 
 import numpy as np
+import numpy.typing as npt
 
 _BLANK = "\0"
 _KEEP_SPACES = bytes(byte if chr(byte).isspace() else 0 for byte in range(256))
+_IS_SPACE = np.array([chr(code).isspace() for code in range(0x3002)])  # none is past U+3000
 _NON_ASCII_SPACE = re.compile(r"[^\S\0-\x7f]")
 
 
@@ -75,7 +77,8 @@ def _shadow_of(value: Any) -> Any:
         return value._shadow
     if isinstance(value, str):
         if _NON_ASCII_SPACE.search(value):
-            return re.sub(r"\S", _BLANK, value)
+            codes = _code_points(value)
+            return (codes * _IS_SPACE.take(codes, mode="clip")).tobytes().decode("utf-32-le")
         return value.encode("ascii", "replace").translate(_KEEP_SPACES).decode()
     if type(value) in (list, tuple):
         return type(value)(map(_shadow_of, value))
@@ -84,16 +87,17 @@ def _shadow_of(value: Any) -> Any:
     raise TypeError("anything else could hide text of the caller's")
 
 
+def _code_points(text: str) -> npt.NDArray[np.uint32]:
+    return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32)
+
+
 def _attach(result: Any, shadow: Any) -> Any:
     """Attach the shadow only if it lines up. A match in the caller's text can shift it."""
     if len(result) != len(shadow):
         return result
     if not isinstance(result, str):
         return type(result)(map(_attach, result, shadow))
-    real, in_shadow = (
-        np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32)
-        for text in (result, shadow)
-    )
+    real, in_shadow = _code_points(result), _code_points(shadow)
     return (
         _with_shadow(result, shadow) if np.all((in_shadow == 0) | (in_shadow == real)) else result
     )

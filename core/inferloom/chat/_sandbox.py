@@ -6,6 +6,7 @@ generates), so check those before raising the bound on `jinja2` in pyproject.tom
 
 import datetime
 import functools
+import itertools
 import json
 import operator
 import types
@@ -48,13 +49,31 @@ class Refusal(Exception):
 
 def compile_template(source: str) -> jinja2.Template:
     sandbox = _sandbox()
+    if len(source) > MAX_PARTS:  # parsing is five times as slow as lexing
+        _check_parts(_sure_parts(sandbox.lex(source)))
     tree = sandbox.parse(source)
     parts = list(tree.find_all(nodes.Node))
-    if len(parts) > MAX_PARTS:
-        raise OverLimit(f"has over {MAX_PARTS:,} parts")
+    _check_parts(parts)
     if len({part.name for part in parts if isinstance(part, nodes.Name | nodes.Macro)}) > MAX_NAMES:
         raise OverLimit(f"has over {MAX_NAMES} names")
     return sandbox.from_string(_Instrumenter().visit(tree).set_environment(sandbox))
+
+
+def _check_parts(parts: Iterable[object]) -> None:
+    for _ in itertools.islice(parts, MAX_PARTS, None):
+        raise OverLimit(f"has over {MAX_PARTS:,} parts")
+
+
+def _sure_parts(tokens: Iterable[tuple[int, str, str]]) -> Iterator[str]:
+    """The lexer's tokens that each become a node: numbers, some operators, and names as values."""
+    value_is_next = False
+    for _, kind, text in tokens:
+        is_operator = kind == "operator"
+        is_value = kind in ("integer", "float") or (kind == "name" and value_is_next)
+        if is_value or (is_operator and text in ".|+-"):
+            yield text
+        if kind != "whitespace":
+            value_is_next = kind == "variable_begin" or (is_operator and text in "+-*,[(")
 
 
 class _Instrumenter(NodeTransformer):

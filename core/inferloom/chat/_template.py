@@ -6,12 +6,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from inferloom.chat import _own_text as own_text
-from inferloom.chat._limits import OverLimit, fresh_budget
+from inferloom.chat._limits import OverLimit, budget, fresh_budget
 from inferloom.chat._messages import Conversation, Messages, Tools, plain_copy, plain_objects
-from inferloom.errors import InvalidInput
+from inferloom.errors import ContextOverflow, InvalidInput
 from inferloom.tokenizer import Tokenizer, check_text, refuse_far_too_long
 
 MAX_TEMPLATE_CHARACTERS = 1 << 17
+_OUTPUTS_BEFORE_A_CHECK = 1024
 
 
 class ChatTemplate:
@@ -62,9 +63,9 @@ class ChatTemplate:
     ) -> list[int]:
         """The prompt's ids, with the tokenizer's BOS in front unless the template put it there.
 
-        A prompt of far more than `limit` tokens is refused before all of it is tokenized.
+        A prompt of far more than `limit` tokens is refused before it is all rendered or tokenized.
         """
-        text = self._render(messages, tools, add_generation_prompt, variables)
+        text = self._render(messages, tools, add_generation_prompt, variables, limit)
         if limit is not None:
             refuse_far_too_long(self._tokenizer, text, limit, parse_special=True)
         ids = self._tokenizer.encode_marked(text, functools.partial(own_text.is_own, text))
@@ -77,13 +78,14 @@ class ChatTemplate:
         tools: Tools | None,
         add_generation_prompt: bool,
         variables: Mapping[str, Any] | None,
+        limit: int | None = None,
     ) -> str:
-        given = {
+        conversation, own = Conversation(messages), functools.cache(own_text.own)
+        for message in conversation:
             # A role is one of a few known words, and templates build markers out of it.
-            "messages": [
-                message | {"role": own_text.own(message["role"])}
-                for message in Conversation(messages)
-            ],
+            message["role"] = own(message["role"])
+        given = {
+            "messages": list(conversation),
             "tools": None if tools is None else plain_objects(tools, "tools"),
             "add_generation_prompt": bool(add_generation_prompt),
         }
@@ -93,7 +95,22 @@ class ChatTemplate:
         if taken := sorted(given.keys() & extra.keys()):
             raise InvalidInput(f"{taken[0]!r} is an argument of its own, not a template variable.")
         with _explained("failed on these messages"), fresh_budget():
-            return self._template.render({"documents": None} | self._named_tokens | extra | given)
+            names = {"documents": None} | self._named_tokens | extra | given
+            outputs = self._template.generate(names)
+            watched = outputs if limit is None else self._while_it_may_fit(outputs, limit)
+            return self._template.environment.concat(watched)
+
+    def _while_it_may_fit(self, outputs: Iterator[str], limit: int) -> Iterator[str]:
+        """Each message takes 0.1 ms to render, so a chat of very many is refused on the way."""
+        written, next_check = [], _OUTPUTS_BEFORE_A_CHECK
+        for output in outputs:
+            yield output
+            written.append(output)
+            if len(written) == next_check:
+                next_check += next_check // 2
+                with budget().paused():
+                    start = "".join(written).rstrip()  # a later marker may take in whitespace
+                    refuse_far_too_long(self._tokenizer, start, limit, parse_special=True)
 
 
 @contextlib.contextmanager
@@ -103,6 +120,8 @@ def _explained(failure: str) -> Iterator[None]:
     way_out = "Another can be given with chat_template=."
     try:
         yield
+    except ContextOverflow:
+        raise
     except Refusal as error:
         raise InvalidInput(f"The chat template refuses these messages: {error!s:.500}") from None
     except OverLimit as error:

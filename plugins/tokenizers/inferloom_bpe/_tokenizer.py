@@ -40,10 +40,11 @@ class BytePairTokenizer(WordTokenizer):
         if self._whole_words and word in ids:
             return [ids[word]]
         if lacking := [symbol for symbol in set(word) if symbol not in ids]:
-            text = self.piece_bytes(word, 0).decode(errors="replace")
+            text = self.piece_bytes(word[:200], 0).decode(errors="replace")
             self.warn_unencodable(text, dropped=self._unknown is None)
             if self._unknown is None:
-                word = word.translate(dict.fromkeys(map(ord, lacking)))
+                for symbol in lacking:
+                    word = word.replace(symbol, "")
         tokens: list[int | None] = []
         for part in _merges.merge(word, self._rank):
             # If the merges produce a control token, fall back to characters: text must stay text.

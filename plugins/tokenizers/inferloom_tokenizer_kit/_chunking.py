@@ -21,7 +21,7 @@ BLOCK_CHARACTERS = 840  # a multiple of every length up to 8
 # and a few signs, Latin-1 without the carriage return, spaces and most emoji.
 _SEPARATE = (
     r"[^\W\u0d4e\u0e33\u0eb3\u1100-\u11ff\u3131-\u318e\ua960-\ua97f\ud7b0-\ud7ff\uff9e-\uffdc"
-    r"\U00010000-\U0001ffff]|[\0-\x0c\x0e-\xff\u2000-\u200a\u3000\U0001f400-\U0001faff]"
+    r"\U00010000-\U0001ffff]|[\0-\x0c\x0e-\xff\u2000-\u200b\u3000\U0001f400-\U0001faff]"
 )
 _BY_GRAPHEME = frozenset(
     ("BertNormalizer", "Precompiled", "Lowercase", "StripAccents", "NFC", "NFD", "NFKC", "NFKD")
@@ -47,7 +47,7 @@ def normalize_in_chunks(
     remembering = functools.lru_cache(maxsize=8)(normalize)  # the chunks of a run are alike
     return "".join(
         chunk.translate(table) if chunk.isascii() and "\r\n" not in chunk else remembering(chunk)
-        for chunk in chunks(text, re.compile(f"(?<={_SEPARATE})(?={_SEPARATE})"))
+        for chunk in chunks(text, re.compile(f"(?<={_SEPARATE})(?={_SEPARATE}|\r)"))
     )
 
 

@@ -6,6 +6,7 @@ from inferloom import Vocabulary
 from inferloom.errors import ModelFileError, UnsupportedModel
 from inferloom_files import read_text
 from inferloom_tokenizer_kit import (
+    MAX_TOKENS,
     Component,
     TokenizerFiles,
     TokenTable,
@@ -84,7 +85,10 @@ def _from_files(files: TokenizerFiles) -> WordPieceTokenizer | None:
 
 
 def _read_lines(files: TokenizerFiles) -> list[str]:
-    return read_text(files.path, ModelFileError).rstrip("\n").split("\n")
+    text = read_text(files.path, ModelFileError).rstrip("\n")
+    if text.count("\n") >= MAX_TOKENS:
+        raise ModelFileError(f"{files.path} has more tokens than the limit of {MAX_TOKENS:,}.")
+    return text.split("\n")
 
 
 def _with_cls_and_sep(table: TokenTable) -> TokenTable:
