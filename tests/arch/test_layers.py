@@ -1,4 +1,4 @@
-"""Families that inferloom lacks, written as an outsider would on `inferloom_layers`."""
+"""Families written as an outsider would on `inferloom_layers`."""
 
 import types
 from functools import partial
