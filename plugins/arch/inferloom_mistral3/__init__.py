@@ -33,7 +33,7 @@ from inferloom_layers import (
 _GROWTH_KEY = "attention.temperature_scale"
 _ORIGINAL_LENGTH_KEY = "rope.scaling.original_context_length"
 _MAX_POSITIONS = 1 << 24  # so that a damaged length cannot make a huge table
-_DEFAULTS = {
+_DEFAULTS: dict[str, dict[str, float]] = {
     "mistral": {"num_key_value_heads": 8, "sliding_window": 4096},
     "ministral3": {"num_key_value_heads": 8, "head_dim": 128, "rms_norm_eps": 1e-5},
 }
