@@ -135,6 +135,12 @@ def test_replacing_a_file_follows_a_link_and_keeps_the_permissions(tmp_path):
     assert (private.read_bytes(), private.stat().st_mode & 0o777) == (b"new", 0o600)
 
 
+def test_the_limit_of_a_stream_counts_bytes(monkeypatch):
+    monkeypatch.setattr("inferloom_files._text.MAX_TEXT_BYTES", 1000)
+    with pytest.raises(InferloomError, match="larger than the limit"):
+        files.text_reader(io.BytesIO("🚀".encode() * 300), "The pipe").read()
+
+
 def test_a_stream_of_unknown_size_is_read_only_up_to_the_limit(monkeypatch):
     monkeypatch.setattr("inferloom_files._text.MAX_TEXT_BYTES", 1000)
     stream = io.BufferedReader(io.BytesIO(b"y\n" * 1_000_000))

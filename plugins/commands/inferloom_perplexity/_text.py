@@ -149,7 +149,10 @@ def _late_word_ends(text: str) -> Iterator[int]:
     left_to_try = _CUTS_TRIED
     while left_to_try and stop > MARGIN_CHARACTERS:
         start = max(stop - MARGIN_CHARACTERS, MARGIN_CHARACTERS)
-        places = [end.start() for end in _WORD_END.finditer(text, start, stop)][::-1]
+        # Its few different characters show at once that a long run has no word end.
+        may_have_one = _WORD_END.search("".join(set(text[start - 1 : stop])) * 2)
+        ends = _WORD_END.finditer(text, start, stop) if may_have_one else ()
+        places = [end.start() for end in ends][::-1]
         yield from places[:left_to_try]
         left_to_try = max(0, left_to_try - len(places))
         stop = start

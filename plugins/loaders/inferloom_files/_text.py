@@ -15,6 +15,7 @@ from inferloom.errors import InferloomError, InvalidInput
 MAX_TEXT_BYTES = 1 << 28
 MAX_LINE_CHARACTERS = 1 << 24
 
+_BLOCK_CHARACTERS = 1 << 16
 _HEAD_BYTES = 4  # all that `json.detect_encoding` looks at
 _PACKED = {
     b"\x1f\x8b": "is compressed with gzip. Unpack it with gunzip",
@@ -46,12 +47,17 @@ class TextReader:
         return notes + [name for end, name in names.items() if end in ends]
 
     def read(self, size: int = -1) -> str:
-        """Read `size` characters, or else all that is left, up to `MAX_TEXT_BYTES` of them."""
-        with self._decoding():
-            text = self._stream.read(MAX_TEXT_BYTES + 1 if size < 0 else size)
-        if size < 0 and len(text) > MAX_TEXT_BYTES:
-            raise self._error(_too_large(self.name))
-        return self._checked(text)
+        """Read `size` characters, or else all that is left, up to `MAX_TEXT_BYTES` as UTF-8."""
+        if size >= 0:
+            with self._decoding():
+                return self._checked(self._stream.read(size))
+        # Gathered as bytes, since one emoji makes a `str` take four for every character.
+        data = bytearray()
+        while block := self.read(_BLOCK_CHARACTERS):
+            data += block.encode()
+            if len(data) > MAX_TEXT_BYTES:
+                raise self._error(_too_large(self.name))
+        return data.decode()
 
     def lines(self) -> Iterator[str]:
         """Yield each line without its end."""

@@ -83,6 +83,20 @@ def inferloom_samplers():
     return [inferloom.SamplerKind(name="witness", order=1, options=(option,), create=create)]
 """
 
+# Fails for the message "b" until a file exists.
+FUSSY_PLUGIN = """
+import os
+import inferloom
+
+def create(options, context):
+    if ord("b") in context.prompt and not os.path.exists({path!r}):
+        raise KeyError("b")
+
+@inferloom.hookimpl
+def inferloom_samplers():
+    return [inferloom.SamplerKind(name="fussy", order=1, options=(), create=create)]
+"""
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
@@ -167,6 +181,21 @@ def test_generate_equals_one_process_although_a_worker_is_killed(cluster, tmp_pa
     assert [record["index"] for record in actual.records if "error" in record] == [20]
     assert (tmp_path / "killed").exists()
     assert len(list(tmp_path.glob("*.pid"))) >= 2
+
+
+def test_resume_on_the_cluster_runs_a_failed_input_again(cluster, tmp_path):
+    mended, output = tmp_path / "mended", tmp_path / "out.csv"
+    command = ["chat", "-m", "llama.gguf", "--csv", tmp_path / "in.csv", "-n", 4, "-s", 1]
+    (tmp_path / "in.csv").write_text("id,text\n1,a\n2,b\n")
+    (tmp_path / "fussy.py").write_text(FUSSY_PLUGIN.format(path=str(mended)))
+    cli.run(*command, "-t", 1, "-o", tmp_path / "expected.csv")
+    command += ["--plugin", tmp_path / "fussy.py", "-o", output, "--resume"]
+    assert "1 of 2 inputs failed" in cluster.run(*command, code=1).err
+    mended.touch()
+
+    cluster.run(*command)
+
+    assert output.read_bytes() == (tmp_path / "expected.csv").read_bytes()
 
 
 def test_embed_resumes_on_the_cluster_what_one_process_began(cluster, tmp_path):
