@@ -46,6 +46,15 @@ def test_a_prompt_for_which_the_cache_cannot_grow_fails_alone(load, watch, becom
     assert becomes_idle(model)
 
 
+def test_prompts_that_each_fit_the_memory_all_finish(load, watch):
+    prompts = [text(100, start) for start in range(12)]
+    options = {"max_tokens": 4, "n": 2, "seed": 1}
+    expected = load(tiny_llama()).generate(prompts, **options)
+    watch.page_limit = 8
+
+    assert load(tiny_llama()).generate(prompts, **options) == expected
+
+
 @pytest.mark.parametrize(
     ("failure", "expected"),
     [(MemoryError(), BackendError), (SystemExit(), PluginError), (StopIteration(), PluginError)],

@@ -68,6 +68,7 @@ def test_options_beside_a_request_replace_its_own(model):
 
     assert done == model.chat(MESSAGES, beams=2, max_tokens=3, length_penalty=2.0)
     assert model.chat(request) == model.chat(MESSAGES, beams=2, max_tokens=9)
+    assert model.chat(model.prepare(MESSAGES, **OPTIONS), logprobs=False).logprobs is None
     with pytest.raises(ContextOverflow, match=f"Set max_tokens to {request.room} or less"):
         model.chat(request, max_tokens=request.room + 1)
 

@@ -29,7 +29,7 @@ class Faulty:
         self.method, self.fault = method, fault
 
     def create(self, options, context):
-        if list(context.prompt) != BAD:
+        if context.prompt[-1] != BAD[-1]:
             return None
         if self.method == "create":
             self.fault()

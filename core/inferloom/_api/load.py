@@ -61,13 +61,8 @@ def load(
     plugins: Iterable[object] = (),
 ) -> Model:
     """Load a GGUF file, a Hugging Face folder, a hub id, or `hub-id:Q4_K_M`."""
-    given = {
-        "context": context,
-        "threads": threads,
-        "cache_tokens": cache_tokens,
-        "parallel": parallel,
-    }
-    sizes = resolve(_SIZES, given | {"step_tokens": step_tokens})
+    given = (context, threads, cache_tokens, parallel, step_tokens)
+    sizes = resolve(_SIZES, dict(zip(_SIZES, given, strict=True)))
     context, cache_tokens = sizes["context"], sizes["cache_tokens"]
     settings = Settings(
         threads=sizes["threads"],
@@ -92,6 +87,7 @@ def load(
     vocabulary = checkpoint.vocabulary
     tokenizer = None if vocabulary is None else sources.open_tokenizer(vocabulary, registry)
 
+    # Before any backend spends time on the weights.
     sizing.check_cache_tokens(make_plan(graph, outputs), context, cache_tokens)
     compiled = backend_choice.compile_on_first(backends, graph, outputs, settings, registry)
     plan, program = compiled.plan, compiled.program

@@ -19,11 +19,11 @@ from inferloom._engine.waiting import Errors
 from inferloom._graph.architecture import Pooling
 from inferloom._jobs.embedding import Embedder
 from inferloom._jobs.generation import GenerationTask
+from inferloom._jobs.generation_tasks import Prepared, check_samplers, generation_task
 from inferloom._jobs.requests import Preparer, Request, Tools
 from inferloom._jobs.reranking import ranking, relevance_tasks
 from inferloom._jobs.scoring import LogitSlices, Scoring
 from inferloom._jobs.setup import Prompt, Setup, is_one_input
-from inferloom._jobs.starting import Prepared, check_samplers, generation_task
 from inferloom._options.option import Option, resolve
 from inferloom.arrays import Floats
 from inferloom.backend import Program
@@ -116,7 +116,7 @@ class Model:
         self, prompt: Prompt | Messages | Request, *, tools: Tools = None, **options: Any
     ) -> Request:
         """Check and tokenize a prompt or a conversation once, to look at it before it runs."""
-        prepared = Preparer(self._setup, options, tools).either(prompt)
+        prepared = Preparer(self._setup, options, tools).prompt_or_chat(prompt)
         check_samplers(prepared)
         return Request(prepared)
 
@@ -325,7 +325,7 @@ class Model:
     ) -> list[GenerationTask]:
         preparer = Preparer(self._setup, options, tools)
         inputs = given if _is_list_of_requests(given) else [given]
-        return [generation_task(preparer.either(each)) for each in inputs]
+        return [generation_task(preparer.prompt_or_chat(each)) for each in inputs]
 
     def _slices(self, task: LogitSlices) -> Iterator[Floats]:
         with waiting.running(self._engine, [task]):

@@ -45,6 +45,7 @@ def make_batch(step: Step) -> Batch:
         segments=segments,
         starts=np.array(starts, np.int32),
         page_tables=_page_tables(step, step.routine),
+        # The seam calls the encoder's input the source.
         source_tables=_page_tables(step, ENCODER),
         source_lengths=np.array(encoder_lengths, np.int32),
         output_rows=np.array(output_rows, np.int32),

@@ -26,15 +26,14 @@ class Engine:
         self.program = program
         self._scheduler = scheduler
         self._stages = stages
-        self._carried = weakref.WeakKeyDictionary[Sequence, Floats | None]()
+        self._hidden_states = weakref.WeakKeyDictionary[Sequence, Floats | None]()
         self._inbox = queue.SimpleQueue[tuple[list[Task[Any]], Client] | None]()
         # Reentrant, because the garbage collector may close the engine from inside `submit`.
         self._lock = threading.RLock()
         self.closed = False
         self._crash: BaseException | None = None
-        self._some_task_ended = False
+        self._has_tasks_to_drop = False
         self._current: tuple[Step, Batch] | None = None
-        self._reserved_pages = 0
         self._steps = 0
         self._sequence_steps = 0
         self._computed_tokens = 0
@@ -103,7 +102,7 @@ class Engine:
 
     def _on_done(self, future: Future[Any]) -> None:
         if future.cancelled():
-            self._some_task_ended = True
+            self._has_tasks_to_drop = True
             self._abort_if_unwanted()
             self.wake()
 
@@ -130,8 +129,8 @@ class Engine:
     def _step(self) -> bool:
         """Run one step. Return False if there was no work, so that the thread may sleep."""
         self._drain_inbox()
-        if self._some_task_ended:
-            self._some_task_ended = False
+        if self._has_tasks_to_drop:
+            self._has_tasks_to_drop = False
             self._scheduler.drop_ended()
         step = None if self.closed else self._scheduler.next_step()
         if step is None:
@@ -141,12 +140,12 @@ class Engine:
         except Aborted:
             return True
         except (Exception, SystemExit) as error:
-            if (culprit := self._scheduler.blame(step)) is not None:
+            if (culprit := self._scheduler.isolate_failure(step)) is not None:
                 self._fail(culprit, error)
         else:
             self._deliver(step, result)
         finally:
-            self._current = self._stages.carried = None
+            self._current = self._stages.hidden_states = None
         return True
 
     def _drain_inbox(self) -> None:
@@ -158,26 +157,19 @@ class Engine:
             tasks, client = submitted
             for task in tasks:
                 if not task.future.done():
-                    self._scheduler.roster.add(task, client)
+                    self._scheduler.add(task, client)
 
     def _run(self, step: Step) -> Result:
         batch = make_batch(step)
         self._current = step, batch
-        if self.closed or self._some_task_ended:
+        if self.closed or self._has_tasks_to_drop:
             self._abort_if_unwanted()
-        if any(self._reserved_pages < pool.touched for pool in self._scheduler.roster.memory.pools):
-            # Only what this step needs, so that a failure to grow does not doom later steps.
-            tables = (batch.page_tables, batch.source_tables)
-            needed = 1 + max(int(table.max(initial=-1)) for table in tables)
-            if needed > self._reserved_pages:
-                self.program.reserve_pages(needed)
-                self._reserved_pages = needed
         if step.copies:
             self.program.copy_pages(step.copies)
         routine = step.routine
         if step.stage is not None:
             routine = stage_name(routine, step.stage.number)
-            self._stages.carried = self._carried.get(step.pieces[0].sequence)
+            self._stages.hidden_states = self._hidden_states.get(step.pieces[0].sequence)
         result = self.program.run(routine, batch)
         self._steps += 1
         self._sequence_steps += len(step.pieces)
@@ -186,18 +178,18 @@ class Engine:
 
     def _deliver(self, step: Step, result: Result) -> None:
         scheduler = self._scheduler
-        scheduler.roster.mark_computed(step)
+        scheduler.mark_computed(step)
         if step.is_partial:
-            self._carried[step.pieces[0].sequence] = result.values
+            self._hidden_states[step.pieces[0].sequence] = result.values
             return
         if step.stage is not None:
-            del self._carried[step.pieces[0].sequence]
+            del self._hidden_states[step.pieces[0].sequence]
         row = 0
         for sequence, _, _, wanted in step.pieces:
             task, first_row = sequence.task, row
             row += len(wanted)
             if task.future.done():
-                self._some_task_ended = True
+                self._has_tasks_to_drop = True
                 continue
             if not wanted:
                 continue
@@ -217,7 +209,7 @@ class Engine:
 
     def _fail(self, task: Task[Any], error: BaseException) -> None:
         task.fail(_for_the_caller(error))
-        self._some_task_ended = True
+        self._has_tasks_to_drop = True
 
 
 def _for_the_caller(error: BaseException) -> BaseException:

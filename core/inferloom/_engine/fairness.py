@@ -1,55 +1,55 @@
 """Keeps a large request from holding up a small one."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import attrs
 
 # So that requests of a similar size batch as equals, which is what gives the most throughput.
-_LARGER_BY = 4
+_MUCH_LARGER = 4
 
 # Of 512 tokens that leaves 32: still an efficient product, and a short wait for a stream.
-_SHARE_OF_A_STEP = 16
+_HEAVY_STEP_DIVISOR = 16
 
 
 @attrs.define(eq=False)
 class Client:
     """The tasks of one call, such as the prompts of a list. They share one place in every queue."""
 
-    demand: int = 0
+    size: int = 0
     """The tokens that it has asked to have computed so far."""
 
     last_turn: int = 0
 
+    credit: float = 0
+    """The tokens that it may run while it is heavy."""
+
 
 class Throttle:
-    """While a client that it dwarfs has work, a client is heavy.
+    """A client is heavy while a much smaller one has work to do.
 
-    All heavy clients together earn a small share of a step for each step of the others. Work that
-    cannot be cut that small overdraws their credit, and they wait until it is earned back.
+    The heavy ones share a little credit for each step that the others run. Work that cannot be
+    split waits until its client has saved up for it.
     """
 
     def __init__(self, step_tokens: int):
         self._step_tokens = step_tokens
-        self.credit = self._share = max(1, step_tokens // _SHARE_OF_A_STEP)
+        self.share = max(1, step_tokens // _HEAVY_STEP_DIVISOR)
 
     def is_small(self, client: Client) -> bool:
-        return client.demand <= self._step_tokens
+        return client.size <= self._step_tokens
 
-    def dwarfs(self, large: Client, small: Client) -> bool:
-        return not self.is_small(large) and large.demand > _LARGER_BY * small.demand
+    def is_much_larger(self, client: Client, than: Client) -> bool:
+        return not self.is_small(client) and client.size > _MUCH_LARGER * than.size
 
-    def heavy_among(self, clients: Iterable[Client]) -> set[Client]:
+    def find_heavy(self, clients: Iterable[Client]) -> set[Client]:
+        """Those of the clients with work that are heavy. The others need no credit, and lose it."""
         present = set(clients)
-        if len(present) < 2:
-            return set()
-        smallest = min(present, key=lambda client: client.demand)
-        return {client for client in present if self.dwarfs(client, smallest)}
+        smallest = min(present, key=lambda client: client.size)
+        heavy = {client for client in present if self.is_much_larger(client, smallest)}
+        for client in present - heavy:
+            client.credit = 0
+        return heavy
 
-    def spend(self, token_count: int) -> None:
-        self.credit -= token_count
-
-    def earn(self) -> None:
-        self.credit = min(self.credit + self._share, self._share)
-
-    def forgive(self) -> None:
-        self.credit = self._share
+    def pay(self, heavy: Collection[Client]) -> None:
+        for client in heavy:
+            client.credit += self.share / len(heavy)

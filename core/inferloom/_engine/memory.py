@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from inferloom._engine.groups import Group, PageCopy
 from inferloom._engine.sequence import Sequence
+from inferloom.errors import BackendError
 
 
 class Memory:
@@ -41,6 +42,10 @@ class Memory:
     def extend(self, sequence: Sequence, count: int) -> bool:
         """Make the next `count` positions writable, or change nothing if pages are short."""
         return self._grow(sequence, sequence.computed, sequence.computed + count, spare=0)
+
+    def shortage(self) -> BackendError:
+        """The error for a sequence that is refused even though no other holds a page."""
+        return BackendError(" ".join(pool.failure for pool in self.pools if pool.failure))
 
     def take_copies(self) -> list[PageCopy]:
         copies, self._copies = self._copies, []
@@ -82,7 +87,7 @@ class Memory:
         needed = dict.fromkeys(self.pools, 0)
         for group in self._groups.values():
             needed[group.pool] += group.pages_needed(sequence, start, stop)
-        if any(count + spare > pool.available for pool, count in needed.items()):
+        if not all(pool.make_available(count, spare) for pool, count in needed.items()):
             return False
         if any(needed.values()):
             for group in self._groups.values():

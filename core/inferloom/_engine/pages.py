@@ -4,7 +4,9 @@ import hashlib
 import heapq
 from array import array
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+
+from inferloom.errors import BackendError
 
 
 def root_key(salt: bytes, encoder_input: Sequence[int]) -> bytes:
@@ -22,38 +24,50 @@ class PagePool:
     """Hands out reference-counted pages, lowest first, so that memory grows only with use.
 
     A published page stays findable after its last owner releases it. Such idle pages are kept in
-    preference to growing only while there are at most `idle_allowance` of them.
+    preference to growing only while there are at most `idle_allowance` of them. Growing calls
+    `reserve` with the new number of pages, which may raise `BackendError`.
     """
 
-    def __init__(self, *, page_size: int, limit: int, idle_allowance: int):
+    def __init__(
+        self,
+        *,
+        page_size: int,
+        limit: int,
+        idle_allowance: int,
+        reserve: Callable[[int], None] = lambda count: None,
+    ):
         self.page_size = page_size
         self.limit = limit
         self.used = 0
+        self.failure: str | None = None
+        """Why the backend last refused to grow."""
         self._idle_allowance = idle_allowance
-        self._references: list[int] = []
+        self._reserve = reserve
+        self._references: list[int] = []  # for each page that the backend has reserved
         self._free: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()
         self._page_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
 
-    @property
-    def available(self) -> int:
-        return self.limit - self.used
-
-    @property
-    def touched(self) -> int:
-        """How many pages have ever been handed out."""
-        return len(self._references)
-
     def pages_for(self, token_count: int) -> int:
         return -(-token_count // self.page_size)
 
+    def make_available(self, count: int, spare: int = 0) -> bool:
+        """See to it that `count` pages can be allocated, with `spare` more within the limit."""
+        if self.used + count + spare > self.limit:
+            return False
+        lacking = count - len(self._free)
+        if lacking <= 0:
+            return True
+        surplus_idle = max(0, len(self._idle) - self._idle_allowance)
+        preferred = min(lacking - surplus_idle, self.limit - len(self._references))
+        least = lacking - len(self._idle)
+        return self._grow(preferred) or (least < preferred and self._grow(least))
+
     def allocate(self) -> int:
+        """Take one of the pages that were made available."""
         if self._free:
             page = heapq.heappop(self._free)
-        elif self.touched < self.limit and len(self._idle) <= self._idle_allowance:
-            page = self.touched
-            self._references.append(0)
         else:
             page, _ = self._idle.popitem(last=False)
             del self._page_of[self._key_of.pop(page)]
@@ -89,3 +103,15 @@ class PagePool:
 
     def find(self, key: bytes) -> int | None:
         return self._page_of.get(key)
+
+    def _grow(self, count: int) -> bool:
+        new_pages = range(len(self._references), len(self._references) + count)
+        if new_pages:
+            try:
+                self._reserve(new_pages.stop)
+            except BackendError as error:
+                self.failure = str(error)
+                return False
+            self._references += [0] * count
+            self._free += new_pages  # higher than all the others, so it stays a heap
+        return True

@@ -38,16 +38,18 @@ class Roster:
             arrival=next(self._arrivals),
             branch=FIRST_BRANCH,
             tokens=list(work.tokens),
+            original_length=len(work.tokens),
             wanted_from=work.wanted_from,
         )
         self.branches[task] = {FIRST_BRANCH: first}
         self._enqueue(first)
         # A long conversation is a small request if the prefix cache has most of it.
-        client.demand += first.pending - self.memory.resume_point(first) + len(work.encoder_input)
+        uncached = len(work.tokens) - self.memory.resume_point(first) + len(work.encoder_input)
+        client.size += uncached * work.branch_count
 
     def admit(self, sequence: Sequence, spare: int) -> bool:
         """Give a waiting sequence its memory, if that leaves `spare` pages."""
-        sibling, shared = self.closest_sibling(sequence)
+        sibling, shared = self._closest_sibling(sequence)
         start = self.memory.admit(sequence, spare, sibling, shared)
         if start is None:
             return False
@@ -61,7 +63,7 @@ class Roster:
             self.cached_tokens += start
         return True
 
-    def closest_sibling(self, sequence: Sequence) -> tuple[Sequence | None, int]:
+    def _closest_sibling(self, sequence: Sequence) -> tuple[Sequence | None, int]:
         """The running branch of its task with which a sequence can share the most positions.
 
         Without it, beams that were preempted would each hold a copy of what they had in common.
@@ -102,6 +104,7 @@ class Roster:
                 case Fork(parent, branch):
                     branches[branch] = self._fork(branches[parent], branch)
                 case Finish(branch):
+                    self._pass_memory_on(branches[branch])
                     self._finish(branches.pop(branch))
         if not branches:
             del self.branches[task]
@@ -119,7 +122,8 @@ class Roster:
                 self.preempt(sequence)
         sequence.tokens[keep:] = tokens
         sequence.wanted_from = keep
-        sequence.client.demand += len(tokens)
+        sequence.original_length = min(sequence.original_length, keep)
+        sequence.client.size += len(tokens)
         del sequence.page_keys[keep // self.memory.page_size :]
 
     def _fork(self, parent: Sequence, branch: int) -> Sequence:
@@ -129,9 +133,15 @@ class Roster:
         if parent.holds_memory:
             self.memory.fork(parent, child)
         self._enqueue(child)
-        # As much as a prompt of its own, so that many answers make a large request from the start.
-        child.client.demand += len(child.tokens)
         return child
+
+    def _pass_memory_on(self, sequence: Sequence) -> None:
+        """A task's last holder of memory lets a preempted sibling fork from it before it goes."""
+        others = [each for each in self.branches[sequence.task].values() if each is not sequence]
+        if sequence.holds_memory and not any(each.holds_memory for each in others):
+            heir = next((each for each in others if each.ready), None)
+            if heir is not None and self.memory.can_rewind:
+                self.admit(heir, spare=0)
 
     def _finish(self, sequence: Sequence) -> None:
         self._dequeue(sequence)

@@ -1,6 +1,6 @@
 """Decides what runs next: continuous batching and chunked prefill, shared fairly among clients.
 
-It works on integers alone, so it is tested without a model.
+It touches no model, so it is tested without one.
 """
 
 from collections.abc import Collection, Iterable, Mapping
@@ -19,7 +19,7 @@ from inferloom._graph.planning import DECODER, ENCODER
 from inferloom.backend import Readout
 
 MAX_DECODE_TOKENS = 8
-"""A sequence with no more than this pending is in decode: one token, or one and its guesses."""
+"""A sequence with no more than this to compute is in decode: one token, or one and its guesses."""
 
 ByClient: TypeAlias = Mapping[Client, Collection[Sequence]]
 
@@ -31,8 +31,6 @@ class Lane(NamedTuple):
 
     is_scored: bool = False
     """Kept apart so that a score never depends on whether a neighbour needed whole logits."""
-
-    is_suspect: bool = False
 
 
 @attrs.frozen(kw_only=True)
@@ -53,12 +51,13 @@ class Scheduler:
         self._admission = Admission(
             self.roster, self._throttle, step_tokens=limits.step_tokens, parallel=limits.parallel
         )
+        self._suspects: set[Task[Any]] = set()  # were in a step that failed, and now run alone
         self._last_turn: dict[Lane, int] = {}
         self._turn = 0
 
     @property
     def running_count(self) -> int:
-        """Forks beyond `parallel` keep the pages that they share, but wait for a slot."""
+        """Forks beyond `parallel` keep the pages that they share, but wait for a seat."""
         return min(len(self.roster.admitted), self._limits.parallel)
 
     @property
@@ -70,6 +69,10 @@ class Scheduler:
         """Those that have a sequence left."""
         return self.roster.branches.keys()
 
+    def add(self, task: Task[Any], client: Client) -> None:
+        client.last_turn = client.last_turn or self._next_turn()
+        self.roster.add(task, client)
+
     def next_step(self) -> Step | None:
         roster = self.roster
         # Only now, so that guesses which the last step proved wrong are never published.
@@ -80,73 +83,89 @@ class Scheduler:
             lanes = self._lanes()
             if not lanes:
                 return None
-            heavy = self._throttle.heavy_among(c for lane in lanes.values() for c in lane)
-            if not heavy:
-                self._throttle.forgive()
-            preemptions = roster.preemptions
-            for lane in sorted(lanes, key=lambda lane: self._last_turn.get(lane, 0)):
-                if step := self._step_of(lane, lanes[lane], heavy):
-                    self._last_turn[lane] = self._next_turn()
-                    if any(piece.sequence.client not in heavy for piece in step.pieces):
-                        self._throttle.earn()
-                    return step
-                if roster.preemptions != preemptions:
-                    break  # the lanes are out of date
+            if step := self._step_of_next_lane(lanes):
+                return step
+
+    def mark_computed(self, step: Step) -> None:
+        self.roster.mark_computed(step)
+        self._suspects.discard(step.pieces[0].sequence.task)
 
     def apply(self, task: Task[Any], changes: Iterable[Change]) -> None:
-        """Take a task's answer to its output."""
-        self._admission.suspects.discard(task)
+        """Take a task's reply to its output."""
         self.roster.apply(task, changes)
         if task not in self.tasks:
-            self._admission.task_ended(task)
+            self._admission.is_short_of_pages = False
 
     def drop_ended(self) -> None:
         """Forget the tasks that were cancelled or have failed."""
         for task in [task for task in self.tasks if task.future.done()]:
             self.roster.drop(task)
-            self._admission.task_ended(task)
+            self._admission.is_short_of_pages = False
+        self._suspects.intersection_update(self.tasks)
 
-    def blame(self, step: Step) -> Task[Any] | None:
-        """The task to fail for a failed step, or None if those in doubt are to be tried alone."""
+    def isolate_failure(self, step: Step) -> Task[Any] | None:
+        """Return a failed step's task if it had only one. Several are tried again, each alone."""
+        if step.copies:  # they may not have been made, so no page can be trusted to be filled
+            for sequence in list(self.roster.admitted):
+                self.roster.preempt(sequence)
         tasks = {piece.sequence.task for piece in step.pieces}
-        # Whoever holds pages may be why the cache had to grow.
-        holders = list(self.roster.admitted) if step.page_tables else []
-        in_doubt = tasks.union(sequence.task for sequence in holders)
-        if len(in_doubt) == 1 or (len(tasks) == 1 and tasks <= self._admission.suspects):
+        if len(tasks) == 1:
             return tasks.pop()
-        self._admission.suspects |= in_doubt
-        for sequence in holders:
-            self.roster.preempt(sequence)
+        self._suspects |= tasks
         return None
 
     def _lanes(self) -> dict[Lane, ByClient]:
-        suspects = self._admission.suspects
-        cached: dict[Lane, dict[Client, list[Sequence]]] = {}
+        with_kv_cache: dict[Lane, dict[Client, list[Sequence]]] = {}
         for sequence in self.roster.admitted:
             if sequence.ready:
-                task, is_running = sequence.task, sequence.status is Status.RUNNING
-                is_scored = is_running and task.work.readout is Readout.LOGPROBS
-                lane = Lane(DECODER if is_running else ENCODER, is_scored, task in suspects)
-                cached.setdefault(lane, {}).setdefault(sequence.client, []).append(sequence)
-        uncached = {
+                is_scored = sequence.task.work.readout is Readout.LOGPROBS
+                is_encoding = sequence.status is Status.ENCODING
+                lane = Lane(ENCODER) if is_encoding else Lane(DECODER, is_scored)
+                with_kv_cache.setdefault(lane, {}).setdefault(sequence.client, []).append(sequence)
+        without_kv_cache = {
             Lane(routine): queues
             for routine, queues in self.roster.waiting.items()
             if queues and routine != DECODER
         }
-        return {**cached, **uncached}
+        return {**with_kv_cache, **without_kv_cache}
 
-    def _step_of(self, lane: Lane, ready: ByClient, heavy: set[Client]) -> Step | None:
-        if lane.routine == DECODER:
+    def _step_of_next_lane(self, lanes: dict[Lane, ByClient]) -> Step | None:
+        """None if a preemption has put the lanes out of date."""
+        heavy = self._throttle.find_heavy(client for lane in lanes.values() for client in lane)
+        preemptions = self.roster.preemptions
+        for lane in sorted(lanes, key=lambda lane: self._last_turn.get(lane, 0)):
+            ready, throttled = lanes[lane], heavy
+            if self._suspects and (alone := self._one_suspect(ready)):
+                ready, throttled = alone, set()
+            if step := self._step_of(lane.routine, ready, throttled):
+                self._last_turn[lane] = self._next_turn()
+                if heavy and any(piece.sequence.client not in heavy for piece in step.pieces):
+                    self._throttle.pay(heavy)
+                return step
+            if self.roster.preemptions != preemptions:
+                return None
+        raise AssertionError("The smallest client is never heavy, so its lane has a step.")
+
+    def _one_suspect(self, ready: ByClient) -> ByClient | None:
+        for client, sequences in ready.items():
+            for first in sequences:
+                if first.task in self._suspects:
+                    return {client: [each for each in sequences if each.task is first.task]}
+        return None
+
+    def _step_of(self, routine: str, ready: ByClient, heavy: set[Client]) -> Step | None:
+        if routine == DECODER:
             pieces, stage = self._decoder_pieces(ready, heavy), None
         else:
-            pieces, stage = self._whole_pieces(lane.routine, ready, heavy)
+            pieces = self._unsplit_pieces(routine, ready, heavy)
+            stage = self._stage(routine, pieces[0]) if pieces else None
         if not pieces:
             return None
         if not pieces[0].sequence.holds_memory:
-            return Step(routine=lane.routine, pieces=pieces, stage=stage)
+            return Step(routine=routine, pieces=pieces, stage=stage)
         memory = self.roster.memory
         return Step(
-            routine=lane.routine,
+            routine=routine,
             pieces=pieces,
             stage=stage,
             page_tables=memory.page_tables(piece.sequence for piece in pieces),
@@ -155,68 +174,68 @@ class Scheduler:
 
     def _decoder_pieces(self, ready: ByClient, heavy: set[Client]) -> list[Piece]:
         """A token from every sequence in decode, then chunks of prompts, then heavy clients."""
-        slotted = self._share_slots(ready)
-        slotted.sort(key=_is_in_prefill)
-        if heavy:
-            slotted.sort(key=lambda each: each.client.last_turn if each.client in heavy else -1)
+        seated = self._share_seats(ready, heavy)
+        seated.sort(key=lambda each: (each.client in heavy, _is_in_prefill(each), each.arrival))
         budget, rows = self._limits.step_tokens, self._limits.output_rows
-        # Streams wait for the whole step, so beside them prefill gets only part of one.
-        is_streaming = any(each.computed and not _is_in_prefill(each) for each in slotted)
-        prefill_budget = max(1, budget // 4) if is_streaming else budget
+        # Sequences in decode wait for the whole step, so beside them prefill gets only part of one.
+        is_decoding = any(each.computed and not _is_in_prefill(each) for each in seated)
+        prefill_budget = max(1, budget // 4) if is_decoding else budget
+        for client in heavy.intersection(ready):
+            client.credit = min(client.credit, self._throttle.share)
         pieces: dict[Sequence, Piece] = {}
-        for sequence in slotted:
+        for sequence in seated:
             is_prefill, client = _is_in_prefill(sequence), sequence.client
             room = min(budget, prefill_budget) if is_prefill else budget
             # One sequence in decode is never throttled, however long its client has run.
             is_throttled = client in heavy and (is_prefill or len(ready[client]) > 1)
             if is_throttled:
-                room = min(room, self._throttle.credit)
-            count = min(sequence.pending, room, sequence.wanted_from - sequence.computed + rows)
+                room = min(room, int(client.credit))
+            rows_without_output = sequence.wanted_from - sequence.computed
+            count = min(sequence.uncomputed, room, rows_without_output + rows)
             if count > 0 and self._admission.make_room(sequence, count, pieces):
                 pieces[sequence] = piece = _next_tokens(sequence, count)
                 budget -= count
                 prefill_budget -= count if is_prefill else 0
                 rows -= len(piece.wanted)
-                if is_throttled:
-                    self._throttle.spend(count)
-                    client.last_turn = self._next_turn()
+                client.credit -= count if is_throttled else 0
         return list(pieces.values())
 
-    def _share_slots(self, ready: ByClient) -> list[Sequence]:
-        """At most `parallel` sequences, oldest first: each client's first, then its second, ..."""
+    def _share_seats(self, ready: ByClient, heavy: set[Client]) -> list[Sequence]:
+        """At most `parallel` sequences: each client's oldest, then its second oldest, and so on."""
         sequences = [sequence for queue in ready.values() for sequence in queue]
         if len(sequences) > self._limits.parallel:
-            rank = {each: place for queue in ready.values() for place, each in enumerate(queue)}
-            sequences = sorted(sequences, key=rank.__getitem__)[: self._limits.parallel]
-        return sorted(sequences, key=lambda each: each.arrival)
+            place = {each: place for queue in ready.values() for place, each in enumerate(queue)}
+            sequences.sort(key=lambda each: (place[each], each.client in heavy))
+        return sequences[: self._limits.parallel]
 
-    def _whole_pieces(
-        self, routine: str, ready: ByClient, heavy: set[Client]
-    ) -> tuple[list[Piece], Stage | None]:
+    def _unsplit_pieces(self, routine: str, ready: ByClient, heavy: set[Client]) -> list[Piece]:
         """Attention without a cache needs all of a sequence at once. Clients take turns."""
         pieces: list[Piece] = []
-        budget, stage = self._limits.step_tokens, None
+        budget = self._limits.step_tokens
         for client in sorted(ready, key=lambda client: client.last_turn):
             for sequence in ready[client]:
-                piece = _whole(sequence)
-                is_suspect = sequence.task in self._admission.suspects
-                cost = len(piece.tokens)
-                if pieces and (cost > budget or is_suspect):
+                piece = _unsplit(sequence)
+                if pieces and len(piece.tokens) > budget:
                     break
-                if client in heavy and self._throttle.credit <= 0:
-                    break
-                pieces.append(piece)
-                budget = 0 if is_suspect else budget - cost
-                stage_count = self._limits.stage_counts.get(routine, 1)
-                if cost > self._limits.step_tokens and stage_count > 1:
-                    stage = Stage(sequence.stage, is_last=sequence.stage == stage_count - 1)
-                    cost //= stage_count
                 if client in heavy:
-                    self._throttle.spend(cost)
+                    cost = len(piece.tokens) / self._stage_count(routine, piece)
+                    if cost > client.credit:
+                        break
+                    client.credit -= cost
+                pieces.append(piece)
+                budget -= len(piece.tokens)
         # Whoever came first, and so had the whole budget, goes to the end of the line.
         for piece in reversed(pieces):
             piece.sequence.client.last_turn = self._next_turn()
-        return pieces, stage
+        return pieces
+
+    def _stage(self, routine: str, piece: Piece) -> Stage | None:
+        count, number = self._stage_count(routine, piece), piece.sequence.stage
+        return Stage(number, is_last=number == count - 1) if count > 1 else None
+
+    def _stage_count(self, routine: str, piece: Piece) -> int:
+        is_long = len(piece.tokens) > self._limits.step_tokens
+        return self._limits.stage_counts.get(routine, 1) if is_long else 1
 
     def _next_turn(self) -> int:
         self._turn += 1
@@ -224,13 +243,13 @@ class Scheduler:
 
 
 def _is_in_prefill(sequence: Sequence) -> bool:
-    return sequence.pending > MAX_DECODE_TOKENS
+    return sequence.uncomputed > MAX_DECODE_TOKENS
 
 
-def _whole(sequence: Sequence) -> Piece:
+def _unsplit(sequence: Sequence) -> Piece:
     if sequence.status is Status.ENCODING:
         return Piece(sequence, 0, sequence.task.work.encoder_input, range(0))
-    return _next_tokens(sequence, sequence.pending)
+    return _next_tokens(sequence, sequence.uncomputed)
 
 
 def _next_tokens(sequence: Sequence, count: int) -> Piece:

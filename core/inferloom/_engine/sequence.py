@@ -1,10 +1,10 @@
 """One branch of a task, as the engine sees it. Nothing but the roster changes it."""
 
+import bisect
 import enum
 from typing import Any
 
 import attrs
-import numpy as np
 
 from inferloom._engine.fairness import Client
 from inferloom._engine.pages import page_key, root_key
@@ -13,7 +13,7 @@ from inferloom._engine.task import Task
 
 class Status(enum.Enum):
     WAITING = enum.auto()
-    """It holds no memory: it is new, was preempted, or runs whole without the cache."""
+    """It holds no memory: it is new or was preempted, or its routine has no KV cache."""
 
     ENCODING = enum.auto()
     """It holds memory, and its encoder has yet to run."""
@@ -34,6 +34,9 @@ class Sequence:
 
     branch: int
     tokens: list[int]
+
+    original_length: int
+    """How many of the tokens are still those that its task started with."""
 
     wanted_from: int
     """The first position whose output row the task has yet to get."""
@@ -62,14 +65,21 @@ class Sequence:
         return self.wanted_from < len(self.tokens) and not self.task.paused
 
     @property
-    def pending(self) -> int:
+    def uncomputed(self) -> int:
         return len(self.tokens) - self.computed
+
+    @property
+    def seats(self) -> int:
+        """How many sequences it stands for: a prompt has yet to fork into its answers."""
+        work = self.task.work
+        return work.branch_count if len(self.tokens) <= len(work.tokens) else 1
 
     def common_length(self, other: "Sequence") -> int:
         """How many tokens two branches of one task start with alike."""
-        length = min(len(self.tokens), len(other.tokens))
-        differing = np.flatnonzero(np.not_equal(self.tokens[:length], other.tokens[:length]))
-        return int(differing[0]) if len(differing) else length
+        start = min(self.original_length, other.original_length)
+        ours, theirs = self.tokens[start:], other.tokens[start:]
+        lengths = range(1, min(len(ours), len(theirs)) + 1)
+        return start + bisect.bisect_left(lengths, True, key=lambda n: ours[:n] != theirs[:n])
 
     def page_key(self, index: int, page_size: int) -> bytes:
         """The name, in the prefix cache, of everything up to the end of a full page."""

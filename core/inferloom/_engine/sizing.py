@@ -1,5 +1,6 @@
 """How much cache and how large a step a model gets."""
 
+import functools
 from collections.abc import Mapping
 
 from inferloom._engine.groups import EncoderOutput, FullAttention, Group
@@ -8,7 +9,7 @@ from inferloom._engine.pages import PagePool
 from inferloom._engine.scheduler import Limits, Scheduler
 from inferloom._graph.planning import DECODER, ENCODER
 from inferloom.backend import Plan, Program, Settings
-from inferloom.errors import InvalidInput
+from inferloom.errors import BackendError, InvalidInput
 
 _DEFAULT_CACHE_BYTES = 2 << 30
 _IDLE_PREFIX_BYTES = 128 << 20
@@ -53,7 +54,12 @@ def make_scheduler(
     else:
         limit = idle_allowance = max(one_sequence, -(-cache_tokens // page_size))
     # One pool, because a backend keeps an encoder's output in the same pages as the KV cache.
-    pool = PagePool(page_size=page_size, limit=limit, idle_allowance=idle_allowance)
+    pool = PagePool(
+        page_size=page_size,
+        limit=limit,
+        idle_allowance=idle_allowance,
+        reserve=functools.partial(_reserve_pages, program),
+    )
     limits = Limits(
         step_tokens=step_tokens or program.step_tokens,
         output_rows=max(1, _LOGITS_PER_STEP // vocabulary_size),
@@ -61,6 +67,16 @@ def make_scheduler(
         stage_counts=stage_counts,
     )
     return Scheduler(Memory({writer: kind(pool) for writer, kind in kinds.items()}), limits)
+
+
+def _reserve_pages(program: Program, count: int) -> None:
+    try:
+        program.reserve_pages(count)
+    except BackendError:
+        raise
+    except Exception as error:
+        tokens = count * program.page_size
+        raise BackendError(f"The KV cache cannot grow to {tokens:,} tokens: {error!r}") from error
 
 
 def _group_kinds(plan: Plan) -> dict[str, type[Group]]:

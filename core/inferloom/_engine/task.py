@@ -1,7 +1,7 @@
 """What a job and the engine say to each other.
 
 A task states its work, is handed the output rows that it asked for, and answers with changes to
-its sequences. It knows them only as numbered branches: the sequences are the scheduler's.
+its sequences. It knows them only as numbered branches: the roster owns the sequences.
 """
 
 import abc
@@ -25,13 +25,19 @@ class Work:
     """The tokens that a task starts with, and which of their output rows it wants."""
 
     tokens: list[int]
+
     wanted_from: int
     wanted_to: int | None = None
+    """The positions whose output rows go to the task; by default up to the last token's."""
+
     routine: str = DECODER
     readout: Readout = Readout.VALUES
 
     targets: list[int] = attrs.field(factory=list)
     """For `LOGPROBS`, the token that follows each position."""
+
+    branch_count: int = 1
+    """How many branches it will fork into, as answers or beams."""
 
     second_segment: int | None = None
     encoder_input: list[int] = attrs.field(factory=list)
@@ -46,7 +52,7 @@ class Output(NamedTuple):
 
     branch: int
     position: int
-    """That of the first row."""
+    """The first row's position."""
     rows: Result
     cached_tokens: int
     """How much of the prompt came from the prefix cache."""

@@ -1,7 +1,7 @@
 """Cuts the routines that take whole sequences into stages of a few layers.
 
-A long text then runs as several steps, and other requests get their turn between them. The values
-that one stage leaves come back into the next through a host op.
+A long text then runs as several steps, and other requests get their turn between them. The hidden
+states that one stage leaves enter the next through a host op, since a `Batch` holds only ids.
 """
 
 from collections.abc import Sequence
@@ -17,12 +17,12 @@ from inferloom.backend import Plan, Routine
 from inferloom.tensor import Tensor
 
 STAGES = "stages"
-"""The feature of a backend for which that is cheap."""
+"""The feature of backends on which copying hidden states to the host is cheap."""
 
 # Each cut costs a few copies of the values. With this many, none is a tenth of the whole.
 _MAX_STAGES = 16
 
-_ZEROS = Tensor.from_array("zeros", np.zeros((2, 1)))
+_ZEROS = Tensor.from_array("zeros", np.zeros((2, 1)))  # a row for each of the two segment ids
 
 
 @attrs.define(kw_only=True)
@@ -30,7 +30,7 @@ class Stages:
     counts: dict[str, int] = attrs.field(factory=dict)
     """For each routine that has stages."""
 
-    carried: Floats | None = None
+    hidden_states: Floats | None = None
     """The input of the stage that is about to run, which the engine puts here."""
 
 
@@ -83,11 +83,11 @@ def _cut_up(routine: Routine, cuts: list[tuple[int, Value]], stages: Stages) -> 
 
 
 def _resuming(value: Value, stages: Stages) -> list[Node]:
-    """Nodes that give `value` what was carried. A host op takes its row count from an input."""
+    """Nodes that give `value` the hidden states. A host op takes its row count from an input."""
     ids, blank = attrs.evolve(value, width=1, is_ids=True), attrs.evolve(value, width=1)
-    carry = ops.Op(name="carried values", compute=lambda _: stages.carried)
+    resume = ops.Op(name="hidden states", compute=lambda _: stages.hidden_states)
     return [
         Node(op=ops.Input(name="segments"), inputs=(), outputs=(ids,)),
         Node(op=ops.Lookup(table=_ZEROS), inputs=(ids,), outputs=(blank,)),
-        Node(op=ops.Custom(op=carry, settings={}), inputs=(blank,), outputs=(value,)),
+        Node(op=ops.Custom(op=resume, settings={}), inputs=(blank,), outputs=(value,)),
     ]

@@ -50,7 +50,7 @@ class BeamSearch(GenerationTask):
         self._reported: dict[int, _Candidates] = {}
         self._finished: list[_Beam] = []
 
-    def decode(self, output: Output, position: int, rows: list[Row]) -> Iterable[Change]:
+    def choose_tokens(self, output: Output, position: int, rows: list[Row]) -> Iterable[Change]:
         (row,) = rows
         assert not isinstance(row, int)
         self._reported[output.branch] = self._candidates(output.branch, row)

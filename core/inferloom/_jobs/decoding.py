@@ -44,7 +44,7 @@ class Decoding(GenerationTask):
             for index, answer in enumerate(answers)
         ]
 
-    def decode(self, output: Output, position: int, rows: list[Row]) -> Iterable[Change]:
+    def choose_tokens(self, output: Output, position: int, rows: list[Row]) -> Iterable[Change]:
         if position >= len(self.work.tokens):
             return self._advance(self._branches[output.branch], position, rows, output.running)
         # The prompt's last row starts every answer. Samplers overwrite it, so each gets a copy.

@@ -18,7 +18,7 @@ Row = Floats | int
 
 
 class GenerationTask(Task[Completion]):
-    """Takes the prompt's rows itself, and hands those that predict new tokens to `decode`."""
+    """Takes the prompt's rows itself, and hands those that predict new tokens to its subclass."""
 
     def __init__(self, work: Work, options: Mapping[str, Any]):
         super().__init__(work)
@@ -35,7 +35,7 @@ class GenerationTask(Task[Completion]):
         self._first_token_at: float | None = None
 
     @abc.abstractmethod
-    def decode(self, output: Output, position: int, rows: list[Row]) -> Iterable[Change]:
+    def choose_tokens(self, output: Output, position: int, rows: list[Row]) -> Iterable[Change]:
         """Choose the tokens that follow `position` and the positions after it, one for each row."""
 
     def consume(self, output: Output) -> Iterable[Change]:
@@ -62,7 +62,7 @@ class GenerationTask(Task[Completion]):
                 cached_tokens=output.cached_tokens,
                 prompt_seconds=self._first_token_at - self._created_at,
             )
-        return self.decode(output, position, rows)
+        return self.choose_tokens(output, position, rows)
 
     def outcome(self) -> Completion:
         first, *others = (self._completions[index] for index in sorted(self._completions))

@@ -5,9 +5,9 @@ from typing import Any, TypeAlias
 
 import attrs
 
+from inferloom._jobs.generation_tasks import Prepared, check_samplers
 from inferloom._jobs.guarded_sampler import guarded
 from inferloom._jobs.setup import Prompt, Setup
-from inferloom._jobs.starting import Prepared, check_samplers
 from inferloom._options.option import resolve
 from inferloom.chat._messages import Conversation, Messages
 from inferloom.errors import ContextOverflow, InvalidInput
@@ -40,12 +40,13 @@ class Preparer:
 
     def __init__(self, setup: Setup, given: Mapping[str, Any], tools: Tools = None):
         setup.require("generate")
+        names = [name for name, value in given.items() if value is not None]
         if isinstance(given.get("logprobs"), bool):
             given = {**given, "logprobs": 0 if given["logprobs"] else None}
         self._setup = setup
         self._tools = tools
         self._options = resolve(setup.options, given, setup.defaults)
-        self._given = {name: self._options[name] for name in given if given[name] is not None}
+        self._given = {name: self._options[name] for name in names}
 
     def check_options(self, *, chat: bool) -> None:
         """Raise what would fail every input, such as a grammar that is wrong."""
@@ -55,23 +56,24 @@ class Preparer:
             self._check_plain()
         self._check_combination(self._options)
         longest = self._max_tokens(self._options, prompt_length=1)
-        check_samplers(self._prepared([], self._options, longest, is_chat=chat))
+        # A sampler may count on a prompt's last token, so it is shown the shortest that there is.
+        check_samplers(self._prepared([0], self._options, longest, is_chat=chat))
 
-    def either(self, given: Prompt | Messages | Request) -> Prepared:
+    def prompt_or_chat(self, given: Prompt | Messages | Request) -> Prepared:
         if isinstance(given, list | tuple) and given and isinstance(given[0], Mapping):
             return self.chat(given)
         return self.prompt(given)  # type: ignore[arg-type]
 
     def prompt(self, prompt: Prompt | Request) -> Prepared:
         if isinstance(prompt, Request):
-            return self._amended(prompt._prepared)
+            return self._with_new_options(prompt._prepared)
         self._check_plain()
         tokens = self._setup.prompt_tokens(prompt, parse_special=self._options["parse_special"])
         return self._checked(tokens, self._options, is_chat=False)
 
     def chat(self, messages: Messages | Request) -> Prepared:
         if isinstance(messages, Request):
-            return self._amended(messages._prepared)
+            return self._with_new_options(messages._prepared)
         tokens = self.chat_tokens(messages, limit=self._setup.info.context)
         return self._checked(tokens, self._options, is_chat=True)
 
@@ -90,7 +92,7 @@ class Preparer:
             setup.template.encode(conversation, tools=self._tools, variables=variables, limit=limit)
         )
 
-    def _amended(self, earlier: Prepared) -> Prepared:
+    def _with_new_options(self, earlier: Prepared) -> Prepared:
         """Options given beside a request replace its own, unless they shaped its tokens."""
         if earlier.setup is not self._setup:
             raise InvalidInput("This request was prepared by another model.")
@@ -126,7 +128,7 @@ class Preparer:
     def _check_plain(self) -> None:
         if self._tools or self._options["template_variables"]:
             raise InvalidInput("tools and template_variables need messages, not a plain prompt.")
-        for name in self._instructions(self._options):
+        if name := next(iter(self._instructions(self._options)), None):
             own = [each.name for each in self._setup.samplers[name].options]
             raise InvalidInput(
                 f"With {' and '.join(each for each in own if each in self._given)}, the sampler "

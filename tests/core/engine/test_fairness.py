@@ -20,7 +20,7 @@ class Answers(Task):
     """`n` answers of `length` tokens."""
 
     def __init__(self, prompt, length, n=1, **work):
-        work = {"wanted_from": len(prompt) - 1, "reuse_prefix": True, **work}
+        work = {"wanted_from": len(prompt) - 1, "reuse_prefix": True, "branch_count": n, **work}
         super().__init__(Work(tokens=prompt, **work))
         self.n, self.stop = n, len(prompt) + length
 
@@ -76,13 +76,13 @@ class Simulation:
     def submit(self, tasks):
         client = Client()
         for task in tasks:
-            self.scheduler.roster.add(task, client)
+            self.scheduler.add(task, client)
         return client
 
     def step(self):
         step = self.scheduler.next_step()
         self.steps += 1
-        self.scheduler.roster.mark_computed(step)
+        self.scheduler.mark_computed(step)
         for sequence, _, tokens, wanted in step.pieces:
             self.computed[sequence.client] += len(tokens) / (STAGES if step.stage else 1)
             if wanted and not step.is_partial:
@@ -141,6 +141,59 @@ def test_a_large_request_advances_beside_an_endless_supply_of_small_ones(large):
         simulation.finish([task])
 
     assert simulation.computed[neighbour] > simulation.computed.total() / 2
+
+
+@pytest.mark.parametrize("first", LARGE)
+def test_large_requests_share_what_small_ones_leave(first):
+    simulation = Simulation()
+    neighbours = [simulation.submit(LARGE[name]()) for name in (first, "a list of 2,048 texts")]
+
+    for _ in range(20):
+        simulation.submit([task := SMALL["a chat"]()])
+        simulation.finish([task])
+
+    assert all(simulation.computed[each] > simulation.computed.total() / 4 for each in neighbours)
+
+
+def test_a_long_text_gets_its_turns_among_short_ones_that_keep_coming():
+    simulation, long = Simulation(), embedding(700)
+    simulation.submit([long])
+
+    while long in simulation.scheduler.tasks:
+        simulation.submit([embedding(20)])
+        simulation.step()
+        assert simulation.steps < 4 * STAGES
+
+
+def test_beams_go_on_in_a_tight_cache_beside_chats_that_keep_coming():
+    simulation, beams = Simulation(pages=16, parallel=4), Beams(prompt(100), 60, width=12)
+    simulation.submit([beams])
+
+    while beams in simulation.scheduler.tasks:
+        if len(simulation.scheduler.tasks) < 4:
+            simulation.submit([Answers(prompt(20, simulation.steps), 10)])
+        simulation.step()
+        assert simulation.steps < 2 * 12 * 60
+
+
+def test_a_small_list_runs_as_a_batch_beside_many_answers():
+    simulation, tasks = Simulation(), [Answers(prompt(10, seed), 20) for seed in range(8)]
+    simulation.submit(LARGE["n=64"]())
+    simulation.step()
+
+    simulation.submit(tasks)
+    simulation.finish(tasks)
+
+    assert simulation.steps == 1 + 20
+
+
+def test_a_list_holds_no_more_than_the_seats_and_one_prompts_answers():
+    simulation = Simulation()
+    simulation.submit([Answers(prompt(5, seed), 3, n=128) for seed in range(8)])
+
+    while simulation.scheduler.tasks:
+        simulation.step()
+        assert len(simulation.scheduler.roster.admitted) < 64 + 128
 
 
 def test_a_small_request_gets_in_when_a_large_one_has_filled_the_cache():

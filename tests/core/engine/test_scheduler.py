@@ -4,6 +4,7 @@ Each position's entry names all that decides it, so a wrongly shared, lost or ov
 shows the first time that it is read.
 """
 
+import math
 import random
 from collections import Counter
 
@@ -27,6 +28,7 @@ from inferloom._engine.scheduler import Limits, Scheduler
 from inferloom._engine.sequence import Status
 from inferloom._engine.task import Continue, Finish, Fork, Output, Task, Work
 from inferloom._graph.planning import DECODER, ENCODER, STATES
+from inferloom.errors import BackendError
 
 PAGE = 3
 CONTEXT = 7 * PAGE
@@ -111,8 +113,11 @@ class Scheduling(RuleBasedStateMachine):
         ),
     )
     def start(self, extra_pages, idle_allowance, limits):
+        self.reserved, self.most_pages = 0, math.inf
         pages = CONTEXT // PAGE * (2 if self.kind == ENCODER else 1) + extra_pages
-        pool = PagePool(page_size=PAGE, limit=pages, idle_allowance=idle_allowance)
+        pool = PagePool(
+            page_size=PAGE, limit=pages, idle_allowance=idle_allowance, reserve=self.reserve
+        )
         self.groups = {DECODER: FullAttention(pool)}
         if self.kind == ENCODER:
             self.groups[ENCODER] = EncoderOutput(pool)
@@ -121,9 +126,20 @@ class Scheduling(RuleBasedStateMachine):
         self.limits = limits
         self.scheduler = Scheduler(Memory(self.groups), limits)
         self.tasks = []
-        self.clients = [Client(), Client(), Client(), Client(demand=1000)]
+        self.clients = [Client(), Client(), Client(), Client(size=1000)]
         self.next_stage = {}
         self.cells, self.states = {}, {}
+
+    def reserve(self, count):
+        assert count > self.reserved
+        if count > self.most_pages:
+            self.seen["refusals"] += 1
+            raise BackendError("There is no memory.")
+        self.reserved = count
+
+    @rule(most_pages=st.sampled_from([2, 5, math.inf]))
+    def change_the_memory(self, most_pages):
+        self.most_pages = most_pages
 
     @rule(
         tokens=prompts,
@@ -152,7 +168,7 @@ class Scheduling(RuleBasedStateMachine):
 
     def submit(self, task, client):
         self.tasks.append(task)
-        self.scheduler.roster.add(task, self.clients[client])
+        self.scheduler.add(task, self.clients[client])
 
     @precondition(lambda self: self.scheduler.tasks)
     @rule(data=st.data())
@@ -171,10 +187,13 @@ class Scheduling(RuleBasedStateMachine):
         if step := self.scheduler.next_step():
             self.copy(step)
 
-    @rule()
-    def fail_a_step(self):
+    @rule(steps_before=st.integers(0, 3))
+    def fail_a_step(self, steps_before):
         """Not even its copies are made."""
-        if (step := self.scheduler.next_step()) and (culprit := self.scheduler.blame(step)):
+        self.run_steps(steps_before)
+        if (step := self.scheduler.next_step()) and (
+            culprit := self.scheduler.isolate_failure(step)
+        ):
             assert {piece.sequence.task for piece in step.pieces} == {culprit}
             culprit.fail(MemoryError())
             self.scheduler.drop_ended()
@@ -197,10 +216,10 @@ class Scheduling(RuleBasedStateMachine):
             assert step.stage.number in (0, self.next_stage.get(sequence))
             self.next_stage[sequence] = step.stage.number + 1
             if step.is_partial:
-                scheduler.roster.mark_computed(step)
+                scheduler.mark_computed(step)
                 return True
         results = [self.compute(step, index) for index in range(len(step.pieces))]
-        scheduler.roster.mark_computed(step)
+        scheduler.mark_computed(step)
         for (sequence, _, _, wanted), rows in zip(step.pieces, results, strict=True):
             if wanted:
                 task = sequence.task
@@ -234,7 +253,9 @@ class Scheduling(RuleBasedStateMachine):
             return [entry(work, tokens, position) for position in wanted]
 
         def cell(group, position):
-            return step.page_tables[group][index][position // PAGE], position % PAGE
+            page = step.page_tables[group][index][position // PAGE]
+            assert group == STATE or page < self.reserved
+            return page, position % PAGE
 
         encoded = [("encoded", tuple(work.encoder_input))] * len(work.encoder_input)
         if step.routine == ENCODER:
@@ -286,9 +307,9 @@ class Scheduling(RuleBasedStateMachine):
 @pytest.mark.parametrize(
     ("kind", "expected_events"),
     [
-        (DECODER, {"copies", "preemptions", "cached tokens"}),
-        (ENCODER, {"copies", "preemptions", "cached tokens"}),
-        (STATE, {"preemptions"}),
+        (DECODER, {"copies", "preemptions", "refusals", "cached tokens"}),
+        (ENCODER, {"copies", "preemptions", "refusals", "cached tokens"}),
+        (STATE, {"preemptions", "refusals"}),
     ],
 )
 def test_every_task_gets_its_own_rows_and_finishes(kind, expected_events):

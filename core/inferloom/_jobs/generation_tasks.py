@@ -30,14 +30,21 @@ class Prepared:
 
 def generation_task(prepared: Prepared) -> GenerationTask:
     setup, options = prepared.setup, prepared.options
+    branch_count = options["beams"] or options["n"] or 1
     if setup.info.is_encoder_decoder:
         # The decoder's prompt is one token, so there is no prefix worth keeping.
-        work = Work(tokens=[setup.start_token], encoder_input=prepared.tokens, wanted_from=0)
+        work = Work(
+            tokens=[setup.start_token],
+            encoder_input=prepared.tokens,
+            wanted_from=0,
+            branch_count=branch_count,
+        )
     else:
         work = Work(
             tokens=prepared.tokens,
             wanted_from=0 if options["prompt_logprobs"] else len(prepared.tokens) - 1,
             reuse_prefix=options["reuse_prefix"],
+            branch_count=branch_count,
         )
     seed = random.SystemRandom().getrandbits(64) if options["seed"] is None else options["seed"]
     if (options["beams"] or 1) > 1:
