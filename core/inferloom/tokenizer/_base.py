@@ -9,8 +9,8 @@ from typing import Any, Self, SupportsIndex
 import attrs
 
 from inferloom._checkpoint.checkpoint import Vocabulary
-from inferloom.errors import InvalidInput, UnsupportedModel
-from inferloom.tokenizer._length import first_tokens
+from inferloom.errors import ContextOverflow, InvalidInput, UnsupportedModel
+from inferloom.tokenizer._length import first_tokens, long_starts
 from inferloom.tokenizer._markers import Marker, Markers, SpanTest
 from inferloom.tokenizer._splitting import split_text
 
@@ -154,6 +154,21 @@ class Tokenizer(abc.ABC):
                 f"{len(self) - 1}."
             )
         return index
+
+
+def refuse_far_too_long(
+    tokenizer: Tokenizer, text: str, context: int, *, parse_special: bool = False
+) -> None:
+    """Raise if a start of the text exceeds the context, whatever follows it."""
+
+    def encode(start: str) -> list[int]:
+        return tokenizer.encode(start, parse_special=parse_special)
+
+    for _, ids in long_starts(text, encode, context + tokenizer.tokens_in_doubt + 1):
+        raise ContextOverflow(
+            f"The start of an input alone has {len(ids)} tokens, which exceed the context of "
+            f"{context}. Shorten it."
+        )
 
 
 def check_text(text: str) -> str:

@@ -6,12 +6,6 @@ Its length alone proves nothing: a tokenizer may drop characters, or give one to
 import re
 import unicodedata
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
-
-from inferloom.errors import ContextOverflow
-
-if TYPE_CHECKING:
-    from inferloom.tokenizer._base import Tokenizer
 
 Encode = Callable[[str], list[int]]
 
@@ -23,24 +17,9 @@ _RUN = re.compile(r"\s+|\w*")
 _WORD_GAP = re.compile(r"\w \w")
 
 
-def refuse_far_too_long(
-    tokenizer: "Tokenizer", text: str, context: int, *, parse_special: bool = False
-) -> None:
-    """Raise if a start of the text exceeds the context, whatever follows it."""
-
-    def encode(start: str) -> list[int]:
-        return tokenizer.encode(start, parse_special=parse_special)
-
-    for _, ids in _starts(text, encode, context + tokenizer.tokens_in_doubt + 1):
-        raise ContextOverflow(
-            f"The start of an input alone has {len(ids)} tokens, which exceed the context of "
-            f"{context}. Shorten it."
-        )
-
-
-def first_tokens(tokenizer: "Tokenizer", text: str, encode: Encode, count: int) -> list[int]:
-    cuts = tokenizer.cuts_to_compare
-    for end, ids in _starts(text, encode, count + tokenizer.tokens_in_doubt):
+def first_tokens(text: str, encode: Encode, count: int, *, in_doubt: int, cuts: int) -> list[int]:
+    """`encode(text)[:count]`, given a tokenizer's `tokens_in_doubt` and `cuts_to_compare`."""
+    for end, ids in long_starts(text, encode, count + in_doubt):
         first, last_characters = ids[:count], text[end - _CHARACTERS_AHEAD : end]
         if all(map(unicodedata.combining, last_characters)):
             continue  # a normalizer sorts a run of accents, so its end can become its start
@@ -56,7 +35,7 @@ def first_tokens(tokenizer: "Tokenizer", text: str, encode: Encode, count: int) 
     return encode(text)[:count]
 
 
-def _starts(text: str, encode: Encode, least: int) -> Iterator[tuple[int, list[int]]]:
+def long_starts(text: str, encode: Encode, least: int) -> Iterator[tuple[int, list[int]]]:
     """The end and ids of ever longer starts that have `least` tokens, up to half of the text."""
     end = step = max(_CHARACTERS_PER_TOKEN * least, _CHARACTERS_AHEAD)
     while 2 * end <= len(text):
