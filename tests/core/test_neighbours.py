@@ -123,4 +123,4 @@ def test_two_long_texts_may_take_turns_stage_by_stage(load, watch):
     )
 
     np.testing.assert_array_equal([*first, *second], expected)
-    assert [len(batch.tokens) for batch in watch.steps] == [40, 41, 40, 41]
+    assert [len(batch.tokens) for batch in watch.steps] == [40, 41] * 3

@@ -1,4 +1,4 @@
-"""Cuts the routines that take whole sequences into stages of a few layers.
+"""Cuts the routines that take whole sequences into stages of a few blocks.
 
 A long text then runs as several steps, and other requests get their turn between them. The hidden
 states that one stage leaves enter the next through a host op, since a `Batch` holds only ids.
@@ -19,7 +19,8 @@ from inferloom.tensor import Tensor
 STAGES = "stages"
 """The feature of backends on which copying hidden states to the host is cheap."""
 
-# Each cut costs a few copies of the values. With this many, none is a tenth of the whole.
+# Each cut costs a few copies of the values. With this many, a stage of a deep model is under a
+# tenth of the whole.
 _MAX_STAGES = 16
 
 _ZEROS = Tensor.from_array("zeros", np.zeros((2, 1)))  # a row for each of the two segment ids
@@ -51,17 +52,19 @@ def with_stages(plan: Plan, stages: Stages) -> Plan:
 
 
 def _cuts(nodes: Sequence[Node]) -> list[tuple[int, Value]]:
-    """Places between attentions where one value alone is live, with that value."""
+    """Places between blocks, where the residual stream alone is live, with its value there."""
     last_use = {value: index for index, node in enumerate(nodes) for value in node.inputs}
     live: set[Value] = set()
     cuts: list[tuple[int, Value]] = []
-    candidate, has_attention = None, False
+    candidate, has_product = None, False
     for index, node in enumerate(nodes):
-        if len(live) == 1 and has_attention:
+        if isinstance(node.op, ops.SelectRows | ops.Store):
+            break  # what follows is only for the last stage
+        if len(live) == 1 and has_product:
             candidate = index, next(iter(live))
-        if isinstance(node.op, ops.Attention):
+        if isinstance(node.op, ops.Linear):
             cuts += [candidate] if candidate else []
-            candidate, has_attention = None, True
+            candidate, has_product = None, True
         live = {
             value
             for value in (*live, *node.outputs)

@@ -88,7 +88,8 @@ class Tokenizer(abc.ABC):
             self.encode, add_special=add_special, parse_special=parse_special
         )
         text = check_text(text)
-        return first_tokens(self, text, encode, operator.index(count)) if count else []
+        margins = {"in_doubt": self.tokens_in_doubt, "cuts": self.cuts_to_compare}
+        return first_tokens(text, encode, operator.index(count), **margins) if count else []
 
     def encode_marked(self, text: str, is_control: SpanTest | None) -> list[int]:
         """Encode a text, matching control tokens only in the spans that `is_control` allows."""
