@@ -7,11 +7,11 @@ from inferloom._checkpoint.checkpoint import Checkpoint, Vocabulary
 from inferloom._checkpoint.config import Config
 from inferloom._checkpoint.weights import Weights
 from inferloom._graph.architecture import Architecture, Outputs, Pooling
-from inferloom._graph.builder import Graph, Value
+from inferloom._graph.builder import Graph, Routing, Value
 from inferloom._options.option import Option
 from inferloom.errors import InferloomError, UnsupportedModel
 from inferloom.hookspecs import hookimpl
-from inferloom.ops import Attention, Kernel, Op, Rope
+from inferloom.ops import Attention, Kernel, Op, Rope, Route
 from inferloom.results import Chunk, Completion
 from inferloom.sampling import Logits, Sampler, SamplerContext, SamplerKind
 from inferloom.tensor import Tensor
@@ -53,6 +53,8 @@ __all__ = [
     "Pooling",
     "Request",
     "Rope",
+    "Route",
+    "Routing",
     "Sampler",
     "SamplerContext",
     "SamplerKind",

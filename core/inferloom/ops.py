@@ -20,8 +20,10 @@ __all__ = [
     "AnyOp",
     "Attention",
     "CachedAttention",
+    "Clamp",
     "Concatenate",
     "Custom",
+    "ExpertLinear",
     "Input",
     "Kernel",
     "Linear",
@@ -29,7 +31,9 @@ __all__ = [
     "Multiply",
     "Norm",
     "Op",
+    "Repeat",
     "Rope",
+    "Route",
     "SelectRows",
     "Slice",
     "Store",
@@ -70,6 +74,44 @@ class Linear(_RowWise):
 
 
 @attrs.frozen(kw_only=True, eq=False)
+class Route(_RowWise):
+    """Chooses `used` experts for each row of logits, and gives their ids and their weights.
+
+    1. The scores are the logits' softmax or sigmoid. Experts are ranked by score plus `bias`; a NaN
+       comes first, and of equals the lower id.
+    2. The experts form `groups` runs of one size, ranked likewise by the sum of their best
+       `group_top`. Only the best `groups_used` runs are chosen from.
+    3. The weights are the chosen scores, without the bias. They are divided by their sum plus
+       1e-20 if `normalize`, and then multiplied by `scale`.
+
+    The ids ascend, and are held as float32 like any other value.
+    """
+
+    used: int = attrs.field(converter=whole)
+    scores: Literal["softmax", "sigmoid"] = attrs.field(default="softmax", validator=is_listed)
+    bias: Floats | None = None
+    groups: int = attrs.field(default=1, converter=whole)
+    groups_used: int = attrs.field(default=1, converter=whole)
+    group_top: int = attrs.field(default=2, converter=whole)
+    normalize: bool = True
+    scale: float = 1.0
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class ExpertLinear(_RowWise):
+    """For each of a row's ids `e`, `x @ weight[e].T * scale[e] + bias[e]`, side by side.
+
+    `weight` is `[experts, out, in]`. The inputs are `x` and the ids of a `Route`. `x` has `in`
+    values that all of the row's experts read, or `in` for each. With the route's weights as a
+    third input, the result is the weighted sum of the products instead, taken in the ids' order.
+    """
+
+    weight: Tensor
+    scale: Floats | None = None
+    bias: Floats | None = None
+
+
+@attrs.frozen(kw_only=True, eq=False)
 class Norm(_RowWise):
     """RMS or layer norm over each run of `len(weight)` values: the whole row, or one head."""
 
@@ -100,6 +142,21 @@ class Affine(_RowWise):
 
     scale: Floats
     shift: Floats
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Clamp(_RowWise):
+    """Limits each value to the range from `low` to `high`, which may be infinite. A NaN stays."""
+
+    low: float
+    high: float
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Repeat(_RowWise):
+    """Each value `times` times in a row, which spreads it over a head or a whole row."""
+
+    times: int = attrs.field(converter=whole)
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -229,11 +286,15 @@ AnyOp: TypeAlias = (
     Input
     | Lookup
     | Linear
+    | Route
+    | ExpertLinear
     | Norm
     | Activation
     | Add
     | Multiply
     | Affine
+    | Clamp
+    | Repeat
     | Slice
     | Concatenate
     | SelectRows

@@ -47,6 +47,7 @@ F32 = WeightType(
 class Tensor:
     """A stored tensor, shaped as in PyTorch: a matrix is `[out, in]` and a vector is one row.
 
+    The rows of a stack of experts, `[experts, out, in]`, are those of one matrix after another.
     `read(start, stop)` returns those rows as stored: uint8 `[stop - start, row_bytes]`, possibly
     read-only and unaligned. Mapped pages leave the process when that array is dropped. Tensors
     compare by identity, so a backend that keys on them loads a tied matrix once.
@@ -102,6 +103,11 @@ class Tensor:
             shape=(last - first, self.columns),
             read=lambda start, stop: self.read(first + start, first + stop),
         )
+
+    def expert(self, index: int) -> "Tensor":
+        """View one matrix of a stack `[experts, out, in]`."""
+        rows = self.shape[-2]
+        return self.slice_rows(index * rows, (index + 1) * rows)
 
     def take_rows(self, order: ArrayLike) -> "Tensor":
         """View a matrix whose row `i` is this one's row `order[i]`; likewise for a vector."""

@@ -35,6 +35,11 @@ class Weights:
     def bias(self) -> Tensor | None:
         return self._use(self._below("bias"))
 
+    @property
+    def scale(self) -> Tensor | None:
+        """What the matrix's product is multiplied by: one value, or one for each expert."""
+        return self._use(self._below("scale"))
+
     def unused(self) -> list[str]:
         """Name the checkpoint's tensors that nothing has asked for."""
         return [name for name in self._checkpoint.tensors if name not in self._used]

@@ -1,21 +1,21 @@
 """The symbolic values that an architecture computes with. Shapes are checked as it goes."""
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import attrs
 import numpy as np
-from numpy.typing import ArrayLike
 
 from inferloom import ops
 from inferloom._checkpoint.weights import Weights
 from inferloom._fields import whole
-from inferloom.arrays import Floats
+from inferloom._graph import constants
+from inferloom._graph.constants import Constant
+from inferloom._graph.routing import checked_route
 from inferloom.errors import ModelFileError, PluginError, suggest
 from inferloom.tensor import Tensor
-
-Constant: TypeAlias = Tensor | ArrayLike
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -48,6 +48,15 @@ class Value:
 
 
 @attrs.frozen(kw_only=True, eq=False)
+class Routing:
+    """Which of `experts` each token goes to, and with what weights."""
+
+    experts: int
+    weights: Value
+    _ids: Value
+
+
+@attrs.frozen(kw_only=True, eq=False)
 class Node:
     op: ops.AnyOp
     inputs: tuple[Value, ...]
@@ -70,17 +79,48 @@ class Graph:
         self.segments = self._input("segments")
 
     def lookup(self, ids: Value, table: Weights | Tensor) -> Value:
-        tensor = _matrix(table)
+        tensor = constants.matrix(table)
         if not ids.is_ids:
             raise PluginError(f"{tensor.name} must be indexed by tokens, positions or segments.")
-        return self._record(ops.Lookup(table=tensor), [ids], tensor.columns, tensor.name)
+        rows = self._record(ops.Lookup(table=tensor), [ids], tensor.columns, tensor.name)
+        scale = constants.scale(table)
+        return rows if scale is None else rows * scale
 
     def linear(self, x: Value, weights: Weights | Tensor) -> Value:
-        """Multiply by the matrix, and add its bias if the checkpoint has one."""
-        weight = _matrix(weights)
+        """Multiply by the matrix, then apply its scale and its bias if the checkpoint has them."""
+        weight = constants.matrix(weights)
         _expect_width(x, weight.columns, f"{weight.name} {list(weight.shape)}")
-        op = ops.Linear(weight=weight, bias=_bias(weights, weight.row_count))
-        return self._record(op, [x], weight.row_count, weight.name)
+        scale, bias = constants.scale(weights), constants.bias(weights, weight.row_count)
+        op = ops.Linear(weight=weight, bias=bias if scale is None else None)
+        product = self._record(op, [x], weight.row_count, weight.name)
+        if scale is None:
+            return product
+        return self._affine(product, scale=scale, shift=0.0 if bias is None else bias)
+
+    def route(self, logits: Value, route: ops.Route) -> Routing:
+        """Choose each token's experts from a router's logits, of which each expert has one."""
+        op = checked_route(route, logits.width, logits.origin)
+        ids, weights = self._record_several(op, [logits], [op.used] * 2, logits.origin)
+        return Routing(experts=logits.width, ids=ids, weights=weights)
+
+    def expert_linear(
+        self, x: Value, weights: Weights | Tensor, routing: Routing, *, summed: bool = False
+    ) -> Value:
+        """Multiply by each chosen expert's matrix. `x` is one row for them all, or a part for each.
+
+        The products lie side by side, or if `summed` are added up with the routing's weights.
+        """
+        ids, experts = routing._ids, routing.experts
+        weight = constants.stack(weights, experts, ids.origin)
+        _, rows, columns = weight.shape
+        if x.width != ids.width * columns:
+            _expect_width(x, columns, f"{weight.name} {list(weight.shape)}")
+        scale, bias = constants.scale(weights, experts), constants.bias(weights, experts, rows)
+        op = ops.ExpertLinear(weight=weight, scale=scale, bias=bias)
+        if summed:
+            _expect_width(routing.weights, ids.width, f"weighting {ids.width} experts")
+            return self._record(op, [x, ids, routing.weights], rows, weight.name)
+        return self._record(op, [x, ids], ids.width * rows, weight.name)
 
     def rms_norm(
         self, x: Value, weights: Weights | Tensor, eps: float, *, head_size: int | None = None
@@ -110,6 +150,17 @@ class Graph:
 
     def gelu_tanh(self, x: Value) -> Value:
         return self._activation("gelu_tanh", x)
+
+    def clamp(self, x: Value, low: float = -math.inf, high: float = math.inf) -> Value:
+        if not low <= high:
+            raise ModelFileError(f"The values of {x.origin} cannot lie from {low} to {high}.")
+        return self._record(ops.Clamp(low=float(low), high=float(high)), [x], x.width, x.origin)
+
+    def repeat(self, x: Value, times: int) -> Value:
+        """Repeat each value in place: `a, b` becomes `a, a, b, b`."""
+        if times < 1:
+            raise ModelFileError(f"The values of {x.origin} cannot be repeated {times} times.")
+        return self._record(ops.Repeat(times=times), [x], x.width * times, x.origin)
 
     def split(self, x: Value, widths: Sequence[int]) -> list[Value]:
         """Cut the columns into consecutive pieces."""
@@ -187,11 +238,12 @@ class Graph:
         eps: float,
         size: int,
     ) -> Value:
-        tensor = weights.weight if isinstance(weights, Weights) else weights
+        tensor = constants.weight(weights)
         _expect_whole_heads(x, size)
         if eps < 0:
             raise ModelFileError(f"The epsilon of {tensor.name} is negative: {eps}.")
-        op = ops.Norm(kind=kind, weight=_vector(tensor, size), bias=_bias(weights, size), eps=eps)
+        gains, bias = constants.array(tensor, size), constants.bias(weights, size)
+        op = ops.Norm(kind=kind, weight=gains, bias=bias, eps=eps)
         return self._record(op, [x], x.width, tensor.name)
 
     def _activation(self, kind: ops.ActivationKind, x: Value) -> Value:
@@ -202,7 +254,7 @@ class Graph:
         return self._record(op, [left, right], left.width, right.origin)
 
     def _affine(self, x: Value, *, scale: Constant, shift: Constant) -> Value:
-        rows = [_row(constant) for constant in (scale, shift)]
+        rows = [constants.row(constant) for constant in (scale, shift)]
         for row in rows:
             if len(row) != 1:
                 _expect_width(x, len(row), "a constant row")
@@ -223,29 +275,6 @@ class Graph:
         outputs = tuple(Value(graph=self, width=width, origin=origin) for width in widths)
         self.nodes.append(Node(op=op, inputs=tuple(inputs), outputs=outputs))
         return outputs
-
-
-def _matrix(weights: Weights | Tensor) -> Tensor:
-    tensor = weights.weight if isinstance(weights, Weights) else weights
-    if len(tensor.shape) > 2:
-        raise ModelFileError(f"{tensor.name} has shape {list(tensor.shape)}, not a matrix's.")
-    return tensor
-
-
-def _vector(tensor: Tensor, size: int) -> Floats:
-    if tensor.shape != (size,):
-        raise ModelFileError(f"{tensor.name} has shape {list(tensor.shape)}; [{size}] is needed.")
-    return tensor.to_numpy()
-
-
-def _row(constant: Constant) -> Floats:
-    values = constant.to_numpy() if isinstance(constant, Tensor) else constant
-    return np.asarray(values, np.float32).reshape(-1)
-
-
-def _bias(weights: Weights | Tensor, size: int) -> Floats | None:
-    tensor = weights.bias if isinstance(weights, Weights) else None
-    return None if tensor is None else _vector(tensor, size)
 
 
 def _expect_width(x: Value, width: int, purpose: str) -> None:

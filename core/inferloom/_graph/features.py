@@ -10,6 +10,7 @@ import numpy as np
 
 from inferloom import ops
 from inferloom._graph.builder import Node
+from inferloom.arrays import Floats
 from inferloom.errors import BackendError
 
 
@@ -38,6 +39,23 @@ def _sigmoid_by_tanh(node: Node) -> list[Node]:
     ]
 
 
+def _on_host(node: Node, name: str, compute: Callable[[Floats], Floats]) -> list[Node]:
+    op = ops.Custom(op=ops.Op(name=name, compute=compute), settings={})
+    return [attrs.evolve(node, op=op)]
+
+
+def _clamp_on_host(node: Node) -> list[Node]:
+    op = node.op
+    assert isinstance(op, ops.Clamp)
+    return _on_host(node, "clamp", lambda x: np.clip(x, op.low, op.high))
+
+
+def _repeat_on_host(node: Node) -> list[Node]:
+    op = node.op
+    assert isinstance(op, ops.Repeat)
+    return _on_host(node, "repeat", lambda x: np.repeat(x, op.times, axis=1))
+
+
 FEATURES = (
     Feature(
         name="sigmoid",
@@ -48,6 +66,11 @@ FEATURES = (
         name="attention_sinks",
         is_used_by=lambda op: isinstance(op, ops.Attention) and op.sinks is not None,
     ),
+    Feature(name="clamp", is_used_by=lambda op: isinstance(op, ops.Clamp), rewrite=_clamp_on_host),
+    Feature(
+        name="repeat", is_used_by=lambda op: isinstance(op, ops.Repeat), rewrite=_repeat_on_host
+    ),
+    Feature(name="experts", is_used_by=lambda op: isinstance(op, ops.Route | ops.ExpertLinear)),
 )
 
 

@@ -10,7 +10,15 @@ import attrs
 from inferloom.backend import Backend
 from inferloom.registry import Registry, discover
 from inferloom.sources import Source
-from inferloom.testing import _attention, _blocks, _models, _row_ops, _steps, _weight_types
+from inferloom.testing import (
+    _attention,
+    _blocks,
+    _experts,
+    _models,
+    _row_ops,
+    _steps,
+    _weight_types,
+)
 from inferloom.testing._trial import Needing, Trial
 from inferloom.testing._verify import Finding, findings, verify
 
@@ -40,6 +48,7 @@ def cases(*, plugins: Iterable[object] = ()) -> list[Case]:
     checks = {
         **_row_ops.CHECKS,
         **_weight_types.checks(registry),
+        **_experts.checks(registry),
         **_attention.CHECKS,
         **_steps.CHECKS,
         **_blocks.CHECKS,

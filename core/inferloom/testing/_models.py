@@ -40,6 +40,6 @@ def check_source(trial: Trial, source: Source, quantize: str | None) -> None:
         if DECODER in routines:
             yield from (driver.values(DECODER, step) for step in steps)
 
-    matrices = [node.op.weight for node in graph.nodes if isinstance(node.op, ops.Linear)]
+    matrices = [n.op.weight for n in graph.nodes if isinstance(n.op, ops.Linear | ops.ExpertLinear)]
     tolerance = max(SIXTEEN_BITS, *(tolerance_of(matrix.type) for matrix in matrices))
     trial.compare(graph, outputs, script, _LAYERS_OF_ERROR * tolerance)

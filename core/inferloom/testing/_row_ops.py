@@ -18,11 +18,12 @@ from inferloom.testing._trial import FLOAT32, INPUT_ROWS, Check, Needing, Trial,
 _BASE_ACTIVATIONS = ("silu", "relu", "tanh", "gelu_erf", "gelu_tanh")
 
 
-def layer(weight: Tensor, bias: Floats | None) -> Weights:
-    """A weight and its bias, as a graph takes them."""
+def layer(weight: Tensor, bias: Floats | None, scale: Floats | None = None) -> Weights:
+    """A weight with its bias and its scale, as a graph takes them."""
     tensors = {"weight": weight}
-    if bias is not None:
-        tensors["bias"] = Tensor.from_array("bias", bias)
+    for name, values in (("bias", bias), ("scale", scale)):
+        if values is not None:
+            tensors[name] = Tensor.from_array(name, values)
     return Weights(Checkpoint(source="the conformance suite", metadata={}, tensors=tensors))
 
 
@@ -68,6 +69,19 @@ def _arithmetic(trial: Trial) -> None:
     x, y = trial.random_input(g, 67), trial.random_input(g, 67)
     constants = (x * trial.normal(67), y + trial.normal(67), x * 0.3 + 2)
     trial.compare_rows(g.concatenate(x + y, x * y, x + x, y * y, *constants))
+
+
+def _clamp(trial: Trial) -> None:
+    g = Graph()
+    x = trial.random_input(g, 67)
+    trial.compare_rows(g.concatenate(g.clamp(x, -0.5, 0.7), g.clamp(x, high=0.2), g.clamp(x, 0.1)))
+
+
+def _repeat(trial: Trial) -> None:
+    g = Graph()
+    one, heads = g.split(trial.random_input(g, 6), [1, 5])
+    x = trial.random_input(g, 65)
+    trial.compare_rows(g.concatenate(x * g.repeat(one, 65), g.repeat(heads, 13), g.repeat(x, 1)))
 
 
 def _slices(trial: Trial) -> None:
@@ -131,6 +145,8 @@ CHECKS: dict[str, Check] = {
     **{f"op/{kind}": partial(_activation, kind=kind) for kind in _BASE_ACTIVATIONS},
     "op/sigmoid": Needing("sigmoid", partial(_activation, kind="sigmoid")),
     "op/arithmetic": _arithmetic,
+    "op/clamp": Needing("clamp", _clamp),
+    "op/repeat": Needing("repeat", _repeat),
     "op/slices": _slices,
     "op/slice_as_output": _slice_as_output,
     "op/rope/adjacent": partial(_rope, pairing="adjacent", pairs=10, magnitude=1.0),

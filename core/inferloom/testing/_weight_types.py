@@ -69,14 +69,14 @@ def _random_blocks(trial: Trial, weight_type: WeightType) -> Bytes:
     raise AssertionError(f"Too few random blocks of {weight_type.name} hold weights near 1.")
 
 
-def _columns(weight_type: WeightType, at_least: int) -> int:
+def odd_columns(weight_type: WeightType, at_least: int) -> int:
     """An odd number of blocks."""
     return (-(-at_least // weight_type.block_size) | 1) * weight_type.block_size
 
 
 def _lookup(trial: Trial, *, weight_type: WeightType) -> None:
     g = Graph()
-    table = random_matrix(trial, weight_type, INPUT_ROWS, _columns(weight_type, 300))
+    table = random_matrix(trial, weight_type, INPUT_ROWS, odd_columns(weight_type, 300))
     # A backend may hold a type for which it has no kernels as float16.
     tolerance = FLOAT32 if weight_type.block_size == 1 else _ROUNDED_TO_FLOAT16
     trial.compare_rows(g.lookup(g.tokens, table), tolerance)
@@ -85,7 +85,7 @@ def _lookup(trial: Trial, *, weight_type: WeightType) -> None:
 def _linear(trial: Trial, *, weight_type: WeightType) -> None:
     for rows, width, biased in ((37, 67, True), (21, 1100, False)):
         g = Graph()
-        weight = random_matrix(trial, weight_type, rows, _columns(weight_type, width))
+        weight = random_matrix(trial, weight_type, rows, odd_columns(weight_type, width))
         x = trial.normal(INPUT_ROWS, weight.columns)
         x[::4] *= 3e5  # beyond float16, as in T5
         x[1::8] *= 1e-7

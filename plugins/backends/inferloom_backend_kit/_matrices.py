@@ -15,10 +15,10 @@ def stored_matrices(
 ) -> Mapping[Tensor, Tensor]:
     """Map each of a plan's matrices to itself, or to `fallback` if its type has no kernel."""
     tensors = dict.fromkeys(
-        op.weight if isinstance(op, ops.Linear) else op.table
+        op.table if isinstance(op, ops.Lookup) else op.weight
         for routine in plan.routines.values()
         for node in routine.nodes
-        if isinstance(op := node.op, ops.Linear | ops.Lookup)
+        if isinstance(op := node.op, ops.Linear | ops.ExpertLinear | ops.Lookup)
     )
     unknown = {tensor.type.name for tensor in tensors if tensor.type.name not in known_types}
     if unknown:

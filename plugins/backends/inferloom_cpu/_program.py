@@ -16,7 +16,7 @@ from inferloom_cpu._lowering import Buffer, Instruction, lower
 from inferloom_cpu._profile import FLOAT32, INT8, sum_times
 from inferloom_cpu._schedule import Schedule, Stage, make_schedule
 from inferloom_cpu._threads import default_threads
-from inferloom_cpu._weights import number_matrices, pack_matrices
+from inferloom_cpu._weights import number_matrices, pack_matrices, packed_rows
 
 _READOUTS = {readout: getattr(_native, readout.name) for readout in Readout}
 _OUT_OF_MEMORY = "Use a smaller quantization, a shorter context or fewer sequences at once."
@@ -50,7 +50,7 @@ class CpuProgram(Program):
             machine = _native.create(
                 instruction_set,
                 self.threads,
-                [(_native.TYPES[m.type.name], m.row_count, m.columns) for m in stored],
+                [(_native.TYPES[m.type.name], packed_rows(m), m.columns) for m in stored],
                 [(slot.kv_heads, slot.head_size) for slot in plan.slots],
                 _native.TYPES[settings.key_type.upper()],
                 _native.TYPES[settings.value_type.upper()],

@@ -20,15 +20,21 @@ def number_matrices(plan: Plan) -> Mapping[Tensor, tuple[int, Tensor]]:
     return {tensor: (number, stored[tensor]) for number, tensor in enumerate(stored)}
 
 
+def packed_rows(tensor: Tensor) -> int:
+    """A stack of experts is packed as one matrix, in which each starts a group of rows."""
+    return tensor.shape[0] * _expert_pitch(tensor) if len(tensor.shape) == 3 else tensor.row_count
+
+
 def pack_matrices(machine: "_native.Machine", matrices: Sequence[Tensor], threads: int) -> None:
-    def pack(number: int, start: int, stop: int) -> None:
-        rows = np.ascontiguousarray(matrices[number].read(start, stop))
-        _native.fill(machine, number, start, stop - start, rows)
+    def pack(number: int, first_row: int, part: Tensor, start: int, stop: int) -> None:
+        rows = np.ascontiguousarray(part.read(start, stop))
+        _native.fill(machine, number, first_row + start, stop - start, rows)
 
     slices = [
-        (number, *rows)
+        (number, first_row, part, *rows)
         for number, matrix in enumerate(matrices)
-        for rows in matrix.row_ranges(_native.PADDING)
+        for first_row, part in _parts(matrix)
+        for rows in part.row_ranges(_native.PADDING)
     ]
     executor = ThreadPoolExecutor(min(threads, _MOST_PACKING_THREADS), "inferloom-pack")
     try:
@@ -36,3 +42,14 @@ def pack_matrices(machine: "_native.Machine", matrices: Sequence[Tensor], thread
             packed.result()
     finally:
         executor.shutdown(cancel_futures=True)
+
+
+def _expert_pitch(stack: Tensor) -> int:
+    return stack.shape[1] + -stack.shape[1] % _native.PADDING
+
+
+def _parts(tensor: Tensor) -> list[tuple[int, Tensor]]:
+    """The matrix, or each expert of a stack, with the packed row at which it starts."""
+    if len(tensor.shape) < 3:
+        return [(0, tensor)]
+    return [(e * _expert_pitch(tensor), tensor.expert(e)) for e in range(tensor.shape[0])]

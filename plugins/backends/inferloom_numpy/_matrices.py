@@ -17,7 +17,12 @@ class Matrices:
 
     def __init__(self) -> None:
         self._copies: dict[Tensor, Floats] = {}
+        self._experts: dict[tuple[Tensor, int], Tensor] = {}
         self._free_bytes = FLOAT_COPY_BYTES
+
+    def expert(self, stack: Tensor, index: int) -> Tensor:
+        """The same view each time, so that its copy is found again."""
+        return self._experts.setdefault((stack, index), stack.expert(index))
 
     def multiply(self, x: Floats, weight: Tensor) -> Floats:
         """Return `x @ weight.T`."""
@@ -39,6 +44,7 @@ class Matrices:
 
     def clear(self) -> None:
         self._copies.clear()
+        self._experts.clear()
 
     def _copy(self, weight: Tensor) -> Floats | None:
         size = 4 * weight.row_count * weight.columns

@@ -20,7 +20,7 @@ from inferloom.backend import (
 )
 from inferloom.errors import BackendError
 from inferloom_backend_kit import check_cache_types, run_on_host
-from inferloom_numpy import _rows
+from inferloom_numpy import _experts, _rows
 from inferloom_numpy._attention import attend
 from inferloom_numpy._cache import KvCache
 from inferloom_numpy._matrices import Matrices
@@ -86,6 +86,10 @@ class NumpyProgram(Program):
                 if op.bias is not None:
                     product += op.bias
                 return [product]
+            case ops.Route():
+                return _experts.route(inputs[0], op)
+            case ops.ExpertLinear():
+                return [_experts.multiply(self._matrices, op, *inputs)]
             case ops.Norm():
                 return [_rows.norm(inputs[0], op)]
             case ops.Activation():
@@ -96,6 +100,10 @@ class NumpyProgram(Program):
                 return [inputs[0] * inputs[1]]
             case ops.Affine():
                 return [inputs[0] * op.scale + op.shift]
+            case ops.Clamp():
+                return [np.clip(inputs[0], op.low, op.high)]
+            case ops.Repeat():
+                return [np.repeat(inputs[0], op.times, axis=1)]
             case ops.Slice():
                 return [inputs[0][:, op.start : op.stop]]
             case ops.Concatenate():
