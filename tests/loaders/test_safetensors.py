@@ -149,7 +149,7 @@ def only(**files):
         ({"config.json": b"[]"}, "must hold a JSON object"),
         ({"config.json": b'{"quantization_config": {"quant_method": "awq"}}'}, "'awq'.*GGUF"),
         (changed(dtype="I32"), "quantized into I32 integers.*GPTQ"),
-        (changed(dtype="F8_E4M3"), "dtype 'F8_E4M3'.*F32, F16, BF16"),
+        (changed(dtype="F8_E5M2"), "dtype 'F8_E5M2'.*F32, F16, BF16"),
         (changed(dtype="Q8_0"), "dtype 'Q8_0'"),
         (changed(dtype=None), "no dtype"),
         (changed(shape=[33]), r"128 bytes, but its shape \[33\] takes 132"),

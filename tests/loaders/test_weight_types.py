@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import gguf
 import numpy as np
 import pytest
@@ -7,11 +10,22 @@ from hypothesis.extra.numpy import arrays
 
 from inferloom.errors import InvalidInput
 from inferloom.registry import discover
+from support import llama_cpp
 
 WEIGHT_TYPES = discover().weight_types
 LIKE_GGUF = ["F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1"]
 K_QUANT_BITS = {"Q4_K": 4, "Q5_K": 5, "Q6_K": 6}
 LOSSY = [*LIKE_GGUF[1:], *K_QUANT_BITS]
+NEWER_THAN_GGUF = ["Q1_0", "Q2_0", "F8_E4M3"]
+# The `gguf` in llama.cpp's source tree is ahead of the released package.
+DEQUANTIZE_WITH_LLAMA_CPP = """
+import sys
+source, name, raw = sys.argv[1:]
+sys.path.insert(0, source)
+import gguf, numpy
+rows = numpy.frombuffer(bytes.fromhex(raw), numpy.uint8).reshape(2, -1)
+sys.stdout.buffer.write(gguf.dequantize(rows, gguf.GGMLQuantizationType[name]).tobytes())
+"""
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning:inferloom_quants")
 
@@ -29,13 +43,25 @@ def test_the_types_are_those_that_gguf_can_dequantize(kind, rng):
     try:
         expected = gguf.dequantize(raw, kind)
     except NotImplementedError:
-        assert kind.name not in WEIGHT_TYPES
+        assert (kind.name in WEIGHT_TYPES) == (kind.name in NEWER_THAN_GGUF)
         return
 
     ours = WEIGHT_TYPES[kind.name]
     unaligned = np.frombuffer(b"\0" + raw.tobytes(), np.uint8)[1:].reshape(raw.shape)
     assert (ours.gguf_id, ours.block_size, ours.block_bytes) == (kind, block_size, block_bytes)
     np.testing.assert_array_equal(ours.dequantize(unaligned), expected, strict=True)
+
+
+@pytest.mark.reference
+@pytest.mark.parametrize("name", NEWER_THAN_GGUF)
+def test_the_newest_types_read_as_in_llama_cpp(name, rng):
+    raw = rng.permutation(np.arange(18 * 256).astype(np.uint8)).reshape(2, -1)
+    arguments = [llama_cpp.source() / "gguf-py", name, raw.tobytes().hex()]
+    theirs = subprocess.check_output([sys.executable, "-c", DEQUANTIZE_WITH_LLAMA_CPP, *arguments])
+
+    expected = np.frombuffer(theirs, np.float32).reshape(2, -1)
+    with np.errstate(invalid="ignore"):  # some scales are NaNs
+        np.testing.assert_array_equal(WEIGHT_TYPES[name].dequantize(raw), expected, strict=True)
 
 
 @pytest.mark.parametrize("name", LIKE_GGUF)

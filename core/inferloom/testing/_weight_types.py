@@ -63,7 +63,8 @@ def _random_blocks(trial: Trial, weight_type: WeightType) -> Bytes:
         blocks = trial.rng.integers(256, size=(1024, weight_type.block_bytes), dtype=np.uint8)
         with np.errstate(all="ignore"):
             values = weight_type.dequantize(blocks)
-            kept.extend(blocks[(values.std(axis=1) > 0.25) & (np.abs(values).max(axis=1) < 5)])
+            spread = values.std(axis=1) if weight_type.block_size > 1 else np.abs(values[:, 0])
+            kept.extend(blocks[(spread > 0.25) & (np.abs(values).max(axis=1) < 5)])
         if len(kept) >= _DISTINCT_BLOCKS:
             return np.array(kept)
     raise AssertionError(f"Too few random blocks of {weight_type.name} hold weights near 1.")

@@ -1,4 +1,4 @@
-"""The 16-bit float types. `gguf` (0.19) takes 2.5 times as long to read or write BF16."""
+"""The narrow float types. `gguf` (0.19) lacks F8_E4M3, and takes 2.5 times as long for BF16."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -52,6 +52,17 @@ def _dequantize_bf16(raw: Bytes) -> Floats:
     return np.left_shift(raw.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
 
 
+def _dequantize_f8(raw: Bytes) -> Floats:
+    """Moved into a float16, the bits mean 256 times less. Only the last magnitude is a NaN."""
+    codes = np.arange(256, dtype=np.uint16)
+    values = (codes >> 7 << 15 | (codes & 127) << 7).view(np.float16).astype(np.float32) * 256
+    values[127::128] = np.nan
+    return values[raw]
+
+
+F8_E4M3 = WeightType(
+    name="F8_E4M3", gguf_id=43, block_size=1, block_bytes=1, dequantize=_dequantize_f8
+)
 F16 = WeightType(
     name="F16",
     gguf_id=1,

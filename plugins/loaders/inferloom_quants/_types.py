@@ -6,7 +6,7 @@ import numpy as np
 
 from inferloom.arrays import Bytes, Floats
 from inferloom.tensor import F32, WeightType
-from inferloom_quants import _floats, _k_quants, _plain_quants
+from inferloom_quants import _floats, _k_quants, _low_bits, _plain_quants
 from inferloom_quants._blocks import BlockQuantizer, quantize_blocks
 
 # Name, GGUF's id, values in a block, bytes in a block, and how a block is made.
@@ -57,7 +57,22 @@ def _block_type(
     )
 
 
+def _low_bit_type(name: str, gguf_id: int, block_size: int, *levels: int) -> WeightType:
+    dequantize = partial(_low_bits.dequantize, levels=levels)
+    return WeightType(
+        name=name, gguf_id=gguf_id, block_size=block_size, block_bytes=18, dequantize=dequantize
+    )
+
+
 WEIGHT_TYPES = {
     kind.name: kind
-    for kind in (F32, _floats.F16, _floats.BF16, *(_block_type(*row) for row in _BLOCK_TYPES))
+    for kind in (
+        F32,
+        _floats.F16,
+        _floats.BF16,
+        *(_block_type(*row) for row in _BLOCK_TYPES),
+        _low_bit_type("Q1_0", 41, 128, -1, 1),
+        _low_bit_type("Q2_0", 42, 64, -1, 0, 1, 2),
+        _floats.F8_E4M3,
+    )
 }
