@@ -7,16 +7,28 @@ from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 
 def protocol_with_deadline(seconds: float) -> type[asyncio.Protocol]:
-    """uvicorn's one timer starts after the first answer, and any byte of a header stops it."""
+    """Allow `seconds` for a request's headers, and for each piece of the end of an answer.
+
+    uvicorn's one timer covers only the silence after an answer: any byte of a header stops it.
+    """
 
     class Protocol(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
         _timer: asyncio.TimerHandle
+        _is_kept_alive = False
 
         def connection_made(self, transport: Any) -> None:
             super().connection_made(transport)
             self._start_timer()
 
+        def data_received(self, data: bytes) -> None:
+            if self._is_kept_alive:
+                self._is_kept_alive = False
+                self._timer.cancel()
+                self._start_timer()
+            super().data_received(data)
+
         def on_response_complete(self) -> None:
+            self._is_kept_alive = True
             self._timer.cancel()
             self._start_timer()
             super().on_response_complete()
@@ -36,7 +48,7 @@ def protocol_with_deadline(seconds: float) -> type[asyncio.Protocol]:
                 self._start_timer()  # the client is still taking the end of its answer
             elif self.transport.get_write_buffer_size():
                 self.transport.abort()
-            else:
+            elif not self._is_kept_alive:
                 self.transport.close()
 
     return Protocol

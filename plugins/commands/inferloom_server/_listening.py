@@ -1,7 +1,6 @@
 """An HTTP server on a thread of its own, which leaves the main thread to load and to drain."""
 
 import contextlib
-import math
 import socket
 import threading
 import time
@@ -13,6 +12,8 @@ from starlette.types import ASGIApp
 from inferloom import InferloomError
 from inferloom_server._connections import protocol_with_deadline
 
+# Longer than clients and proxies keep an idle connection, so that they are the ones to close it.
+_KEEP_ALIVE_SECONDS = 75
 _LAST_WRITES_SECONDS = 2
 _BACKLOG = 2048
 
@@ -47,7 +48,7 @@ def serving(app: ASGIApp, listener: socket.socket, timeout: float) -> Iterator[N
         lifespan="off",
         ws="none",
         backlog=_BACKLOG,
-        timeout_keep_alive=math.ceil(timeout),
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=_LAST_WRITES_SECONDS,
     )
     server = uvicorn.Server(config)

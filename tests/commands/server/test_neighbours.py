@@ -1,6 +1,7 @@
 """Slow, large and silent clients hold up nobody else."""
 
 import contextlib
+import http.client
 import json
 import os
 import socket
@@ -15,7 +16,7 @@ from uvicorn.protocols.http.auto import AutoHTTPProtocol
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from inferloom_grammar import _constraints
-from inferloom_server import _connections, _json, _reading
+from inferloom_server import _connections, _json, _listening, _reading
 from support import serving
 from support.serving import error_of, wait_for
 
@@ -120,6 +121,7 @@ def test_a_large_answer_is_written_in_small_pieces():
 
 @pytest.fixture(params=[AutoHTTPProtocol, H11Protocol], ids=["auto", "h11"])
 def impatient(request, llama, monkeypatch):
+    monkeypatch.setattr(_listening, "_KEEP_ALIVE_SECONDS", 1)
     monkeypatch.setattr(_connections, "AutoHTTPProtocol", request.param)
     with (
         serving.serve({"m": llama}, timeout=0.3) as server,
@@ -142,6 +144,16 @@ def test_headers_that_drip_without_end_are_cut_off(impatient, earlier):
         for _ in range(1000):
             time.sleep(0.02)
             impatient.sendall(b"a")
+
+
+def test_a_connection_is_kept_alive_past_the_timeout(llama):
+    with serving.serve({"m": llama}, timeout=0.3) as server:
+        address = (server.base_url.host, server.base_url.port)
+        with contextlib.closing(http.client.HTTPConnection(*address, timeout=30)) as connection:
+            for pause in (1, 0):
+                connection.request("GET", "/health")
+                assert json.load(connection.getresponse()) == {"status": "ok"}
+                time.sleep(pause)
 
 
 def test_an_answer_may_take_longer_than_the_timeout():
