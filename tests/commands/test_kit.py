@@ -68,6 +68,11 @@ def test_a_failed_input_names_flags_in_its_record(tiny):
     assert outcome.records[0]["error"].endswith("--truncate.")
 
 
+def test_a_warning_names_flags(tiny):
+    outcome = cli.run("generate", "-m", tiny.llama, "-p", "a", "-n", 1, "-c", 9000)
+    assert "inferloom: --ctx-size 9000 is more than" in outcome.err
+
+
 def test_a_journal_of_another_format_is_left_alone(tmp_path):
     path, run = tmp_path / "journal", {"data": "abc", "settings": {"sizes": (1, 2)}}
     for earlier in ([], [7]):

@@ -8,7 +8,7 @@ import click
 
 from inferloom import InferloomError
 from inferloom_command_kit._flags import PATH_METAVARS, SECTIONS, Callback, Flag
-from inferloom_command_kit._messages import with_flag_names
+from inferloom_command_kit._messages import flag_names_in_logs, with_flag_names
 from inferloom_command_kit._output import abandon_stdout
 
 
@@ -59,7 +59,8 @@ class _Command(click.Command):
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
+            with flag_names_in_logs():
+                return super().invoke(ctx)
         except BrokenPipeError:
             abandon_stdout()  # a reader such as `head` has left, which is no failure
             return None

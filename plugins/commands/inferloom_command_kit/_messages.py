@@ -1,6 +1,9 @@
 """Turns the options that a library's message names, such as `truncate=True`, into flags."""
 
+import contextlib
+import logging
 import re
+from collections.abc import Iterator
 
 import click
 
@@ -40,6 +43,23 @@ def with_flag_names(message: str) -> str:
 
     typed = [re.escape(text) for text in _typed_texts(context) if "=" in text and text in message]
     return re.sub("|".join([_QUOTED, *typed, _OPTION]), translate, message, flags=re.DOTALL)
+
+
+@contextlib.contextmanager
+def flag_names_in_logs() -> Iterator[None]:
+    """Apply `with_flag_names` to the library's warnings until the block ends."""
+
+    def translate(record: logging.LogRecord) -> bool:
+        if record.levelno == logging.WARNING:
+            record.msg, record.args = with_flag_names(record.getMessage()), None
+        return True
+
+    with contextlib.ExitStack() as stack:
+        # A logger's own filters would miss the records of its children.
+        for handler in logging.getLogger("inferloom").handlers:
+            handler.addFilter(translate)
+            stack.callback(handler.removeFilter, translate)
+        yield
 
 
 def _long_name(names: list[str]) -> str:

@@ -21,6 +21,13 @@ _TYPES = {
     503: "unavailable_error",
 }
 
+# Options of `load` that the library's messages advise. No request can set them, but a flag can.
+_FLAGS = {
+    " chat_template=": " the server's --chat-template-file",
+    " cache_type_k=": " --cache-type-k ",
+    " cache_type_v=": " --cache-type-v ",
+}
+
 _log = logging.getLogger("inferloom.server")
 
 
@@ -62,12 +69,19 @@ def refusal_for(error: Exception) -> Refusal:
         case errors.ModelClosed():
             return Refusal(503, str(error))
         case errors.BackendError() | errors.PluginError() | errors.ModelFileError():
-            _log.error("A request failed: %s", error)
-            return Refusal(500, str(error))
+            _log.error("A request failed: %s", message := _with_flags(error))
+            return Refusal(500, message)
         case errors.InferloomError():
-            return Refusal(400, str(error))
+            return Refusal(400, _with_flags(error))
     _log.error("A request met a fault in the server.", exc_info=error)
     return Refusal(500, "The server met a fault of its own; its log has the details.")
+
+
+def _with_flags(error: Exception) -> str:
+    message = str(error)
+    for option, flag in _FLAGS.items():
+        message = message.replace(option, flag)
+    return message
 
 
 def _invalid_field(error: RequestValidationError) -> Refusal:
