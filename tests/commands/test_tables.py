@@ -29,6 +29,8 @@ def rows_of(path, delimiter=","):
         'text\none, two; three\n\n"a ""b""\nc"\n',
         f"Reviews; exported in May\n\n{COMMAS},\n",
         f"Text,\n,\n{COMMAS}",
+        f"Exported,in May\n{COMMAS}",
+        f'"sep="\n{COMMAS}',
     ],
 )
 def test_a_table_is_read_as_it_was_meant(saved, table):
@@ -41,6 +43,7 @@ def test_a_table_is_read_as_it_was_meant(saved, table):
     [
         ("Title\nid;body\n1;a\n", "Line 2 has 'id', 'body'"),
         ("", "It is empty"),
+        ("id,type,body\n1,image,a\n2,text,b\n3,text,c\n", "could be line 1, which has 'id'"),
         ("text,text\na,b\n", "could each be the input"),
         ("text,prompt\na,b\n", "Choose one with --field"),
         ("text,a;text\n", "by commas or by semicolons"),
@@ -87,6 +90,12 @@ def test_an_answer_is_never_a_formula(tiny, tmp_path, answer):
     out, grammar = tmp_path / "out.csv", f"root ::= {json.dumps(answer)}"
     cli.run("generate", "-m", tiny.llama, "-p", "a", "--grammar", grammar, "-o", out)
     assert rows_of(out)[1] == ["a", f"'{answer}", "stop", ""]
+
+
+def test_a_table_holds_each_line_without_its_template(tiny, tmp_path):
+    arguments = ["-m", tiny.llama, "-n", 1, "--lines", "-", "--template", "Say: {}"]
+    cli.run("generate", *arguments, "-o", tmp_path / "out.csv", stdin="a\n=b\n")
+    assert [row[0] for row in rows_of(tmp_path / "out.csv")] == ["text", "a", "'=b"]
 
 
 def test_vectors_and_similarities_in_a_table(tiny, api, saved, tmp_path):

@@ -109,7 +109,7 @@ class CsvRows:
         return codecs.BOM_UTF8 + self._row(names)  # without the mark, Excel garbles accents
 
     def encode(self, item: Item, record: Mapping[Any, Any]) -> bytes:
-        own = [item.passed.get("id")] * self.has_ids + [item.messages or item.text]
+        own = [item.passed.get("id")] * self.has_ids + [item.messages or item.bare_text]
         results = map(record.get, self.columns.values())
         return self._row([*(item.cells or map(_cell, own)), *map(_cell, results)])
 

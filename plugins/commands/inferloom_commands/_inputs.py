@@ -41,6 +41,9 @@ class Item:
     passed: Mapping[str, Any] = attrs.field(factory=dict)
     """Fields that are copied to its output line, such as `id`."""
 
+    bare_text: str = ""
+    """Its text without the template."""
+
     cells: Sequence[str] = ()
     """Its row of a table, as wide as the header."""
 
@@ -117,7 +120,8 @@ class Inputs:
 
     def _from_text(self, text: str, /, **known: Any) -> Item:
         is_blank = self.path is not None and not text.strip()
-        return Item(text=self.template.replace("{}", text), is_blank=is_blank, **known)
+        templated = self.template.replace("{}", text)
+        return Item(text=templated, bare_text=text, is_blank=is_blank, **known)
 
     def _from_json(self, text: str, /, **known: Any) -> Item:
         try:

@@ -37,7 +37,9 @@ class Table:
         csv.field_size_limit(MAX_LINE_CHARACTERS)
         self._source = source
         opening = _opening(lines)
-        declared = re.match(r'"?sep=(.)"?[,;\t]*$', opening[0], re.IGNORECASE) if opening else None
+        declared = (
+            re.match(r'"?sep=([^"])"?[,;\t]*$', opening[0], re.IGNORECASE) if opening else None
+        )
         if declared:
             opening[0] = ""
         found = self._find_header(opening, declared[1] if declared else "".join(_DELIMITERS), names)
@@ -74,7 +76,7 @@ class Table:
             widest = max(rows, key=lambda row: (_filled(row), -row.line), default=None)
             hint = "It is empty."
             if widest and _filled(widest):
-                hint = f"Line {widest.line} has {repr(widest.cells[:20])[1:-1]:.300}."
+                hint = f"Line {widest.line} has {_shown(widest)}."
             raise InvalidInput(
                 f"{self._source} has no column named {' or '.join(map(repr, names))} in its first "
                 f"{MAX_HEADER_LINE} lines. {hint} Name a column of the header with --field."
@@ -90,6 +92,15 @@ class Table:
                 f"{self._source}, line {found.line}: the columns could be set apart by "
                 f"{' or by '.join(map(_DELIMITERS.__getitem__, rivals))}. "
                 "Say which with a first line such as sep=;"
+            )
+        # A cell such as "text" may be data. A title is narrower than its table, unlike a header.
+        above = (row for row in rows if row.line < found.line and row.delimiter == found.delimiter)
+        widest = max(above, key=_filled, default=None)
+        if len(names) > 1 and widest and _filled(widest) >= max(2, _filled(found)):
+            raise InvalidInput(
+                f"{self._source}: the header could be line {widest.line}, which has "
+                f"{_shown(widest)}, or line {found.line}, which has {_shown(found)}. "
+                "Name a column of the header with --field."
             )
         return found
 
@@ -147,3 +158,7 @@ def _loose_rows(lines: list[str], delimiter: str) -> Iterator[_Row]:
 
 def _filled(row: _Row) -> int:
     return sum(bool(cell.strip()) for cell in row.cells)
+
+
+def _shown(row: _Row) -> str:
+    return repr(row.cells[:20])[1:-1][:300]
