@@ -190,3 +190,13 @@ def test_a_file_from_a_newer_inferloom_is_refused(model, tmp_path):
 
     with pytest.raises(UnsupportedModel, match="newer inferloom"):
         opened(write_gguf(newer, tmp_path / "tiny.gguf"))
+
+
+def test_the_limit_on_strings_is_for_all_arrays_together(tmp_path, monkeypatch):
+    monkeypatch.setattr("inferloom_gguf._header.MAX_STRINGS", 3)
+    model = tiny_llama()
+    arrays = {"general.tags": ["a", "b", "c"], "general.languages": ["en"]}
+    path = write_gguf(attrs.evolve(model, metadata=model.metadata | arrays), tmp_path / "m.gguf")
+
+    with pytest.raises(ModelFileError, match=r"'general\.languages' .* past the limit of 3\."):
+        opened(path)

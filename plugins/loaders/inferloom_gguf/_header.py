@@ -86,7 +86,7 @@ class _Reader:
     def __init__(self, file: MappedFile):
         self.file = file
         self.position = 0
-        self._strings_left = MAX_STRINGS
+        self._string_count = 0
 
     def take(self, size: int, field: str) -> bytes:
         if self.position + size > MAX_HEADER_BYTES:
@@ -121,10 +121,13 @@ class _Reader:
         kind = self.number("<I", f"the element type of {field}")
         if kind == ARRAY:
             raise damaged(self.file, f"{field} is an array of arrays, which no model uses")
-        limit = self._strings_left if kind == STRING else MAX_HEADER_BYTES
+        limit = MAX_STRINGS if kind == STRING else MAX_HEADER_BYTES
         count = self.count(f"the array length of {field}", limit)
         if kind == STRING:
-            self._strings_left -= count
+            self._string_count += count
+            if self._string_count > MAX_STRINGS:
+                problem = f"{field} takes the strings in all arrays past the limit of {limit:,}"
+                raise damaged(self.file, problem)
             return self._strings(count, field)
         element = np.dtype(self._layout(kind, field))
         return np.frombuffer(self.take(count * element.itemsize, field), element)
