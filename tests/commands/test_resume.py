@@ -9,7 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from support import cli
+from inferloom.registry import discover
+from inferloom_command_kit import ModelOptions
+from inferloom_commands._bulk import _fingerprint
+from support import assets, cli
 
 VERSION_1 = Path(__file__).parent / "resume_version_1"
 # Only this backend promises the same bits however the inputs fall into batches.
@@ -202,6 +205,21 @@ def test_blank_json_lines_count_as_they_did_when_the_run_began(
     records = list(map(json.loads, out.read_text().splitlines()))
     assert [record["index"] for record in records] == indices
     assert [record["id"] for record in records if "id" in record] == [1, 2, 3]
+
+
+@pytest.mark.reference
+@pytest.mark.parametrize(
+    ("model", "released"),
+    [
+        (assets.SMOLLM2, "9236cc9075268b8b"),
+        (assets.T5_SMALL, "fb6978e7e3d4313d"),
+        (assets.MINILM, "78e88fdd22b13e5c"),
+    ],
+)
+def test_a_folder_is_the_model_that_the_first_release_recorded(model, released):
+    """The hash covers a folder's translated keys, which the GGUF fixtures above cannot show."""
+    options = ModelOptions(source=str(assets.hub_folder(model)), keywords={})
+    assert _fingerprint(options, discover()).startswith(released)
 
 
 def test_output_stays_if_its_journal_cannot_be_written(tiny, saved, tmp_path):
