@@ -27,8 +27,6 @@ __all__ = ["Source", "build_graph", "open_checkpoint", "open_tokenizer", "open_u
 
 Source: TypeAlias = str | os.PathLike[str] | Checkpoint
 
-_HADAMARD_KEY = "prism.hadamard.version"
-
 _log = logging.getLogger("inferloom.loading")
 
 
@@ -217,11 +215,8 @@ def _supported_architecture(checkpoint: Checkpoint, registry: Registry) -> Archi
     name = checkpoint.architecture or ""
     if name not in registry.architectures:
         raise _unknown_architecture(checkpoint, f"the architecture {name!r:.80}", registry)
-    if _HADAMARD_KEY in checkpoint.metadata:  # whatever the architecture
-        raise UnsupportedModel(
-            f"{checkpoint.source} sets {_HADAMARD_KEY!r}: its weights need a Hadamard transform "
-            "of their inputs, which is not implemented."
-        )
+    if checkpoint.unsupported is not None:
+        raise UnsupportedModel(f"{checkpoint.source} cannot be run: {checkpoint.unsupported}.")
     return registry.architectures[name]
 
 

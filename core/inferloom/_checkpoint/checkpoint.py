@@ -38,6 +38,9 @@ class Checkpoint:
     vocabulary: Vocabulary | None = None
     folder: Path | None = None
 
+    unsupported: str | None = None
+    """Why no architecture may run it, if its loader knows. It can still be listed and tokenize."""
+
     @property
     def architecture(self) -> str | None:
         """GGUF's name for the architecture; None until a folder is translated."""

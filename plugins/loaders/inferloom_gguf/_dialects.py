@@ -10,6 +10,7 @@ import numpy as np
 from inferloom import Checkpoint
 
 _CHARACTER_MAP = "tokenizer.ggml.precompiled_charsmap"
+_HADAMARD_KEY = "prism.hadamard.version"
 _OLLAMA_GEMMA3_MARKS = (
     "rope.local.freq_base",
     "rope.global.freq_base",
@@ -34,6 +35,9 @@ def standardized(checkpoint: Checkpoint) -> Checkpoint:
     elif checkpoint.architecture == "qwen3vl":
         sections = {c.prefix + "rope.dimension_sections": np.array([24, 20, 20, 0], np.int32)}
         checkpoint = _without_vision_tower(checkpoint, sections | dict(checkpoint.metadata))
+    if _HADAMARD_KEY in checkpoint.metadata:
+        reason = f"{_HADAMARD_KEY!r} asks for a Hadamard transform, which is not implemented"
+        checkpoint = attrs.evolve(checkpoint, unsupported=reason)
     return _with_binary_character_map(checkpoint)
 
 
