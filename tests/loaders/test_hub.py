@@ -1,5 +1,6 @@
 import json
 import logging
+import os
 import shutil
 import socket
 import types
@@ -12,7 +13,7 @@ from huggingface_hub import constants
 import inferloom
 from inferloom.errors import InferloomError, InvalidInput, ModelFileError, UnsupportedModel
 from inferloom_hub import _loader, _remote
-from support import cli, pickling_cluster
+from support import cli, pickling_cluster, serving
 from support.gguf_files import (
     contents,
     folder_files,
@@ -342,6 +343,19 @@ def test_hf_takes_a_gguf_even_beside_safetensors(hub, tmp_path):
     assert hub.downloads == ["tiny-Q8_0.gguf"]
 
 
+def test_hf_names_the_model_by_the_type_that_it_chose(hub, ggufs, tmp_path, monkeypatch):
+    hub.repositories["acme/m-F16-GGUF"] = {"m.gguf": gguf_bytes(GGUF_MODEL, tmp_path)}
+    hub.repositories["acme/tiny"]["tiny-Q8_0.gguf"] = gguf_bytes(GGUF_MODEL, tmp_path)
+    names = ["acme/tiny-GGUF:Q4_K_M", "acme/tiny:Q8_0", "acme/m-F16-GGUF:GGUF"]
+    flags = [f"--hf-repo={name.partition(':')[0]}" for name in names]
+    assert [cli.run("info", flag, "--json").records[0]["source"] for flag in flags] == names
+
+    offline = os.environ | {"HF_HUB_CACHE": constants.HF_HUB_CACHE, "HF_HUB_OFFLINE": "1"}
+    with serving.launch(*flags, "-t", 1, env=offline) as server:
+        monkeypatch.undo()  # only the mock hub could be reached
+        assert [model["id"] for model in server.get("/v1/models").json()["data"]] == names
+
+
 def test_the_default_type_does_not_depend_on_what_another_program_fetched(hub, ggufs):
     fetch_as_another_program(hub, "acme/tiny-GGUF", ["tiny-fp16.gguf"])
 
@@ -431,6 +445,7 @@ def large_gguf(hub, tmp_path, monkeypatch):
         ({"general.architecture": "no-such"}, "has the architecture 'no-such'"),
         ({"llama.expert_count": 8}, "sets 'llama.expert_count'"),
         ({"tokenizer.ggml.pre": "no-such"}, "names the unknown pre-tokenizer"),
+        ({"prism.hadamard.version": 1}, "cannot be run: 'prism.hadamard.version'"),
     ],
 )
 def test_an_unsupported_gguf_is_refused_after_its_header(

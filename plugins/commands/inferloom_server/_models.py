@@ -41,7 +41,10 @@ def load_all(
     for name, options in models.items():
         model = owner.enter_context(_load(options, registry))
         _check(model, settings)
-        served.append(Served(name=name, model=model))
+        # Which type `-hf ID` means is known only now.
+        is_untyped = name == options.source and name.upper().endswith(":GGUF")
+        is_renamed = is_untyped and model.info.source not in models
+        served.append(Served(name=model.info.source if is_renamed else name, model=model))
     return served
 
 

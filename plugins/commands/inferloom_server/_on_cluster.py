@@ -31,7 +31,7 @@ def run(
         remote = {name: options.on_workers(workers) for name, options in models.items()}
         recipe = (remote, settings, portable_plugins(registry.extras))
         # Load once first: the cluster would restart a replica that cannot load, again and again.
-        workers.call(functools.partial(_try_loading, *recipe))
+        names = workers.call(functools.partial(_try_loading, *recipe))
         with (
             workers.serve(
                 functools.partial(_start, *recipe),
@@ -42,14 +42,15 @@ def run(
             ),
             _running.until_stopped(),
         ):
-            _running.announce(models, host, port)
+            _running.announce(names, host, port)
 
 
 def _try_loading(
     models: dict[str, ModelOptions], settings: Settings, plugins: list[object]
-) -> None:
+) -> list[str]:
+    """Return the names that the models are served under."""
     with contextlib.ExitStack() as owner:
-        _models.load_all(models, settings, discover(plugins), owner)
+        return [each.name for each in _models.load_all(models, settings, discover(plugins), owner)]
 
 
 def _start(

@@ -41,7 +41,7 @@ def run(
             served = _models.load_all(models, settings, registry, owner)
             with until_stopped():
                 service.open(served)
-                announce(models, host, port)
+                announce((each.name for each in served), host, port)
             service.draining = True
             with contextlib.suppress(KeyboardInterrupt), _terminate_as_interrupt():
                 _drain(service, drain_timeout)

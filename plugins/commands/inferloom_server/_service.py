@@ -87,9 +87,7 @@ class Service:
             return min(able, key=lambda each: job == "embed" and "generate" in each.model.info.jobs)
         by_name = {each.name: each for each in self.served}
         by_source = {each.model.info.source: each for each in self.served}
-        # `-hf ID` was once served as `ID:Q4_K_M`, and clients still ask for that.
-        untyped = name.replace(":Q4_K_M", ":GGUF")
-        if found := by_name.get(name) or by_source.get(name) or by_source.get(untyped):
+        if found := by_name.get(name) or by_source.get(name):
             return found
         raise Refusal(
             404,

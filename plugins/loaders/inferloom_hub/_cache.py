@@ -20,6 +20,11 @@ def is_commit(revision: str) -> bool:
     return re.fullmatch(r"[0-9a-f]{40}", revision) is not None
 
 
+def name_in_repository(path: Path) -> str:
+    """The hub's name for a file in a snapshot."""
+    return re.split(r"/snapshots/[0-9a-f]{40}/", path.as_posix(), maxsplit=1)[-1]
+
+
 @attrs.frozen(kw_only=True)
 class Snapshot:
     folder: Path

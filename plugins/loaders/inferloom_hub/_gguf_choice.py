@@ -53,7 +53,7 @@ def _matches(wanted: str, models: list[str]) -> list[str]:
     tags = _DEFAULT_TYPES if is_any else (wanted,)
     strict = [name for tag in tags for name in usual if _has_tag(name, tag)]
     pool = usual if is_any else models
-    loose = [name for tag in tags for name in pool if _type_of(name) == _canonical_type(tag)]
+    loose = [name for tag in tags for name in pool if type_of(name) == _canonical_type(tag)]
     # Before any model at all, which may be the largest, comes a default type spelled otherwise.
     return strict + loose + (usual + models if is_any else [])
 
@@ -66,14 +66,14 @@ def _canonical_type(type_name: str) -> str:
     return re.sub("^FP", "F", type_name.upper())
 
 
-def _type_of(name: str) -> str | None:
+def type_of(name: str) -> str | None:
     found = _TYPE.findall(name.upper())
     return _canonical_type(found[-1]) if found else None
 
 
 def _choices(models: list[str]) -> list[str]:
     """What to write after the colon for each model: its type, if that is enough."""
-    types = [_type_of(name) for name in models]
+    types = [type_of(name) for name in models]
     return [
         kind if kind and types.count(kind) == 1 else name
         for name, kind in zip(models, types, strict=True)

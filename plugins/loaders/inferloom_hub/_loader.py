@@ -12,7 +12,8 @@ from inferloom import Checkpoint
 from inferloom.errors import InferloomError, InvalidInput, ModelFileError
 from inferloom.loader import LoadRequest
 from inferloom_files import existing_path
-from inferloom_hub._cache import Cache, Snapshot
+from inferloom_hub._cache import Cache, Snapshot, name_in_repository
+from inferloom_hub._gguf_choice import ANY_TYPE, type_of
 from inferloom_hub._remote import Remote, Unreachable
 from inferloom_hub._selection import Selection
 
@@ -52,11 +53,13 @@ def load(request: LoadRequest) -> Checkpoint:
     if not _REVISION.fullmatch(revision):
         raise InvalidInput(f"revision={revision!r:.80} is no commit, branch or tag.")
     selection = Selection(repository, wanted, request.vocabulary_only)
-    checkpoint = request.open(str(_locate(selection, revision, request)))
-    vocabulary = checkpoint.vocabulary and attrs.evolve(
-        checkpoint.vocabulary, source=request.source
-    )
-    return attrs.evolve(checkpoint, source=request.source, vocabulary=vocabulary)
+    path = _locate(selection, revision, request)
+    source = request.source
+    if wanted.upper() == ANY_TYPE and (chosen := type_of(name_in_repository(path))):
+        source = f"{repository}:{chosen}"
+    checkpoint = request.open(str(path))
+    vocabulary = checkpoint.vocabulary and attrs.evolve(checkpoint.vocabulary, source=source)
+    return attrs.evolve(checkpoint, source=source, vocabulary=vocabulary)
 
 
 def _locate(selection: Selection, revision: str, request: LoadRequest) -> Path:
@@ -92,7 +95,7 @@ def _locate(selection: Selection, revision: str, request: LoadRequest) -> Path:
         if path.exists():  # a folder's small files, or the first part of a GGUF
             request.check(str(path))
         elif not all(missing_sizes) or sum(missing_sizes) > 2 * HEADER_BYTES:
-            name = path.relative_to(latest.folder).as_posix()
+            name = name_in_repository(path)
             with tempfile.TemporaryDirectory() as scratch:
                 header = Path(scratch, path.name)
                 remote.download_start(commit, name, HEADER_BYTES, header)

@@ -1,10 +1,8 @@
-import attrs
 import pytest
 
 from support import serving
-from support.references import load
 from support.serving import HELLO, error_of, saying
-from support.tiny_models import CHAT_TEMPLATE, TURN_START, tiny_llama
+from support.tiny_models import CHAT_TEMPLATE, TURN_START
 
 
 def test_models_are_listed_and_chosen_by_name(client, server):
@@ -24,13 +22,6 @@ def test_one_model_answers_to_any_name(llama):
     with serving.serve({"org/only": llama}) as server:
         answer = server.ok("/v1/chat/completions", model="gpt-4o", messages=HELLO, max_tokens=1)
         assert answer["model"] == server.get("/v1/models/org/only").json()["id"] == "org/only"
-
-
-def test_a_hub_model_of_the_default_type_answers_to_that_type(llama):
-    checkpoint = attrs.evolve(tiny_llama(vocabulary=True), source="o/n:GGUF")
-    with load(checkpoint) as model, serving.serve({"llama": llama, "o/n:GGUF": model}) as server:
-        answer = server.ok("/completion", model="o/n:Q4_K_M", prompt="x", n_predict=1)
-    assert answer["model"] == "o/n:GGUF"
 
 
 def test_props(server, llama):
