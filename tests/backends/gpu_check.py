@@ -163,9 +163,10 @@ def register_checkout(site):
 
 def environment_for(site, torch_device):
     sources = [ROOT / each for each in CONFIG["tool"]["setuptools"]["packages"]["find"]["where"]]
-    paths = [site, *sources, *filter(None, [os.environ.get("PYTHONPATH")])]
+    paths = [site, *sources, ROOT / "benchmarks", *filter(None, [os.environ.get("PYTHONPATH")])]
     return os.environ | {
         "PYTHONPATH": os.pathsep.join(map(str, paths)),
+        "PYTHONSAFEPATH": "1",  # or an old build's egg-info in the checkout would name the plugins
         "PYTHONUNBUFFERED": "1",
         "PYTEST_ADDOPTS": "",
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
