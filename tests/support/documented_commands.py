@@ -1,5 +1,6 @@
 """What each command in the manual has to give. A check gets its output, and runs in its folder."""
 
+import csv
 import json
 import re
 from pathlib import Path
@@ -14,6 +15,7 @@ SEED = 1
 INPUT_FILES = {
     "english.txt": "Good morning.\n\nThank you.\n",
     "texts.txt": "a cat\nrain\n",
+    "reviews.csv": 'stars,review\n5,"Warm, soft wool."\n',
     "documents.jsonl": '{"id": "x", "text": "a cat"}\n{"id": "y", "text": "rain"}\n',
 }
 
@@ -79,6 +81,14 @@ def translated_lines(out):
 @check_of("chat .*--system")
 def one_answer(out):
     assert out == reply(("system", "Be brief."), ("user", "What is a loom?"))
+
+
+@check_of("chat .*summaries.csv")
+def summaries(out):
+    with Path("summaries.csv").open(encoding="utf-8-sig", newline="") as file:
+        header, row = csv.reader(file)
+    assert (header[:2], row[:2]) == (["stars", "review"], ["5", "Warm, soft wool."])
+    assert row[2].strip() == reply(("user", "Summarize: Warm, soft wool.")).strip()
 
 
 @check_of(r"chat -m \S+$")

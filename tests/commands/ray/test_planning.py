@@ -67,7 +67,7 @@ def test_blocks_hold_every_item_in_order_and_reach_every_worker(count, largest, 
     ("flags", "code", "words"),
     [
         (["--lines", "-", "--workers", 2], 2, "--workers needs --ray"),
-        (["-p", "x", "--ray", "local"], 2, "--ray needs --lines or --jsonl"),
+        (["-p", "x", "--ray", "local"], 2, "--ray needs --lines, --jsonl or --csv"),
         (["--lines", "-", "--ray", "ray://127.0.0.1:10001"], 1, "HOST:PORT, auto or local"),
     ],
 )
