@@ -32,6 +32,6 @@ def inferloom_backends() -> list[Backend]:
         unavailable=_unavailable,
         priority=50,
         expected=True,
-        features=frozenset({"attention_sinks", "sigmoid", "stages"}),
+        features=frozenset({"attention_sinks", "clamp", "experts", "repeat", "sigmoid", "stages"}),
     )
     return [backend]

@@ -44,7 +44,7 @@ class Instruction:
     """Those of its opcode, under their names in csrc/instructions.c."""
     label: str = ""
     matrix: Tensor | None = None
-    """What a product multiplies by, for profiles."""
+    """What a product multiplies by. Other instructions have None."""
     custom: Node | None = None
 
 
@@ -72,6 +72,7 @@ class _Lowering:
         self._matrices = matrices
         self._id_columns: dict[Value, int] = {}
         self._cos_sin: dict[Hashable, Buffer] = {}
+        self._quantized: dict[tuple[Buffer, str], Buffer] = {}
         self._on_outputs = False  # everything after `SelectRows` is on the output rows
 
     def emit(
@@ -99,17 +100,12 @@ class _Lowering:
         """Quantize their one input first, once for each type, so that the products are a stage."""
         x = self.buffers[nodes[0].inputs[0]]
         linears = [(node.op, node.outputs[0]) for node in nodes if isinstance(node.op, ops.Linear)]
-        quantized: dict[str, Buffer] = {}
-        for op, _ in linears:
-            kind = self._matrices[op.weight][1].type
-            if kind.block_size > 1 and kind.name not in quantized:
-                out = quantized[kind.name] = Buffer(x.width, is_quantized=True)
-                self.emit("quantize", [x], out, weight_type=_native.TYPES[kind.name])
-        for op, output in linears:
+        inputs = [self._input_for(op.weight, x) for op, _ in linears]
+        for (op, output), operand in zip(linears, inputs, strict=True):
             number, stored = self._matrices[op.weight]
-            inputs, bias = [quantized.get(stored.type.name, x)], _floats(op.bias)
             out = self.buffers[output] = Buffer(output.width)
-            self.emit("linear", inputs, out, multiplies_by=stored, matrix=number, bias=bias)
+            bias = _floats(op.bias)
+            self.emit("linear", [operand], out, multiplies_by=stored, matrix=number, bias=bias)
 
     def node(self, node: Node) -> None:
         op = node.op
@@ -123,6 +119,10 @@ class _Lowering:
             case ops.Lookup():
                 table, ids = self._matrices[op.table][0], self._id_columns[node.inputs[0]]
                 self.emit("lookup", [], outputs[0], table=table, ids=ids)
+            case ops.Route():
+                self._route(op, inputs[0], *outputs)
+            case ops.ExpertLinear():
+                self._experts(op, outputs[0], *inputs)
             case ops.Store():
                 self.emit("store", inputs, None, paging=_native.OWN_PAGES, slot=op.slot)
             case ops.Custom():
@@ -158,6 +158,10 @@ class _Lowering:
                 self.emit("multiply", inputs, out)
             case ops.Affine():
                 self.emit("affine", inputs, out, scale=_floats(op.scale), shift=_floats(op.shift))
+            case ops.Clamp():
+                self.emit("clamp", inputs, out, low=op.low, high=op.high)
+            case ops.Repeat():
+                self.emit("repeat", inputs, out)
             case ops.Slice():
                 self.emit("copy", inputs, out, x_column=op.start, out_column=0, count=out.width)
             case ops.Concatenate():
@@ -182,6 +186,59 @@ class _Lowering:
                 self._attend(op.attention, inputs[0], out, paging=paging, slot=op.slot)
             case _:
                 raise AssertionError(f"{op} is lowered elsewhere")
+
+    def _input_for(self, weight: Tensor, x: Buffer) -> Buffer:
+        """`x` as a product with this weight takes it."""
+        kind = self._matrices[weight][1].type
+        if kind.block_size == 1:
+            return x
+        if (x, kind.name) not in self._quantized:
+            out = self._quantized[x, kind.name] = Buffer(x.width, is_quantized=True)
+            self.emit("quantize", [x], out, weight_type=_native.TYPES[kind.name])
+        return self._quantized[x, kind.name]
+
+    def _route(self, op: ops.Route, logits: Buffer, ids: Buffer, weights: Buffer) -> None:
+        chosen = Buffer(2 * op.used + 5 * logits.width)  # route_floats in csrc/machine.h
+        self.emit(
+            "route",
+            [logits],
+            chosen,
+            used=op.used,
+            groups=op.groups,
+            groups_used=op.groups_used,
+            group_top=op.group_top,
+            is_sigmoid=op.scores == "sigmoid",
+            normalizes=op.normalize,
+            scale=op.scale,
+            bias=_floats(op.bias),
+        )
+        for column, out in ((0, ids), (op.used, weights)):
+            self.emit("copy", [chosen], out, x_column=column, out_column=0, count=op.used)
+
+    def _experts(
+        self,
+        op: ops.ExpertLinear,
+        out: Buffer,
+        x: Buffer,
+        ids: Buffer,
+        weights: Buffer | None = None,
+    ) -> None:
+        number, stored = self._matrices[op.weight]
+        count, rows, _ = stored.shape
+        products = out if weights is None else Buffer(ids.width * rows)
+        self.emit(
+            "experts",
+            [self._input_for(op.weight, x), ids],
+            products,
+            multiplies_by=stored,
+            stack=number,
+            count=count,
+            rows=rows,
+            scale=_floats(op.scale),
+            bias=_floats(op.bias),
+        )
+        if weights is not None:
+            self.emit("mix", [products, weights], out)
 
     def _cos_sin_table(self, rope: ops.Rope) -> Buffer:
         """It is computed once a step, for all the layers that share it."""

@@ -29,6 +29,11 @@ ROTATE: int
 QUANTIZE: int
 STORE: int
 READ_OUT: int
+CLAMP: int
+REPEAT: int
+ROUTE: int
+EXPERTS: int
+MIX: int
 
 # Spaces and pagings. Id columns, readouts and activations are looked up by the core's names.
 BATCH: int
@@ -70,5 +75,5 @@ def reserve_pages(machine: Machine, count: int, /) -> None: ...
 def copy_page(machine: Machine, source: int, destination: int, /) -> None: ...
 def read_bandwidth(machine: Machine, /) -> float: ...
 def arithmetic_rate(machine: Machine, is_int8: bool, /) -> float: ...
-def take_times(machine: Machine, keep_timing: bool, /) -> list[tuple[float, int, int]]:
-    """Return and clear the seconds, blocks and rows of every stage."""
+def take_times(machine: Machine, keep_timing: bool, /) -> list[tuple[float, int, int, int]]:
+    """Return and clear the seconds, blocks, rows and experts read of every stage."""

@@ -3,18 +3,23 @@
 from collections.abc import Sequence
 
 from inferloom.backend import OpTime
-from inferloom_cpu import _native
 from inferloom_cpu._schedule import Stage
 
 INT8, FLOAT32 = "int8", "float32"
 
 
-def sum_times(stages: Sequence[Stage], times: Sequence[tuple[float, int, int]]) -> list[OpTime]:
+def sum_times(
+    stages: Sequence[Stage], times: Sequence[tuple[float, int, int, int]]
+) -> list[OpTime]:
     totals: dict[str, OpTime] = {}
-    for stage, (seconds, calls, rows) in zip(stages, times, strict=True):
+    for stage, (seconds, calls, rows, experts_read) in zip(stages, times, strict=True):
         if not calls:
             continue
-        matrices = [op.matrix for op in stage if op.opcode == _native.LINEAR and op.matrix]
+        matrices = [op.matrix for op in stage if op.matrix]
+        reads = calls
+        if experts_read:
+            matrices = [stack.expert(0) for stack in matrices]
+            reads, rows = experts_read, rows * stage[0].inputs[1].width
         name = "+".join(dict.fromkeys(op.label for op in stage))
         if matrices:
             types = "+".join(dict.fromkeys(matrix.type.name for matrix in matrices))
@@ -24,6 +29,6 @@ def sum_times(stages: Sequence[Stage], times: Sequence[tuple[float, int, int]]) 
             total.arithmetic = INT8 if matrices[0].type.block_size > 1 else FLOAT32
         total.seconds += seconds
         total.calls += calls
-        total.weight_bytes += calls * sum(matrix.nbytes for matrix in matrices)
+        total.weight_bytes += reads * sum(matrix.nbytes for matrix in matrices)
         total.operations += 2 * rows * sum(m.row_count * m.columns for m in matrices)
     return sorted(totals.values(), key=lambda total: -total.seconds)

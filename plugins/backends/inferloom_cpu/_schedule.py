@@ -87,9 +87,18 @@ def _share_section(previous: Instruction, op: Instruction) -> bool:
 
 
 def _joins_stage(stage: Stage, op: Instruction) -> bool:
-    if (stage[0].opcode == _native.LINEAR) != (op.opcode == _native.LINEAR):
+    first = stage[0]
+    if first.matrix is None or op.matrix is None:
+        return first.matrix is op.matrix  # row ops join only each other
+    if first.opcode != op.opcode:
         return False
-    return op.opcode != _native.LINEAR or all(op.inputs != earlier.outputs for earlier in stage)
+    if op.opcode == _native.LINEAR:
+        return all(op.inputs != earlier.outputs for earlier in stage)
+    return (op.inputs, op.matrix.type, op.matrix.columns) == (
+        first.inputs,
+        first.matrix.type,
+        first.matrix.columns,
+    )
 
 
 def _place(sections: list[list[Stage]]) -> dict[Buffer, Operand]:
@@ -112,7 +121,7 @@ def _place(sections: list[list[Stage]]) -> dict[Buffer, Operand]:
         first, last = own[0], own[-1]
         if first.section != last.section or any(_stands_alone(use.op) for use in own):
             space, start, stop = _native.BATCH, first.section, last.section
-        elif first.stage != last.stage or any(use.op.opcode == _native.LINEAR for use in own):
+        elif first.stage != last.stage or any(use.op.matrix for use in own):
             space, start, stop = _native.BLOCK, first.stage, last.stage
         else:
             space, start, stop = _native.THREAD, first.instruction, last.instruction

@@ -109,11 +109,40 @@ static Scoring read_scoring(Reader *reader) {
     };
 }
 
+static Route read_route(Reader *reader) {
+    return (Route){
+        .used = read_int(reader, "used", 1, LARGEST_SIZE),
+        .groups = read_int(reader, "groups", 1, LARGEST_SIZE),
+        .groups_used = read_int(reader, "groups_used", 1, LARGEST_SIZE),
+        .group_top = read_int(reader, "group_top", 1, LARGEST_SIZE),
+        .is_sigmoid = read_bool(reader, "is_sigmoid"),
+        .normalizes = read_bool(reader, "normalizes"),
+        .scale = read_float(reader, "scale"),
+        .bias = read_constants(reader, "bias"),
+    };
+}
+
+static Experts read_experts(Reader *reader) {
+    return (Experts){
+        .stack = read_matrix(reader, "stack"),
+        .count = read_int(reader, "count", 1, LARGEST_SIZE),
+        .rows = read_int(reader, "rows", 1, LARGEST_SIZE),
+        .scale = read_constants(reader, "scale"),
+        .bias = read_constants(reader, "bias"),
+    };
+}
+
 static void read_settings(Reader *reader, Instruction *op) {
     switch (op->opcode) {
     case LINEAR:
         op->linear.matrix = read_matrix(reader, "matrix");
         op->linear.bias = read_constants(reader, "bias");
+        break;
+    case ROUTE:
+        op->route = read_route(reader);
+        break;
+    case EXPERTS:
+        op->experts = read_experts(reader);
         break;
     case ATTEND:
         op->attend.kv = read_kv_location(reader);
@@ -135,6 +164,10 @@ static void read_settings(Reader *reader, Instruction *op) {
     case AFFINE:
         op->affine.scale = read_constants(reader, "scale");
         op->affine.shift = read_constants(reader, "shift");
+        break;
+    case CLAMP:
+        op->clamp.low = read_float(reader, "low");
+        op->clamp.high = read_float(reader, "high");
         break;
     case COPY:
         op->copy.x_column = read_index(reader, "x_column", LARGEST_SIZE);

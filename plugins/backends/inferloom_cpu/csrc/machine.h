@@ -1,8 +1,8 @@
 /* A machine owns one model's weights, KV cache and threads, and runs sections of instructions.
 
    A section is a list of stages over either all rows of a batch or its output rows, which it
-   takes a block at a time. A stage is one parallel loop: matrix products, one attention, or a
-   chain of row ops that a thread applies to one row after another. */
+   takes a block at a time. A stage is one parallel loop: matrix products, products with experts,
+   one attention, or a chain of row ops that a thread applies to one row after another. */
 #pragma once
 
 #include "kernels.h"
@@ -22,7 +22,8 @@ typedef struct {
 /* clang-format off */
 #define EACH_OPCODE(X)                                                                             \
     X(LINEAR) X(ATTEND) X(LOOKUP) X(NORM) X(ACTIVATE) X(ADD) X(MULTIPLY) X(AFFINE) X(COPY)         \
-    X(SELECT) X(COS_SIN) X(ROTATE) X(QUANTIZE) X(STORE) X(READ_OUT)
+    X(SELECT) X(COS_SIN) X(ROTATE) X(QUANTIZE) X(STORE) X(READ_OUT) X(CLAMP) X(REPEAT) X(ROUTE)    \
+    X(EXPERTS) X(MIX)
 /* clang-format on */
 typedef enum { EACH_OPCODE(AS_ENUMERATOR) OPCODE_COUNT } Opcode;
 
@@ -43,7 +44,28 @@ typedef struct {
     Slot slot;
 } KvLocation;
 
-/* An opcode's settings are the member of its name. ADD, MULTIPLY, SELECT and READ_OUT have none. */
+/* As ops.Route, which explains the fields. */
+typedef struct {
+    int used, groups, groups_used, group_top;
+    bool is_sigmoid, normalizes;
+    float scale;
+    Constants bias;
+} Route;
+
+/* The ids, the weights, and room to work in. */
+INLINE int64_t route_floats(int used, int experts) {
+    return 2 * (int64_t)used + 5 * (int64_t)experts;
+}
+
+/* `count` matrices of `rows` rows. In `stack`, each is padded to start a group of rows. */
+typedef struct {
+    const Matrix *stack;
+    int count, rows;
+    Constants scale, bias;
+} Experts;
+
+/* An opcode's settings, if it has any, are the member of its name. REPEAT's count follows from its
+   widths, and MIX sums the parts of `x` with the weights in `y`. */
 typedef struct {
     Opcode opcode;
     Operand out, x, y;
@@ -52,6 +74,8 @@ typedef struct {
             const Matrix *matrix;
             Constants bias;
         } linear;
+        Route route;
+        Experts experts; /* `y` is the ids; the products lie side by side */
         struct {
             KvLocation kv;
             Scoring scoring;
@@ -71,6 +95,9 @@ typedef struct {
         struct {
             Constants scale, shift;
         } affine;
+        struct {
+            float low, high;
+        } clamp;
         struct {
             int x_column, out_column, count;
         } copy;
@@ -99,9 +126,9 @@ typedef struct {
     /* For products: how often it has run on a single row, and its best speed by read pattern. */
     uint64_t single_row_runs;
     double best_speeds[READ_PATTERN_COUNT];
-    /* While profiling: its time, and how many blocks and rows that was for. */
+    /* While profiling: its time, and how many blocks, rows and experts that was for. */
     double seconds;
-    long long blocks, rows;
+    long long blocks, rows, experts_read;
 } Stage;
 
 typedef struct {
@@ -133,7 +160,8 @@ typedef struct {
     int section_count;
     Cache cache;
     bool is_profiling;
-    Region weights, block, scratch, scratch_pages, tables, tiles, partials;
+    Region weights, block, scratch, scratch_pages, tables, partials;
+    Region tiles;         /* the tasks of the running stage of attention or experts */
     size_t scratch_bytes; /* for each thread */
 } Machine;
 
@@ -160,6 +188,7 @@ typedef struct {
     PageTable tables[PAGING_COUNT];
     const Stage *stage;
     int first_row, row_count, block_rows;
+    int experts_read; /* by the last stage of EXPERTS */
 } ForwardPass;
 
 typedef enum { DONE, ABORTED, INVALID, NO_MEMORY } Outcome;
@@ -201,6 +230,13 @@ Outcome pass_prepare(ForwardPass *pass, const Section *sections, int count,
 /* roofline.c: bytes a second, or 0 if there is no memory to read; and operations a second. */
 double read_bandwidth(const Machine *machine);
 double arithmetic_rate(const Machine *machine, bool is_int8);
+
+/* route.c */
+void choose_experts(const Route *route, const float *logits, int experts, float *out);
+
+/* experts.c */
+size_t experts_scratch_bytes(const Instruction *op);
+bool multiply_by_experts(ForwardPass *pass, ReadPattern read_pattern);
 
 /* run.c, row_ops.c and attend.c */
 Outcome pass_run(ForwardPass *pass, int first_section, int end_section, char message[MESSAGE_SIZE]);

@@ -168,12 +168,13 @@ static PyObject *take_times(PyObject *module, PyObject *arguments) {
     for (int s = 0; times && s < machine->section_count; s++) {
         for (int i = 0; times && i < machine->sections[s].count; i++) {
             Stage *stage = &machine->sections[s].stages[i];
-            PyObject *entry = Py_BuildValue("dLL", stage->seconds, stage->blocks, stage->rows);
+            PyObject *entry = Py_BuildValue("dLLL", stage->seconds, stage->blocks, stage->rows,
+                                            stage->experts_read);
             if (!entry || PyList_Append(times, entry) < 0)
                 Py_CLEAR(times);
             Py_XDECREF(entry);
             stage->seconds = 0;
-            stage->blocks = stage->rows = 0;
+            stage->blocks = stage->rows = stage->experts_read = 0;
         }
     }
     return times;

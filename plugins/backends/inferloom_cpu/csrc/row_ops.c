@@ -36,6 +36,26 @@ static void compute_cos_sin(Constants frequencies, float magnitude, int position
     }
 }
 
+static void clamp(float *restrict out, const float *x, int width, float low, float high) {
+    for (int i = 0; i < width; i++) {
+        float raised = low > x[i] ? low : x[i]; /* in this order, a NaN stays */
+        out[i] = high < raised ? high : raised;
+    }
+}
+
+static void repeat(float *out, const float *x, int width, int times) {
+    for (int i = 0; i < width; i++)
+        for (int copy = 0; copy < times; copy++)
+            *out++ = x[i];
+}
+
+static void mix(float *restrict out, const float *x, int width, const float *weights, int parts) {
+    memset(out, 0, width * sizeof(float));
+    for (int part = 0; part < parts; part++, x += width)
+        for (int i = 0; i < width; i++)
+            out[i] += x[i] * weights[part];
+}
+
 static void read_out(const ForwardPass *pass, int row, const float *x, int width) {
     const Kernels *kernels = pass->machine->kernels;
     float *floats = (float *)pass->floats.data;
@@ -77,6 +97,18 @@ static void apply(const ForwardPass *pass, const Instruction *op, int row, int t
     case AFFINE:
         kernels->multiply_rows(out, x, op->affine.scale.values, width);
         kernels->add_rows(out, out, op->affine.shift.values, width);
+        break;
+    case CLAMP:
+        clamp(out, x, width, op->clamp.low, op->clamp.high);
+        break;
+    case REPEAT:
+        repeat(out, x, width, op->out.width / width);
+        break;
+    case ROUTE:
+        choose_experts(&op->route, x, width, out);
+        break;
+    case MIX:
+        mix(out, x, op->out.width, y, op->y.width);
         break;
     case COPY:
         memcpy(out + op->copy.out_column, x + op->copy.x_column, op->copy.count * sizeof(float));

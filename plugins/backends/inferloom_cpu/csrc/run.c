@@ -50,7 +50,7 @@ static void multiply_task(void *context, int index, int thread) {
     }
 }
 
-static void multiply_in_parallel(ForwardPass *pass, ReadPattern read_pattern) {
+static bool multiply_in_parallel(ForwardPass *pass, ReadPattern read_pattern) {
     enum { TOKEN_MULTIPLE = 24 }; /* a multiple of most register tiles' tokens */
     const int threads = pass->machine->threads;
     Products products = {.pass = pass, .read_pattern = read_pattern};
@@ -71,39 +71,53 @@ static void multiply_in_parallel(ForwardPass *pass, ReadPattern read_pattern) {
     slices = DIVIDE_UP(pass->row_count, products.tokens_per_slice);
     thread_pool_run(pass->machine->thread_pool, multiply_task, &products,
                     slices * products.tasks_per_slice);
+    return true;
 }
 
 /* A stage uses the read pattern that was faster so far, and ever more rarely tries the other. */
-static void run_products(ForwardPass *pass, Stage *stage) {
+static bool run_products(ForwardPass *pass, Stage *stage,
+                         bool (*multiply)(ForwardPass *, ReadPattern)) {
     double *speeds = stage->best_speeds;
     bool is_several_faster = speeds[SEVERAL_STREAMS] > speeds[ONE_STREAM];
-    if (pass->row_count > 1) {
-        multiply_in_parallel(pass, is_several_faster ? SEVERAL_STREAMS : ONE_STREAM);
-        return;
-    }
+    if (pass->row_count > 1)
+        return multiply(pass, is_several_faster ? SEVERAL_STREAMS : ONE_STREAM);
     uint64_t earlier = stage->single_row_runs++;
     bool is_trial = !(earlier & (earlier + 1)); /* the 1st, 2nd, 4th, 8th... */
     ReadPattern read_pattern = is_several_faster != is_trial ? SEVERAL_STREAMS : ONE_STREAM;
     double began = clock_seconds();
-    multiply_in_parallel(pass, read_pattern);
+    if (!multiply(pass, read_pattern))
+        return false;
     double speed = 1 / (clock_seconds() - began + 1e-9);
     speeds[read_pattern] = MAX(speeds[read_pattern], speed);
+    return true;
+}
+
+/* Returns whether there was memory for it. */
+static bool compute_stage(ForwardPass *pass, Stage *stage) {
+    switch (stage->instructions[0].opcode) {
+    case LINEAR:
+        return run_products(pass, stage, multiply_in_parallel);
+    case EXPERTS:
+        return run_products(pass, stage, multiply_by_experts);
+    case ATTEND:
+        return run_attention(pass);
+    default:
+        run_row_ops(pass);
+        return true;
+    }
 }
 
 static Outcome run_stage(ForwardPass *pass, Stage *stage) {
     double began = pass->machine->is_profiling ? clock_seconds() : 0;
-    Opcode opcode = stage->instructions[0].opcode;
     pass->stage = stage;
-    if (opcode == LINEAR)
-        run_products(pass, stage);
-    else if (opcode != ATTEND)
-        run_row_ops(pass);
-    else if (!run_attention(pass))
+    pass->experts_read = 0;
+    if (!compute_stage(pass, stage))
         return NO_MEMORY;
     if (pass->machine->is_profiling) {
         stage->seconds += clock_seconds() - began;
         stage->blocks++;
         stage->rows += pass->row_count;
+        stage->experts_read += pass->experts_read;
     }
     return *pass->abort ? ABORTED : DONE;
 }

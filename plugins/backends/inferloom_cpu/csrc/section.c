@@ -24,6 +24,25 @@ static bool is_valid_linear(const Instruction *op) {
            fits_floats(&op->out, matrix->rows) && is_absent_or(op->linear.bias, matrix->rows);
 }
 
+static bool is_valid_experts(const Instruction *op) {
+    const Experts *experts = &op->experts;
+    const Matrix *stack = experts->stack;
+    const int64_t used = op->y.width;
+    return op->x.space != THREAD && op->y.space != THREAD && op->out.space != THREAD &&
+           stack->rows == (int64_t)experts->count * ROUND_UP(experts->rows, PADDING) &&
+           (op->x.width == stack->columns || op->x.width == used * stack->columns) &&
+           (is_quantized(stack->type) ? fits_runs : fits_floats)(&op->x, op->x.width) &&
+           fits_floats(&op->y, op->y.width) && op->out.width == used * experts->rows &&
+           fits_floats(&op->out, op->out.width) && is_absent_or(experts->scale, experts->count) &&
+           is_absent_or(experts->bias, (size_t)experts->count * experts->rows);
+}
+
+static bool is_valid_route(const Route *route, int experts) {
+    return route->used <= experts && experts % route->groups == 0 &&
+           route->groups_used <= route->groups && route->group_top <= experts / route->groups &&
+           is_absent_or(route->bias, experts);
+}
+
 static bool is_valid_attention(const Instruction *op) {
     const KvLocation *kv = &op->attend.kv;
     const Scoring *scoring = &op->attend.scoring;
@@ -39,6 +58,18 @@ static bool is_valid(const Instruction *op, bool on_outputs) {
     switch (op->opcode) {
     case LINEAR:
         return is_valid_linear(op);
+    case ROUTE:
+        return reads_floats && is_valid_route(&op->route, width) && op->out.space == THREAD &&
+               fits_floats(&op->out, op->out.width) &&
+               op->out.width == route_floats(op->route.used, width);
+    case EXPERTS:
+        return is_valid_experts(op);
+    case MIX:
+        return reads_floats && fits_floats(&op->y, op->y.width) &&
+               fits_floats(&op->out, op->out.width) &&
+               width == (int64_t)op->y.width * op->out.width;
+    case REPEAT:
+        return reads_floats && fits_floats(&op->out, op->out.width) && op->out.width % width == 0;
     case ATTEND:
         return !on_outputs && keeps_width && is_valid_attention(op);
     case LOOKUP:
@@ -47,6 +78,7 @@ static bool is_valid(const Instruction *op, bool on_outputs) {
         return keeps_width && op->norm.weight.count && width % op->norm.weight.count == 0 &&
                is_absent_or(op->norm.bias, op->norm.weight.count);
     case ACTIVATE:
+    case CLAMP:
         return keeps_width;
     case ADD:
     case MULTIPLY:
@@ -92,6 +124,8 @@ static void note_needs(Section *section, Stage *stage, const Instruction *op) {
         *bytes = MAX(*bytes, operands[i]->offset + operands[i]->stride);
     }
     size_t scratch = op->opcode == LINEAR ? PANEL_BYTES : section->row_bytes[THREAD];
+    if (op->opcode == EXPERTS)
+        scratch = experts_scratch_bytes(op);
     if (op->opcode == ATTEND) {
         const Slot *slot = &op->attend.kv.slot;
         scratch =
@@ -113,11 +147,26 @@ static void note_needs(Section *section, Stage *stage, const Instruction *op) {
 }
 
 static bool is_row_op(Opcode opcode) {
-    return opcode != LINEAR && opcode != ATTEND;
+    return opcode != LINEAR && opcode != EXPERTS && opcode != ATTEND;
 }
 
-static bool may_share_stage(Opcode first, Opcode later) {
-    return first == LINEAR ? later == LINEAR : is_row_op(first) && is_row_op(later);
+static bool is_same(const Operand *a, const Operand *b) {
+    return a->space == b->space && a->offset == b->offset && a->width == b->width;
+}
+
+/* The experts of a stage are sorted and their input is gathered once for all its instructions. */
+static bool share_input(const Instruction *first, const Instruction *later) {
+    const Experts *a = &first->experts, *b = &later->experts;
+    return is_same(&first->x, &later->x) && is_same(&first->y, &later->y) && a->count == b->count &&
+           a->stack->type == b->stack->type && a->stack->columns == b->stack->columns;
+}
+
+static bool may_share_stage(const Instruction *first, const Instruction *later) {
+    if (first->opcode == LINEAR)
+        return later->opcode == LINEAR;
+    if (first->opcode == EXPERTS)
+        return later->opcode == EXPERTS && share_input(first, later);
+    return is_row_op(first->opcode) && is_row_op(later->opcode);
 }
 
 const char *section_check(Section *section) {
@@ -134,7 +183,7 @@ const char *section_check(Section *section) {
         for (int i = 0; i < stage->count; i++) {
             if (!is_valid(&ops[i], section->on_outputs))
                 return "An instruction's operands do not fit it.";
-            if (i && !may_share_stage(ops[0].opcode, ops[i].opcode))
+            if (i && !may_share_stage(&ops[0], &ops[i]))
                 return "A stage mixes kinds of instruction.";
             note_needs(section, stage, &ops[i]);
         }
