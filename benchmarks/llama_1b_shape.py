@@ -1,4 +1,4 @@
-"""Writes GGUF files with the geometry of Llama-3.2-1B and random weights, for timing."""
+"""Writes GGUF files with the geometry of a real model and random weights, for timing."""
 
 import argparse
 import functools
@@ -12,43 +12,10 @@ from inferloom import Checkpoint
 from inferloom.registry import discover
 from inferloom.sources import open_checkpoint
 from inferloom.tensor import Tensor
+from shapes import SHAPES
 
-LAYERS, WIDTH, FEED_FORWARD, HEADS, KV_HEADS, VOCABULARY = 16, 2048, 8192, 32, 8, 128_256
 # Speed does not depend on the values, so every matrix repeats a few rows. That saves minutes.
 DISTINCT_ROWS = 509
-
-
-def shapes():
-    kv_width = WIDTH // HEADS * KV_HEADS
-    block = {
-        "attn_norm": (WIDTH,),
-        "attn_q": (WIDTH, WIDTH),
-        "attn_k": (kv_width, WIDTH),
-        "attn_v": (kv_width, WIDTH),
-        "attn_output": (WIDTH, WIDTH),
-        "ffn_norm": (WIDTH,),
-        "ffn_gate": (FEED_FORWARD, WIDTH),
-        "ffn_up": (FEED_FORWARD, WIDTH),
-        "ffn_down": (WIDTH, FEED_FORWARD),
-    }
-    named = {"token_embd": (VOCABULARY, WIDTH), "output_norm": (WIDTH,)}
-    named |= {f"blk.{i}.{name}": shape for i in range(LAYERS) for name, shape in block.items()}
-    return {f"{name}.weight": shape for name, shape in named.items()}
-
-
-def settings():
-    return {
-        "general.architecture": "llama",
-        "llama.block_count": LAYERS,
-        "llama.context_length": 131_072,
-        "llama.embedding_length": WIDTH,
-        "llama.feed_forward_length": FEED_FORWARD,
-        "llama.attention.head_count": HEADS,
-        "llama.attention.head_count_kv": KV_HEADS,
-        "llama.attention.layer_norm_rms_epsilon": 1e-5,
-        "llama.rope.freq_base": 500_000.0,
-        "llama.rope.dimension_count": WIDTH // HEADS,
-    }
 
 
 @functools.cache
@@ -62,33 +29,39 @@ def distinct_rows(weight_type, columns):
 
 
 def stored(tensor):
-    if len(tensor.shape) == 1:
-        return np.ones(tensor.shape, np.float32).view(np.uint8)
-    return np.resize(
-        distinct_rows(tensor.type, tensor.columns), (tensor.row_count, tensor.row_bytes)
-    )
+    if len(tensor.shape) == 1 or tensor.name.endswith(".bias"):
+        return np.full(tensor.shape, tensor.name.endswith(".weight"), np.float32).view(np.uint8)
+    rows = distinct_rows(tensor.type, tensor.columns)
+    if tensor.name == "token_embd.weight" and tensor.type.quantize:
+        # Small embeddings would drown in attention's average, and all tokens choose alike.
+        rows = tensor.type.quantize(tensor.type.dequantize(rows) * np.float32(tensor.columns**0.5))
+    return np.resize(rows, (tensor.row_count, tensor.row_bytes))
 
 
-def write(path, quantization, llama_cpp):
+def write(path, shape, quantization, llama_cpp):
     """`llama_cpp` is its source tree, whose models folder has the Llama 3 vocabulary."""
     registry = discover()
     f32 = registry.weight_types["F32"]
     blank = {
-        name: Tensor(name=name, shape=shape, type=f32, read=None)
-        for name, shape in shapes().items()
+        name: Tensor(name=name, shape=sizes, type=f32, read=None)
+        for name, sizes in shape.tensors().items()
     }
-    checkpoint = Checkpoint(source=str(path), metadata=settings(), tensors=blank)
-    if quantization in registry.quantizations:
+    checkpoint = Checkpoint(source=str(path), metadata=shape.settings(), tensors=blank)
+    if quantization == "MXFP4_MOE":  # as gpt-oss is published
+        tensors = registry.quantizations["Q8_0"].apply(checkpoint).tensors
+        mxfp4 = registry.weight_types["MXFP4"]
+        tensors = {k: attrs.evolve(t, type=mxfp4) if t.shape[2:] else t for k, t in tensors.items()}
+    elif quantization in registry.quantizations:
         tensors = registry.quantizations[quantization].apply(checkpoint).tensors
     else:  # a type that inferloom reads but cannot write, for every matrix
         only = registry.weight_types[quantization]
         tensors = {k: attrs.evolve(t, type=only) if t.shape[1:] else t for k, t in blank.items()}
-    vocabulary = open_vocabulary(llama_cpp, registry)
+    vocabulary = open_vocabulary(llama_cpp, registry, shape.vocabulary)
 
     partial = path.with_suffix(".partial")
-    writer = gguf.GGUFWriter(partial, "llama")
+    writer = gguf.GGUFWriter(partial, shape.architecture)
     adders = {int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}
-    for key, value in (settings() | vocabulary).items():
+    for key, value in (shape.settings() | vocabulary).items():
         if key != "general.architecture":
             value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
             adders.get(type(value), writer.add_array)(key, value)
@@ -104,18 +77,25 @@ def write(path, quantization, llama_cpp):
     partial.rename(path)
 
 
-def open_vocabulary(llama_cpp, registry):
+def open_vocabulary(llama_cpp, registry, size):
+    """Llama 3's, padded to `size` with unused tokens."""
     source = llama_cpp / "models" / "ggml-vocab-llama-bpe.gguf"
-    return dict(open_checkpoint(str(source), registry).vocabulary.metadata)
+    keys = dict(open_checkpoint(str(source), registry).vocabulary.metadata)
+    tokens, kinds = "tokenizer.ggml.tokens", "tokenizer.ggml.token_type"
+    padding = [f"[PAD{token}]" for token in range(len(keys[tokens]), size)]
+    keys[tokens] = [*keys[tokens], *padding]
+    keys[kinds] = [*map(int, keys[kinds]), *[int(gguf.TokenType.UNUSED)] * len(padding)]
+    return keys
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path)
+    parser.add_argument("--shape", choices=SHAPES, default="1B")
     parser.add_argument("--quantize", default="Q4_0")
     parser.add_argument("--llama-cpp", type=Path, required=True, help="its source tree")
     options = parser.parse_args()
-    write(options.output, options.quantize, options.llama_cpp)
+    write(options.output, SHAPES[options.shape], options.quantize, options.llama_cpp)
 
 
 if __name__ == "__main__":

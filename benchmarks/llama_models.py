@@ -1,4 +1,4 @@
-"""The GGUF files that the LLaMA benchmarks run on, each made on first use."""
+"""The GGUF files that the benchmarks beside llama.cpp run on, each made on first use."""
 
 import sys
 from pathlib import Path
@@ -6,21 +6,22 @@ from pathlib import Path
 from harness import INFERLOOM, llama_program, output_of
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REAL_MODELS = {"SmolLM2": SMOLLM2, "Granite MoE": "ibm-granite/granite-3.1-1b-a400m-instruct"}
 QUANTIZED = ("Q4_0", "Q8_0", "Q4_K_M")
 
 
 def model_file(options, shape, quantization):
-    """`shape` is "SmolLM2", which llama.cpp quantizes, or "1B", which has random weights."""
-    path = options.cache / f"{shape.lower()}-{quantization}.gguf"
+    """`shape` is one of `REAL_MODELS`, which llama.cpp quantizes, or one with random weights."""
+    path = options.cache / f"{shape.lower().replace(' ', '-')}-{quantization}.gguf"
     if path.exists():
         return path
     options.cache.mkdir(parents=True, exist_ok=True)
-    if shape == "1B":
+    if shape not in REAL_MODELS:
         script = Path(__file__).with_name("llama_1b_shape.py")
-        flags = ["--quantize", quantization, "--llama-cpp", options.llama_cpp]
+        flags = ["--shape", shape, "--quantize", quantization, "--llama-cpp", options.llama_cpp]
         output_of(sys.executable, script, path, *flags)
     elif quantization == "F16":
-        output_of(*INFERLOOM, "convert", SMOLLM2, path, "--quantize", "F16")
+        output_of(*INFERLOOM, "convert", REAL_MODELS[shape], path, "--quantize", "F16")
     else:
         partial, source = path.with_suffix(".partial"), model_file(options, shape, "F16")
         output_of(llama_program(options, "llama-quantize"), source, partial, quantization)

@@ -8,6 +8,8 @@ import attrs
 
 import inferloom
 from harness import INFERLOOM, Row, llama_program, median_pair, output_of, print_rows, race, wanted
+from inferloom.registry import discover
+from inferloom.sources import open_checkpoint
 from llama_models import QUANTIZED, model_file
 
 LENGTHS = {"prompt": 512, "decode": 64}
@@ -102,20 +104,29 @@ def measure(job, options):
         yield Row(job=name, peer="llama.cpp", unit="tokens/s", ours=ours, theirs=theirs, goal=goal)
 
 
-def share_of_bandwidth(name, path, options):
+def bytes_read_for_a_token(path):
+    """Of a model whose embeddings are also its head."""
+    checkpoint = open_checkpoint(path, discover())
+    used, count = (checkpoint.config.integer(f"expert{key}_count", 1) for key in ("_used", ""))
+    tensors = checkpoint.tensors.values()
+    return sum(each.nbytes * (used / count if len(each.shape) == 3 else 1) for each in tensors)
+
+
+def share_of_bandwidth(name, path, options, goal=0.9):
     """A shared machine's memory changes speed within seconds, so each round is a pair of short
     measurements, and the pair with the median ratio counts."""
+    weight_bytes = bytes_read_for_a_token(path)
     with inferloom.load(path, backend="cpu", threads=options.threads) as model:
 
         def decode():
             settings = {"temperature": 0, "ignore_eos": True, "speculate": False}
             bursts = [model.generate([7], max_tokens=1 + BURST, **settings) for _ in range(4)]
             seconds = min(done.usage.generation_seconds for done in bursts)
-            return BURST * model.info.weight_bytes / seconds
+            return BURST * weight_bytes / seconds
 
         pairs = [(decode(), model.program.read_bandwidth()) for _ in range(5 * options.rounds)]
     ours, limit = (x / 1e9 for x in median_pair(pairs))
-    return Row(job=name, peer="read bandwidth", unit="GB/s", ours=ours, theirs=limit, goal=0.9)
+    return Row(job=name, peer="read bandwidth", unit="GB/s", ours=ours, theirs=limit, goal=goal)
 
 
 def rows(options):

@@ -8,6 +8,7 @@ from speed_chart import draw
 
 MODULES = (
     "llama_speed",
+    "experts",
     "start_up",
     "speculation",
     "crowding",

@@ -1,0 +1,28 @@
+"""Mixtures of experts beside llama.cpp: a real Granite, and a few layers of two larger shapes."""
+
+from harness import print_rows, wanted
+from llama_models import model_file
+from llama_speed import Job, measure, share_of_bandwidth
+
+GRANITE = "Granite MoE"
+QUANTIZED = ("Q4_K_M", "Q8_0")
+JOBS = [
+    *(Job(GRANITE, name, {"prompt": 4.0, "decode": 1.4}) for name in QUANTIZED),
+    *(Job(GRANITE, name, {"decode": 2.0}, sequences=8) for name in QUANTIZED),
+    Job("Qwen3-30B-A3B", "Q4_K_M", {"prompt": 3.0, "decode": 1.2}),
+    Job("gpt-oss-20b", "MXFP4_MOE", {"prompt": 3.0, "decode": 1.2}),
+]
+
+
+def rows(options):
+    for job in JOBS:
+        if wanted(options, *map(job.name, job.goals)):
+            yield from measure(job, options)
+    for quantization in QUANTIZED:
+        if wanted(options, name := f"{GRANITE} {quantization} weights read in decode"):
+            path = model_file(options, GRANITE, quantization)
+            yield share_of_bandwidth(name, path, options, goal=0.8)
+
+
+if __name__ == "__main__":
+    print_rows(rows, __doc__)
