@@ -75,6 +75,9 @@ class Settings:
     value_type: str = "f16"
     """One of `CACHE_TYPES` each. `q8_0` has a float16 scale for every 32 values of a head."""
 
+    mapped: bool = False
+    """Leave the weights in files. Set only for a backend that has the feature "mapped"."""
+
 
 class Readout(enum.Enum):
     """What a step returns for each output row."""

@@ -10,6 +10,7 @@ __all__ = [
     "InvalidInput",
     "ModelClosed",
     "ModelFileError",
+    "ModelTooLarge",
     "PluginError",
     "UnsupportedJob",
     "UnsupportedModel",
@@ -44,6 +45,10 @@ class ContextOverflow(InvalidInput):
 
 class BackendError(InferloomError):
     """A backend is unknown, cannot run here, or ran out of memory."""
+
+
+class ModelTooLarge(BackendError):
+    """A model's weights do not fit the host's memory, so `auto` tries no other backend."""
 
 
 class PluginError(InferloomError):

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from inferloom.arrays import Bytes, Floats
 
-__all__ = ["F32", "Tensor", "WeightType"]
+__all__ = ["F32", "Tensor", "TracedRead", "WeightType"]
 
 _ELEMENTS_PER_SLICE = 1 << 21
 
@@ -41,6 +41,20 @@ F32 = WeightType(
     quantize=lambda values: np.ascontiguousarray(values, np.float32).view(np.uint8),
     gguf_id=0,
 )
+
+
+@attrs.frozen(eq=False)
+class TracedRead:
+    """A tensor's `read`, with all that its bytes depend on: tensors, arrays, numbers and strings.
+
+    A packed copy of such a tensor is known to be current without reading the tensor again.
+    """
+
+    read: Callable[[int, int], Bytes]
+    inputs: tuple[object, ...]
+
+    def __call__(self, start: int, stop: int) -> Bytes:
+        return self.read(start, stop)
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -101,7 +115,9 @@ class Tensor:
         return attrs.evolve(
             self,
             shape=(last - first, self.columns),
-            read=lambda start, stop: self.read(first + start, first + stop),
+            read=TracedRead(
+                lambda start, stop: self.read(first + start, first + stop), (self, first)
+            ),
         )
 
     def expert(self, index: int) -> "Tensor":
@@ -121,7 +137,9 @@ class Tensor:
             taken: Bytes = self.read(lowest, int(wanted.max()) + 1)[wanted - lowest]
             return taken
 
-        return attrs.evolve(self, shape=(len(rows), self.columns), read=read)
+        return attrs.evolve(
+            self, shape=(len(rows), self.columns), read=TracedRead(read, (self, rows))
+        )
 
     def transposed(self) -> "Tensor":
         """View the transpose of a matrix. A block-quantized one comes back as float32."""
@@ -133,7 +151,9 @@ class Tensor:
             stored = self.read(0, self.row_count).view(element)
             return np.ascontiguousarray(stored[:, start:stop].T).view(np.uint8)
 
-        return attrs.evolve(self, shape=(self.columns, self.row_count), read=read)
+        return attrs.evolve(
+            self, shape=(self.columns, self.row_count), read=TracedRead(read, (self,))
+        )
 
     def converted(self, weight_type: WeightType) -> "Tensor":
         """View the same values stored as another type."""
@@ -142,6 +162,5 @@ class Tensor:
         quantize = weight_type.quantize
         if quantize is None or self.columns % weight_type.block_size:
             raise ValueError(f"{self.name} {self.shape} cannot be stored as {weight_type.name}")
-        return attrs.evolve(
-            self, type=weight_type, read=lambda start, stop: quantize(self.floats(start, stop))
-        )
+        read = TracedRead(lambda start, stop: quantize(self.floats(start, stop)), (self,))
+        return attrs.evolve(self, type=weight_type, read=read)

@@ -43,6 +43,7 @@ def test_a_wrong_model_is_refused_with_the_cause(source, message):
         ({"backend": "nunpy"}, "Did you mean 'numpy'"),
         ({"quantize": "q9"}, "No quantization is named 'Q9'.*Q4_0"),
         ({"threads": 0}, "threads=0"),
+        ({"mapped": "no"}, "mapped='no'"),
         ({"context": -1}, "context=-1"),
         ({"cache_type_k": "q3"}, "f32, f16, q8_0"),
         ({"overrides": {"lama.block_count": 1}}, "can have no effect"),
@@ -92,6 +93,31 @@ def test_auto_is_not_stopped_by_a_disputed_backend_that_it_passes_over(load):
     model = load(backend="auto", plugins=[Unavailable(False), Unavailable(False)])
 
     assert model.info.backend != "absent"
+
+
+class Copying:
+    @inferloom.hookimpl
+    def inferloom_backends(self):
+        return [Backend(name="copying", compile=None, priority=1000)]
+
+
+def test_a_backend_that_does_not_declare_mapped_is_never_given_it(caplog, tmp_path, monkeypatch):
+    monkeypatch.setenv("INFERLOOM_CACHE", str(tmp_path))
+    with pytest.raises(errors.BackendError, match="'copying' lacks the feature 'mapped'"):
+        inferloom.load(tiny_llama(), backend="copying", mapped=True, plugins=[Copying()])
+    with inferloom.load(tiny_llama(), mapped=True, plugins=[Copying()]):
+        assert "in place of 'copying'" in caplog.text
+
+
+def test_numpy_keeps_no_copy_of_mapped_weights(load):
+    source, reads = tiny_llama(), []
+    head = source.tensors["output.weight"]
+    counted = attrs.evolve(head, read=lambda *rows: reads.append(rows) or head.read(*rows))
+    model = load(source.with_tensors({head.name: counted}), backend="numpy", mapped=True)
+
+    for tokens in ([1, 2], [3]):
+        np.testing.assert_allclose(model.logits(tokens), load(source).logits(tokens), atol=1e-5)
+    assert len(reads) == 2
 
 
 def test_a_named_backend_never_falls_back(load):

@@ -10,8 +10,11 @@ from inferloom._graph.builder import Graph
 from inferloom._graph.planning import make_plan
 from inferloom._graph.stages import STAGES, Stages, with_stages
 from inferloom.backend import Backend, Plan, Program, Settings
-from inferloom.errors import BackendError
+from inferloom.errors import BackendError, ModelTooLarge
 from inferloom.registry import Registry
+
+MAPPED = "mapped"
+"""The feature of backends that obey `Settings.mapped`."""
 
 _log = logging.getLogger("inferloom.loading")
 
@@ -45,10 +48,17 @@ def compile_on_first(
     refusals: dict[str, BackendError] = {}
     for backend in backends:
         try:
+            if settings.mapped and MAPPED not in backend.features:
+                raise BackendError(
+                    f"The backend {backend.name!r} lacks the feature {MAPPED!r}: it cannot leave "
+                    "weights in files. Choose another backend, or load without mapped=True."
+                )
             plan = make_plan(graph, outputs, backend, registry.kernels.values())
             stages = Stages()
             staged = with_stages(plan, stages) if STAGES in backend.features else plan
             program = backend.compile(staged, settings)
+        except ModelTooLarge:
+            raise  # the next backend would take the same memory, or be many times slower
         except BackendError as refusal:
             # Without its traceback, which would keep the weights that it had loaded alive.
             refusals[backend.name] = BackendError(str(refusal))

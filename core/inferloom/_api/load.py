@@ -27,7 +27,7 @@ MAX_CONTEXT = 1 << 24
 MAX_THREADS = 1024
 
 _size = functools.partial(Option, type=int, minimum=1)
-_SIZES = {
+_OPTIONS = {
     option.name: option
     for option in (
         _size(name="context", help="Tokens in a sequence.", maximum=MAX_CONTEXT),
@@ -35,6 +35,7 @@ _SIZES = {
         _size(name="cache_tokens", help="Tokens that all sequences together may hold."),
         _size(name="parallel", help="Sequences that generate at once.", default=64),
         _size(name="step_tokens", help="Tokens in a step."),
+        Option(name="mapped", type=bool, help="Leave the weights in files.", default=False),
     )
 }
 
@@ -59,16 +60,25 @@ def load(
     chat_template: str | None = None,
     overrides: Mapping[str, Any] | None = None,
     plugins: Iterable[object] = (),
+    mapped: bool = False,
 ) -> Model:
     """Load a GGUF file, a Hugging Face folder, a hub id, or `hub-id:Q4_K_M`."""
-    given = (context, threads, cache_tokens, parallel, step_tokens)
-    sizes = resolve(_SIZES, dict(zip(_SIZES, given, strict=True)))
-    context, cache_tokens = sizes["context"], sizes["cache_tokens"]
+    given = {
+        "context": context,
+        "threads": threads,
+        "cache_tokens": cache_tokens,
+        "parallel": parallel,
+        "step_tokens": step_tokens,
+        "mapped": mapped,
+    }
+    checked = resolve(_OPTIONS, given)
+    context, cache_tokens = checked["context"], checked["cache_tokens"]
     settings = Settings(
-        threads=sizes["threads"],
+        threads=checked["threads"],
         device=device,
         key_type=_cache_type("cache_type_k", cache_type_k),
         value_type=_cache_type("cache_type_v", cache_type_v),
+        mapped=checked["mapped"],
     )
     registry = discover(plugins)
     options = registry.options
@@ -99,7 +109,7 @@ def load(
             backend=compiled.backend.name,
             device=program.device,
             jobs=outputs.jobs,
-            parallel=sizes["parallel"],
+            parallel=checked["parallel"],
             context=context,
             vocabulary_size=token_limit if outputs.logits is None else outputs.logits.width,
             embedding_width=None if outputs.states is None else outputs.states.width,
@@ -118,7 +128,7 @@ def load(
             vocabulary_size=info.vocabulary_size,
             cache_tokens=cache_tokens,
             parallel=info.parallel,
-            step_tokens=sizes["step_tokens"],
+            step_tokens=checked["step_tokens"],
             stage_counts=compiled.stages.counts,
         )
         setup = Setup(

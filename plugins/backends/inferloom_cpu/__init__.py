@@ -32,6 +32,8 @@ def inferloom_backends() -> list[Backend]:
         unavailable=_unavailable,
         priority=50,
         expected=True,
-        features=frozenset({"attention_sinks", "clamp", "experts", "repeat", "sigmoid", "stages"}),
+        features=frozenset(
+            {"attention_sinks", "clamp", "experts", "repeat", "mapped", "sigmoid", "stages"}
+        ),
     )
     return [backend]

@@ -1,5 +1,6 @@
 """The C extension. csrc/machine.h explains its terms. Bad arguments raise `ValueError`."""
 
+import mmap
 from collections.abc import Mapping
 from typing import Any, NewType
 
@@ -53,9 +54,19 @@ def create(
     slots: list[tuple[int, int]],
     key_type: int,
     value_type: int,
+    weights: mmap.mmap | None = None,
     /,
 ) -> Machine:
-    """Matrices are (type, rows, columns) and slots (heads, head size). Dropping it frees it."""
+    """Matrices are (type, rows, columns) and slots (heads, head size). Dropping it frees it.
+
+    It keeps `weights`, which are packed already. Without them it has memory for `fill`.
+    """
+
+def offsets(instruction_set: str, matrices: list[tuple[int, int, int]], /) -> list[int]:
+    """The byte at which each matrix starts among a machine's weights, and then their size."""
+
+def pack(instruction_set: str, matrix: tuple[int, int, int], rows: NDArray[Any], /) -> bytes:
+    """Pack all the stored rows of a matrix, and zeros up to a multiple of `PADDING` rows."""
 
 def fill(machine: Machine, matrix: int, first: int, count: int, rows: NDArray[Any], /) -> None:
     """Pack stored rows, from a multiple of `PADDING`. Several threads may do so at once."""

@@ -12,11 +12,12 @@ from inferloom.backend import Aborted, Batch, OpTime, Plan, Program, Readout, Re
 from inferloom.errors import BackendError, InvalidInput, ModelClosed
 from inferloom_backend_kit import check_cache_types, run_on_host
 from inferloom_cpu import _native
+from inferloom_cpu._loading import load_machine
 from inferloom_cpu._lowering import Buffer, Instruction, lower
 from inferloom_cpu._profile import FLOAT32, INT8, sum_times
 from inferloom_cpu._schedule import Schedule, Stage, make_schedule
 from inferloom_cpu._threads import default_threads
-from inferloom_cpu._weights import number_matrices, pack_matrices, packed_rows
+from inferloom_cpu._weights import number_matrices
 
 _READOUTS = {readout: getattr(_native, readout.name) for readout in Readout}
 _OUT_OF_MEMORY = "Use a smaller quantization, a shorter context or fewer sequences at once."
@@ -46,24 +47,7 @@ class CpuProgram(Program):
         self._stages: list[Stage] = []
         self._batch_values: Floats = np.empty(0, np.float32)
         stored = [matrix for _, matrix in self._matrices.values()]
-        try:
-            machine = _native.create(
-                instruction_set,
-                self.threads,
-                [(_native.TYPES[m.type.name], packed_rows(m), m.columns) for m in stored],
-                [(slot.kv_heads, slot.head_size) for slot in plan.slots],
-                _native.TYPES[settings.key_type.upper()],
-                _native.TYPES[settings.value_type.upper()],
-            )
-        except ValueError as error:
-            raise BackendError(str(error)) from None
-        except MemoryError:
-            size = sum(matrix.nbytes for matrix in stored) / 1e9
-            raise BackendError(
-                f"There is no memory for {size:.1f} GB of weights and {self.threads} threads. "
-                "Use a smaller quantization or fewer threads."
-            ) from None
-        pack_matrices(machine, stored, self.threads)
+        machine = load_machine(stored, plan.slots, settings, instruction_set, self.threads)
         self._open_machine: _native.Machine | None = machine
 
     def run(self, routine: str, batch: Batch) -> Result:

@@ -10,6 +10,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from inferloom_cpu._system_files import cgroups, read
+
 
 def default_threads() -> int:
     """One for each physical core that the process may run on, within its cgroup's quota."""
@@ -25,29 +27,16 @@ def default_threads() -> int:
 
 def count_for_linux(allowed: set[int], root: Path) -> int:
     topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    cores = {_read(root / topology.format(cpu)) or cpu for cpu in allowed}
+    cores = {read(root / topology.format(cpu)) or cpu for cpu in allowed}
     return max(1, min([len(cores), *_quotas(root)]))
 
 
 def _quotas(root: Path) -> list[int]:
-    """The whole cores that each cgroup allows, from this process's own up to the top."""
+    """The whole cores that each cgroup allows."""
     quotas = []
-    for line in _read(root / "proc/self/cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        own = Path(path.lstrip("/"))
-        for group in (own, *own.parents):
-            folder = root / "sys/fs/cgroup" / controllers / group
-            names = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
-            match " ".join(_read(folder / name) for name in names).split():
-                case [quota, period] if quota.isdigit() and period.isdigit():
-                    quotas.append(int(quota) // int(period))
+    for folder, is_v1 in cgroups(root, "cpu"):
+        names = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if is_v1 else ["cpu.max"]
+        match " ".join(read(folder / name) for name in names).split():
+            case [quota, period] if quota.isdigit() and period.isdigit():
+                quotas.append(int(quota) // int(period))
     return quotas
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace").strip()
-    except OSError:
-        return ""

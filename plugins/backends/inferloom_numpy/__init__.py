@@ -3,7 +3,9 @@
 from inferloom import hookimpl
 from inferloom.backend import Backend, Plan, Program, Settings
 
-_FEATURES = frozenset({"attention_sinks", "clamp", "experts", "repeat", "sigmoid", "stages"})
+_FEATURES = frozenset(
+    {"attention_sinks", "clamp", "experts", "mapped", "repeat", "sigmoid", "stages"}
+)
 
 
 def _compile(plan: Plan, settings: Settings) -> Program:

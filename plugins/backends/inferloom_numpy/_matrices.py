@@ -15,10 +15,10 @@ class Matrices:
     matrices in the same order, so evicting the least recently used would miss every time.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, keeps_copies: bool = True) -> None:
         self._copies: dict[Tensor, Floats] = {}
         self._experts: dict[tuple[Tensor, int], Tensor] = {}
-        self._free_bytes = FLOAT_COPY_BYTES
+        self._free_bytes = FLOAT_COPY_BYTES if keeps_copies else 0
 
     def expert(self, stack: Tensor, index: int) -> Tensor:
         """The same view each time, so that its copy is found again."""

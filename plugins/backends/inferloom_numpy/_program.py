@@ -37,7 +37,7 @@ class NumpyProgram(Program):
             )
         check_cache_types(plan, settings)
         self._routines = plan.routines
-        self._matrices = Matrices()
+        self._matrices = Matrices(keeps_copies=not settings.mapped)
         self._cache = KvCache(plan.slots, settings, self.page_size)
 
     def run(self, routine: str, batch: Batch) -> Result:

@@ -160,6 +160,12 @@ _RUNNING = (
     _count(["--cache-tokens"], "The most tokens in the KV cache, over all sequences."),
     _cache_type("k", "keys"),
     _cache_type("v", "values"),
+    _option(
+        "--mapped",
+        is_flag=True,
+        default=None,
+        help="Leave the weights on disk: a quick start, shared memory, and room for larger models.",
+    ),
 )
 
 chat_template_flag: Decorator = bundle(

@@ -12,7 +12,7 @@ _OPTIONAL_VALUE: dict[str, Any] = {"is_flag": False, "flag_value": "on"}
 
 _ALWAYS_ON = "it is always on"
 _PER_MODEL = "every model serves all the jobs that it can do"
-_MEMORY = "the backend decides how weights are held"
+_MEMORY = "weights are copied into memory, unless --mapped is given"
 _ONE_POOL = "-t sets all threads"
 
 _FLAGS = (

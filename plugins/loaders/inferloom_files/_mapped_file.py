@@ -14,7 +14,8 @@ import numpy as np
 
 from inferloom.arrays import Bytes
 from inferloom.errors import ModelFileError
-from inferloom.tensor import Tensor, WeightType
+from inferloom.tensor import Tensor, TracedRead, WeightType
+from inferloom_files._fingerprint import source_file
 from inferloom_files._placeholders import refuse_placeholder
 
 # A page fault may map the whole huge page around it, so pages are released in such units.
@@ -40,7 +41,9 @@ class MappedFile:
         except OSError as cause:
             raise ModelFileError(f"Cannot read {path}: {cause.strerror}.") from None
         weakref.finalize(self, self.stream.close)
-        self.size = os.fstat(self.stream.fileno()).st_size
+        status = os.fstat(self.stream.fileno())
+        self.size = status.st_size
+        self._source = source_file(path, status)
         self._mapping: mmap.mmap | None = None
         self._lock = threading.Lock()
         refuse_placeholder(path, self.stream.read(64).decode("latin-1"), ModelFileError)
@@ -67,7 +70,8 @@ class MappedFile:
             rows = self._view(offset + start * row_bytes, offset + stop * row_bytes)
             return rows.reshape(stop - start, row_bytes)
 
-        return Tensor(name=name, shape=shape, type=weight_type, read=read)
+        traced = TracedRead(read, (self._source, offset))
+        return Tensor(name=name, shape=shape, type=weight_type, read=traced)
 
     def _view(self, start: int, stop: int) -> Bytes:
         mapping = self._mapped()

@@ -10,7 +10,7 @@ from inferloom import Checkpoint
 from inferloom.arrays import Bytes
 from inferloom.errors import InvalidInput
 from inferloom.loader import Quantization
-from inferloom.tensor import F32, Tensor, WeightType
+from inferloom.tensor import F32, Tensor, TracedRead, WeightType
 from inferloom_quants._types import WEIGHT_TYPES
 
 _log = logging.getLogger("inferloom.quants")
@@ -121,7 +121,7 @@ def _stored_as(tensor: Tensor, weight_type: WeightType) -> Tensor:
                 f"The tensor {tensor.name!r} cannot be stored as {weight_type.name}. {error}"
             ) from None
 
-    return attrs.evolve(converted, read=read)
+    return attrs.evolve(converted, read=TracedRead(read, (converted,)))
 
 
 QUANTIZATIONS = [

@@ -15,6 +15,9 @@ enum { LARGEST_SIZE = 1 << 26 };
 bool get_array(PyObject *object, const char *codes, int flags, Py_buffer *view);
 
 /* These return NULL or false with an exception set. */
+int convert_kernels(PyObject *name, void *address); /* for "O&" */
+/* Reads a (type, rows, columns), and moves `end` past the bytes that it takes when packed. */
+bool append_matrix(const Kernels *kernels, PyObject *shape, Matrix *matrix, size_t *end);
 Machine *machine_new(PyObject *arguments);
 bool machine_add_section(Machine *machine, int on_outputs, int block_rows, PyObject *stages);
 void machine_free(Machine *machine);

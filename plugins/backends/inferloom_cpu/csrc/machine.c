@@ -3,46 +3,63 @@
 
 enum { MOST_THREADS = 1024, CHUNK_BYTES = 64 << 20 };
 
-static bool choose_kernels(Machine *machine, const char *name) {
+int convert_kernels(PyObject *name, void *address) {
     const Kernels *found[4];
-    for (int i = supported_kernels(found) - 1; i >= 0; i--)
-        if (strcmp(found[i]->name, name) == 0)
-            machine->kernels = found[i];
-    return machine->kernels || refuse("This processor lacks that instruction set.");
+    for (int i = 0, count = supported_kernels(found); i < count; i++) {
+        if (PyUnicode_Check(name) && PyUnicode_CompareWithASCIIString(name, found[i]->name) == 0) {
+            *(const Kernels **)address = found[i];
+            return true;
+        }
+    }
+    return refuse("This processor lacks that instruction set.");
 }
 
 /* All matrices lie end to end, so that they share huge pages and prefetching runs on into the
    next one. */
-static bool place_matrices(Machine *machine, PyObject *shapes) {
-    const int group_rows = machine->kernels->group_rows;
-    machine->matrix_count = (int)PyList_Size(shapes);
-    if (!allocated((machine->matrices = calloc(machine->matrix_count + 1u, sizeof(Matrix))) !=
-                   NULL))
+bool append_matrix(const Kernels *kernels, PyObject *shape, Matrix *matrix, size_t *end) {
+    const int group_rows = kernels->group_rows;
+    int type, rows, columns;
+    if (!PyArg_Parse(shape, "(iii)", &type, &rows, &columns))
         return false;
-    size_t total = 0;
-    for (int i = 0; i < machine->matrix_count; i++) {
-        int type, rows, columns;
-        if (!PyArg_Parse(PyList_GetItem(shapes, i), "(iii)", &type, &rows, &columns))
-            return false;
-        if (type < 0 || type >= TYPE_COUNT || rows < 1 || rows > LARGEST_SIZE || columns < 1 ||
-            columns > LARGEST_SIZE || columns % FORMATS[type].block_size)
-            return refuse("A matrix has an impossible type or shape.");
-        size_t blocks = columns / FORMATS[type].block_size;
-        size_t group_bytes = blocks * packed_block_bytes(type) * group_rows;
-        machine->matrices[i] = (Matrix){type, rows, columns, group_bytes, NULL};
-        total += ROUND_UP(DIVIDE_UP(rows, group_rows) * group_bytes, CACHE_LINE);
-        if (!allocated(total < SIZE_MAX / 2))
-            return false;
-    }
-    if (!allocated(region_reserve(&machine->weights, total)))
+    if (type < 0 || type >= TYPE_COUNT || rows < 1 || rows > LARGEST_SIZE || columns < 1 ||
+        columns > LARGEST_SIZE || columns % FORMATS[type].block_size)
+        return refuse("A matrix has an impossible type or shape.");
+    size_t blocks = columns / FORMATS[type].block_size;
+    size_t group_bytes = blocks * packed_block_bytes(type) * group_rows;
+    *matrix = (Matrix){type, rows, columns, group_bytes, NULL};
+    *end += ROUND_UP(DIVIDE_UP(rows, group_rows) * group_bytes, CACHE_LINE);
+    return allocated(*end < SIZE_MAX / 2);
+}
+
+static bool borrow_weights(Machine *machine, PyObject *packed, size_t size) {
+    Py_buffer *view = malloc(sizeof(Py_buffer));
+    if (!allocated(view) || PyObject_GetBuffer(packed, view, PyBUF_SIMPLE) < 0) {
+        free(view);
         return false;
-    uint8_t *next = machine->weights.data;
-    for (int i = 0; i < machine->matrix_count; i++) {
-        Matrix *matrix = &machine->matrices[i];
-        matrix->data = next;
-        next += ROUND_UP(DIVIDE_UP(matrix->rows, group_rows) * matrix->group_bytes, CACHE_LINE);
     }
-    return true;
+    machine->borrowed_weights = view;
+    machine->weights = (Region){view->buf, size};
+    return ((size_t)view->len == size && (uintptr_t)view->buf % CACHE_LINE == 0) ||
+           refuse("The packed weights do not fit the matrices.");
+}
+
+static bool place_matrices(Machine *machine, PyObject *shapes, PyObject *packed) {
+    const int count = machine->matrix_count = (int)PyList_Size(shapes);
+    size_t *offsets = calloc(count + 1u, sizeof(size_t));
+    machine->matrices = calloc(count + 1u, sizeof(Matrix));
+    bool placed = allocated(offsets && machine->matrices);
+    for (int i = 0; placed && i < count; i++) {
+        offsets[i + 1] = offsets[i];
+        placed = append_matrix(machine->kernels, PyList_GetItem(shapes, i), &machine->matrices[i],
+                               &offsets[i + 1]);
+    }
+    if (placed)
+        placed = packed == Py_None ? allocated(region_reserve(&machine->weights, offsets[count]))
+                                   : borrow_weights(machine, packed, offsets[count]);
+    for (int i = 0; placed && i < count; i++)
+        machine->matrices[i].data = machine->weights.data + offsets[i];
+    free(offsets);
+    return placed;
 }
 
 static bool is_cache_type(int type) {
@@ -76,16 +93,18 @@ static bool start_threads(Machine *machine, int threads) {
 }
 
 Machine *machine_new(PyObject *arguments) {
-    const char *instruction_set;
+    const Kernels *kernels;
     int threads, key_type, value_type;
-    PyObject *matrices, *slots;
-    if (!PyArg_ParseTuple(arguments, "siO!O!ii", &instruction_set, &threads, &PyList_Type,
-                          &matrices, &PyList_Type, &slots, &key_type, &value_type))
+    PyObject *matrices, *slots, *packed = Py_None;
+    if (!PyArg_ParseTuple(arguments, "O&iO!O!ii|O", convert_kernels, &kernels, &threads,
+                          &PyList_Type, &matrices, &PyList_Type, &slots, &key_type, &value_type,
+                          &packed))
         return NULL;
     Machine *machine = calloc(1, sizeof(Machine));
     if (!allocated(machine))
         return NULL;
-    if (choose_kernels(machine, instruction_set) && place_matrices(machine, matrices) &&
+    machine->kernels = kernels;
+    if (place_matrices(machine, matrices, packed) &&
         lay_out_pages(&machine->cache, slots, key_type, value_type) &&
         start_threads(machine, threads))
         return machine;
@@ -96,6 +115,11 @@ Machine *machine_new(PyObject *arguments) {
 void machine_free(Machine *machine) {
     if (machine->thread_pool)
         thread_pool_free(machine->thread_pool);
+    if (machine->borrowed_weights) {
+        PyBuffer_Release(machine->borrowed_weights);
+        free(machine->borrowed_weights);
+        machine->weights = (Region){0};
+    }
     Region *regions[] = {&machine->weights,       &machine->block,  &machine->scratch,
                          &machine->scratch_pages, &machine->tables, &machine->tiles,
                          &machine->partials};

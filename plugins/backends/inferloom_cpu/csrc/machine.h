@@ -156,6 +156,7 @@ typedef struct {
     int threads;
     Matrix *matrices;
     int matrix_count;
+    void *borrowed_weights; /* the Py_buffer behind `weights`, if they are a mapped file */
     Section *sections;
     int section_count;
     Cache cache;

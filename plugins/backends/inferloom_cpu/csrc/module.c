@@ -40,11 +40,26 @@ static PyObject *create(PyObject *module, PyObject *arguments) {
     return capsule;
 }
 
-static bool fill_rows(const Machine *machine, int index, int first, int count, Py_buffer *rows) {
-    const Kernels *kernels = machine->kernels;
-    if (index < 0 || index >= machine->matrix_count)
-        return refuse("There is no such matrix.");
-    const Matrix *matrix = &machine->matrices[index];
+static PyObject *offsets(PyObject *module, PyObject *arguments) {
+    const Kernels *kernels;
+    PyObject *shapes;
+    if (!PyArg_ParseTuple(arguments, "O&O!", convert_kernels, &kernels, &PyList_Type, &shapes))
+        return NULL;
+    const Py_ssize_t count = PyList_Size(shapes);
+    PyObject *list = PyList_New(count + 1);
+    Matrix matrix;
+    size_t end = 0;
+    for (Py_ssize_t i = 0; list && i <= count; i++) {
+        PyObject *offset = PyLong_FromSize_t(end);
+        if (!offset || PyList_SetItem(list, i, offset) < 0 ||
+            (i < count && !append_matrix(kernels, PyList_GetItem(shapes, i), &matrix, &end)))
+            Py_CLEAR(list);
+    }
+    return list;
+}
+
+static bool fill_rows(const Kernels *kernels, const Matrix *matrix, int first, int count,
+                      Py_buffer *rows) {
     const Format *format = &FORMATS[matrix->type];
     Py_ssize_t row_bytes = matrix->columns / format->block_size * format->block_bytes;
     if (first < 0 || first % PADDING || count < 0 || count > matrix->rows - first ||
@@ -63,9 +78,36 @@ static PyObject *fill(PyObject *module, PyObject *arguments) {
     if (!PyArg_ParseTuple(arguments, "O&iiiy*", convert_machine, &machine, &index, &first, &count,
                           &rows))
         return NULL;
-    bool filled = fill_rows(machine, index, first, count, &rows);
+    bool filled = index >= 0 && index < machine->matrix_count && !machine->borrowed_weights
+                      ? fill_rows(machine->kernels, &machine->matrices[index], first, count, &rows)
+                      : refuse("There is no such matrix to fill.");
     PyBuffer_Release(&rows);
     return filled ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *pack_matrix(const Kernels *kernels, PyObject *shape, Py_buffer *rows) {
+    Matrix matrix;
+    if (!append_matrix(kernels, shape, &matrix, &(size_t){0}))
+        return NULL;
+    size_t size = ROUND_UP(matrix.rows, PADDING) / kernels->group_rows * matrix.group_bytes;
+    PyObject *packed = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)size);
+    if (!packed)
+        return NULL;
+    matrix.data = memset(PyBytes_AsString(packed), 0, size);
+    if (!fill_rows(kernels, &matrix, 0, matrix.rows, rows))
+        Py_CLEAR(packed);
+    return packed;
+}
+
+static PyObject *pack(PyObject *module, PyObject *arguments) {
+    const Kernels *kernels;
+    PyObject *shape;
+    Py_buffer rows;
+    if (!PyArg_ParseTuple(arguments, "O&Oy*", convert_kernels, &kernels, &shape, &rows))
+        return NULL;
+    PyObject *packed = pack_matrix(kernels, shape, &rows);
+    PyBuffer_Release(&rows);
+    return packed;
 }
 
 static PyObject *add_section(PyObject *module, PyObject *arguments) {
@@ -204,7 +246,9 @@ static PyObject *measure_arithmetic(PyObject *module, PyObject *arguments) {
 static PyMethodDef methods[] = {
     {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
     {"create", create, METH_VARARGS, NULL},
+    {"offsets", offsets, METH_VARARGS, NULL},
     {"fill", fill, METH_VARARGS, NULL},
+    {"pack", pack, METH_VARARGS, NULL},
     {"add_section", add_section, METH_VARARGS, NULL},
     {"run", run, METH_VARARGS, NULL},
     {"reserve_pages", reserve_pages, METH_VARARGS, NULL},

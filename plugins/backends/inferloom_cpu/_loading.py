@@ -1,0 +1,65 @@
+"""Creates a machine with its weights: packed into memory if they fit, or mapped from a copy."""
+
+import mmap
+from collections.abc import Sequence
+
+from inferloom.backend import Settings, Slot
+from inferloom.errors import BackendError, ModelTooLarge
+from inferloom.tensor import Tensor
+from inferloom_cpu import _native, _weights
+from inferloom_cpu._copy_folder import gigabytes
+from inferloom_cpu._limits import ADDRESS_SPACE, private_room
+from inferloom_cpu._mapped import map_weights
+
+_MAP_IT = "Leave them on disk with mapped=True, or use a smaller quantization."
+_RAISE_IT = "That limit applies with mapped=True too. Raise it, or use a smaller quantization."
+
+
+def load_machine(
+    matrices: Sequence[Tensor],
+    slots: Sequence[Slot],
+    settings: Settings,
+    instruction_set: str,
+    threads: int,
+) -> "_native.Machine":
+    def create(weights: mmap.mmap | None) -> "_native.Machine":
+        try:
+            return _native.create(
+                instruction_set,
+                threads,
+                [_weights.packed_shape(matrix) for matrix in matrices],
+                [(slot.kv_heads, slot.head_size) for slot in slots],
+                _native.TYPES[settings.key_type.upper()],
+                _native.TYPES[settings.value_type.upper()],
+                weights,
+            )
+        except ValueError as error:
+            raise BackendError(str(error)) from None
+
+    try:
+        size = _weights.offsets(matrices, instruction_set)[-1]
+    except ValueError as error:
+        raise BackendError(str(error)) from None
+    try:
+        if settings.mapped and matrices:
+            return create(map_weights(matrices, instruction_set, threads))
+        _check_fit(size)
+        machine = create(None)
+        _weights.pack_matrices(machine, matrices, threads)
+        return machine
+    except MemoryError:
+        advice = "Use fewer threads." if settings.mapped else _MAP_IT
+        raise ModelTooLarge(
+            f"There is no memory to load {gigabytes(size)} of weights with threads={threads}. "
+            + advice
+        ) from None
+
+
+def _check_fit(size: int) -> None:
+    """Linux grants more memory than it has, and kills the process once that is used."""
+    room = private_room()
+    if size > room.size:
+        raise ModelTooLarge(
+            f"The weights take {gigabytes(size)}, but {room.bound} leaves "
+            f"{gigabytes(room.size)}. {_RAISE_IT if room.bound == ADDRESS_SPACE else _MAP_IT}"
+        )

@@ -1,0 +1,94 @@
+"""Tells whether tensors hold the same bytes as on an earlier run, if possible without reading."""
+
+import functools
+import hashlib
+import os
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+import attrs
+import numpy as np
+
+from inferloom.tensor import Tensor, TracedRead
+
+_COARSEST_TIMESTAMP_SECONDS = 2  # FAT's
+
+
+@attrs.frozen(order=True)
+class SourceFile:
+    """A file as it was when it was opened."""
+
+    path: str
+    stamp: str
+    """Changes whenever the file is written or replaced."""
+
+    def is_unchanged(self) -> bool:
+        try:
+            return _stamp(Path(self.path).stat()) == self.stamp
+        except (OSError, ValueError):
+            return False
+
+
+def source_file(path: Path, status: os.stat_result) -> SourceFile:
+    # Where times are whole seconds, a file that is this new could change and keep its stamp.
+    is_coarse = status.st_mtime_ns % 1_000_000_000 == 0
+    is_new = abs(time.time() - status.st_mtime) <= _COARSEST_TIMESTAMP_SECONDS
+    return SourceFile(str(path.absolute()), "" if is_coarse and is_new else _stamp(status))
+
+
+def source_files(tensors: Iterable[Tensor]) -> tuple[SourceFile, ...]:
+    """The files that the tensors are traced to. It reads nothing."""
+    found: set[SourceFile] = set()
+    for tensor in tensors:
+        inputs = tensor.read.inputs if isinstance(tensor.read, TracedRead) else ()
+        found.update(each for each in inputs if isinstance(each, SourceFile))
+        found.update(source_files(each for each in inputs if isinstance(each, Tensor)))
+    return tuple(sorted(found))
+
+
+def fingerprint(tensors: Iterable[Tensor]) -> str:
+    """A digest that differs if the tensors' bytes do, for as long as their files are unchanged."""
+    digest = hashlib.sha256()
+    for tensor in tensors:
+        digest.update(_describe(tensor).encode())
+        if isinstance(tensor.read, TracedRead) and Tensor in map(type, tensor.read.inputs):
+            # A view may call code in other files, such as a quantizer. A sample shows its changes.
+            digest.update(np.ascontiguousarray(tensor.read(0, 1)).data)
+    return digest.hexdigest()
+
+
+def _stamp(status: os.stat_result) -> str:
+    # Copying tools restore the modification time, but cannot set the change time.
+    return f"{status.st_size} {status.st_ino} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+def _describe(value: object) -> str:
+    match value:
+        case Tensor():
+            return f"{value.type.name} {list(map(int, value.shape))} {_describe_rows(value)}"
+        case SourceFile():
+            return value.stamp
+        case np.ndarray():
+            return f"{value.dtype} {value.shape} {hashlib.sha256(value.tobytes()).hexdigest()}"
+        case _:
+            return ascii(value)
+
+
+def _describe_rows(tensor: Tensor) -> str:
+    if isinstance(read := tensor.read, TracedRead):
+        code = getattr(read.read, "__code__", None)
+        if code and (source := _code_digest(code.co_filename)):
+            return f"{source}:{code.co_firstlineno}({', '.join(map(_describe, read.inputs))})"
+    digest = hashlib.sha256()
+    for start, stop in tensor.row_ranges():
+        digest.update(np.ascontiguousarray(tensor.read(start, stop)).data)
+    return digest.hexdigest()
+
+
+@functools.cache
+def _code_digest(filename: str) -> str | None:
+    try:
+        return hashlib.sha256(Path(filename).read_bytes()).hexdigest()
+    except OSError:
+        return None
