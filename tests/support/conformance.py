@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import inferloom.testing
-from inferloom import Tensor
+from inferloom import Graph, Route, Tensor
+from inferloom.registry import discover
 from support.tiny_models import tiny_bert, tiny_llama, tiny_t5
 
 
@@ -72,3 +73,21 @@ every_model = pytest.mark.parametrize(
         for name, quantize in [*dict.fromkeys(MODELS).items(), *QUANTIZED_MODELS.items()]
     ],
 )
+WEIGHT_TYPES = dict(discover().weight_types)
+every_weight_type = pytest.mark.parametrize("weight_type", WEIGHT_TYPES.values(), ids=WEIGHT_TYPES)
+
+
+def every_use_of(weight_type, *, rows=8, columns=256):
+    """A value made by a lookup, a product and four experts, and the bytes of those weights."""
+
+    def zeros(*shape):
+        def read(start, stop):
+            return np.zeros((stop - start, weight_type.row_bytes(columns)), np.uint8)
+
+        return Tensor(name="zeros", shape=(*shape, columns), type=weight_type, read=read)
+
+    table, router, stack = tensors = zeros(rows), zeros(4), zeros(4, rows)
+    g = Graph()
+    x = g.lookup(g.tokens, table)
+    routing = g.route(g.linear(x, router), Route(used=2))
+    return g.expert_linear(x, stack, routing), sum(tensor.nbytes for tensor in tensors)

@@ -1,9 +1,11 @@
 """Routing, and products with the chosen experts."""
 
+from collections.abc import Iterator
 from functools import partial
 
 import attrs
 import numpy as np
+from numpy.testing import assert_array_equal
 
 from inferloom import ops
 from inferloom._checkpoint.weights import Weights
@@ -46,6 +48,22 @@ def _ties(trial: Trial) -> None:
     g = Graph()
     logits = trial.tokens(INPUT_ROWS * 12, 3).reshape(-1, 12).astype(np.float32)
     _show(g, trial, g.route(given(g, logits), ops.Route(used=5)))
+
+
+def _nan_logits(trial: Trial, *, route: ops.Route) -> None:
+    """A NaN must show in its own row's result, and never become an id outside the stack."""
+    g = Graph()
+    logits = trial.normal(INPUT_ROWS, 12)
+    logits[0] = np.nan
+    logits[1, 11] = -np.nan
+    logits[2, 1::2] = np.nan
+    routing = g.route(given(g, logits), route)
+    stack = Tensor.from_array("stack", trial.normal(12, 5, 8))
+    y = g.expert_linear(trial.random_input(g, 8), stack, routing, summed=True)
+    with trial.drive(g, as_states(y)) as driver:
+        for tokens in (np.arange(5), np.arange(1), np.arange(70)):
+            is_nan = np.isnan(driver.values(STATES, {"only": tokens}))
+            assert_array_equal(is_nan, np.broadcast_to(tokens[:, None] < 3, is_nan.shape))
 
 
 def _random_stack(
@@ -99,6 +117,25 @@ def _feed_forward(trial: Trial, *, type_name: str, experts: int, used: int) -> N
     trial.compare(g, as_states(y), script, 2 * tolerance_of(weight_type))
 
 
+def _output_rows(trial: Trial) -> None:
+    """The last lookup comes between two products, so that a plan drops rows of the route."""
+    g = Graph()
+    weight_type = trial.registry.weight_types.require("Q8_0", PluginError)
+    up, down = (_random_stack(trial, weight_type, (7, 32, 32), whole=True) for _ in range(2))
+    routing = g.route(trial.random_input(g, 7), ops.Route(used=2))
+    hidden = g.expert_linear(trial.random_input(g, 32), up, routing) * trial.random_input(g, 64)
+    y = g.expert_linear(hidden, down, routing, summed=True)
+    long, short = ({"only": trial.tokens(count)} for count in (70, 3))
+
+    def script(driver: Driver) -> Iterator[Floats]:
+        for rows in ([69], [], range(1, 70, 2), [0, 5, 40]):
+            yield driver.values(STATES, long, output_rows=rows)
+        for rows in ([2], [], [0], [1], [], [0, 2]):
+            yield driver.values(STATES, short, output_rows=rows)
+
+    trial.compare(g, as_states(y), script, 2 * tolerance_of(weight_type))
+
+
 _GROUPED = ops.Route(used=5, scores="sigmoid", groups=4, groups_used=2, scale=2.5)
 _CHECKS: dict[str, Check] = {
     "route/softmax": partial(_route, experts=37, route=ops.Route(used=4)),
@@ -113,6 +150,9 @@ _CHECKS: dict[str, Check] = {
         _route, experts=28, route=attrs.evolve(_GROUPED, scores="softmax", group_top=1)
     ),
     "route/ties": _ties,
+    "route/nan/softmax": partial(_nan_logits, route=ops.Route(used=3)),
+    "route/nan/groups": partial(_nan_logits, route=_GROUPED),
+    "output_rows": _output_rows,
     "feed_forward/F32": partial(_feed_forward, type_name="F32", experts=4, used=1),
     "feed_forward/Q4_0": partial(_feed_forward, type_name="Q4_0", experts=19, used=4),
 }

@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any, Literal
 
 import numpy as np
+from numpy.testing import assert_array_equal
 
 from inferloom import ops
 from inferloom._checkpoint.checkpoint import Checkpoint
@@ -77,6 +78,13 @@ def _clamp(trial: Trial) -> None:
     trial.compare_rows(g.concatenate(g.clamp(x, -0.5, 0.7), g.clamp(x, high=0.2), g.clamp(x, 0.1)))
 
 
+def _clamp_keeps_nan(trial: Trial) -> None:
+    g = Graph()
+    x = given(g, np.array([[np.nan, np.inf, -np.inf]], np.float32))
+    with trial.drive(g, as_logits(g.clamp(x, -1, 2))) as driver:
+        assert_array_equal(driver.values(DECODER, {"only": [0]}), [[np.nan, 2, -1]])
+
+
 def _repeat(trial: Trial) -> None:
     g = Graph()
     one, heads = g.split(trial.random_input(g, 6), [1, 5])
@@ -146,6 +154,7 @@ CHECKS: dict[str, Check] = {
     "op/sigmoid": Needing("sigmoid", partial(_activation, kind="sigmoid")),
     "op/arithmetic": _arithmetic,
     "op/clamp": Needing("clamp", _clamp),
+    "op/clamp/nan": Needing("clamp", _clamp_keeps_nan),
     "op/repeat": Needing("repeat", _repeat),
     "op/slices": _slices,
     "op/slice_as_output": _slice_as_output,

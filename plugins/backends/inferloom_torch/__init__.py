@@ -21,5 +21,5 @@ def _unavailable() -> str | None:
 
 @hookimpl
 def inferloom_backends() -> list[Backend]:
-    features = frozenset({"attention_sinks", "sigmoid"})
+    features = frozenset({"attention_sinks", "clamp", "experts", "repeat", "sigmoid"})
     return [Backend(name="torch", compile=_compile, unavailable=_unavailable, features=features)]

@@ -1,6 +1,7 @@
 """A batch on the device, with the tables that its layers share."""
 
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,6 +12,15 @@ from inferloom.backend import Aborted, Batch
 from inferloom_torch._attention import Tile, make_tiles
 
 
+class SortedPairs(NamedTuple):
+    """The pairs of a row and one of its experts, numbered as the ids are when flattened."""
+
+    order: Tensor
+    experts: list[int]
+    """Only those that were chosen."""
+    counts: list[int]
+
+
 class ForwardPass:
     def __init__(self, batch: Batch, page_size: int, device: torch.device):
         self._batch = batch
@@ -18,6 +28,7 @@ class ForwardPass:
         self._device = device
         self._tiles: dict[tuple[object, ...], list[Tile]] = {}
         self._cos_sin: dict[tuple[bytes, float], tuple[Tensor, Tensor]] = {}
+        self._latest_ids: tuple[Tensor, SortedPairs] | None = None
 
     def check_abort(self) -> None:
         if self._batch.abort[0]:
@@ -41,6 +52,15 @@ class ForwardPass:
             page_size = self._page_size if cached else None
             self._tiles[key] = make_tiles(op, self._batch, page_size, self._device)
         return self._tiles[key]
+
+    def sorted_by_expert(self, ids: Tensor) -> SortedPairs:
+        """This waits for the device, so the products of one layer share the result."""
+        if self._latest_ids is None or self._latest_ids[0] is not ids:
+            pairs = ids.cpu().numpy().astype(np.int64).ravel()
+            experts, counts = np.unique(pairs, return_counts=True)
+            order = torch.tensor(np.argsort(pairs, kind="stable"), device=self._device)
+            self._latest_ids = ids, SortedPairs(order, experts.tolist(), counts.tolist())
+        return self._latest_ids[1]
 
     def cos_sin(self, op: ops.Rope) -> tuple[Tensor, Tensor]:
         """Rope's table, `[rows, 1, pairs]`, computed on the host, where trigonometry is exact."""

@@ -3,11 +3,13 @@
 import math
 from typing import Protocol
 
+import attrs
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 import inferloom
+from inferloom.tensor import WeightType
 from inferloom_torch._blocks import DEQUANTIZERS
 
 _FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -25,10 +27,15 @@ class Matrix(Protocol):
 
     def lookup(self, ids: Tensor) -> Tensor: ...
 
+    def rows(self, start: int, stop: int) -> "Matrix":
+        """View some rows, such as one expert's."""
 
+
+@attrs.frozen(eq=False)
 class FloatMatrix:
-    def __init__(self, tensor: inferloom.Tensor, device: torch.device, dtype: torch.dtype):
-        self._values = _upload(tensor, device, _FLOAT_TYPES[tensor.type.name], dtype)
+    """Is multiplied in the type in which it is stored."""
+
+    _values: Tensor
 
     def multiply(self, x: Tensor) -> Tensor:
         dtype = self._values.dtype
@@ -41,22 +48,28 @@ class FloatMatrix:
     def lookup(self, ids: Tensor) -> Tensor:
         return self._values.index_select(0, ids).float()
 
+    def rows(self, start: int, stop: int) -> Matrix:
+        return FloatMatrix(self._values[start:stop])
 
-class QuantizedMatrix:
-    """Stays as it is in the file, and is dequantized a slice at a time at each use."""
 
-    def __init__(self, tensor: inferloom.Tensor, device: torch.device):
-        self._rows = _upload(tensor, device, torch.uint8, torch.uint8)
-        self._type = tensor.type
-        budget = _CPU_SLICE if device.type == "cpu" else _ACCELERATOR_SLICE
-        self._slices = torch.split(self._rows, max(1, budget // tensor.columns))
+@attrs.frozen(eq=False)
+class PackedMatrix:
+    """Stays as it is in the file, and is turned into float32 a slice at a time at each use."""
+
+    _bytes: Tensor
+    _type: WeightType
 
     def multiply(self, x: Tensor) -> Tensor:
-        parts = [_product(x, self._dequantize(rows)) for rows in self._slices]
+        budget = _CPU_SLICE if x.is_cpu else _ACCELERATOR_SLICE
+        slices = torch.split(self._bytes, max(1, budget // x.shape[1]))
+        parts = [_product(x, self._dequantize(rows)) for rows in slices]
         return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
 
     def lookup(self, ids: Tensor) -> Tensor:
-        return self._dequantize(self._rows.index_select(0, ids))
+        return self._dequantize(self._bytes.index_select(0, ids))
+
+    def rows(self, start: int, stop: int) -> Matrix:
+        return PackedMatrix(self._bytes[start:stop], self._type)
 
     def _dequantize(self, rows: Tensor) -> Tensor:
         blocks = rows.view(-1, self._type.block_bytes)
@@ -64,10 +77,10 @@ class QuantizedMatrix:
 
 
 def load_matrix(tensor: inferloom.Tensor, device: torch.device) -> Matrix:
-    if tensor.type.name in DEQUANTIZERS:
-        return QuantizedMatrix(tensor, device)
-    dtype = _FLOAT_TYPES[tensor.type.name] if _has_fast_halves(device) else torch.float32
-    return FloatMatrix(tensor, device, dtype)
+    name, stored = tensor.type.name, _upload(tensor, device)
+    if name == "F32" or (name in _FLOAT_TYPES and _has_fast_halves(device)):
+        return FloatMatrix(stored.view(_FLOAT_TYPES[name]))
+    return PackedMatrix(stored, tensor.type)
 
 
 def _product(x: Tensor, weights: Tensor) -> Tensor:
@@ -83,12 +96,9 @@ def _has_fast_halves(device: torch.device) -> bool:
     return device.type != "cpu"
 
 
-def _upload(
-    tensor: inferloom.Tensor, device: torch.device, stored: torch.dtype, dtype: torch.dtype
-) -> Tensor:
-    shape = (tensor.row_count, tensor.row_bytes // stored.itemsize)
-    matrix = torch.empty(shape, dtype=dtype, device=device)
+def _upload(tensor: inferloom.Tensor, device: torch.device) -> Tensor:
+    matrix = torch.empty(tensor.row_count, tensor.row_bytes, dtype=torch.uint8, device=device)
     for start, stop in tensor.row_ranges():
         # The copy is aligned and writable, which Torch asks for and a mapped file is not.
-        matrix[start:stop] = torch.from_numpy(tensor.read(start, stop).copy()).view(stored)
+        matrix[start:stop] = torch.from_numpy(tensor.read(start, stop).copy())
     return matrix

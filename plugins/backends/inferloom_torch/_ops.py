@@ -14,6 +14,7 @@ from inferloom import ops
 from inferloom.arrays import Floats
 from inferloom.backend import Node
 from inferloom_backend_kit import run_custom, run_on_host
+from inferloom_torch import _experts
 from inferloom_torch._attention import DeviceAttention
 from inferloom_torch._cache import CacheRows
 from inferloom_torch._forward import ForwardPass
@@ -47,6 +48,11 @@ class Binder:
                 return lambda forward, ids: table.lookup(ids)
             case ops.Linear():
                 return partial(_linear, self.matrices[op.weight], self._constant(op.bias))
+            case ops.Route():
+                return partial(_experts.route, op, self._constant(op.bias))
+            case ops.ExpertLinear():
+                scale, bias = self._constant(op.scale), self._constant(op.bias)
+                return partial(_experts.multiply, op, self.matrices[op.weight], scale, bias)
             case ops.Norm():
                 return partial(_norm, op, self._constant(op.weight), self._constant(op.bias))
             case ops.Activation():
@@ -59,6 +65,10 @@ class Binder:
             case ops.Affine():
                 scale, shift = self._constant(op.scale), self._constant(op.shift)
                 return lambda forward, x: torch.addcmul(shift, x, scale)
+            case ops.Clamp(low=low, high=high):
+                return lambda forward, x: x.clamp(low, high)
+            case ops.Repeat(times=times):
+                return lambda forward, x: x.repeat_interleave(times, dim=1)
             case ops.Slice(start=start, stop=stop):
                 return lambda forward, x: x[:, start:stop]
             case ops.Concatenate():

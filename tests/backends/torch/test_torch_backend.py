@@ -1,12 +1,25 @@
+import gc
 import importlib.util
 import os
+from functools import partial
 
+import numpy as np
 import pytest
 
 import inferloom
+from inferloom._graph.planning import STATES
 from inferloom.errors import BackendError
+from inferloom.registry import discover
 from inferloom.testing import check_model
-from support.conformance import CASES, MODELS, every_case, every_model
+from support.conformance import (
+    CASES,
+    MODELS,
+    every_case,
+    every_model,
+    every_use_of,
+    every_weight_type,
+)
+from support.programs import driving, evaluate, given
 from support.tiny_models import tiny_llama
 
 pytestmark = pytest.mark.reference
@@ -28,7 +41,7 @@ def test_model(make_model, quantize):
     check_model("torch", make_model(), quantize=quantize, device=DEVICE)
 
 
-@named("attention/", "weights/Q4_K/")
+@named("attention/", "weights/Q4_K/", "experts/products/Q4_K")
 def test_work_that_is_cut_into_many_pieces(name, monkeypatch):
     monkeypatch.setattr("inferloom_torch._attention._SCORES_PER_TILE", 1)
     monkeypatch.setattr("inferloom_torch._matrices._CPU_SLICE", 3000)
@@ -40,16 +53,24 @@ def test_products_shared_among_threads(name):
     CASES[name].run("torch", threads=2)
 
 
-@named("weights/F16/", "weights/BF16/")
+@named("weights/F16/", "weights/BF16/", "experts/products/F16")
 def test_the_16_bit_products_of_an_accelerator(name, monkeypatch):
     monkeypatch.setattr("inferloom_torch._matrices._has_fast_halves", lambda device: True)
     CASES[name].run("torch")
 
 
 @pytest.mark.parametrize(
-    ("name", "quantize"), [("qwen3", "Q5_0"), ("t5", "F16"), ("jina-en", None)]
+    "check",
+    [
+        partial(check_model, source=MODELS["qwen3"](), quantize="Q5_0"),
+        partial(check_model, source=MODELS["t5"](), quantize="F16"),
+        partial(check_model, source=MODELS["jina-en"]()),
+        CASES["experts/route/groups"].run,
+        CASES["experts/products/IQ2_XXS"].run,
+    ],
+    ids=["qwen3", "t5", "jina-en", "routing", "experts"],
 )
-def test_no_tensor_is_left_on_the_host(name, quantize, monkeypatch):
+def test_no_tensor_is_left_on_the_host(check, monkeypatch):
     """The `meta` device holds no values, but like a GPU it refuses to mix with the CPU."""
     import torch
     from torch.utils._python_dispatch import TorchDispatchMode
@@ -66,21 +87,38 @@ def test_no_tensor_is_left_on_the_host(name, quantize, monkeypatch):
 
     monkeypatch.setattr(torch.Tensor, "cpu", lambda x: torch.zeros(x.shape, dtype=x.dtype))
     with Watch(), pytest.raises(AssertionError, match="wrong rows"):
-        check_model("torch", MODELS[name](), quantize=quantize, device="meta")
+        check("torch", device="meta")
     assert mixed == {torch.ops.aten.copy_.default}  # the upload of the weights
 
 
-def test_quantized_weights_stay_quantized():
+@every_weight_type
+def test_weights_keep_their_stored_size(weight_type, caplog, request):
     import torch
 
-    from inferloom.registry import discover
-    from inferloom_torch._matrices import load_matrix
+    value, stored_bytes = every_use_of(weight_type)
+    evaluate(value, 2, backend="torch")  # codebooks stay for the life of the process
+    gc.freeze()  # hides the objects that exist already
+    request.addfinalizer(gc.unfreeze)
+    with driving(value, backend="torch") as driver:
+        driver.values(STATES, {"a": [0, 1]})
+        gc.collect()
+        held = [x.untyped_storage() for x in gc.get_objects() if type(x) is torch.Tensor]
+    assert sum({each.data_ptr(): each.nbytes() for each in held}.values()) == stored_bytes
+    assert not caplog.records
 
-    tensor = tiny_llama().tensors["output.weight"].converted(discover().weight_types["Q4_0"])
-    matrix = load_matrix(tensor, torch.device("cpu"))
-    matrix.multiply(torch.ones(2, tensor.columns))
-    held = [x for x in vars(matrix).values() if isinstance(x, torch.Tensor)]
-    assert sum(x.nbytes for x in held) == tensor.nbytes
+
+@pytest.mark.parametrize("tokens", [1, 50])
+def test_only_the_chosen_experts_are_dequantized_and_each_once(tokens, monkeypatch):
+    from inferloom_torch._blocks import DEQUANTIZERS
+
+    blocks, dequantize = [], DEQUANTIZERS["Q8_0"]
+    monkeypatch.setitem(DEQUANTIZERS, "Q8_0", lambda b: blocks.append(len(b)) or dequantize(b))
+    x = given(np.tile(np.arange(32.0), (tokens, 1)))
+    stack = inferloom.Tensor.from_array("stack", np.ones((32, 5, 32)))
+    routing = x.graph.route(x, inferloom.Route(used=3))
+    y = x.graph.expert_linear(x, stack.converted(discover().weight_types["Q8_0"]), routing)
+    evaluate(y, tokens, backend="torch")
+    assert blocks == [5, 5, 5]
 
 
 @pytest.mark.parametrize("device", ["gpu", "cuda:99", "meta"])
@@ -105,7 +143,6 @@ def test_the_thread_count_is_put_back():
 
 def test_running_out_of_memory_is_explained():
     from inferloom.backend import Plan, Settings, Slot
-    from inferloom.registry import discover
 
     plan = Plan(routines={}, slots=(Slot(kv_heads=8, head_size=128),))
     program = discover().backends["torch"].compile(plan, Settings())
