@@ -193,8 +193,6 @@ def test_verify_passes_a_multimodal_folder(variant, saved):
 @pytest.mark.parametrize(
     ("variant", "changes", "error"),
     [
-        ("granite", {"model_type": "granitemoe"}, UnsupportedModel),
-        ("granite 4", {"num_local_experts": 4}, UnsupportedModel),
         ("granite 4", {"layer_types": ["mamba", "attention"]}, UnsupportedModel),
         ("granite 4", {"position_embedding_type": "alibi"}, UnsupportedModel),
         ("granite 4", {"shared_intermediate_size": 19}, ModelFileError),
@@ -202,7 +200,6 @@ def test_verify_passes_a_multimodal_folder(variant, saved):
         ("ministral", {"text_config": {"model_type": "mistral4"}}, UnsupportedModel),
         ("ministral alone", {"rope_parameters": YARN}, ModelFileError),
         ("ministral window", {"layer_types": ["sliding_attention"] * 2}, UnsupportedModel),
-        ("qwen3vl", {"model_type": "qwen3_vl_moe"}, UnsupportedModel),
     ],
 )
 def test_a_setting_that_is_wrong_or_not_implemented_is_named(variant, changes, error, edited):

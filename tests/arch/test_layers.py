@@ -219,7 +219,7 @@ def test_each_stored_form_gives_the_layers_their_windows(keys, windows):
 
 def test_experts_are_refused_unless_the_family_brings_a_feed_forward():
     with pytest.raises(UnsupportedModel, match="expert_count"):
-        load(tiny_llama(settings={"expert_count": 8}))
+        load(tiny_llama(architecture="qwen2", settings={"expert_count": 8}))
     plugins = [plugin("mine", partial(decoder, feed_forward=partial(gated_feed_forward)))]
     with load(
         tiny_llama(architecture="mine", settings={"expert_count": 8}), plugins=plugins

@@ -135,3 +135,36 @@ def test_a_vision_tower_inside_qwen3vls_file_is_left_out(tmp_path):
 
     assert (logits(path) == logits(model)).all()
     assert list(opened(path).config.get("rope.dimension_sections")) == [24, 20, 20, 0]
+
+
+def gpt_oss(architecture, **settings):
+    yarn = {"rope.scaling.factor": 8.0, "rope.scaling.original_context_length": 32}
+    settings |= yarn | {"attention.sliding_window": 9}
+    model = tiny_llama(architecture=architecture, experts=3, vocabulary=True, settings=settings)
+    sinks = Tensor.from_array("", [0.5, 2, -1, 1])
+    return model.with_tensors({f"blk.{layer}.attn_sinks": sinks for layer in range(2)})
+
+
+def renamed(model, old, new):
+    tensors = {name.replace(old, new): tensor for name, tensor in model.tensors.items()}
+    return attrs.evolve(model, tensors=tensors)
+
+
+def test_ollamas_gpt_oss_runs_as_llama_cpps_does(tmp_path):
+    theirs = renamed(gpt_oss("gptoss"), "attn_output", "attn_out")
+    usual = gpt_oss("gpt-oss", **{"rope.scaling.type": "yarn"})
+    usual = renamed(renamed(usual, "ffn_norm", "post_attention_norm"), "sinks", "sinks.weight")
+    pre = "tokenizer.ggml.pre"
+
+    path = written(theirs, tmp_path / "ollama.gguf", {pre: "default"})
+
+    assert (logits(path) == logits(written(usual, tmp_path / "usual.gguf"))).all()
+    assert opened(path).tensors.keys() == usual.tensors.keys()
+    assert opened(path).vocabulary.metadata[pre] == "gpt-4o"
+    assert opened(path).config.get("expert_feed_forward_length") == 96
+
+
+def test_ollamas_early_gpt_oss_is_refused(tmp_path):
+    early = renamed(gpt_oss("gptoss"), "ffn_gate_exps", "ffn_gate_up_exps")
+    with pytest.raises(inferloom.UnsupportedModel, match="early layout"):
+        opened(written(early, tmp_path / "ollama.gguf"))

@@ -443,7 +443,7 @@ def large_gguf(hub, tmp_path, monkeypatch):
     ("changes", "message"),
     [
         ({"general.architecture": "no-such"}, "has the architecture 'no-such'"),
-        ({"llama.expert_count": 8}, "sets 'llama.expert_count'"),
+        ({"llama.nextn_predict_layers": 1}, "sets 'llama.nextn_predict_layers'"),
         ({"tokenizer.ggml.pre": "no-such"}, "names the unknown pre-tokenizer"),
         ({"prism.hadamard.version": 1}, "cannot be run: 'prism.hadamard.version'"),
     ],

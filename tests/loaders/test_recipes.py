@@ -11,6 +11,21 @@ from support.gguf_files import opened, stored
 from support.tiny_models import tiny_bert, tiny_llama, tiny_t5, write_gguf
 
 RECIPES = ["F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K_M", "Q5_K_M", "Q6_K"]
+RECIPES += ["MXFP4_MOE"]
+
+
+def with_shared_experts():
+    """Each layer has two down projections."""
+    sizes = {"width": 32, "layers": 9, "feed_forward": 32, "vocabulary": True}
+    keys = {"logit_scale": 1.0, "expert_shared_feed_forward_length": 32}
+    mixture = tiny_llama(**sizes, experts=3, architecture="granitemoe", settings=keys)
+    shared = {
+        name.replace(".weight", "_shexp.weight"): tensor
+        for name, tensor in tiny_llama(**sizes).tensors.items()
+        if name not in mixture.tensors
+    }
+    return mixture.with_tensors(shared)
+
 
 MODELS = {
     # In each model, some rows suit the K-quants' blocks of 256 and others only blocks of 32.
@@ -18,6 +33,10 @@ MODELS = {
         width=256, layers=17, heads=2, kv_heads=1, head_size=16, feed_forward=32, vocabulary=True
     ),
     "tied": lambda: tiny_llama(width=32, layers=9, feed_forward=256, tied=True, vocabulary=True),
+    "eight experts": lambda: tiny_llama(
+        width=256, heads=2, kv_heads=1, feed_forward=32, experts=8, vocabulary=True
+    ),
+    "shared experts": with_shared_experts,
     "bert": lambda: tiny_bert(width=256, layers=1, feed_forward=32, vocabulary=True),
 }
 

@@ -64,7 +64,7 @@ def test_the_newest_types_read_as_in_llama_cpp(name, rng):
         np.testing.assert_array_equal(WEIGHT_TYPES[name].dequantize(raw), expected, strict=True)
 
 
-@pytest.mark.parametrize("name", LIKE_GGUF)
+@pytest.mark.parametrize("name", [*LIKE_GGUF, "MXFP4"])
 @settings(max_examples=20)
 @given(
     steps=arrays(np.int16, (2, 64), elements=st.integers(-300, 300)),  # so that ties are common

@@ -81,6 +81,7 @@ def random_model(class_name, folder, **settings):
 
     model_class = getattr(transformers, class_name)
     model = model_class(model_class.config_class(**copy.deepcopy(settings))).eval()
+    model.set_experts_implementation("eager")  # the default one refuses awkward sizes
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
         values = torch.randn(parameter.shape, generator=generator)
@@ -89,7 +90,7 @@ def random_model(class_name, folder, **settings):
         if parameter.ndim == 1:
             values = 0.3 * values + name.endswith("weight")
         elif "relative_attention_bias" not in name:
-            values *= 1.5 * parameter.shape[1] ** -0.5
+            values *= 1.5 * parameter.shape[-1 if ".experts." in name else 1] ** -0.5
         parameter.data.copy_(values)
     model.save_pretrained(folder)
     return model

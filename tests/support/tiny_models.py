@@ -83,6 +83,7 @@ def tiny_llama(
     kv_heads=2,
     head_size=None,
     feed_forward=96,
+    experts=0,
     vocabulary_size=101,
     context=256,
     tied=False,
@@ -92,7 +93,10 @@ def tiny_llama(
     settings={},
     seed=0,
 ):
-    """A decoder. `architecture` may be any that has LLaMA's or Qwen's tensors."""
+    """A decoder. `architecture` may be any that has LLaMA's or Qwen's tensors.
+
+    With `experts` it is a mixture, whose tokens use two each.
+    """
     head_size = head_size or width // heads
     rows = BYTE_VOCABULARY_SIZE if vocabulary else vocabulary_size
     tensors = RandomTensors(seed)
@@ -107,9 +111,15 @@ def tiny_llama(
             tensors.norm(f"{block}.attn_k_norm", head_size)
         tensors.linear(f"{block}.attn_output", width, heads * head_size)
         tensors.norm(f"{block}.ffn_norm", width)
-        tensors.linear(f"{block}.ffn_gate", feed_forward, width)
-        tensors.linear(f"{block}.ffn_up", feed_forward, width)
-        tensors.linear(f"{block}.ffn_down", width, feed_forward)
+        if experts:
+            tensors.linear(f"{block}.ffn_gate_inp", experts, width, gain=2.0)
+        for name in ("gate", "up", "down"):
+            shape = (width, feed_forward) if name == "down" else (feed_forward, width)
+            if experts:
+                stack = f"{block}.ffn_{name}_exps.weight"
+                tensors.add(stack, (experts, *shape), spread=shape[1] ** -0.5)
+            else:
+                tensors.linear(f"{block}.ffn_{name}", *shape)
     tensors.norm("output_norm", width)
     if not tied:
         tensors.linear("output", rows, width, gain=2.0)
@@ -120,6 +130,8 @@ def tiny_llama(
         "attention.layer_norm_rms_epsilon": 1e-5,
         "rope.dimension_count": head_size,
     }
+    if experts:
+        keys |= {"expert_count": experts, "expert_used_count": 2}
     tokenizer_keys = byte_vocabulary(chat_template=chat_template) if vocabulary else None
     return tensors.checkpoint(architecture, keys | settings, tokenizer_keys)
 

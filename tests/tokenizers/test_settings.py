@@ -289,3 +289,18 @@ def test_damaged_files_are_named(tmp_path):
     copy_files(hub_files(assets.GPT2), tmp_path, "vocab.json")
     with pytest.raises(ModelFileError, match=r"merges\.txt"):
         inferloom.load_tokenizer(tmp_path / "vocab.json")
+
+
+@pytest.mark.parametrize(
+    ("pieces", "ends"),
+    [
+        (["<|end|>", "<|return|>", "<|call|>"], ["</s>", "<|return|>", "<|call|>"]),
+        (["<|end|>", "<|user|>", "<|system|>"], ["</s>", "<|end|>"]),
+    ],
+    ids=["gpt-oss", "phi-3"],
+)
+def test_the_end_of_a_message_ends_generation_except_in_gpt_oss(pieces, ends):
+    tokens = byte_vocabulary()[KEY + "tokens"]
+    tokens[TURN_END - 2 : TURN_END + 1] = pieces
+
+    assert bytes_with(tokens=tokens).end_tokens == {tokens.index(piece) for piece in ends}

@@ -11,6 +11,8 @@ from inferloom_layers._decoder_huggingface import translate_decoder
 from inferloom_layers._embedding import translate_embedding_settings, with_embedding_settings
 from inferloom_layers._encoder import encoder
 from inferloom_layers._encoder_huggingface import translate_encoder
+from inferloom_layers._experts import expert_feed_forward
+from inferloom_layers._experts_huggingface import translate_expert_decoder
 from inferloom_layers._feed_forward import (
     gated_feed_forward,
     plain_feed_forward,
@@ -27,6 +29,7 @@ __all__ = [
     "decoder",
     "decoder_outputs",
     "encoder",
+    "expert_feed_forward",
     "gated_feed_forward",
     "plain_feed_forward",
     "project_qkv",
@@ -39,6 +42,7 @@ __all__ = [
     "translate_decoder",
     "translate_embedding_settings",
     "translate_encoder",
+    "translate_expert_decoder",
     "translate_rope",
     "translate_window",
     "with_embedding_settings",

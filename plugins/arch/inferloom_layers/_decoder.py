@@ -23,7 +23,7 @@ def decoder(
 ) -> Outputs:
     """Build a whole decoder; with the defaults, LLaMA. Each scale is a multiplier."""
     if feed_forward is gated_feed_forward and c.integer("expert_count", 0, minimum=0):
-        raise c.unsupported("expert_count", "mixtures of experts are not implemented")
+        raise c.unsupported("expert_count", "this architecture has no experts")
     mixer_norm, feed_forward_norm = norm_names
 
     x = g.lookup(g.tokens, w["token_embd"]) * embedding_scale

@@ -13,7 +13,7 @@ from inferloom_layers._huggingface import ignore_rules, name_rules, translate_si
 from inferloom_layers._rope_huggingface import translate_rope
 
 # A model saved without its head lacks the prefix `model.`.
-_LAYER = r"(?:model\.)?layers\.(\d+)\."
+LAYER = r"(?:model\.)?layers\.(\d+)\."
 _NAMES = {
     r"(?:model\.)?embed_tokens": "token_embd",
     r"(?:model\.)?norm": "output_norm",
@@ -80,7 +80,7 @@ def translate_decoder(
     view = checkpoint.translate(
         architecture,
         settings=keys,
-        names=name_rules(names, _NAMES, _LAYER, {**_LAYER_NAMES, **layer_names}),
+        names=name_rules(names, _NAMES, LAYER, {**_LAYER_NAMES, **layer_names}),
         ignore=ignore_rules(ignore, [_ROPE_BUFFERS]),
     ).with_tensors(rope_tensors)
     if not interleave:

@@ -2,12 +2,14 @@
 
 import base64
 import contextlib
+import re
 from typing import Any
 
 import attrs
 import numpy as np
 
 from inferloom import Checkpoint
+from inferloom.errors import UnsupportedModel
 
 _CHARACTER_MAP = "tokenizer.ggml.precompiled_charsmap"
 _HADAMARD_KEY = "prism.hadamard.version"
@@ -24,6 +26,11 @@ _OLLAMA_MISTRAL3_KEYS = {
     "rope.scaling.yarn_log_multiplier": "rope.scaling.mscale_all_dim",
     "attention.temperature_scale": "rope.scaling_beta",
 }
+_OLLAMA_GPT_OSS_NAMES = {
+    r"\.attn_out\.": ".attn_output.",
+    r"\.attn_sinks$": ".attn_sinks.weight",
+    r"\.ffn_norm\.": ".post_attention_norm.",
+}
 
 
 def standardized(checkpoint: Checkpoint) -> Checkpoint:
@@ -32,13 +39,15 @@ def standardized(checkpoint: Checkpoint) -> Checkpoint:
         checkpoint = _from_ollamas_gemma3(checkpoint)
     elif checkpoint.architecture == "mistral3":
         checkpoint = _from_ollamas_mistral3(checkpoint)
-    elif checkpoint.architecture == "qwen3vl":
+    elif checkpoint.architecture == "gptoss":
+        checkpoint = _from_ollamas_gpt_oss(checkpoint)
+    elif checkpoint.architecture in ("qwen3vl", "qwen3vlmoe"):
         sections = {c.prefix + "rope.dimension_sections": np.array([24, 20, 20, 0], np.int32)}
         checkpoint = _without_vision_tower(checkpoint, sections | dict(checkpoint.metadata))
     if _HADAMARD_KEY in checkpoint.metadata:
         reason = f"{_HADAMARD_KEY!r} asks for a Hadamard transform, which is not implemented"
         checkpoint = attrs.evolve(checkpoint, unsupported=reason)
-    return _with_binary_character_map(checkpoint)
+    return _without_input_scales(_with_binary_character_map(checkpoint))
 
 
 def _from_ollamas_gemma3(checkpoint: Checkpoint) -> Checkpoint:
@@ -74,6 +83,35 @@ def _from_ollamas_mistral3(checkpoint: Checkpoint) -> Checkpoint:
     if metadata.get("tokenizer.ggml.pre", "default") == "default":
         metadata["tokenizer.ggml.pre"] = "tekken"
     return _without_vision_tower(checkpoint, metadata)
+
+
+def _from_ollamas_gpt_oss(checkpoint: Checkpoint) -> Checkpoint:
+    """These have names of their own, take YaRN for granted and name the wrong pre-tokenizer."""
+    tensors = {}
+    for name, tensor in checkpoint.tensors.items():
+        if "ffn_gate_up_exps" in name:
+            raise UnsupportedModel(
+                f"{checkpoint.source} is in an early layout of Ollama's, where {name!r:.80} is not "
+                "in llama.cpp's order. Pull the model again."
+            )
+        for old, new in _OLLAMA_GPT_OSS_NAMES.items():
+            name = re.sub(old, new, name)
+        tensors[name] = tensor
+    metadata = {
+        "gpt-oss.rope.scaling.type": "yarn",
+        **{re.sub(r"^gptoss\.", "gpt-oss.", key): v for key, v in checkpoint.metadata.items()},
+        "general.architecture": "gpt-oss",
+        "tokenizer.ggml.pre": "gpt-4o",
+    }
+    if down := tensors.get("blk.0.ffn_down_exps.weight"):  # only llama.cpp needs the key
+        metadata.setdefault("gpt-oss.expert_feed_forward_length", down.columns)
+    return attrs.evolve(checkpoint, metadata=metadata, tensors={}).with_tensors(tensors)
+
+
+def _without_input_scales(checkpoint: Checkpoint) -> Checkpoint:
+    """These say how NVFP4's makers round activations. llama.cpp loads but never applies them."""
+    scales = [name for name in checkpoint.tensors if name.endswith(".input_scale")]
+    return checkpoint.with_tensors(dict.fromkeys(scales))
 
 
 def _vision_tower(checkpoint: Checkpoint) -> list[str]:

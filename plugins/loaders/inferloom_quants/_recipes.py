@@ -17,7 +17,11 @@ _log = logging.getLogger("inferloom.quants")
 
 # Small tables whose errors reach every token. llama.cpp reads most of them only as F32.
 _SMALL = re.compile(r"(.*_norm|position_embd|token_types|.*attn_rel_b|.*ffn_gate_inp)\.weight")
-_SENSITIVE_ROLES = (r".*attn_(v|qkv)\.weight", r".*\.ffn_down\.weight")
+_VALUES = re.compile(r".*attn_(v|qkv)\.weight")
+_KEYS = re.compile(r".*attn_k\.weight")
+_ATTENTION_OUTPUTS = re.compile(r".*attn_output\.weight")
+_DOWNS = re.compile(r".*\.ffn_down(_exps|_shexp)?\.weight")
+_EXPERTS = re.compile(r".*_exps\.weight")
 # For rows that are no multiple of the K-quants' 256 values.
 _FALLBACK_TYPES = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
 
@@ -31,6 +35,9 @@ class _Recipe:
     head: str
     sensitive: str | None = None
     """For half of the value and down projections."""
+    experts: str | None = None
+    attention_output: str | None = None
+    """In a model of eight experts."""
 
 
 _RECIPES = (
@@ -42,9 +49,10 @@ _RECIPES = (
     _Recipe("Q4_1", 3, base="Q4_1", head="Q6_K"),
     _Recipe("Q5_0", 8, base="Q5_0", head="Q6_K"),
     _Recipe("Q5_1", 9, base="Q5_1", head="Q6_K"),
-    _Recipe("Q4_K_M", 15, base="Q4_K", head="Q6_K", sensitive="Q6_K"),
+    _Recipe("Q4_K_M", 15, base="Q4_K", head="Q6_K", sensitive="Q6_K", attention_output="Q5_K"),
     _Recipe("Q5_K_M", 17, base="Q5_K", head="Q6_K", sensitive="Q6_K"),
     _Recipe("Q6_K", 18, base="Q6_K", head="Q6_K"),
+    _Recipe("MXFP4_MOE", 38, base="Q8_0", head="Q8_0", experts="MXFP4"),
 )
 
 
@@ -56,10 +64,7 @@ def widen_small_tensors(checkpoint: Checkpoint) -> Checkpoint:
 
 def _apply(recipe: _Recipe, checkpoint: Checkpoint) -> Checkpoint:
     tensors = checkpoint.tensors
-    wanted = dict.fromkeys(tensors, recipe.base)
-    if recipe.sensitive:
-        wanted |= dict.fromkeys(_sensitive_names(checkpoint), recipe.sensitive)
-    wanted["output.weight" if "output.weight" in tensors else "token_embd.weight"] = recipe.head
+    wanted = _wanted_types(recipe, checkpoint)
     types = {name: _fitting_type(tensor, wanted[name]) for name, tensor in tensors.items()}
 
     rounded_twice = {
@@ -82,14 +87,43 @@ def _apply(recipe: _Recipe, checkpoint: Checkpoint) -> Checkpoint:
     )
 
 
+def _wanted_types(recipe: _Recipe, checkpoint: Checkpoint) -> dict[str, str]:
+    tensors = checkpoint.tensors
+    wanted = dict.fromkeys(tensors, recipe.base)
+    if recipe.sensitive:
+        wanted |= dict.fromkeys(_sensitive_names(checkpoint), recipe.sensitive)
+    by_role = {_EXPERTS: recipe.experts}
+    # llama.cpp's rule for Mixtral, whose attention is so small a part that more bits cost little.
+    if _expert_count(checkpoint) == 8 and WEIGHT_TYPES[recipe.base].block_size > 1:
+        by_role |= {_KEYS: "Q8_0", _VALUES: "Q8_0", _ATTENTION_OUTPUTS: recipe.attention_output}
+    for role, kind in by_role.items():
+        if kind:
+            wanted |= dict.fromkeys(filter(role.fullmatch, tensors), kind)
+    wanted["output.weight" if "output.weight" in tensors else "token_embd.weight"] = recipe.head
+    return wanted
+
+
 def _sensitive_names(checkpoint: Checkpoint) -> list[str]:
-    """Of each role, the first and last eighth of the layers, and every third one between."""
-    chosen = []
-    for role in _SENSITIVE_ROLES:
-        names = sorted(filter(re.compile(role).fullmatch, checkpoint.tensors), key=_layer_order)
-        first, last = len(names) // 8, 7 * len(names) // 8
-        chosen += names[:first] + names[first + 2 : last : 3] + names[last:]
-    return chosen
+    values, downs = (
+        sorted(filter(role.fullmatch, checkpoint.tensors), key=_layer_order)
+        for role in (_VALUES, _DOWNS)
+    )
+    chosen = [name for index, name in enumerate(values) if _gets_more_bits(index, len(values))]
+    if not _expert_count(checkpoint):
+        return chosen + [name for i, name in enumerate(downs) if _gets_more_bits(i, len(downs))]
+    # A layer of a mixture may have two down projections, so the layers' own numbers count.
+    layers = checkpoint.config.integer("block_count")
+    numbered = ((name, re.match(r"blk\.(\d{1,9})\.", name)) for name in downs)
+    return chosen + [name for name, at in numbered if at and _gets_more_bits(int(at[1]), layers)]
+
+
+def _gets_more_bits(index: int, count: int) -> bool:
+    """The first and last eighth of the layers, and every third one between."""
+    return not count // 8 <= index < 7 * count // 8 or (index - count // 8) % 3 == 2
+
+
+def _expert_count(checkpoint: Checkpoint) -> int:
+    return checkpoint.config.integer("expert_count", 0, minimum=0)
 
 
 def _layer_order(name: str) -> str:

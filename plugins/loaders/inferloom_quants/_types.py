@@ -32,7 +32,7 @@ _BLOCK_TYPES: tuple[tuple[str, int, int, int, BlockQuantizer | None], ...] = (
     ("IQ1_M", 29, 256, 56, None),
     ("TQ1_0", 34, 256, 54, None),
     ("TQ2_0", 35, 256, 66, None),
-    ("MXFP4", 39, 32, 17, None),
+    ("MXFP4", 39, 32, 17, _plain_quants.mxfp4),
     ("NVFP4", 40, 64, 36, None),
 )
 

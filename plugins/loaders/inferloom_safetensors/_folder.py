@@ -11,6 +11,7 @@ from inferloom.loader import LoadRequest
 from inferloom.tensor import Tensor
 from inferloom_files import existing_path, part_names, read_json_object
 from inferloom_safetensors._layout import CONFIG, INDEX, choose_weights, index_shards, read_config
+from inferloom_safetensors._mxfp4 import join_blocks_and_scales
 from inferloom_safetensors._reader import read_tensors
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.txt", "vocab.json")
@@ -73,4 +74,4 @@ def _gather_tensors(paths: list[Path], request: LoadRequest) -> dict[str, Tensor
                     f"{path} holds {tensor.name!r:.80}, and so does another shard. "
                     "Download the model again."
                 )
-    return tensors
+    return join_blocks_and_scales(tensors, request.weight_types, request.source)

@@ -6,6 +6,7 @@ from typing import Any
 
 from inferloom.errors import ModelFileError, UnsupportedModel
 from inferloom_files import part_names, read_json, read_json_object
+from inferloom_safetensors import _mxfp4
 
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
@@ -37,7 +38,9 @@ def read_config(path: Path, source: str) -> dict[str, Any]:
     config = read_json_object(path, ModelFileError)
     if quantization := config.get("quantization_config"):
         method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-        raise foreign_quantization(source, f"with {method!r:.40}" if method else "by another tool")
+        if method != _mxfp4.METHOD:
+            how = f"with {method!r:.40}" if method else "by another tool"
+            raise foreign_quantization(source, how)
     return config
 
 

@@ -16,6 +16,7 @@ import attrs
 from inferloom.errors import ModelFileError, UnsupportedModel
 from inferloom.tensor import Tensor, WeightType
 from inferloom_files import MappedFile
+from inferloom_safetensors import _mxfp4
 from inferloom_safetensors._layout import foreign_quantization
 
 MAX_HEADER_BYTES = 1 << 25
@@ -35,6 +36,10 @@ class _Entry:
     start: int
     stop: int
 
+    @property
+    def is_mxfp4(self) -> bool:
+        return self.dtype == _mxfp4.BYTES.name and self.name.endswith(_mxfp4.SUFFIXES)
+
 
 def read_tensors(path: Path, weight_types: Mapping[str, WeightType]) -> list[Tensor]:
     """View a file's weights. Integer buffers, such as positions and masks, are left out."""
@@ -52,7 +57,7 @@ def read_tensors(path: Path, weight_types: Mapping[str, WeightType]) -> list[Ten
 
     tensors = []
     for entry in entries:
-        if entry.dtype in _INTEGER_TYPES and not entry.name.endswith("weight"):
+        if entry.dtype in _INTEGER_TYPES and not (entry.name.endswith("weight") or entry.is_mxfp4):
             _log.debug("Leaving out the %s buffer %r of %s", entry.dtype, entry.name, path)
             continue
         kind = _weight_type(file, entry, weight_types)
@@ -114,9 +119,9 @@ def _are_sizes(value: object) -> TypeGuard[list[int]]:
 
 def _weight_type(file: MappedFile, entry: _Entry, known: Mapping[str, WeightType]) -> WeightType:
     tensor = f"the tensor {entry.name!r:.80}"
-    if entry.dtype in _INTEGER_TYPES:
+    if entry.dtype in _INTEGER_TYPES and not entry.is_mxfp4:
         raise foreign_quantization(str(file.path), f"into {entry.dtype} integers ({tensor})")
-    kind = known.get(entry.dtype)
+    kind = _mxfp4.BYTES if entry.is_mxfp4 else known.get(entry.dtype)
     if kind is None or kind.block_size > 1:
         plain = ", ".join(name for name, kind in known.items() if kind.block_size == 1)
         raise UnsupportedModel(

@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 
 from inferloom.tokenizer import Marker, Markers, Tokenizer, check_text
-from inferloom_tokenizer_kit._end_tokens import END_PIECES
+from inferloom_tokenizer_kit._end_tokens import known_ends
 from inferloom_tokenizer_kit._table import (
     KEY_PREFIX,
     ROLES,
@@ -98,7 +98,8 @@ class TableTokenizer(Tokenizer):
         keyed = {self.table.token_id(role) for role in ("eos", "eot", "eom")}
         free = [role for role in ("eot", "eom") if self.table.token_id(role) is None]
         # If the keys run out, those that are recognized by their text can do without one.
-        others = sorted(self.end_tokens - keyed, key=lambda t: (self._is_known_end(t), t))
+        known = self._known_end_tokens()
+        others = sorted(self.end_tokens - keyed, key=lambda token: (token in known, token))
         metadata |= {
             f"{KEY_PREFIX}{role}_token_id": t for role, t in zip(free, others, strict=False)
         }
@@ -147,10 +148,10 @@ class TableTokenizer(Tokenizer):
     def _find_end_tokens(self) -> frozenset[int]:
         others = self.table.end_tokens
         if others is None:
-            others = frozenset(filter(self._is_known_end, self.control_tokens))
+            others = self._known_end_tokens()
         keyed = (self.table.token_id(role) for role in ("eos", "eot", "eom"))
         return others | {token for token in keyed if token is not None}
 
-    def _is_known_end(self, token: int) -> bool:
-        # "</s>" is not in END_PIECES, which all become control tokens: Gemma has it as an HTML tag.
-        return self._pieces[token] in END_PIECES or self._pieces[token] == "</s>"
+    def _known_end_tokens(self) -> frozenset[int]:
+        ends = known_ends({self._pieces[token] for token in self.control_tokens})
+        return frozenset(token for token in self.control_tokens if self._pieces[token] in ends)
