@@ -10,32 +10,47 @@ from inferloom._graph.planning import DECODER, STATES
 from inferloom.backend import Readout
 from inferloom.registry import discover
 from inferloom.tensor import Tensor
+from inferloom_cpu import _native
 from support.programs import driving, evaluate, given
 
 # Where a block keeps its float16 fields. All its other bytes may hold anything.
 HALVES = {
-    **dict.fromkeys(["Q4_0", "Q5_0", "Q8_0", "IQ4_NL", "IQ4_XS"], (0,)),
+    **dict.fromkeys(["Q4_0", "Q5_0", "Q8_0", "IQ4_NL", "IQ4_XS", "Q1_0", "Q2_0"], (0,)),
+    **dict.fromkeys(["IQ1_S", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"], (0,)),
     **dict.fromkeys(["Q4_1", "Q5_1", "Q4_K", "Q5_K"], (0, 2)),
-    **{"Q2_K": (80, 82), "Q3_K": (108,), "Q6_K": (208,)},
+    **{"Q2_K": (80, 82), "Q3_K": (108,), "Q6_K": (208,), "TQ1_0": (52,), "TQ2_0": (64,)},
+    **dict.fromkeys(["IQ1_M", "MXFP4", "NVFP4"], ()),
 }
-FLOAT_TYPES = ["F32", "F16", "BF16"]
+FLOAT_TYPES = ["F32", "F16", "BF16", "F8_E4M3"]
+GRID_TYPES = [name for name in HALVES if name.startswith(("IQ1", "IQ2", "IQ3"))]
 every_type = pytest.mark.parametrize("type_name", [*FLOAT_TYPES, *HALVES])
+
+
+def matrix_of(type_name, raw):
+    kind = discover().weight_types[type_name]
+    shape = (len(raw), raw.shape[1] // kind.block_bytes * kind.block_size)
+    return Tensor(name="w", shape=shape, type=kind, read=lambda a, b: raw[a:b])
 
 
 def random_matrix(rng, type_name, rows, columns, fill=None):
     weight_type = discover().weight_types[type_name]
-    if type_name in FLOAT_TYPES:
-        raw = weight_type.quantize(rng.standard_normal((rows, columns), np.float32))
-    else:
-        shape = (rows, columns // weight_type.block_size, weight_type.block_bytes)
-        blocks = rng.integers(256, size=shape, dtype=np.uint8)
-        if fill is not None:
-            blocks[:] = np.resize(fill, rows)[:, None, None]
-        for at in HALVES[type_name]:
-            halves = rng.uniform(-0.01, 0.01, (*shape[:2], 1)).astype(np.float16)
-            blocks[..., at : at + 2] = halves.view(np.uint8)
-        raw = blocks.reshape(rows, -1)
-    return Tensor(name="w", shape=(rows, columns), type=weight_type, read=lambda a, b: raw[a:b])
+    if type_name in FLOAT_TYPES and weight_type.quantize:
+        values = rng.standard_normal((rows, columns), np.float32)
+        return matrix_of(type_name, weight_type.quantize(values))
+    shape = (rows, columns // weight_type.block_size, weight_type.block_bytes)
+    blocks = rng.integers(256, size=shape, dtype=np.uint8)
+    if fill is not None:
+        blocks[:] = np.resize(fill, rows)[:, None, None]
+    for at in HALVES.get(type_name, ()):
+        halves = rng.uniform(-0.01, 0.01, (*shape[:2], 1)).astype(np.float16)
+        blocks[..., at : at + 2] = halves.view(np.uint8)
+    if type_name == "IQ1_M":
+        blocks[..., 55] &= 0xBF  # the top bit of its scale's exponent
+    elif type_name == "MXFP4":
+        blocks[..., 0] = rng.integers(120, 128, shape[:2])
+    elif type_name == "F8_E4M3":
+        blocks[blocks & 0x7F == 0x7F] = 0  # NaNs
+    return matrix_of(type_name, blocks.reshape(rows, -1))
 
 
 def exactly_quantizable(rng, rows, columns):
@@ -49,6 +64,10 @@ def assert_product(actual, x, matrix, tolerance):
     weights = matrix.to_numpy().astype(np.float64)
     error = np.abs(actual - x @ weights.T)
     assert (error <= tolerance * (np.abs(x) @ np.abs(weights).T) + 1e-30).all()
+
+
+def test_every_type_has_kernels_and_is_tested_here():
+    assert {*FLOAT_TYPES, *HALVES} == set(_native.TYPES) == set(discover().weight_types)
 
 
 @every_type
@@ -102,12 +121,46 @@ def test_a_lookup_gives_the_dequantized_row(rng, device, type_name):
     np.testing.assert_allclose(actual, expected, rtol=0, atol=3e-7 * np.abs(expected).max())
 
 
-@pytest.mark.parametrize("type_name", ["F16", "Q4_0", "Q8_0"])
+@pytest.mark.parametrize("type_name", GRID_TYPES)
+def test_every_entry_of_a_grid_reads_exactly(rng, device, type_name):
+    # Each entry of the largest grid comes up 32 times on average.
+    matrix = random_matrix(rng, type_name, 32, 16384)
+    graph = Graph()
+    actual = evaluate(graph.lookup(graph.tokens, matrix), 32, device=device)
+    np.testing.assert_array_equal(actual, matrix.to_numpy())
+
+
+@pytest.mark.parametrize("type_name", GRID_TYPES)
+def test_the_heaviest_entries_of_a_grid_overflow_no_sum(rng, device, type_name):
+    # Activations that follow a row's signs give that row its largest sums.
+    matrix = random_matrix(rng, type_name, 64, 1024)
+    x = np.sign(matrix.to_numpy())
+    value = given(x)
+    actual = evaluate(value.graph.linear(value, matrix), 64, device=device)
+    assert_product(actual, x, matrix, 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("type_name", "rest"), [("F8_E4M3", []), ("MXFP4", [0x91] * 16), ("NVFP4", [0x91] * 35)]
+)
+def test_every_value_of_a_one_byte_float_reads_as_it_should(device, type_name, rest):
+    matrix = matrix_of(type_name, np.array([[byte, *rest] for byte in range(256)], np.uint8))
+    expected = matrix.to_numpy()
+    graph = Graph()
+    rows = evaluate(graph.lookup(graph.tokens, matrix), 256, device=device)
+    first = given(np.eye(1, matrix.columns))
+    (column,) = evaluate(first.graph.linear(first, matrix), 1, device=device)
+    # MXFP4's two smallest scales are not normal floats, and count as zero.
+    np.testing.assert_allclose(rows, expected, rtol=0, atol=1e-38)
+    np.testing.assert_allclose(column, expected[:, 0], rtol=1e-5, atol=2e-38)
+
+
+@pytest.mark.parametrize("type_name", ["F16", "Q4_0", "Q8_0", "MXFP4", "IQ2_S"])
 def test_a_nan_reaches_its_own_row_and_no_other(rng, device, type_name):
-    x = rng.standard_normal((5, 64), np.float32)
+    x = rng.standard_normal((5, 256), np.float32)
     x[2, 40] = np.nan
     value = given(x)
-    product = value.graph.linear(value, random_matrix(rng, type_name, 9, 64))
+    product = value.graph.linear(value, random_matrix(rng, type_name, 9, 256))
     is_nan = np.isnan(evaluate(product, 5, device=device))
     assert is_nan[2].all() and is_nan.sum() == 9
 

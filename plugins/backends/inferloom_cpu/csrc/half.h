@@ -30,6 +30,13 @@ INLINE float half_to_float(uint16_t half) {
     return float_from_bits(bits | not_finite | (uint32_t)(half & 0x8000u) << 16);
 }
 
+/* Moved into a float16, an E4M3's bits mean 256 times less. Only its last magnitude is a NaN, and
+   that is the one whose successor carries into the exponent's top bit. */
+INLINE float f8_to_float(uint8_t byte) {
+    uint16_t half = (uint16_t)((int8_t)byte * 128) & 0xbf80;
+    return 256 * half_to_float(half | ((half + 0x80) & 0x4000));
+}
+
 INLINE uint16_t float_to_half(float value) {
     uint32_t bits = float_to_bits(value) & MAGNITUDE_BITS, half;
     float magnitude = float_from_bits(bits);

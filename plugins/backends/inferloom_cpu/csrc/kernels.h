@@ -1,7 +1,7 @@
 /* The inner loops, which every instruction set compiles from the same text in kernels/. */
 #pragma once
 
-#include "formats.h"
+#include "grids.h"
 
 enum {
     /* Rows of floats and heads in the cache are padded to this, so that loops need no tail. */

@@ -1,21 +1,22 @@
 /* Turns rows as a file stores them into the layout that formats.h describes. */
 #include <string.h>
 
-#include "formats.h"
-
-#define EVERY_BYTE 0x01010101u
+#include "grids.h"
 
 INLINE uint32_t stored_quad(const uint8_t *block, Plane plane, int first) {
     int per_byte = 8 / plane.bits;
     int byte = plane.stretch * (first / (plane.stretch * per_byte)) + first % plane.stretch;
     int shift = plane.bits * (first / plane.stretch % per_byte);
-    if (plane.stretch == 1) {
-        /* Four neighbouring bits; the product moves each to bit 0 of its own byte. */
-        return (block[plane.at + byte] >> shift & 15u) * 0x00204081u & EVERY_BYTE;
-    }
+    const uint32_t mask = ((1u << plane.bits) - 1) * EACH_BYTE;
     uint32_t word;
+    if (plane.stretch == 1) {
+        /* Four neighbours in one byte; each moves to the bottom of a byte of its own. */
+        word = block[plane.at + byte] >> shift & ((1u << 4 * plane.bits) - 1);
+        word |= word << (16 - 2 * plane.bits);
+        return (word | word << (8 - plane.bits)) & mask;
+    }
     memcpy(&word, block + plane.at + byte, 4);
-    return word >> shift & ((1u << plane.bits) - 1) * EVERY_BYTE;
+    return word >> shift & mask;
 }
 
 INLINE uint8_t *pack_plane(uint8_t *to, size_t pitch, const uint8_t *block, Plane plane, int first,
@@ -39,11 +40,20 @@ INLINE void pack_block(Type type, uint8_t *to, size_t group_rows, size_t row, co
         memcpy(to + row * format.block_bytes, block, format.block_bytes);
         return;
     }
+    if (type == MXFP4) {
+        /* As a float's exponent. The two scales below float32's normal range become zero. */
+        to[row] = MAX(block[0], 1) - 1;
+        to += group_rows;
+    }
     for (int i = 0; i < format.halves.count; i++, to += 2 * group_rows)
         memcpy(to + 2 * row, block + format.halves.at + 2 * i, 2);
     to += 4 * row;
     for (int i = 0; i < format.words.count; i++, to += 4 * group_rows)
         memcpy(to, block + format.words.at + 4 * i, 4);
+    /* llama.cpp takes an NVFP4 scale that is a NaN for zero. */
+    for (int i = 0; type == NVFP4 && i < 4; i++)
+        if (block[i] == 0x7f)
+            (to - 4 * group_rows)[i] = 0;
     UNROLL
     for (int first = 0; first < format.block_size; first += RUN) {
         to = pack_plane(to, 4 * group_rows, block, format.low, first, type == Q8_0 ? flip : 0);
@@ -77,11 +87,13 @@ void pack_rows(const Matrix *matrix, int group_rows, int byte_bias, int first, i
         switch (matrix->type) {
 #define PACK(type)                                                                                 \
     case type:                                                                                     \
-        pack_group(type, to, group_rows, rows, blocks, from, byte_bias *EVERY_BYTE);               \
+        pack_group(type, to, group_rows, rows, blocks, from, (uint32_t)byte_bias *EACH_BYTE);      \
         break;
-            EACH_TYPE(PACK)
+            EACH_FLOAT_TYPE(PACK)
+            EACH_DIRECT_TYPE(PACK)
+            EACH_RARE_TYPE(PACK)
         default:
-            break;
+            pack_grid_group(matrix->type, to, group_rows, rows, blocks, from);
         }
     }
 }

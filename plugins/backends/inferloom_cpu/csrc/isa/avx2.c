@@ -4,7 +4,9 @@
    second multiplication, of which there are only two a cycle. So a whole sub-block is summed in
    16 bits and widened once. The sums may wrap on the way, but centered they end within 32,520.
 
-   For weights of 8 bits that takes two more measures. The quantizer keeps each pair of activations
+   MEDIUM weights would overflow that, so their products are widened one by one.
+
+   For WIDE weights 16 bits take two more measures. The quantizer keeps each pair of activations
    small enough not to saturate. And each pair's sum drops its low three bits, an error of about a
    ninth of what rounding the activations costs. Odd quads are stored negated and subtracted, so
    that half of those errors go up and half go down. */
@@ -51,6 +53,14 @@ INLINE Floats load_f16(const void *from) {
 
 INLINE Floats load_bf16(const void *from) {
     return from_bits(shift_left(_mm256_cvtepu16_epi32(_mm_loadu_si128(from)), 16));
+}
+
+INLINE Floats load_f8(const void *from) {
+    __m128i halves = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadl_epi64(from)), 7);
+    halves = _mm_and_si128(halves, _mm_set1_epi16((short)0xbf80));
+    __m128i next = _mm_add_epi16(halves, _mm_set1_epi16(0x80));
+    halves = _mm_or_si128(halves, _mm_and_si128(next, _mm_set1_epi16(0x4000)));
+    return multiply(_mm256_cvtph_ps(halves), splat(256));
 }
 
 INLINE void store(float *to, Floats x) {
@@ -113,6 +123,10 @@ INLINE Ints load_ints(const void *from) {
     return _mm256_loadu_si256(from);
 }
 
+INLINE Ints load_bytes(const void *from) {
+    return _mm256_cvtepu8_epi32(_mm_loadl_epi64(from));
+}
+
 INLINE Ints bits_of(Floats x) {
     return _mm256_castps_si256(x);
 }
@@ -125,12 +139,20 @@ INLINE Floats to_floats(Ints x) {
     return _mm256_cvtepi32_ps(x);
 }
 
+INLINE Ints add_ints(Ints a, Ints b) {
+    return _mm256_add_epi32(a, b);
+}
+
 INLINE Ints bit_and(Ints a, Ints b) {
     return _mm256_and_si256(a, b);
 }
 
 INLINE Ints bit_or(Ints a, Ints b) {
     return _mm256_or_si256(a, b);
+}
+
+INLINE Ints bit_xor(Ints a, Ints b) {
+    return _mm256_xor_si256(a, b);
 }
 
 INLINE Ints shift_left(Ints x, int count) {
@@ -163,18 +185,27 @@ INLINE void round_run(int8_t *to, const Floats x[RUN / LANES]) {
                         _mm256_permutevar8x32_epi32(_mm256_packs_epi16(low, high), order));
 }
 
-INLINE Ints look_up(Ints indices) {
-    __m128i table = _mm_xor_si128(_mm_loadu_si128((const void *)CODEBOOK), _mm_set1_epi8(-128));
-    return _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(table), indices);
+INLINE Ints look_up_bytes(Ints indices, const int8_t table[16], int bias) {
+    __m128i biased = _mm_add_epi8(_mm_loadu_si128((const void *)table), _mm_set1_epi8((char)bias));
+    return _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(biased), indices);
 }
 
-INLINE Ints dot(Ints sums, Ints weights, const int8_t *run, int quad, bool wide) {
+INLINE void look_up_halves(Ints indices[GROUP_VECTORS], const uint16_t *table, int bits) {
+    look_up_one_by_one(indices, table);
+}
+
+INLINE Ints dot(Ints sums, Ints weights, const int8_t *run, int quad, Width width) {
     int32_t four;
     memcpy(&four, run + 4 * quad, 4);
     Ints pairs = _mm256_maddubs_epi16(weights, splat_int(four));
-    if (wide)
+    if (width == WIDE)
         pairs = _mm256_srai_epi16(pairs, WIDE_SHIFT);
-    sums = wide && quad % 2 ? _mm256_sub_epi16(sums, pairs) : _mm256_add_epi16(sums, pairs);
+    if (width == MEDIUM)
+        sums = add_ints(sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+    else if (width == WIDE && quad % 2)
+        sums = _mm256_sub_epi16(sums, pairs);
+    else
+        sums = _mm256_add_epi16(sums, pairs);
 #ifdef __GNUC__
     /* Keeps the compiler from reassociating the additions, which would spill the products. */
     __asm__("" : "+x"(sums));
@@ -182,7 +213,10 @@ INLINE Ints dot(Ints sums, Ints weights, const int8_t *run, int quad, bool wide)
     return sums;
 }
 
-INLINE int32_t dot_prepare(int8_t *x, int count, int center, bool wide) {
+INLINE int32_t dot_prepare(int8_t *x, int count, int center, Width width) {
+    if (width == MEDIUM)
+        return -center * byte_sum(x, count);
+    const bool wide = width == WIDE;
     __m128i pairs = _mm_setzero_si128(), signs = _mm_setr_epi32(0x01010101, -1, 0x01010101, -1);
     for (int i = 0; i < count; i += 16) {
         __m128i bytes = _mm_loadu_si128((const void *)(x + i));
@@ -196,8 +230,8 @@ INLINE int32_t dot_prepare(int8_t *x, int count, int center, bool wide) {
     return _mm_cvtsi128_si32(_mm_mullo_epi16(pairs, factor));
 }
 
-INLINE Ints dot_total(Ints sums) {
-    return _mm256_madd_epi16(sums, _mm256_set1_epi16(1));
+INLINE Ints dot_total(Ints sums, Width width) {
+    return width == MEDIUM ? sums : _mm256_madd_epi16(sums, _mm256_set1_epi16(1));
 }
 
 #include "../kernels/all.h"

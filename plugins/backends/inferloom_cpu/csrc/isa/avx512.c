@@ -48,6 +48,14 @@ INLINE Floats load_bf16(const void *from) {
     return from_bits(shift_left(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)), 16));
 }
 
+INLINE Floats load_f8(const void *from) {
+    __m256i halves = _mm256_slli_epi16(_mm256_cvtepi8_epi16(_mm_loadu_si128(from)), 7);
+    halves = _mm256_and_si256(halves, _mm256_set1_epi16((short)0xbf80));
+    __m256i next = _mm256_add_epi16(halves, _mm256_set1_epi16(0x80));
+    halves = _mm256_or_si256(halves, _mm256_and_si256(next, _mm256_set1_epi16(0x4000)));
+    return multiply(_mm512_cvtph_ps(halves), splat(256));
+}
+
 INLINE void store(float *to, Floats x) {
     _mm512_storeu_ps(to, x);
 }
@@ -104,6 +112,10 @@ INLINE Ints load_ints(const void *from) {
     return _mm512_loadu_si512(from);
 }
 
+INLINE Ints load_bytes(const void *from) {
+    return _mm512_cvtepu8_epi32(_mm_loadu_si128(from));
+}
+
 INLINE Ints bits_of(Floats x) {
     return _mm512_castps_si512(x);
 }
@@ -116,12 +128,20 @@ INLINE Floats to_floats(Ints x) {
     return _mm512_cvtepi32_ps(x);
 }
 
+INLINE Ints add_ints(Ints a, Ints b) {
+    return _mm512_add_epi32(a, b);
+}
+
 INLINE Ints bit_and(Ints a, Ints b) {
     return _mm512_and_si512(a, b);
 }
 
 INLINE Ints bit_or(Ints a, Ints b) {
     return _mm512_or_si512(a, b);
+}
+
+INLINE Ints bit_xor(Ints a, Ints b) {
+    return _mm512_xor_si512(a, b);
 }
 
 INLINE Ints shift_left(Ints x, int count) {
@@ -149,12 +169,40 @@ INLINE void round_run(int8_t *to, const Floats x[RUN / LANES]) {
         _mm_storeu_si128((void *)(to + i * LANES), _mm512_cvtsepi32_epi8(_mm512_cvtps_epi32(x[i])));
 }
 
-INLINE Ints look_up(Ints indices) {
-    __m128i table = _mm_xor_si128(_mm_loadu_si128((const void *)CODEBOOK), _mm_set1_epi8(-128));
-    return _mm512_shuffle_epi8(_mm512_broadcast_i32x4(table), indices);
+INLINE Ints look_up_bytes(Ints indices, const int8_t table[16], int bias) {
+    __m128i biased = _mm_add_epi8(_mm_loadu_si128((const void *)table), _mm_set1_epi8((char)bias));
+    return _mm512_shuffle_epi8(_mm512_broadcast_i32x4(biased), indices);
 }
 
-INLINE Ints dot(Ints sums, Ints weights, const int8_t *run, int quad, bool wide) {
+INLINE __mmask32 has_bit(Ints halves, int bit) {
+    return _mm512_test_epi16_mask(halves, _mm512_set1_epi16((short)(1 << bit)));
+}
+
+/* Gathers are slow, so this searches the whole table. Two permutes cover a part of 128 entries, and
+   the indices' higher bits choose among the parts, pair by pair. */
+INLINE void look_up_halves(Ints indices[GROUP_VECTORS], const uint16_t *table, int bits) {
+    Ints found[5][GROUP_VECTORS];
+    UNROLL
+    for (int part = 0; part < 1 << (bits - 7); part++, table += 128) {
+        UNROLL
+        for (int v = 0; v < GROUP_VECTORS; v++) {
+            __mmask32 upper = has_bit(indices[v], 6);
+            Ints x = _mm512_mask2_permutex2var_epi16(load_ints(table), indices[v], ~upper,
+                                                     load_ints(table + 32));
+            x = _mm512_mask2_permutex2var_epi16(load_ints(table + 64), x, upper,
+                                                load_ints(table + 96));
+            int level = 0;
+            UNROLL
+            for (; part >> level & 1; level++)
+                x = _mm512_mask_blend_epi16(has_bit(indices[v], 7 + level), found[level][v], x);
+            found[level][v] = x;
+        }
+    }
+    for (int v = 0; v < GROUP_VECTORS; v++)
+        indices[v] = found[bits - 7][v];
+}
+
+INLINE Ints dot(Ints sums, Ints weights, const int8_t *run, int quad, Width width) {
     int32_t four;
     memcpy(&four, run + 4 * quad, 4);
     return _mm512_dpbusd_epi32(sums, weights, splat_int(four));

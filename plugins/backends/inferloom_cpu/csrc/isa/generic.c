@@ -51,6 +51,10 @@ INLINE Floats load_bf16(const void *from) {
     LANEWISE(Floats, float_from_bits((uint32_t)((const uint16_t *)from)[i] << 16));
 }
 
+INLINE Floats load_f8(const void *from) {
+    LANEWISE(Floats, f8_to_float(((const uint8_t *)from)[i]));
+}
+
 INLINE void store(float *to, Floats x) {
     memcpy(to, &x, sizeof x);
 }
@@ -116,6 +120,10 @@ INLINE Ints load_ints(const void *from) {
     return result;
 }
 
+INLINE Ints load_bytes(const void *from) {
+    LANEWISE(Ints, ((const uint8_t *)from)[i]);
+}
+
 INLINE Ints bits_of(Floats x) {
     return load_ints(&x);
 }
@@ -128,12 +136,20 @@ INLINE Floats to_floats(Ints x) {
     LANEWISE(Floats, (float)x.lane[i]);
 }
 
+INLINE Ints add_ints(Ints a, Ints b) {
+    LANEWISE(Ints, (int32_t)((uint32_t)a.lane[i] + (uint32_t)b.lane[i]));
+}
+
 INLINE Ints bit_and(Ints a, Ints b) {
     LANEWISE(Ints, a.lane[i] & b.lane[i]);
 }
 
 INLINE Ints bit_or(Ints a, Ints b) {
     LANEWISE(Ints, a.lane[i] | b.lane[i]);
+}
+
+INLINE Ints bit_xor(Ints a, Ints b) {
+    LANEWISE(Ints, a.lane[i] ^ b.lane[i]);
 }
 
 INLINE Ints shift_left(Ints x, int count) {
@@ -164,14 +180,18 @@ INLINE void round_run(int8_t *to, const Floats x[RUN / LANES]) {
         to[i] = (int8_t)float_to_bits(x[i / LANES].lane[i % LANES] + ROUNDER);
 }
 
-INLINE Ints look_up(Ints indices) {
+INLINE Ints look_up_bytes(Ints indices, const int8_t table[16], int bias) {
     uint8_t *bytes = (uint8_t *)&indices;
     for (size_t i = 0; i < sizeof indices; i++)
-        bytes[i] = (uint8_t)CODEBOOK[bytes[i]];
+        bytes[i] = (uint8_t)(table[bytes[i]] + bias);
     return indices;
 }
 
-INLINE Ints dot(Ints sums, Ints weights, const int8_t *run, int quad, bool wide) {
+INLINE void look_up_halves(Ints indices[GROUP_VECTORS], const uint16_t *table, int bits) {
+    look_up_one_by_one(indices, table);
+}
+
+INLINE Ints dot(Ints sums, Ints weights, const int8_t *run, int quad, Width width) {
     const int8_t *x = run + 4 * quad;
     for (int byte = 0; byte < 4; byte++)
         for (int i = 0; i < LANES; i++)

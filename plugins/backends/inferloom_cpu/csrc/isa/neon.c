@@ -45,6 +45,15 @@ INLINE Floats load_bf16(const void *from) {
     return vreinterpretq_f32_u32(vshll_n_u16(vld1_u16(from), 16));
 }
 
+INLINE Floats load_f8(const void *from) {
+    uint32_t four;
+    memcpy(&four, from, 4);
+    int16x4_t wide = vget_low_s16(vshll_n_s8(vcreate_s8(four), 7));
+    uint16x4_t halves = vand_u16(vreinterpret_u16_s16(wide), vdup_n_u16(0xbf80));
+    halves = vorr_u16(halves, vand_u16(vadd_u16(halves, vdup_n_u16(0x80)), vdup_n_u16(0x4000)));
+    return multiply(vcvt_f32_f16(vreinterpret_f16_u16(halves)), splat(256));
+}
+
 INLINE void store(float *to, Floats x) {
     vst1q_f32(to, x);
 }
@@ -101,6 +110,12 @@ INLINE Ints load_ints(const void *from) {
     return vld1q_s32(from);
 }
 
+INLINE Ints load_bytes(const void *from) {
+    uint32_t four;
+    memcpy(&four, from, 4);
+    return vreinterpretq_s32_u32(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(four)))));
+}
+
 INLINE Ints bits_of(Floats x) {
     return vreinterpretq_s32_f32(x);
 }
@@ -113,12 +128,20 @@ INLINE Floats to_floats(Ints x) {
     return vcvtq_f32_s32(x);
 }
 
+INLINE Ints add_ints(Ints a, Ints b) {
+    return vaddq_s32(a, b);
+}
+
 INLINE Ints bit_and(Ints a, Ints b) {
     return vandq_s32(a, b);
 }
 
 INLINE Ints bit_or(Ints a, Ints b) {
     return vorrq_s32(a, b);
+}
+
+INLINE Ints bit_xor(Ints a, Ints b) {
+    return veorq_s32(a, b);
 }
 
 INLINE Ints shift_left(Ints x, int count) {
@@ -148,11 +171,16 @@ INLINE void round_run(int8_t *to, const Floats x[RUN / LANES]) {
     }
 }
 
-INLINE Ints look_up(Ints indices) {
-    return vreinterpretq_s32_s8(vqtbl1q_s8(vld1q_s8(CODEBOOK), vreinterpretq_u8_s32(indices)));
+INLINE Ints look_up_bytes(Ints indices, const int8_t table[16], int bias) {
+    int8x16_t biased = vaddq_s8(vld1q_s8(table), vdupq_n_s8((int8_t)bias));
+    return vreinterpretq_s32_s8(vqtbl1q_s8(biased, vreinterpretq_u8_s32(indices)));
 }
 
-INLINE Ints dot(Ints sums, Ints weights, const int8_t *run, int quad, bool wide) {
+INLINE void look_up_halves(Ints indices[GROUP_VECTORS], const uint16_t *table, int bits) {
+    look_up_one_by_one(indices, table);
+}
+
+INLINE Ints dot(Ints sums, Ints weights, const int8_t *run, int quad, Width width) {
     int8x16_t bytes = vreinterpretq_s8_s32(weights), four_quads = vld1q_s8(run + quad / 4 * 16);
     switch (quad % 4) {
     case 0:

@@ -5,6 +5,8 @@
 #include "rows.h"
 #include "tiles.h"
 #include "unpack.h"
+#include "unpack_grids.h"
+#include "panels.h"
 #include "quantize.h"
 #include "linear.h"
 #include "cache.h"

@@ -6,6 +6,8 @@ enum {
     /* From this many tokens on, weights are unpacked once, into a panel of this many columns. */
     PANEL_TOKENS = 4 * QUANTIZED_TOKENS,
     PANEL_COLUMNS = 2048,
+    /* With fewer tokens, a type that is always unpacked gets panels that stay in the L1 cache. */
+    SHORT_PANEL_COLUMNS = LARGEST_BLOCK,
     /* Up to this many tokens, they can be read in several streams. */
     STREAMED_TOKENS = MIN(2, QUANTIZED_TOKENS),
     MOST_STREAMS = 4,
@@ -29,22 +31,11 @@ typedef struct {
     int streams, columns;
 } Tile;
 
-/* With more streams the hardware prefetcher does more, so ours need not look as far ahead. */
-INLINE int prefetch_distance(int streams) {
-    return streams == 1 ? 8192 : streams == 2 ? 1024 : 256;
-}
-
-INLINE void prefetch_weights(const uint8_t *weights, int bytes, int distance) {
-    UNROLL
-    for (int byte = 0; byte < bytes; byte += CACHE_LINE)
-        PREFETCH((uintptr_t)weights + distance + byte);
-}
-
 INLINE void multiply_run(Type type, int tokens, bool from_panel, Floats *totals,
                          const uint8_t *weights, const Factors *factors, const uint8_t *input,
                          size_t input_bytes) {
     const int quads = FORMATS[type].sub_block_size / 4;
-    const bool wide = is_wide(type);
+    const Width width = FORMATS[type].width;
 #define X(t) ((const QuantizedRun *)(input + (t) * input_bytes))
     UNROLL
     for (int sub_block = 0; sub_block < sub_blocks_per_run(type); sub_block++) {
@@ -64,14 +55,14 @@ INLINE void multiply_run(Type type, int tokens, bool from_panel, Floats *totals,
             UNROLL
             for (int i = 0; i < tokens * GROUP_VECTORS; i++) {
                 int t = i / GROUP_VECTORS, v = i % GROUP_VECTORS;
-                sums[t][v] = dot(sums[t][v], bytes[v], X(t)->values, quad, wide);
+                sums[t][v] = dot(sums[t][v], bytes[v], X(t)->values, quad, width);
             }
         }
         UNROLL
         for (int i = 0; i < tokens * GROUP_VECTORS; i++) {
             int t = i / GROUP_VECTORS, v = i % GROUP_VECTORS;
             Floats scale = multiply(factors[sub_block].scale[v], splat(X(t)->scale));
-            Floats total = multiply_add(to_floats(dot_total(sums[t][v])), scale, totals[i]);
+            Floats total = multiply_add(to_floats(dot_total(sums[t][v], width)), scale, totals[i]);
             if (has_minimum(type))
                 total = multiply_add(factors[sub_block].minimum[v], splat(X(t)->sums[sub_block]),
                                      total);
@@ -119,17 +110,17 @@ INLINE void multiply_packed(Type type, int tokens, int streams, const Tile *tile
                    tile->output_floats);
 }
 
-INLINE void multiply_panel(Type type, const Tile *tile) {
+INLINE void multiply_panel(Type type, int tokens, const Tile *tile) {
     Floats totals[QUANTIZED_TOKENS * GROUP_VECTORS];
     const uint8_t *weights = tile->weights, *input = tile->input;
-    load_tile(totals, QUANTIZED_TOKENS, GROUP_VECTORS, tile->initial, tile->initial_floats);
+    load_tile(totals, tokens, GROUP_VECTORS, tile->initial, tile->initial_floats);
     for (int column = 0; column < tile->columns; column += RUN) {
-        multiply_run(type, QUANTIZED_TOKENS, true, totals, weights,
-                     ((const PanelRun *)weights)->factors, input, tile->input_bytes);
+        multiply_run(type, tokens, true, totals, weights, ((const PanelRun *)weights)->factors,
+                     input, tile->input_bytes);
         weights += panel_run_bytes(type);
         input += sizeof(QuantizedRun);
     }
-    store_tile(totals, QUANTIZED_TOKENS, GROUP_VECTORS, tile->output, tile->output_floats);
+    store_tile(totals, tokens, GROUP_VECTORS, tile->output, tile->output_floats);
 }
 
 /* Streams alternate every few columns. In between, each one's sums are kept in the output. */
@@ -159,11 +150,14 @@ INLINE void multiply_floats(Type type, int tokens, const Tile *tile) {
 INLINE void multiply_tile(Type type, int tokens, bool from_panel, const Tile *tile) {
 #define FLOATS(n) multiply_floats(type, n, tile)
 #define PACKED(n) multiply_packed(type, n, 1, tile)
+#define UNPACKED(n) multiply_panel(type, n, tile)
 #define STREAMED(n) multiply_packed(type, n, tile->streams, tile)
     if (!is_quantized(type))
         WITH_CONSTANT(tokens, FLOAT_TOKENS, FLOATS)
+    else if (is_always_unpacked(type))
+        WITH_CONSTANT(tokens, QUANTIZED_TOKENS, UNPACKED)
     else if (from_panel)
-        multiply_panel(type, tile);
+        UNPACKED(QUANTIZED_TOKENS);
     else if (tile->streams > 1)
         WITH_CONSTANT(tokens, STREAMED_TOKENS, STREAMED)
     else
@@ -175,10 +169,21 @@ INLINE void multiply_tile(Type type, int tokens, bool from_panel, const Tile *ti
     static void multiply_tile_##type(int tokens, bool from_panel, const Tile *tile) {              \
         multiply_tile(type, tokens, from_panel, tile);                                             \
     }
-EACH_TYPE(DEFINE_TILE)
+/* Panels differ only in their sub-blocks and width, so four types stand for all that need one. */
+#define EACH_TILE_TYPE(X)                                                                          \
+    EACH_FLOAT_TYPE(X) EACH_DIRECT_TYPE(X) X(IQ1_S) X(IQ1_M) X(IQ2_XXS) X(IQ2_XS)
+EACH_TILE_TYPE(DEFINE_TILE)
 
 #define NAME_TILE(type) [type] = multiply_tile_##type,
-static void (*const TILE_KERNELS[])(int, bool, const Tile *) = {EACH_TYPE(NAME_TILE)};
+static void (*const TILE_KERNELS[])(int, bool, const Tile *) = {EACH_TILE_TYPE(NAME_TILE)};
+
+INLINE Type tile_type(Type type) {
+    if (!is_always_unpacked(type))
+        return type;
+    if (FORMATS[type].width == NARROW)
+        return FORMATS[type].sub_block_size == RUN ? IQ1_S : IQ1_M;
+    return FORMATS[type].sub_block_size == RUN ? IQ2_XXS : IQ2_XS;
+}
 
 INLINE size_t group_bytes(Type type, int columns) {
     return (size_t)columns / FORMATS[type].block_size * packed_block_bytes(type) * GROUP_ROWS;
@@ -206,13 +211,13 @@ static void multiply_all_tokens(const Product *product, Groups groups, uint8_t *
     /* Each tile of a panel prefetches its share of what the next panel is unpacked from. */
     uintptr_t ahead = (uintptr_t)packed + matrix->group_bytes;
     size_t share = 0;
-    if (panel) {
-        unpack_panel(type, panel, packed, groups.columns);
+    if (panel)
+        UNPACK_PANEL[type](panel, packed, groups.columns);
+    if (panel && product->tokens >= PANEL_TOKENS)
         share = group_bytes(type, groups.columns) / (product->tokens / tile_tokens);
-    }
     for (int token = 0; token < product->tokens; token += tile_tokens) {
         const int tokens = MIN(tile_tokens, product->tokens - token);
-        const bool from_panel = panel && tokens == tile_tokens;
+        const bool from_panel = panel && (tokens == tile_tokens || is_always_unpacked(type));
         tile.weights = from_panel ? panel : packed;
         tile.input = input + token * product->input_bytes;
         tile.output = product->output + token * pitch + row;
@@ -222,7 +227,7 @@ static void multiply_all_tokens(const Product *product, Groups groups, uint8_t *
             PREFETCH(product->output + next * pitch + row);
         for (uintptr_t end = ahead + share; from_panel && ahead < end; ahead += CACHE_LINE)
             PREFETCH(ahead);
-        TILE_KERNELS[type](tokens, from_panel, &tile);
+        TILE_KERNELS[tile_type(type)](tokens, from_panel, &tile);
     }
 }
 
@@ -235,6 +240,15 @@ static void multiply_groups(const Product *product, int first, int end, void *pa
                 multiply_all_tokens(
                     product, (Groups){group, 1, 0, column, MIN(PANEL_COLUMNS, columns - column)},
                     is_quantized(type) ? panel : NULL);
+        return;
+    }
+    if (is_always_unpacked(type)) {
+        for (int group = first; group < end; group++)
+            for (int column = 0; column < columns; column += SHORT_PANEL_COLUMNS)
+                multiply_all_tokens(
+                    product,
+                    (Groups){group, 1, 0, column, MIN(SHORT_PANEL_COLUMNS, columns - column)},
+                    panel);
         return;
     }
     /* Large blocks have too many factors to keep for more than two streams. */

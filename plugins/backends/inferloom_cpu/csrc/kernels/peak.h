@@ -16,7 +16,7 @@ INLINE void repeat_dots(float *memory) {
             UNROLL
             for (int i = 0; i < SUMS; i++)
                 sums[i] = dot(sums[i], load_ints(operands + i % GROUP_VECTORS * LANES),
-                              (const int8_t *)operands, i / GROUP_VECTORS, false);
+                              (const int8_t *)operands, i / GROUP_VECTORS, NARROW);
         }
     }
     UNROLL

@@ -21,19 +21,30 @@ INLINE float quantize_run(int8_t *to, const float *run, bool limit_pairs) {
     return largest * (1.0f / 127);
 }
 
+INLINE void reorder_for_grid(Type type, int8_t *values) {
+    int8_t in_order[RUN];
+    memcpy(in_order, values, RUN);
+    UNROLL
+    for (int i = 0; i < RUN; i += 2)
+        memcpy(values + place_in_run(type, i), in_order + i, 2);
+}
+
 INLINE void quantize_row_for(Type type, QuantizedRun *runs, const float *x, int count) {
-    const int size = FORMATS[type].sub_block_size, shift = is_wide(type) ? WIDE_SHIFT : 0;
+    const int size = FORMATS[type].sub_block_size,
+              shift = FORMATS[type].width == WIDE ? WIDE_SHIFT : 0;
     /* In two loops, since short dependency chains overlap better. */
     for (int i = 0; i < count; i++)
         runs[i].scale = quantize_run(runs[i].values, x + i * RUN, shift > 0) * (1 << shift);
     for (QuantizedRun *run = runs; run < runs + count; run++) {
+        if (has_grid(type))
+            reorder_for_grid(type, run->values);
         for (int sub_block = 0; sub_block < sub_blocks_per_run(type); sub_block++) {
             int8_t *values = run->values + sub_block * size;
             if (has_minimum(type))
                 run->sums[sub_block] = run->scale * (float)byte_sum(values, size);
             if (center_of(type))
                 run->initial_sums[sub_block] =
-                    dot_prepare(values, size, center_of(type), is_wide(type));
+                    dot_prepare(values, size, center_of(type), FORMATS[type].width);
         }
     }
 }

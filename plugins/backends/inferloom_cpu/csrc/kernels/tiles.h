@@ -20,6 +20,8 @@ enum { FLOAT_SUMS = FLOAT_TOKENS * GROUP_VECTORS };
 
 INLINE Floats load_as(Type type, const uint8_t *from, int vector) {
     from += vector * LANES * FORMATS[type].block_bytes;
+    if (type == F8_E4M3)
+        return load_f8(from);
     return type == F32 ? load((const float *)from) : type == F16 ? load_f16(from) : load_bf16(from);
 }
 

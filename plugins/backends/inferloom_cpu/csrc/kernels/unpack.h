@@ -8,22 +8,22 @@ typedef struct {
 } Factors;
 
 INLINE int center_of(Type type) {
-    return is_wide(type) ? BYTE_BIAS : FORMATS[type].center;
+    return FORMATS[type].width == WIDE ? BYTE_BIAS : FORMATS[type].center;
 }
 
-INLINE int sub_blocks_per_run(Type type) {
-    return RUN / FORMATS[type].sub_block_size;
+INLINE Ints codebook_values(Type type, Ints indices) {
+    return look_up_bytes(indices, FORMATS[type].codebook, center_of(type));
 }
 
-/* Moves `count` bits from bit `from` to bit `to`, in each of the bytes that `bytes` marks. */
-INLINE Ints move_bits(Ints word, int from, int count, int to, uint32_t bytes) {
+/* Moves `count` bits from bit `from` to bit `to`, in each field whose lowest bit `fields` has. */
+INLINE Ints move_bits(Ints word, int from, int count, int to, uint32_t fields) {
     Ints moved = from > to ? shift_right(word, from - to) : shift_left(word, to - from);
-    return bit_and(moved, splat_int((int32_t)((((1u << count) - 1) << to) * bytes)));
+    return bit_and(moved, splat_int((int32_t)((((1u << count) - 1) << to) * fields)));
 }
 
 INLINE Ints plane_quad(const uint8_t *plane, int bits, int quad, int to) {
     Ints word = load_ints(plane + quad % bits * WORD_PITCH);
-    return bits == 8 ? word : move_bits(word, quad / bits * bits, bits, to, 0x01010101);
+    return bits == 8 ? word : move_bits(word, quad / bits * bits, bits, to, EACH_BYTE);
 }
 
 /* Four consecutive integers of each row of vector `v`, as bytes. */
@@ -33,7 +33,7 @@ INLINE Ints unpack_quad(Type type, const uint8_t *run, int quad, int v) {
     Ints bytes = plane_quad(run, low, quad, 0);
     if (high)
         bytes = bit_or(bytes, plane_quad(run + low * WORD_PITCH, high, quad, low));
-    return FORMATS[type].is_indexed ? look_up(bytes) : bytes;
+    return FORMATS[type].codebook ? codebook_values(type, bytes) : bytes;
 }
 
 /* Bits of one byte of the block's integer scales. */
@@ -47,7 +47,7 @@ INLINE Floats six_bits(const uint8_t *words, int low_byte, int low_bit, int high
                             scale_bits(words, high_byte, high_bit, 2, 4)));
 }
 
-/* The integer that multiplies the block's scale, or its minimum, in one sub-block. */
+/* What multiplies the block's scale, or its minimum, in one sub-block. */
 INLINE Floats span_multiplier(Type type, const uint8_t *words, int sub_block, bool of_minimum) {
     switch (type) {
     case Q2_K:
@@ -64,6 +64,11 @@ INLINE Floats span_multiplier(Type type, const uint8_t *words, int sub_block, bo
         return subtract(six_bits(words, 4 + sub_block / 2, sub_block % 2 * 4, 2 + sub_block / 4,
                                  sub_block % 4 * 2),
                         splat(32));
+    case NVFP4: {
+        /* An E4M3, read as if it were normal. The second term is the less only if it is not. */
+        Ints bits = add_ints(scale_bits(words, sub_block, 0, 7, 20), splat_int(120 << 23));
+        return smaller(from_bits(bits), multiply_add(from_bits(bits), splat(2), splat(-0x1p-6f)));
+    }
     default: /* Q4_K and Q5_K */
         if (sub_block < 4)
             return to_floats(scale_bits(words, sub_block + 4 * of_minimum, 0, 6, 0));
@@ -71,27 +76,34 @@ INLINE Floats span_multiplier(Type type, const uint8_t *words, int sub_block, bo
     }
 }
 
+INLINE Floats scale_of_block(Type type, const uint8_t *block, int v) {
+    if (type == MXFP4)
+        return from_bits(shift_left(load_bytes(block + v * LANES), 23));
+    return type == NVFP4 ? splat(0.5f) : load_as(F16, block, v);
+}
+
 /* Fills in the factors of every sub-block of a block. */
 INLINE void unpack_factors(Type type, const uint8_t *block, Factors *factors) {
     const Format format = FORMATS[type];
+    const bool has_multipliers = format.words.count && type != TQ1_0;
     UNROLL
     for (int v = 0; v < GROUP_VECTORS; v++) {
         const uint8_t *words = block + 2 * GROUP_ROWS * format.halves.count + v * sizeof(Ints);
-        Floats block_scale = load_as(F16, block, v);
+        Floats block_scale = scale_of_block(type, block, v);
         Floats block_minimum =
             has_minimum(type) ? load_as(F16, block, GROUP_VECTORS + v) : splat(0);
-        if (format.words.count)
+        if (has_multipliers)
             block_minimum = subtract(splat(0), block_minimum);
         UNROLL
         for (int sub_block = 0; sub_block < format.block_size / format.sub_block_size;
              sub_block++) {
             Floats scale = block_scale, minimum = block_minimum;
-            if (format.words.count)
+            if (has_multipliers)
                 scale = multiply(scale, span_multiplier(type, words, sub_block, false));
             factors[sub_block].scale[v] = scale;
             if (!has_minimum(type))
                 continue;
-            if (format.words.count)
+            if (has_multipliers)
                 minimum = multiply(minimum, span_multiplier(type, words, sub_block, true));
             if (format.center)
                 minimum = multiply_add(scale, splat((float)format.center), minimum);
@@ -110,85 +122,19 @@ INLINE size_t panel_run_bytes(Type type) {
     return sizeof(PanelRun) + sub_blocks_per_run(type) * sizeof(Factors);
 }
 
-INLINE void unpack_panel_as(Type type, uint8_t *panel, const uint8_t *packed, int columns) {
-    for (int column = 0; column < columns; column += FORMATS[type].block_size) {
-        Factors factors[LARGEST_BLOCK / 16];
-        unpack_factors(type, packed, factors);
-        packed += GROUP_ROWS * header_bytes(type);
-        for (int run = 0; run < FORMATS[type].block_size / RUN; run++) {
-            PanelRun *to = (PanelRun *)panel;
-            UNROLL
-            for (int i = 0; i < QUADS * GROUP_VECTORS; i++) {
-                int quad = i / GROUP_VECTORS, v = i % GROUP_VECTORS;
-                to->quads[quad][v] = unpack_quad(type, packed, quad, v);
-            }
-            for (int sub_block = 0; sub_block < sub_blocks_per_run(type); sub_block++) {
-                const Factors *from = &factors[run * sub_blocks_per_run(type) + sub_block];
-                for (int v = 0; v < GROUP_VECTORS; v++) {
-                    to->factors[sub_block].scale[v] = from->scale[v];
-                    if (has_minimum(type))
-                        to->factors[sub_block].minimum[v] = from->minimum[v];
-                }
-            }
-            packed += GROUP_ROWS * run_bytes(type);
-            panel += panel_run_bytes(type);
-        }
-    }
+/* With more streams the hardware prefetcher does more, so ours need not look as far ahead. */
+INLINE int prefetch_distance(int streams) {
+    return streams == 1 ? 8192 : streams == 2 ? 1024 : 256;
 }
 
-NOINLINE void unpack_panel(Type type, uint8_t *panel, const uint8_t *packed, int columns) {
-    switch (type) {
-#define UNPACK(type)                                                                               \
-    case type:                                                                                     \
-        unpack_panel_as(type, panel, packed, columns);                                             \
-        break;
-        EACH_QUANTIZED_TYPE(UNPACK)
-    default:
-        break;
-    }
+INLINE void prefetch_weights(const uint8_t *weights, int bytes, int distance) {
+    UNROLL
+    for (int byte = 0; byte < bytes; byte += CACHE_LINE)
+        PREFETCH((uintptr_t)weights + distance + byte);
 }
 
-static void read_quantized_block(Type type, const uint8_t *block, int lane, float *out) {
-    Ints panel[LARGEST_BLOCK / RUN * (sizeof(PanelRun) + 2 * sizeof(Factors)) / sizeof(Ints)];
-    const int size = FORMATS[type].block_size, sub_size = FORMATS[type].sub_block_size;
-    unpack_panel(type, (uint8_t *)panel, block, size);
-    for (int first = 0; first < size; first += sub_size) {
-        const PanelRun *run =
-            (const void *)((uint8_t *)panel + first / RUN * panel_run_bytes(type));
-        const Factors *factors = &run->factors[first % RUN / sub_size];
-        float scale, minimum = 0;
-        memcpy(&scale, (const uint8_t *)factors->scale + 4 * lane, 4);
-        if (has_minimum(type))
-            memcpy(&minimum, (const uint8_t *)factors->minimum + 4 * lane, 4);
-        uint8_t bytes[RUN];
-        for (int quad = 0; quad < QUADS; quad++)
-            memcpy(bytes + 4 * quad, (const uint8_t *)run->quads[quad] + 4 * lane, 4);
-        for (int i = 0; i < sub_size; i++)
-            out[first + i] =
-                scale * (float)(int8_t)(bytes[first % RUN + i] - center_of(type)) + minimum;
-    }
-}
-
-/* Dequantizes one row, so that a matrix that is also an embedding table is stored only once. */
-static void read_row(const Matrix *matrix, int row, float *out) {
-    const Type type = matrix->type;
-    const int lane = row % GROUP_ROWS;
-    const uint8_t *block = matrix->data + row / GROUP_ROWS * matrix->group_bytes;
-    const int columns = matrix->columns;
-    if (type == F32) {
-        for (int i = 0; i < columns; i++)
-            out[i] = ((const float *)block)[(size_t)i * GROUP_ROWS + lane];
-    } else if (!is_quantized(type)) {
-        for (int i = 0; i < columns; i++) {
-            uint16_t bits = ((const uint16_t *)block)[(size_t)i * GROUP_ROWS + lane];
-            out[i] = type == F16 ? half_to_float(bits) : float_from_bits((uint32_t)bits << 16);
-        }
-    } else {
-        for (size_t byte = 0; byte < matrix->group_bytes; byte += CACHE_LINE)
-            PREFETCH(block + byte);
-        for (int i = 0; i < columns; i += FORMATS[type].block_size) {
-            read_quantized_block(type, block, lane, out + i);
-            block += GROUP_ROWS * packed_block_bytes(type);
-        }
-    }
+/* Each run of a block prefetches its share of a block further on. */
+INLINE void prefetch_share(Type type, const uint8_t *block, int run) {
+    const int share = GROUP_ROWS * packed_block_bytes(type) / (FORMATS[type].block_size / RUN);
+    prefetch_weights(block + run * share, share, prefetch_distance(1));
 }

@@ -13,6 +13,7 @@ INLINE Floats splat(float value);
 INLINE Floats load(const float *from);
 INLINE Floats load_f16(const void *from);
 INLINE Floats load_bf16(const void *from);
+INLINE Floats load_f8(const void *from); /* as f8_to_float does it */
 INLINE void store(float *to, Floats x);
 INLINE void store_f16(void *to, Floats x);
 
@@ -29,11 +30,14 @@ INLINE float lane_max(Floats x);
 
 INLINE Ints splat_int(int32_t value);
 INLINE Ints load_ints(const void *from);
+INLINE Ints load_bytes(const void *from); /* unsigned, one for each lane */
 INLINE Ints bits_of(Floats x);
 INLINE Floats from_bits(Ints x);
 INLINE Floats to_floats(Ints x);
+INLINE Ints add_ints(Ints a, Ints b);
 INLINE Ints bit_and(Ints a, Ints b);
 INLINE Ints bit_or(Ints a, Ints b);
+INLINE Ints bit_xor(Ints a, Ints b);
 INLINE Ints shift_left(Ints x, int count);
 INLINE Ints shift_right(Ints x, int count);
 INLINE Ints shift_right_signed(Ints x, int count);
@@ -43,12 +47,23 @@ INLINE int32_t lane_max_int(Ints x);
 /* Rounds a run of values within +-127 to the nearest integers. */
 INLINE void round_run(int8_t *to, const Floats x[RUN / LANES]);
 
-/* Each byte, which is under 16, becomes its entry of CODEBOOK plus BYTE_BIAS. */
-INLINE Ints look_up(Ints indices);
+/* Each byte, which is under 16, becomes its entry of `table` plus `bias`. */
+INLINE Ints look_up_bytes(Ints indices, const int8_t table[16], int bias);
+
+/* Each half of a lane, which has `bits` bits (8 to 11), becomes its entry of `table`. */
+INLINE void look_up_halves(Ints indices[GROUP_VECTORS], const uint16_t *table, int bits);
 
 /* Adds to each lane the product of its four weights with one quad of a run's activations. Sums
    start at a splat of `dot_prepare`, which corrects for `center`, and `dot_total` finishes them. */
-INLINE Ints dot(Ints sums, Ints weights, const int8_t *run, int quad, bool wide);
+INLINE Ints dot(Ints sums, Ints weights, const int8_t *run, int quad, Width width);
+
+INLINE void look_up_one_by_one(Ints indices[GROUP_VECTORS], const uint16_t *table) {
+    uint16_t halves[2 * GROUP_ROWS];
+    memcpy(halves, indices, sizeof halves);
+    for (int i = 0; i < 2 * GROUP_ROWS; i++)
+        halves[i] = table[halves[i]];
+    memcpy(indices, halves, sizeof halves);
+}
 
 INLINE int32_t byte_sum(const int8_t *x, int count) {
     int16_t sum = 0;
@@ -59,11 +74,11 @@ INLINE int32_t byte_sum(const int8_t *x, int count) {
 }
 
 #if !WIDE_SHIFT
-INLINE int32_t dot_prepare(int8_t *x, int count, int center, bool wide) {
+INLINE int32_t dot_prepare(int8_t *x, int count, int center, Width width) {
     return -center * byte_sum(x, count);
 }
 
-INLINE Ints dot_total(Ints sums) {
+INLINE Ints dot_total(Ints sums, Width width) {
     return sums;
 }
 #endif
