@@ -207,6 +207,18 @@ def test_blank_json_lines_count_as_they_did_when_the_run_began(
     assert [record["id"] for record in records if "id" in record] == [1, 2, 3]
 
 
+def test_an_output_of_version_1_is_finished_as_json_although_it_is_named_csv(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(VERSION_1.with_name("resume_json_lines"), tmp_path / "run"))
+    stored, out = Path("version_1.jsonl"), Path("out.csv")
+    stored.rename(out)
+    journal_of(stored).rename(journal_of(out))
+    arguments = f"--backend numpy --jsonl lines.jsonl -o {out} -n 3 --temp 0 --resume"
+
+    cli.run("generate", "-m", VERSION_1 / "model.bin", *arguments.split())
+
+    assert [json.loads(line)["index"] for line in out.read_text().splitlines()] == [0, 1, 2, 3]
+
+
 @pytest.mark.reference
 @pytest.mark.parametrize(
     ("model", "released"),
