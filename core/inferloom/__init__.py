@@ -11,7 +11,7 @@ from inferloom._graph.builder import Graph, Routing, Value
 from inferloom._options.option import Option
 from inferloom.errors import InferloomError, UnsupportedModel
 from inferloom.hookspecs import hookimpl
-from inferloom.ops import Attention, Kernel, Op, Rope, Route
+from inferloom.ops import Attention, Kernel, Op, Rope, Route, Scan
 from inferloom.results import Chunk, Completion
 from inferloom.sampling import Logits, Sampler, SamplerContext, SamplerKind
 from inferloom.tensor import Tensor
@@ -58,6 +58,7 @@ __all__ = [
     "Sampler",
     "SamplerContext",
     "SamplerKind",
+    "Scan",
     "Tensor",
     "Tokenizer",
     "TokenizerKind",

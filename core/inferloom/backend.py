@@ -4,13 +4,14 @@ import abc
 import enum
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from typing import Literal, TypeAlias
 
 import attrs
 import numpy as np
 
 from inferloom._fields import strings
 from inferloom._graph.builder import Node, Value
-from inferloom.arrays import Floats, Ints
+from inferloom.arrays import Bytes, Floats, Ints
 from inferloom.errors import BackendError
 
 __all__ = [
@@ -20,6 +21,8 @@ __all__ = [
     "Batch",
     "Node",
     "OpTime",
+    "PageKind",
+    "Pages",
     "Plan",
     "Program",
     "Readout",
@@ -31,12 +34,16 @@ __all__ = [
 
 CACHE_TYPES = ("f32", "f16", "q8_0")
 
+PageKind: TypeAlias = Literal["full", "window", "state"]
+"""What a page holds: the keys and values of layers that see every position, those of layers that
+see a window, or one sequence's recurrent state. Each kind is numbered on its own."""
+
 
 @attrs.frozen(kw_only=True)
 class Routine:
     """Ops in running order. `output` has a row for each of the batch's `output_rows`.
 
-    An encoder that only fills the cache for cross attention has no output.
+    A routine that only fills the cache, such as an encoder for cross attention, has no output.
     """
 
     nodes: tuple[Node, ...]
@@ -45,10 +52,18 @@ class Routine:
 
 @attrs.frozen(kw_only=True)
 class Slot:
-    """The keys and values that one layer keeps for each token. Every page has every slot."""
+    """The keys and values that one layer keeps for each token.
+
+    Every page has every slot of its kind.
+    """
 
     kv_heads: int
     head_size: int
+
+    value_size: int = attrs.Factory(lambda self: self.head_size, takes_self=True)
+    """0 for latent attention, which keeps keys alone."""
+
+    kind: Literal["full", "window"] = "full"
 
 
 @attrs.frozen(kw_only=True)
@@ -61,6 +76,10 @@ class Plan:
 
     routines: Mapping[str, Routine]
     slots: tuple[Slot, ...]
+
+    states: tuple[int, ...] = ()
+    """How many float32 values each `Stateful` op keeps in a state page, in a layout of the
+    backend's choice."""
 
 
 @attrs.frozen(kw_only=True)
@@ -108,6 +127,14 @@ class Batch:
     source_lengths: Ints
     """The same for what the encoder stored, and its length for each sequence."""
 
+    window_tables: Ints = attrs.field(factory=lambda: np.zeros((0, 0), np.int32))
+    """As `page_tables`, for the slots of the kind "window". A page that lies wholly behind the
+    windows of a sequence's rows may have been freed, and then its entry is 0."""
+
+    state_pages: Ints = attrs.field(factory=lambda: np.zeros((0, 2), np.int32))
+    """`[sequences, 2]`: the state page that each reads, and the one that it writes, which may be
+    the same. No sequence writes a page that another one of the batch reads or writes."""
+
     output_rows: Ints
     """Ascending, and possibly none."""
 
@@ -152,6 +179,37 @@ class Aborted(Exception):
     """Raised by `Program.run` when it sees the batch's abort flag between ops."""
 
 
+class Pages(abc.ABC):
+    """A program's pages of one kind."""
+
+    @abc.abstractmethod
+    def reserve(self, count: int) -> None:
+        """As `Program.reserve_pages`."""
+
+    @abc.abstractmethod
+    def copy(self, pairs: Sequence[tuple[int, int]]) -> None:
+        """As `Program.copy_pages`."""
+
+    def read(self, page: int) -> Bytes:
+        """A copy of all that a page holds, in the backend's own layout."""
+        raise BackendError("This backend cannot save its cache pages.")
+
+    def write(self, page: int, content: Bytes) -> None:
+        """Take what `read` gave in a program with the same plan, settings and device."""
+        raise BackendError("This backend cannot restore its cache pages.")
+
+
+class _FullPages(Pages):
+    def __init__(self, program: "Program"):
+        self._program = program
+
+    def reserve(self, count: int) -> None:
+        self._program.reserve_pages(count)
+
+    def copy(self, pairs: Sequence[tuple[int, int]]) -> None:
+        self._program.copy_pages(pairs)
+
+
 class Program(abc.ABC):
     """A plan made ready to run. It owns weights, buffers and cache pages.
 
@@ -181,6 +239,10 @@ class Program(abc.ABC):
     @abc.abstractmethod
     def close(self) -> None:
         """Free memory and stop threads."""
+
+    def pages_of_kind(self, kind: PageKind) -> Pages:
+        """Without a feature that brings more, there is only "full": the two methods above."""
+        return _FullPages(self)
 
     def profile(self) -> AbstractContextManager[list[OpTime]]:
         """Time the steps that run meanwhile. The list is filled on leaving, slowest op first."""

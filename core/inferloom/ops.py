@@ -22,6 +22,7 @@ __all__ = [
     "CachedAttention",
     "Clamp",
     "Concatenate",
+    "Convolution",
     "Custom",
     "ExpertLinear",
     "Input",
@@ -34,12 +35,16 @@ __all__ = [
     "Repeat",
     "Rope",
     "Route",
+    "Scan",
     "SelectRows",
     "Slice",
+    "Stateful",
     "Store",
 ]
 
-ActivationKind: TypeAlias = Literal["silu", "relu", "tanh", "gelu_erf", "gelu_tanh", "sigmoid"]
+ActivationKind: TypeAlias = Literal[
+    "silu", "relu", "tanh", "gelu_erf", "gelu_tanh", "sigmoid", "softplus", "exp"
+]
 
 
 class _RowWise:
@@ -207,6 +212,9 @@ class Attention(_RowMixing):
 
     `sinks[h]` joins the softmax as one more score, which has no value.
     In `cross` attention, keys and values come from the encoder and steps 3 to 5 do not apply.
+
+    A head of the values and of the result has `value_size` values, where None stands for
+    `head_size`. If `is_latent`, there is no third input: a value is the start of its key.
     """
 
     heads: int = attrs.field(converter=whole)
@@ -221,6 +229,12 @@ class Attention(_RowMixing):
     alibi_slopes: Floats | None = None
     relative_bias: Floats | None = None
     sinks: Floats | None = None
+    value_size: int | None = None
+    is_latent: bool = False
+
+    @property
+    def value_head_size(self) -> int:
+        return self.value_size or self.head_size
 
     @property
     def score_scale(self) -> float:
@@ -229,7 +243,10 @@ class Attention(_RowMixing):
 
 @attrs.frozen(kw_only=True, eq=False)
 class Store(_RowMixing):
-    """Write keys and values to a cache slot, at each row's position in its sequence's pages."""
+    """Write keys and values to a cache slot, at each row's position in its sequence's pages.
+
+    A slot without values takes keys alone.
+    """
 
     slot: int
 
@@ -238,12 +255,69 @@ class Store(_RowMixing):
 class CachedAttention(_RowMixing):
     """Attention of its one input, the queries, over what earlier `Store` ops put in a slot.
 
-    Causal attention reads through `batch.page_tables`; cross attention reads the first
-    `batch.source_lengths` positions through `batch.source_tables`. The planner puts it in.
+    Causal attention reads through `batch.page_tables`, or `batch.window_tables` if that is the
+    slot's kind; cross attention reads the first `batch.source_lengths` positions through
+    `batch.source_tables`. The planner puts it in.
     """
 
     attention: Attention
     slot: int
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Convolution(_RowMixing):
+    """A causal convolution of each column along its sequence, with zeros before the start.
+
+    `weight` is `[width, taps]`, and its last tap takes the row itself.
+    """
+
+    weight: Floats
+    bias: Floats | None = None
+
+    @property
+    def state_size(self) -> int:
+        """The rows before this one that the taps reach."""
+        return self.weight.size - len(self.weight)
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Scan(_RowMixing):
+    """Linear attention, token by token: the gated delta rule, or else Mamba-2.
+
+    Its inputs are queries and keys (`key_heads` of `key_size`), values (`heads` of `value_size`),
+    and a log decay and a rate for each head. A head's state `S` is `[key_size, value_size]`, in
+    float32, and starts as zeros. For each token:
+
+    1. `S = S * exp(log_decay)`;
+    2. `S = S + outer(k, rate * (v - k @ S))` if `is_delta`, and else `S + outer(k, rate * v)`;
+    3. the result is `q @ S`.
+
+    Head `h` takes the queries and keys of head `h // (heads // key_heads)`, or if `is_tiled` of
+    head `h % key_heads`.
+    """
+
+    heads: int = attrs.field(converter=whole)
+    key_heads: int = attrs.field(converter=whole)
+    key_size: int = attrs.field(converter=whole)
+    value_size: int = attrs.field(converter=whole)
+    is_delta: bool
+    is_tiled: bool = False
+
+    @property
+    def state_size(self) -> int:
+        return self.heads * self.key_size * self.value_size
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Stateful(_RowMixing):
+    """An op that goes on from where its last step ended. The planner puts it in.
+
+    Its state is number `state` of each state page. A sequence reads one page and writes one, as
+    `batch.state_pages` says; at position 0 it starts from zeros, whatever the page holds.
+    """
+
+    op: Convolution | Scan
+    state: int
 
 
 @attrs.frozen(kw_only=True)
@@ -302,5 +376,8 @@ AnyOp: TypeAlias = (
     | Attention
     | Store
     | CachedAttention
+    | Convolution
+    | Scan
+    | Stateful
     | Custom
 )

@@ -48,6 +48,7 @@ def make_batch(step: Step) -> Batch:
         # The seam calls the encoder's input the source.
         source_tables=_page_tables(step, ENCODER),
         source_lengths=np.array(encoder_lengths, np.int32),
+        state_pages=_page_tables(step, "state").repeat(2, axis=1),
         output_rows=np.array(output_rows, np.int32),
         readout=readout,
         targets=np.array(targets, np.int32),

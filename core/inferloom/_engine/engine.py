@@ -164,8 +164,9 @@ class Engine:
         self._current = step, batch
         if self.closed or self._has_tasks_to_drop:
             self._abort_if_unwanted()
-        if step.copies:
-            self.program.copy_pages(step.copies)
+        for kind in dict.fromkeys(copy.kind for copy in step.copies):
+            pairs = [(copy.source, copy.destination) for copy in step.copies if copy.kind == kind]
+            self.program.pages_of_kind(kind).copy(pairs)
         routine = step.routine
         if step.stage is not None:
             routine = stage_name(routine, step.stage.number)

@@ -1,13 +1,17 @@
 """The kinds of memory that a sequence holds, each with a pool and rules of its own."""
 
 import abc
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from inferloom._engine.pages import PagePool
 from inferloom._engine.sequence import Sequence
+from inferloom.backend import PageKind
 
-PageCopy = tuple[int, int]
-"""From a page to a page."""
+
+class PageCopy(NamedTuple):
+    kind: PageKind
+    source: int
+    destination: int
 
 
 class Group(abc.ABC):
@@ -84,7 +88,7 @@ class FullAttention(Group):
             index = start // self.pool.page_size
             original, pages[index] = pages[index], self.pool.allocate()
             self.pool.release([original])
-            copies.append((original, pages[index]))
+            copies.append(PageCopy(self.pool.kind, original, pages[index]))
         return copies + super().grow(sequence, start, stop)
 
     def fork(self, parent: Sequence, child: Sequence) -> None:
@@ -128,3 +132,24 @@ class EncoderOutput(Group):
     def pages_needed(self, sequence: Sequence, start: int, stop: int) -> int:
         whole = self.pool.pages_for(len(sequence.task.work.encoder_input))
         return whole - len(self.tables[sequence])
+
+
+class RecurrentState(Group):
+    """One page that every step overwrites. Forks share it until they write."""
+
+    can_rewind = False
+
+    def resume_point(self, sequence: Sequence, limit: int) -> int:
+        return 0
+
+    def pages_needed(self, sequence: Sequence, start: int, stop: int) -> int:
+        pages = self.tables[sequence]
+        return not pages or not self.pool.is_writable(pages[0])
+
+    def grow(self, sequence: Sequence, start: int, stop: int) -> list[PageCopy]:
+        if not self.pages_needed(sequence, start, stop):
+            return []
+        shared, page = self.tables[sequence], self.pool.allocate()
+        self.pool.release(shared)
+        self.tables[sequence] = [page]
+        return [PageCopy(self.pool.kind, original, page) for original in shared]

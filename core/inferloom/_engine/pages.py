@@ -6,6 +6,7 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 
+from inferloom.backend import PageKind
 from inferloom.errors import BackendError
 
 
@@ -35,7 +36,9 @@ class PagePool:
         limit: int,
         idle_allowance: int,
         reserve: Callable[[int], None] = lambda count: None,
+        kind: PageKind = "full",
     ):
+        self.kind = kind
         self.page_size = page_size
         self.limit = limit
         self.used = 0

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Mapping
 
-from inferloom._engine.groups import EncoderOutput, FullAttention, Group
+from inferloom._engine.groups import EncoderOutput, FullAttention, Group, RecurrentState
 from inferloom._engine.memory import Memory
 from inferloom._engine.pages import PagePool
 from inferloom._engine.scheduler import Limits, Scheduler
@@ -18,9 +18,10 @@ _BYTES_PER_32_VALUES = {"f32": 128, "f16": 64, "q8_0": 34}
 
 
 def cache_bytes_per_token(plan: Plan, settings: Settings) -> int:
-    values = sum(slot.kv_heads * slot.head_size for slot in plan.slots)
-    types = (settings.key_type, settings.value_type)
-    return values * sum(_BYTES_PER_32_VALUES[name] for name in types) // 32
+    keys = sum(slot.kv_heads * slot.head_size for slot in plan.slots)
+    values = sum(slot.kv_heads * slot.value_size for slot in plan.slots)
+    sizes = _BYTES_PER_32_VALUES
+    return (keys * sizes[settings.key_type] + values * sizes[settings.value_type]) // 32
 
 
 def check_cache_tokens(plan: Plan, context: int, cache_tokens: int | None) -> None:
@@ -66,7 +67,14 @@ def make_scheduler(
         parallel=parallel,
         stage_counts=stage_counts,
     )
-    return Scheduler(Memory({writer: kind(pool) for writer, kind in kinds.items()}), limits)
+    groups = {writer: kind(pool) for writer, kind in kinds.items()}
+    if plan.states:
+        reserve = program.pages_of_kind("state").reserve
+        states = PagePool(
+            page_size=page_size, limit=limit, idle_allowance=0, reserve=reserve, kind="state"
+        )
+        groups["state"] = RecurrentState(states)
+    return Scheduler(Memory(groups), limits)
 
 
 def _reserve_pages(program: Program, count: int) -> None:

@@ -13,7 +13,7 @@ from inferloom._checkpoint.weights import Weights
 from inferloom._fields import whole
 from inferloom._graph import constants
 from inferloom._graph.constants import Constant
-from inferloom._graph.routing import checked_route
+from inferloom._graph.op_checks import checked_attention, checked_route
 from inferloom.errors import ModelFileError, PluginError, suggest
 from inferloom.tensor import Tensor
 
@@ -145,6 +145,12 @@ class Graph:
     def sigmoid(self, x: Value) -> Value:
         return self._activation("sigmoid", x)
 
+    def softplus(self, x: Value) -> Value:
+        return self._activation("softplus", x)
+
+    def exp(self, x: Value) -> Value:
+        return self._activation("exp", x)
+
     def gelu_erf(self, x: Value) -> Value:
         return self._activation("gelu_erf", x)
 
@@ -184,27 +190,38 @@ class Graph:
             )
         return self._record(attrs.evolve(rope, frequencies=frequencies), [x], x.width, x.origin)
 
-    def attention(self, q: Value, k: Value, v: Value, attention: ops.Attention) -> Value:
-        heads, kv_heads, head_size = attention.heads, attention.kv_heads, attention.head_size
-        if heads % kv_heads:
-            raise ModelFileError(f"{heads} heads cannot share {kv_heads} key/value heads evenly.")
-        for x, count in ((q, heads), (k, kv_heads), (v, kv_heads)):
-            _expect_width(x, count * head_size, f"attention with {count} heads of {head_size}")
-        slopes, bias, sinks = (
-            None if table is None else np.ascontiguousarray(table, np.float32)
-            for table in (attention.alibi_slopes, attention.relative_bias, attention.sinks)
-        )
-        for name, per_head in (("ALiBi slopes", slopes), ("sinks", sinks)):
-            if per_head is not None and per_head.shape != (heads,):
-                raise ModelFileError(f"{heads} heads cannot take {name} {list(per_head.shape)}.")
-        if bias is not None and (bias.ndim != 2 or len(bias) != heads or bias.shape[1] % 2 == 0):
-            raise ModelFileError(f"{heads} heads cannot take a relative bias {list(bias.shape)}.")
-        if attention.window is not None and attention.window < 1:
-            raise ModelFileError(f"An attention window of {attention.window} hides every token.")
-        if attention.kind == "cross" and (attention.window or not (slopes is bias is None)):
-            raise PluginError("Cross attention takes no window, ALiBi or relative bias.")
-        op = attrs.evolve(attention, alibi_slopes=slopes, relative_bias=bias, sinks=sinks)
-        return self._record(op, [q, k, v], q.width, q.origin)
+    def attention(self, q: Value, k: Value, v: Value | None, attention: ops.Attention) -> Value:
+        """`v` is None for latent attention. Layers given the same `k` and `v` share one cache."""
+        op = checked_attention(attention)
+        if (v is None) != op.is_latent:
+            raise PluginError("Attention takes values unless it is latent, and then it takes none.")
+        inputs = [q, k] if v is None else [q, k, v]
+        counts = (op.heads, op.kv_heads, op.kv_heads)
+        sizes = (op.head_size, op.head_size, op.value_head_size)
+        for x, count, size in zip(inputs, counts, sizes, strict=False):
+            _expect_width(x, count * size, f"attention with {count} heads of {size}")
+        return self._record(op, inputs, op.heads * op.value_head_size, q.origin)
+
+    def convolve(self, x: Value, weights: Weights | Tensor) -> Value:
+        """Mix each column with its last few rows, by a weight `[width, taps]` and its bias."""
+        tensor = constants.weight(weights)
+        _expect_width(x, tensor.row_count, f"{tensor.name} {list(tensor.shape)}")
+        if tensor.columns < 2:
+            raise ModelFileError(f"{tensor.name} has one tap; a convolution needs at least two.")
+        taps = tensor.to_numpy().reshape(x.width, tensor.columns)
+        op = ops.Convolution(weight=taps, bias=constants.bias(weights, x.width))
+        return self._record(op, [x], x.width, tensor.name)
+
+    def scan(
+        self, q: Value, k: Value, v: Value, log_decay: Value, rate: Value, scan: ops.Scan
+    ) -> Value:
+        if scan.heads % scan.key_heads:
+            raise ModelFileError(f"{scan.heads} heads cannot share {scan.key_heads} keys evenly.")
+        keys, values = (scan.key_heads, scan.key_size), (scan.heads, scan.value_size)
+        inputs, sizes = [q, k, v, log_decay, rate], [keys, keys, values, *[(scan.heads, 1)] * 2]
+        for x, (count, size) in zip(inputs, sizes, strict=True):
+            _expect_width(x, count * size, f"a scan with {count} heads of {size}")
+        return self._record(scan, inputs, v.width, v.origin)
 
     def apply(self, op: ops.Op | str, *inputs: Value, **settings: Any) -> Any:
         """Apply a plugin's op. Returns a value, or a tuple of them if the op has several."""

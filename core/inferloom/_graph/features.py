@@ -56,6 +56,14 @@ def _repeat_on_host(node: Node) -> list[Node]:
     return _on_host(node, "repeat", lambda x: np.repeat(x, op.times, axis=1))
 
 
+def _activation_on_host(kind: str, compute: Callable[[Floats], Floats]) -> Feature:
+    return Feature(
+        name=kind,
+        is_used_by=lambda op: isinstance(op, ops.Activation) and op.kind == kind,
+        rewrite=lambda node: _on_host(node, kind, compute),
+    )
+
+
 FEATURES = (
     Feature(
         name="sigmoid",
@@ -71,6 +79,17 @@ FEATURES = (
         name="repeat", is_used_by=lambda op: isinstance(op, ops.Repeat), rewrite=_repeat_on_host
     ),
     Feature(name="experts", is_used_by=lambda op: isinstance(op, ops.Route | ops.ExpertLinear)),
+    _activation_on_host("softplus", lambda x: np.logaddexp(x, 0)),
+    _activation_on_host("exp", np.exp),
+    Feature(name="state", is_used_by=lambda op: isinstance(op, ops.Convolution | ops.Scan)),
+    Feature(
+        name="latent_attention",
+        is_used_by=lambda op: isinstance(op, ops.Attention) and op.is_latent,
+    ),
+    Feature(
+        name="value_size",
+        is_used_by=lambda op: isinstance(op, ops.Attention) and op.value_size is not None,
+    ),
 )
 
 

@@ -8,11 +8,14 @@ import attrs
 from inferloom import ops
 from inferloom._graph.architecture import Outputs
 from inferloom._graph.builder import Graph, Node, Value
+from inferloom._graph.cache_layout import CacheLayout
 from inferloom._graph.features import restrict_to
-from inferloom.backend import Backend, Plan, Routine, Slot
+from inferloom.backend import Backend, Plan, Routine
 from inferloom.errors import PluginError
 
 DECODER = "decoder"
+PREFILL = "prefill"
+"""The decoder up to its last write to the cache, where the layers after that are worth skipping."""
 ENCODER = "encoder"
 STATES = "states"
 BIDIRECTIONAL_STATES = "bidirectional_states"
@@ -32,10 +35,12 @@ def make_plan(
         nodes = [_with_kernel(node, own) for node in nodes]
         nodes = restrict_to(backend.features, nodes, backend.name)
     routines: dict[str, Routine] = {}
-    slots: list[Slot] = []
+    cache = CacheLayout(None if backend is None else backend.features)
     if outputs.logits is not None:
-        decoder, encoder_stores = _through_cache(nodes, outputs.logits, slots)
+        decoder, encoder_stores = cache.place(_needed(nodes, [outputs.logits]))
         routines[DECODER] = _routine(decoder, outputs.logits)
+        if cache.has_shared_slots:
+            routines[PREFILL] = Routine(nodes=tuple(_needed(decoder, [])), output=None)
         if encoder_stores:
             stored = [value for store in encoder_stores for value in store.inputs]
             encoder = _uncached(_needed(nodes, stored)) + encoder_stores
@@ -43,13 +48,14 @@ def make_plan(
     if outputs.states is not None:
         states = _uncached(_needed(nodes, [outputs.states]))
         routines[STATES] = _routine(states, outputs.states)
-        if any(_is_attention(node, "causal") for node in states):
+        is_recurrent = any(isinstance(node.op, ops.Convolution | ops.Scan) for node in states)
+        if not is_recurrent and any(_is_attention(node, "causal") for node in states):
             unmasked = [_bidirectional(node) for node in states]
             routines[BIDIRECTIONAL_STATES] = _routine(unmasked, outputs.states)
     if outputs.relevance is not None:
         relevance = _uncached(_needed(nodes, [outputs.relevance]))
         routines[RELEVANCE] = _routine(relevance, outputs.relevance)
-    return Plan(routines=routines, slots=tuple(slots))
+    return Plan(routines=routines, slots=tuple(cache.slots), states=tuple(cache.states))
 
 
 def _is_attention(node: Node, kind: str) -> bool:
@@ -69,11 +75,11 @@ def _bidirectional(node: Node) -> Node:
 
 
 def _needed(nodes: Sequence[Node], results: Iterable[Value]) -> list[Node]:
-    """Keep the nodes that `results` depend on, without crossing from a decoder to its encoder."""
+    """Keep the nodes that `results` or the cache depend on, without crossing to an encoder."""
     wanted = set(results)
     kept = []
     for node in reversed(nodes):
-        if wanted.intersection(node.outputs):
+        if wanted.intersection(node.outputs) or isinstance(node.op, ops.Store | ops.Stateful):
             kept.append(node)
             wanted.update(node.inputs[:1] if _is_attention(node, "cross") else node.inputs)
     return kept[::-1]
@@ -83,38 +89,6 @@ def _uncached(nodes: list[Node]) -> list[Node]:
     if any(_is_attention(node, "cross") for node in nodes):
         raise PluginError("Only logits may depend on cross attention.")
     return nodes
-
-
-def _through_cache(
-    nodes: Sequence[Node], logits: Value, slots: list[Slot]
-) -> tuple[list[Node], list[Node]]:
-    """Return the decoder with its attention cached, and the stores that its encoder has to do."""
-    decoder: list[Node] = []
-    encoder_stores: list[Node] = []
-    # A page holds either a sequence's own keys or its encoder's, so the two kinds share slots.
-    taken: dict[str, set[int]] = {"causal": set(), "cross": set()}
-    for node in _needed(nodes, [logits]):
-        op = node.op
-        if not isinstance(op, ops.Attention):
-            decoder.append(node)
-            continue
-        if op.kind == "bidirectional":
-            raise PluginError("Logits may depend on bidirectional attention only through cross.")
-        slot = _claim(Slot(kv_heads=op.kv_heads, head_size=op.head_size), slots, taken[op.kind])
-        store = Node(op=ops.Store(slot=slot), inputs=node.inputs[1:], outputs=())
-        (encoder_stores if op.kind == "cross" else decoder).append(store)
-        cached = ops.CachedAttention(attention=op, slot=slot)
-        decoder.append(Node(op=cached, inputs=node.inputs[:1], outputs=node.outputs))
-    return decoder, encoder_stores
-
-
-def _claim(wanted: Slot, slots: list[Slot], taken: set[int]) -> int:
-    free = (index for index, slot in enumerate(slots) if slot == wanted and index not in taken)
-    index = next(free, len(slots))
-    if index == len(slots):
-        slots.append(wanted)
-    taken.add(index)
-    return index
 
 
 def _needs_all_rows(op: ops.AnyOp) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 
 from inferloom import ops
 from inferloom._graph.builder import Node, Value
-from inferloom._graph.planning import DECODER
+from inferloom._graph.planning import DECODER, PREFILL
 from inferloom.arrays import Floats
 from inferloom.backend import Plan, Routine
 from inferloom.tensor import Tensor
@@ -43,7 +43,7 @@ def with_stages(plan: Plan, stages: Stages) -> Plan:
     """Add the stages as routines of their own, and record them in `stages`."""
     routines = dict(plan.routines)
     for name, routine in plan.routines.items():
-        cuts = [] if name == DECODER else _cuts(routine.nodes)
+        cuts = [] if name in (DECODER, PREFILL) else _cuts(routine.nodes)
         if cuts:
             stages.counts[name] = len(cuts) + 1
             for number, stage in enumerate(_cut_up(routine, cuts, stages)):

@@ -14,6 +14,7 @@ from inferloom.testing import (
     _attention,
     _blocks,
     _experts,
+    _memory,
     _models,
     _row_ops,
     _steps,
@@ -50,6 +51,7 @@ def cases(*, plugins: Iterable[object] = ()) -> list[Case]:
         **_weight_types.checks(registry),
         **_experts.checks(registry),
         **_attention.CHECKS,
+        **_memory.CHECKS,
         **_steps.CHECKS,
         **_blocks.CHECKS,
     }

@@ -43,6 +43,13 @@ _VARIANTS: dict[str, dict[str, Any]] = {
     "relative_bias": {"relative_bias": _BIAS},
     "everything": {"soft_cap": 3.0, "window": 40, "alibi_slopes": _SLOPES, "relative_bias": _BIAS},
 }
+_LATENT = {"is_latent": True, "heads": 5, "kv_heads": 1}
+_OTHER_VALUES: list[tuple[str, str, dict[str, Any]]] = [
+    ("smaller_values", "value_size", {"head_size": 48, "value_size": 20}),
+    ("larger_values", "value_size", {"head_size": 20, "value_size": 70, "window": 9}),
+    ("latent", "latent_attention", {**_LATENT, "head_size": 27, "value_size": 21}),
+    ("wide_latent", "latent_attention", {**_LATENT, "head_size": 576, "value_size": 512}),
+]
 _CACHE_TOLERANCES = {"f32": FLOAT32, "f16": SIXTEEN_BITS, "q8_0": EIGHT_BITS}
 
 _CACHED_STEPS = (
@@ -57,10 +64,11 @@ _CACHED_STEPS = (
 
 def _attend(trial: Trial, g: Graph, **changes: Any) -> Value:
     attention = ops.Attention(**{"heads": 4, "kv_heads": 2, "head_size": 32, **changes})
-    q, k, v = (
-        trial.random_input(g, heads * attention.head_size)
-        for heads in (attention.heads, attention.kv_heads, attention.kv_heads)
-    )
+    q = trial.random_input(g, attention.heads * attention.head_size)
+    k = trial.random_input(g, attention.kv_heads * attention.head_size)
+    if attention.is_latent:
+        return g.attention(q, k, None, attention)
+    v = trial.random_input(g, attention.kv_heads * attention.value_head_size)
     return g.attention(q, k, v, attention)
 
 
@@ -151,6 +159,12 @@ def _cache_types(trial: Trial, *, key_type: str, value_type: str) -> None:
     _compare_steps(trial, _two_geometries(trial), steps, key_type, value_type)
 
 
+def _latent(trial: Trial, *, cache_type: str) -> None:
+    steps = _with_tokens(trial, *_CACHED_STEPS, {"a": 240}, {"a": 1})
+    value = _attend(trial, Graph(), **_LATENT, head_size=96, value_size=64)
+    _compare_steps(trial, value, steps, cache_type, cache_type)
+
+
 def _page_copies(trial: Trial, *, cache_type: str) -> None:
     value = _two_geometries(trial)
     prompt, *steps = _with_tokens(trial, {"a": 37}, *[{"a": 1, "b": 1, "c": 1}] * 2)
@@ -205,6 +219,15 @@ CHECKS: dict[str, Check] = {
             ("cached/long_with_sinks", _long_context, _SINKS[1:3]),
             ("cross/sinks", _cross, _SINKS),
         )
+    },
+    **{
+        f"attention/{kind}/{name}": Needing(feature, partial(check, **variant))
+        for kind, check in (("causal", _uncached), ("cached", _cached))
+        for name, feature, variant in _OTHER_VALUES
+    },
+    **{
+        f"cache/latent/{name}": Needing("latent_attention", partial(_latent, cache_type=name))
+        for name in ("f16", "q8_0")
     },
     "attention/cached/long": _long_context,
     "attention/cached/long_with_window": partial(_long_context, window=70),

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from inferloom import ops
-from inferloom._graph.planning import DECODER, ENCODER, RELEVANCE, make_plan
+from inferloom._graph.planning import DECODER, ENCODER, PREFILL, RELEVANCE, make_plan
 from inferloom.arrays import Floats
 from inferloom.sources import Source, build_graph, open_checkpoint
 from inferloom.testing._driver import Driver
@@ -33,7 +33,7 @@ def check_source(trial: Trial, source: Source, quantize: str | None) -> None:
             if name == RELEVANCE:
                 # A score near zero has no length to measure its error by, so they form one row.
                 yield driver.values(name, whole, segments=segments).T
-            elif name not in (DECODER, ENCODER):
+            elif name not in (DECODER, ENCODER, PREFILL):
                 yield driver.values(name, whole, segments=segments)
         if ENCODER in routines:
             driver.step(ENCODER, whole)

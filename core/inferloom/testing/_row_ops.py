@@ -65,6 +65,13 @@ def _activation(trial: Trial, *, kind: str) -> None:
     trial.compare_rows(getattr(g, kind)(given(g, rows)))
 
 
+def _exp(trial: Trial) -> None:
+    g = Graph()
+    rows = trial.normal(INPUT_ROWS, 67, scale=3)
+    rows[::3, :3] = [0, -200, -1e5]
+    trial.compare_rows(g.exp(given(g, rows)))
+
+
 def _arithmetic(trial: Trial) -> None:
     g = Graph()
     x, y = trial.random_input(g, 67), trial.random_input(g, 67)
@@ -152,6 +159,8 @@ CHECKS: dict[str, Check] = {
     "op/layer_norm/far_from_zero": _layer_norm_far_from_zero,
     **{f"op/{kind}": partial(_activation, kind=kind) for kind in _BASE_ACTIVATIONS},
     "op/sigmoid": Needing("sigmoid", partial(_activation, kind="sigmoid")),
+    "op/softplus": Needing("softplus", partial(_activation, kind="softplus")),
+    "op/exp": Needing("exp", _exp),
     "op/arithmetic": _arithmetic,
     "op/clamp": Needing("clamp", _clamp),
     "op/clamp/nan": Needing("clamp", _clamp_keeps_nan),

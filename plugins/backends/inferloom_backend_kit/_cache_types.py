@@ -11,9 +11,9 @@ def check_cache_types(plan: Plan, settings: Settings) -> None:
     """Refuse a q8_0 cache for heads that are not whole blocks."""
     if "q8_0" not in (settings.key_type, settings.value_type):
         return
-    for slot in plan.slots:
-        if slot.head_size % Q8_0_BLOCK:
+    for size in (size for slot in plan.slots for size in (slot.head_size, slot.value_size)):
+        if size % Q8_0_BLOCK:
             raise BackendError(
                 f"A q8_0 cache needs heads of a multiple of {Q8_0_BLOCK} values, and this model's "
-                f"have {slot.head_size}. Use f16."
+                f"have {size}. Use f16."
             )

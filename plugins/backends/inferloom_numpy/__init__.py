@@ -4,7 +4,18 @@ from inferloom import hookimpl
 from inferloom.backend import Backend, Plan, Program, Settings
 
 _FEATURES = frozenset(
-    {"attention_sinks", "clamp", "experts", "mapped", "repeat", "sigmoid", "stages"}
+    {
+        *(
+            "attention_sinks",
+            "clamp",
+            "exp",
+            "experts",
+            "latent_attention",
+            "mapped",
+            "saved_pages",
+        ),
+        *("repeat", "shared_slots", "sigmoid", "softplus", "stages", "state", "value_size"),
+    }
 )
 
 

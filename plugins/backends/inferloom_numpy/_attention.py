@@ -18,17 +18,18 @@ def attend(
     op: ops.Attention,
     q: Floats,
     batch: Batch,
-    keys_and_values: Callable[[int, slice], tuple[Floats, Floats]],
+    keys_and_values: Callable[[int, slice], list[Floats]],
 ) -> Floats:
     """`keys_and_values(sequence, its rows)` gives what a sequence attends to, from position 0."""
     q = q.reshape(len(q), op.heads, op.head_size)
-    output = np.empty(q.shape, np.float32)
+    output = np.empty((len(q), op.heads, op.value_head_size), np.float32)
     group = op.heads // op.kv_heads
     for sequence, (first, last) in enumerate(itertools.pairwise(batch.starts.tolist())):
-        k, v = (
-            x.reshape(len(x), op.kv_heads, op.head_size)
+        k, *values = (
+            x.reshape(len(x), op.kv_heads, -1)
             for x in keys_and_values(sequence, slice(first, last))
         )
+        v = k[..., : op.value_head_size] if op.is_latent else values[0]
         queries_at_once = max(1, _SCORES_PER_BLOCK // (group * len(k)))
         kv_heads_at_once = max(1, queries_at_once // (last - first))
         for kv_head, row in itertools.product(
@@ -48,7 +49,7 @@ def attend(
 def _attend_block(
     op: ops.Attention, heads: slice, positions: Ints, q: Floats, k: Floats, v: Floats
 ) -> Floats:
-    """Attend with some of the heads. All three inputs are `[tokens, heads, head_size]`."""
+    """Attend with some of the heads. All three inputs are `[tokens, heads, size]`."""
     # Keys that no query of the block can see are left out.
     start = max(0, int(positions[0]) - op.window + 1) if op.window else 0
     stop = int(positions[-1]) + 1 if op.kind == "causal" else len(k)
@@ -74,7 +75,7 @@ def _attend_block(
     if op.sinks is not None:
         totals += np.exp(op.sinks[heads, None, None] - max_scores).reshape(totals.shape)
     output: Floats = weights @ v.transpose(1, 0, 2) / totals
-    return output.reshape(head_count, query_count, op.head_size).transpose(1, 0, 2)
+    return output.reshape(head_count, query_count, -1).transpose(1, 0, 2)
 
 
 def _bias_by_distance(op: ops.Attention, heads: slice, distances: Ints) -> Floats:

@@ -1,12 +1,13 @@
-"""The KV cache."""
+"""The KV cache, and recurrent state."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
+from numpy.typing import NDArray
 
-from inferloom.arrays import Floats, Ints
-from inferloom.backend import Batch, Settings, Slot
+from inferloom.arrays import Bytes, Floats, Ints
+from inferloom.backend import Batch, PageKind, Pages, Plan, Settings
 from inferloom.errors import BackendError
 from inferloom_backend_kit import Q8_0_BLOCK
 
@@ -17,71 +18,98 @@ _ELEMENTS: dict[str, np.dtype[Any]] = {
 }
 
 
-class _Pages:
-    """One slot's keys, or its values: `[pages, positions, elements]`."""
+class _Pages(Pages):
+    """Arrays whose first index is the page: one for each slot's keys, its values, or a state."""
 
-    def __init__(self, slot: Slot, cache_type: str, page_size: int):
-        self._quantized = cache_type == "q8_0"
-        values_per_element = Q8_0_BLOCK if self._quantized else 1
-        elements = slot.kv_heads * slot.head_size // values_per_element
-        self.array = np.zeros((0, page_size, elements), _ELEMENTS[cache_type])
-
-    def reserve(self, count: int) -> None:
-        old = self.array
-        if count > len(old):
-            self.array = np.zeros((max(count, 2 * len(old)), *old.shape[1:]), old.dtype)
-            self.array[: len(old)] = old
-
-    def write(self, pages: Ints, offsets: Ints, rows: Floats) -> None:
-        if self._quantized:
-            blocks = rows.reshape(len(rows), -1, Q8_0_BLOCK)
-            scales = np.abs(blocks).max(axis=2) / 127
-            self.array["scale"][pages, offsets] = scales
-            divisors = np.where(scales > 0, scales, 1)[..., None]
-            self.array["codes"][pages, offsets] = np.rint(blocks / divisors)
-        else:
-            self.array[pages, offsets] = rows
-
-    def read(self, pages: Ints, length: int) -> Floats:
-        stored = self.array[pages].reshape(-1, self.array.shape[2])[:length]
-        if self._quantized:
-            stored = stored["codes"] * stored["scale"][..., None].astype(np.float32)
-        return np.asarray(stored.reshape(length, -1), np.float32)
-
-
-class KvCache:
-    def __init__(self, slots: Sequence[Slot], settings: Settings, page_size: int):
-        self._page_size = page_size
-        self._keys = [_Pages(slot, settings.key_type, page_size) for slot in slots]
-        self._values = [_Pages(slot, settings.value_type, page_size) for slot in slots]
+    def __init__(self) -> None:
+        self.arrays: dict[tuple[str, int], NDArray[Any]] = {}
 
     def reserve(self, count: int) -> None:
         try:
-            for pages in self._keys + self._values:
-                pages.reserve(count)
+            for name, old in self.arrays.items():
+                if count > len(old):
+                    grown = np.zeros((max(count, 2 * len(old)), *old.shape[1:]), old.dtype)
+                    grown[: len(old)] = old
+                    self.arrays[name] = grown
         except MemoryError:
             raise BackendError(
-                f"There is no memory for a cache of {count * self._page_size:,} tokens. "
-                "Lower cache_tokens."
+                f"There is no memory for a cache of {count:,} pages. Lower cache_tokens."
             ) from None
 
     def copy(self, pairs: Sequence[tuple[int, int]]) -> None:
-        for pages in self._keys + self._values:
+        for array in self.arrays.values():
             for source, destination in pairs:
-                pages.array[destination] = pages.array[source]
+                array[destination] = array[source]
 
-    def store(self, slot: int, keys: Floats, values: Floats, batch: Batch) -> None:
+    def read(self, page: int) -> Bytes:
+        return np.concatenate([np.zeros(0, np.uint8), *self._parts(page)])
+
+    def write(self, page: int, content: Bytes) -> None:
+        for part in self._parts(page):
+            part[:], content = content[: len(part)], content[len(part) :]
+
+    def _parts(self, page: int) -> list[Bytes]:
+        return [array[page].reshape(-1).view(np.uint8) for array in self.arrays.values()]
+
+
+class Cache:
+    def __init__(self, plan: Plan, settings: Settings, page_size: int):
+        self.pages: dict[PageKind, _Pages] = {kind: _Pages() for kind in get_args(PageKind)}
+        self._slots = plan.slots
+        self._page_size = page_size
+        for number, slot in enumerate(plan.slots):
+            for part, size, cache_type in (
+                ("keys", slot.head_size, settings.key_type),
+                ("values", slot.value_size, settings.value_type),
+            ):
+                elements = slot.kv_heads * size // (Q8_0_BLOCK if cache_type == "q8_0" else 1)
+                empty = np.zeros((0, page_size, elements), _ELEMENTS[cache_type])
+                self.pages[slot.kind].arrays[part, number] = empty
+        for number, size in enumerate(plan.states):
+            self.pages["state"].arrays["state", number] = np.zeros((0, size), np.float32)
+
+    def states(self, number: int) -> Floats:
+        """One op's state in every page."""
+        return self.pages["state"].arrays["state", number]
+
+    def tables(self, slot: int, batch: Batch) -> Ints:
+        return batch.window_tables if self._slots[slot].kind == "window" else batch.page_tables
+
+    def store(self, slot: int, inputs: Sequence[Floats], batch: Batch) -> None:
         sequences = np.repeat(np.arange(len(batch.starts) - 1), np.diff(batch.starts))
         page_indices, offsets = np.divmod(batch.positions, self._page_size)
-        pages = batch.page_tables[sequences, page_indices]
-        self._keys[slot].write(pages, offsets, keys)
-        self._values[slot].write(pages, offsets, values)
+        pages = self.tables(slot, batch)[sequences, page_indices]
+        for array, rows in zip(self._arrays(slot), inputs, strict=True):
+            _write(array, pages, offsets, rows)
 
-    def load(self, slot: int, page_table: Ints, length: int) -> tuple[Floats, Floats]:
-        """Return the keys and values of a sequence's first `length` positions."""
+    def load(self, slot: int, page_table: Ints, length: int) -> list[Floats]:
+        """Return the keys, and the values if it has any, of the first `length` positions."""
         pages = page_table[: -(-length // self._page_size)]
-        return self._keys[slot].read(pages, length), self._values[slot].read(pages, length)
+        return [_read(array, pages, length) for array in self._arrays(slot)]
 
     def clear(self) -> None:
-        self._keys.clear()
-        self._values.clear()
+        for pages in self.pages.values():
+            pages.arrays.clear()
+
+    def _arrays(self, slot: int) -> list[NDArray[Any]]:
+        parts = ("keys", "values") if self._slots[slot].value_size else ("keys",)
+        return [self.pages[self._slots[slot].kind].arrays[part, slot] for part in parts]
+
+
+def _write(array: NDArray[Any], pages: Ints, offsets: Ints, rows: Floats) -> None:
+    if array.dtype == _ELEMENTS["q8_0"]:
+        blocks = rows.reshape(len(rows), -1, Q8_0_BLOCK)
+        scales = np.abs(blocks).max(axis=2) / 127
+        array["scale"][pages, offsets] = scales
+        array["codes"][pages, offsets] = np.rint(
+            blocks / np.where(scales > 0, scales, 1)[..., None]
+        )
+    else:
+        array[pages, offsets] = rows
+
+
+def _read(array: NDArray[Any], pages: Ints, length: int) -> Floats:
+    stored = array[pages].reshape(-1, array.shape[2])[:length]
+    if array.dtype == _ELEMENTS["q8_0"]:
+        stored = stored["codes"] * stored["scale"][..., None].astype(np.float32)
+    return np.asarray(stored.reshape(length, -1), np.float32)

@@ -11,6 +11,8 @@ from inferloom.backend import (
     Aborted,
     Batch,
     Node,
+    PageKind,
+    Pages,
     Plan,
     Program,
     Readout,
@@ -20,9 +22,9 @@ from inferloom.backend import (
 )
 from inferloom.errors import BackendError
 from inferloom_backend_kit import check_cache_types, run_on_host
-from inferloom_numpy import _experts, _rows
+from inferloom_numpy import _experts, _recurrence, _rows
 from inferloom_numpy._attention import attend
-from inferloom_numpy._cache import KvCache
+from inferloom_numpy._cache import Cache
 from inferloom_numpy._matrices import Matrices
 
 
@@ -38,7 +40,7 @@ class NumpyProgram(Program):
         check_cache_types(plan, settings)
         self._routines = plan.routines
         self._matrices = Matrices(keeps_copies=not settings.mapped)
-        self._cache = KvCache(plan.slots, settings, self.page_size)
+        self._cache = Cache(plan, settings, self.page_size)
 
     def run(self, routine: str, batch: Batch) -> Result:
         try:
@@ -52,10 +54,13 @@ class NumpyProgram(Program):
             ) from None
 
     def reserve_pages(self, count: int) -> None:
-        self._cache.reserve(count)
+        self._cache.pages["full"].reserve(count)
 
     def copy_pages(self, pairs: Sequence[tuple[int, int]]) -> None:
-        self._cache.copy(pairs)
+        self._cache.pages["full"].copy(pairs)
+
+    def pages_of_kind(self, kind: PageKind) -> Pages:
+        return self._cache.pages[kind]
 
     def close(self) -> None:
         self._routines = {}
@@ -113,13 +118,16 @@ class NumpyProgram(Program):
             case ops.Rope():
                 return [_rows.rope(inputs[0], batch.positions, op)]
             case ops.Attention():
-                q, k, v = inputs
-                return [attend(op, q, batch, lambda _, rows: (k[rows], v[rows]))]
+                return [attend(op, inputs[0], batch, lambda _, rows: [x[rows] for x in inputs[1:]])]
             case ops.Store():
-                self._cache.store(op.slot, inputs[0], inputs[1], batch)
+                self._cache.store(op.slot, inputs, batch)
                 return []
             case ops.CachedAttention():
                 return [self._attend_to_cache(op, inputs[0], batch)]
+            case ops.Convolution() | ops.Scan():
+                return [_recurrence.run(op, inputs, batch, None)]
+            case ops.Stateful():
+                return [_recurrence.run(op.op, inputs, batch, self._cache.states(op.state))]
             case ops.Custom():
                 return run_on_host(op, inputs, node.outputs)
             case _:
@@ -129,7 +137,8 @@ class NumpyProgram(Program):
         if op.attention.kind == "cross":
             tables, lengths = batch.source_tables, batch.source_lengths
         else:
-            tables, lengths = batch.page_tables, batch.positions[batch.starts[1:] - 1] + 1
+            tables = self._cache.tables(op.slot, batch)
+            lengths = batch.positions[batch.starts[1:] - 1] + 1
         return attend(
             op.attention,
             q,

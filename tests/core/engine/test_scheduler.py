@@ -241,7 +241,7 @@ class Scheduling(RuleBasedStateMachine):
 
     def copy(self, step):
         self.seen["copies"] += len(step.copies)
-        for original, copy in step.copies:
+        for _, original, copy in step.copies:
             for offset in range(PAGE):
                 self.cells[copy, offset] = self.cells.get((original, offset))
 
