@@ -2,7 +2,7 @@
 
     python benchmarks/grammar_generation.py MODEL.gguf right-recursive-json.gbnf
 
-llama_1b_shape.py writes a model for it. The two kinds of run alternate, and each starts with the
+random_models.py writes a model for it. The two kinds of run alternate, and each starts with the
 grammar's caches cold.
 """
 

@@ -8,6 +8,7 @@ from harness import INFERLOOM, llama_program, output_of
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REAL_MODELS = {"SmolLM2": SMOLLM2, "Granite MoE": "ibm-granite/granite-3.1-1b-a400m-instruct"}
 QUANTIZED = ("Q4_0", "Q8_0", "Q4_K_M")
+CODEBOOK_TYPES = ("IQ3_S", "IQ2_S", "MXFP4")
 
 
 def model_file(options, shape, quantization):
@@ -17,7 +18,7 @@ def model_file(options, shape, quantization):
         return path
     options.cache.mkdir(parents=True, exist_ok=True)
     if shape not in REAL_MODELS:
-        script = Path(__file__).with_name("llama_1b_shape.py")
+        script = Path(__file__).with_name("random_models.py")
         flags = ["--shape", shape, "--quantize", quantization, "--llama-cpp", options.llama_cpp]
         output_of(sys.executable, script, path, *flags)
     elif quantization == "F16":

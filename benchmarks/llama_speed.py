@@ -10,9 +10,10 @@ import inferloom
 from harness import INFERLOOM, Row, llama_program, median_pair, output_of, print_rows, race, wanted
 from inferloom.registry import discover
 from inferloom.sources import open_checkpoint
-from llama_models import QUANTIZED, model_file
+from llama_models import CODEBOOK_TYPES, QUANTIZED, model_file
 
 LENGTHS = {"prompt": 512, "decode": 64}
+SHORT_LENGTHS = {"prompt": 128, "decode": 16}
 BURST = 4
 
 
@@ -59,7 +60,9 @@ def jobs(options):
     for name in QUANTIZED:
         yield Job("SmolLM2", name, {"decode": 2.0}, sequences=8)
     for name in ("Q2_K", "Q3_K", "IQ4_NL", "IQ4_XS"):
-        yield Job("1B", name, {"prompt": 1.0, "decode": 1.0}, lengths={"prompt": 128, "decode": 16})
+        yield Job("1B", name, {"prompt": 1.0, "decode": 1.0}, lengths=SHORT_LENGTHS)
+    for name in CODEBOOK_TYPES:
+        yield Job("1B", name, {"prompt": 1.5, "decode": 1.2}, lengths=SHORT_LENGTHS)
     if avx2_bench(options).exists():
         for name in QUANTIZED:
             yield Job("1B", name, {"prompt": 1.2, "decode": 1.0}, device="avx2")
