@@ -193,7 +193,7 @@ def test_verify_passes_a_multimodal_folder(variant, saved):
 @pytest.mark.parametrize(
     ("variant", "changes", "error"),
     [
-        ("granite 4", {"layer_types": ["mamba", "attention"]}, UnsupportedModel),
+        ("granite 4", {"layer_types": ["sliding_attention", "attention"]}, UnsupportedModel),
         ("granite 4", {"position_embedding_type": "alibi"}, UnsupportedModel),
         ("granite 4", {"shared_intermediate_size": 19}, ModelFileError),
         ("smollm3", {"no_rope_layers": [3]}, ModelFileError),

@@ -79,7 +79,6 @@ def test_windowed_layers_may_have_sizes_of_their_own(key):
 @pytest.mark.parametrize(
     ("model", "key", "value"),
     [
-        (tiny_llama(), "llama.nextn_predict_layers", 1),
         (tiny_gemma("gemma2", {"rope.scaling.factor": 2.0}), "gemma2.rope.freq_base_swa", 50.0),
         (tiny_bert(reranker=True), "bert.classifier.pooling_type", 1),
         (tiny_bert(reranker=True), "bert.classifier.activation", "gelu"),

@@ -443,7 +443,7 @@ def large_gguf(hub, tmp_path, monkeypatch):
     ("changes", "message"),
     [
         ({"general.architecture": "no-such"}, "has the architecture 'no-such'"),
-        ({"llama.nextn_predict_layers": 1}, "sets 'llama.nextn_predict_layers'"),
+        ({"general.architecture": "qwen3", "qwen3.expert_count": 4}, "sets 'qwen3.expert_count'"),
         ({"tokenizer.ggml.pre": "no-such"}, "names the unknown pre-tokenizer"),
         ({"prism.hadamard.version": 1}, "cannot be run: 'prism.hadamard.version'"),
     ],

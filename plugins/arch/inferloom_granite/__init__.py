@@ -1,5 +1,9 @@
-"""IBM's Granite: LLaMA or Mixtral with scales on the embeddings, scores, residuals and logits."""
+"""IBM's Granite: LLaMA or Mixtral with scales on the embeddings, scores, residuals and logits.
 
+In Granite 4's hybrids, most layers have Mamba-2 in place of attention.
+"""
+
+import math
 from functools import partial
 from typing import Any
 
@@ -7,9 +11,13 @@ from inferloom import Architecture, Checkpoint, Config, Graph, Outputs, Tensor, 
 from inferloom_layers import (
     decoder,
     expert_feed_forward,
+    hybrid_mixer,
+    mamba2,
     self_attention,
     translate_decoder,
     translate_expert_decoder,
+    translate_layer_types,
+    translate_mamba2,
 )
 
 _SCALES = {
@@ -23,9 +31,21 @@ _GRANITE_4 = "granitemoehybrid"  # also for its models that have neither experts
 _MIXTURES = ("granitemoe", "granitemoeshared")
 _DEFAULTS = {"num_local_experts": 8, "num_experts_per_tok": 2}
 _SHARED_SIZE = "shared_intermediate_size"
+_HYBRID = "granitehybrid"
+_MAMBA_NAMES = {
+    "mamba.in_proj": "ssm_in",
+    "mamba.conv1d": "ssm_conv1d",
+    "mamba.dt_bias": "ssm_dt.bias",
+    "mamba.A_log": "ssm_a",
+    "mamba.D": "ssm_d",
+    "mamba.norm": "ssm_norm",
+    "mamba.out_proj": "ssm_out",
+}
+# JSON has no infinity, so transformers 5 writes an object for it.
+_NO_LIMITS = (None, [0, math.inf], [0, {"__float__": "Infinity"}])
 
 
-def build(g: Graph, w: Weights, c: Config) -> Outputs:
+def build(g: Graph, w: Weights, c: Config, *, is_hybrid: bool = False) -> Outputs:
     # As in llama.cpp, a scale of 0 stands for the usual one.
     mixer = partial(self_attention, rope="adjacent" if c.flag(_HAS_ROPE, True) else None)
     if c.number("attention.scale", 0.0):
@@ -34,7 +54,7 @@ def build(g: Graph, w: Weights, c: Config) -> Outputs:
         g,
         w,
         c,
-        mixer=mixer,
+        mixer=partial(hybrid_mixer, recurrent=mamba2, attention=mixer) if is_hybrid else mixer,
         feed_forward=expert_feed_forward,
         embedding_scale=c.number("embedding_scale", 0.0) or 1.0,
         residual_scale=c.number("residual_scale", 0.0) or 1.0,
@@ -46,8 +66,11 @@ def from_huggingface(checkpoint: Checkpoint) -> Checkpoint:
     c = checkpoint.config
     settings: dict[str, Any] = {key: c.positive(name, 1.0) for key, name in _SCALES.items()}
     has_experts = c.get("model_type") in _MIXTURES
+    mamba_settings = {}
     if c.get("model_type") == _GRANITE_4:
-        settings[_HAS_ROPE] = _granite_4_has_rope(c)
+        mamba_settings = _mamba_settings(c)
+        has_rope = c.choice("position_embedding_type", {"rope": True, "nope": False, None: False})
+        settings |= {_HAS_ROPE: has_rope, **mamba_settings}
         has_experts = c.integer("num_local_experts", 8, minimum=0) > 0
         if not has_experts:
             settings["feed_forward_length"] = c.integer(_SHARED_SIZE, 1024)
@@ -57,21 +80,31 @@ def from_huggingface(checkpoint: Checkpoint) -> Checkpoint:
     names = {
         "shared_mlp.input_linear": f"ffn_gate_up{suffix}",
         "shared_mlp.output_linear": f"ffn_down{suffix}",
+        **_MAMBA_NAMES,
     }
-    if has_experts:
-        view = translate_expert_decoder(
-            checkpoint, "granitemoe", defaults=_DEFAULTS, settings=settings, layer_names=names
-        )
-    else:
-        view = translate_decoder(checkpoint, "granite", settings=settings, layer_names=names)
-    return view.with_tensors(_split_shared_experts(view, c))
+    name = _HYBRID if mamba_settings else "granitemoe" if has_experts else "granite"
+    translate = translate_expert_decoder if has_experts else translate_decoder
+    view = translate(checkpoint, name, defaults=_DEFAULTS, settings=settings, layer_names=names)
+    view = view.with_tensors(_split_shared_experts(view, c))
+    return translate_mamba2(view) if mamba_settings else view
 
 
-def _granite_4_has_rope(c: Config) -> bool:
-    kinds = c.get("layer_types")
-    if not isinstance(kinds, list) or any(k not in ("attention", "full_attention") for k in kinds):
-        raise c.unsupported("layer_types", "Mamba layers are not implemented")
-    return c.choice("position_embedding_type", {"rope": True, "nope": False, None: False})
+def _mamba_settings(c: Config) -> dict[str, Any]:
+    """None at all if every layer has attention."""
+    is_mamba = translate_layer_types(c, ["mamba", "linear_attention"])
+    if not any(is_mamba):
+        return {}
+    if c.get("time_step_limit") not in _NO_LIMITS:
+        raise c.unsupported("time_step_limit", "the time step is never clamped")
+    kv_heads = c.integer("num_key_value_heads", c.integer("num_attention_heads"))
+    return {
+        "attention.head_count_kv": [0 if each else kv_heads for each in is_mamba],
+        "ssm.conv_kernel": c.integer("mamba_d_conv", 4),
+        "ssm.state_size": c.integer("mamba_d_state", 256),
+        "ssm.group_count": c.integer("mamba_n_groups", 1),
+        "ssm.time_step_rank": c.integer("mamba_n_heads", 128),
+        "ssm.inner_size": c.integer("mamba_expand", 2) * c.integer("hidden_size"),
+    }
 
 
 def _split_shared_experts(view: Checkpoint, c: Config) -> dict[str, Tensor | None]:
@@ -90,8 +123,13 @@ def _split_shared_experts(view: Checkpoint, c: Config) -> dict[str, Tensor | Non
 
 @hookimpl
 def inferloom_architectures() -> list[Architecture]:
-    model_types = {"granite": ("granite", _GRANITE_4), "granitemoe": _MIXTURES}
+    model_types = {"granite": ("granite",), "granitemoe": _MIXTURES, _HYBRID: (_GRANITE_4,)}
     return [
-        Architecture(name=name, model_types=types, build=build, from_huggingface=from_huggingface)
+        Architecture(
+            name=name,
+            model_types=types,
+            build=partial(build, is_hybrid=name == _HYBRID),
+            from_huggingface=from_huggingface,
+        )
         for name, types in model_types.items()
     ]

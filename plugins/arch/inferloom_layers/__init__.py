@@ -18,10 +18,16 @@ from inferloom_layers._feed_forward import (
     plain_feed_forward,
     translate_activation,
 )
+from inferloom_layers._gated_attention import gated_attention
+from inferloom_layers._gated_delta import gated_delta
+from inferloom_layers._gated_delta_huggingface import translate_gated_delta
+from inferloom_layers._hybrid import hybrid_mixer, translate_layer_types
 from inferloom_layers._layer import Layer, read_layers
+from inferloom_layers._mamba2 import mamba2, translate_mamba2
 from inferloom_layers._multimodal import select_text_model
 from inferloom_layers._rope import read_rope
 from inferloom_layers._rope_huggingface import translate_rope
+from inferloom_layers._short_convolution import short_convolution, translate_short_convolution
 from inferloom_layers._window import translate_window
 
 __all__ = [
@@ -30,7 +36,11 @@ __all__ = [
     "decoder_outputs",
     "encoder",
     "expert_feed_forward",
+    "gated_attention",
+    "gated_delta",
     "gated_feed_forward",
+    "hybrid_mixer",
+    "mamba2",
     "plain_feed_forward",
     "project_qkv",
     "read_attention",
@@ -38,12 +48,17 @@ __all__ = [
     "read_rope",
     "select_text_model",
     "self_attention",
+    "short_convolution",
     "translate_activation",
     "translate_decoder",
     "translate_embedding_settings",
     "translate_encoder",
     "translate_expert_decoder",
+    "translate_gated_delta",
+    "translate_layer_types",
+    "translate_mamba2",
     "translate_rope",
+    "translate_short_convolution",
     "translate_window",
     "with_embedding_settings",
 ]

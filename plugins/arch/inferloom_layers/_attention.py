@@ -37,29 +37,29 @@ def self_attention(
 def read_attention(layer: Layer) -> Attention:
     """A layer's heads, mask and window, from GGUF's keys."""
     c = layer.config
-    heads = _count_at(c, "attention.head_count", layer.index)
-    usual_size = c.integer("embedding_length") // _count_at(c, "attention.head_count", 0)
+    heads = count_at(c, "attention.head_count", layer.index)
+    usual_size = c.integer("embedding_length") // count_at(c, "attention.head_count", 0)
     head_size = c.integer("attention.key_length", usual_size)
     window = read_window(c, layer.index)
     if window:
         head_size = c.integer("attention.key_length_swa", head_size)
     return Attention(
         heads=heads,
-        kv_heads=_count_at(c, "attention.head_count_kv", layer.index, heads),
+        kv_heads=count_at(c, "attention.head_count_kv", layer.index, heads),
         head_size=head_size,
         kind="causal" if is_causal(c) else "bidirectional",
         window=window,
     )
 
 
-def _count_at(c: Config, key: str, index: int, default: int | None = None) -> int:
+def count_at(c: Config, key: str, index: int, default: int | None = None, minimum: int = 1) -> int:
     """A setting that is one number, or a list with one for each layer."""
     counts = c.get(key)
     if isinstance(counts, list | np.ndarray):
         if index >= len(counts):
             raise c.wrong(key, "a whole number, or one for each layer")
         c = attrs.evolve(c, values={c.prefix + key: counts[index]})
-    return c.integer(key, default)
+    return c.integer(key, default, minimum=minimum)
 
 
 def is_causal(c: Config) -> bool:

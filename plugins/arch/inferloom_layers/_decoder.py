@@ -1,10 +1,12 @@
 """The pre-norm decoder of "LLaMA: Open and Efficient Foundation Language Models" (2023)."""
 
+import re
+
 from inferloom import Config, Graph, Outputs, Value, Weights
 from inferloom_layers._attention import is_causal, self_attention
 from inferloom_layers._embedding import with_embedding_settings
 from inferloom_layers._feed_forward import gated_feed_forward
-from inferloom_layers._layer import Block, NormKind, apply_norm, read_layers
+from inferloom_layers._layer import Block, NormKind, apply_norm, read_draft_blocks, read_layers
 
 
 def decoder(
@@ -16,6 +18,7 @@ def decoder(
     feed_forward: Block = gated_feed_forward,
     norm: NormKind = "rms",
     norm_names: tuple[str, str] = ("attn_norm", "ffn_norm"),
+    final_norm: str = "output_norm",
     embedding_scale: float = 1.0,
     residual_scale: float = 1.0,
     logit_scale: float = 1.0,
@@ -30,7 +33,7 @@ def decoder(
     for layer in read_layers(w, c, norm=norm):
         x = x + mixer(g, layer.norm(x, mixer_norm), layer) * residual_scale
         x = x + feed_forward(g, layer.norm(x, feed_forward_norm), layer) * residual_scale
-    states = apply_norm(norm, x, w["output_norm"], c)
+    states = apply_norm(norm, x, w[final_norm], c)
     return decoder_outputs(g, states, w, c, logit_scale=logit_scale, logit_cap=logit_cap)
 
 
@@ -55,6 +58,12 @@ def decoder_outputs(
         logits=logits,
         states=states,
         pooling="last",
-        ignorable=() if logits else (r"output\.weight",),
+        ignorable=(*_draft_tensors(w, c), *(() if logits else [r"output\.weight"])),
     )
     return with_embedding_settings(outputs, c)
+
+
+def _draft_tensors(w: Weights, c: Config) -> list[str]:
+    drafts = read_draft_blocks(c) if "nextn_predict_layers" in c else ()
+    matches = (re.match(r"blk\.(\d{1,9})\.", name) for name in w.unused())
+    return sorted({rf"blk\.{at[1]}\..*" for at in matches if at and int(at[1]) in drafts})

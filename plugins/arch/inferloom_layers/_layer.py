@@ -36,13 +36,19 @@ Block: TypeAlias = Callable[[Graph, Value, Layer], Value]
 def read_layers(
     w: Weights, c: Config, *, norm: NormKind = "rms", count: int | None = None
 ) -> Iterator[Layer]:
-    """The layers under `w`: `count` of them, or else `block_count`."""
-    if count is None and c.integer("nextn_predict_layers", 0, minimum=0):
-        raise c.unsupported("nextn_predict_layers", "draft layers are not implemented")
-    for index in range(c.integer("block_count") if count is None else count):
+    """The layers under `w`: `count` of them, or else `block_count` less the draft blocks."""
+    for index in range(read_draft_blocks(c).start if count is None else count):
         yield Layer(
             index=index, weights=w[f"blk.{index}"], stack_weights=w, config=c, norm_kind=norm
         )
+
+
+def read_draft_blocks(c: Config) -> range:
+    """The last blocks may only guess at later tokens, which no answer depends on."""
+    blocks, drafts = c.integer("block_count"), c.integer("nextn_predict_layers", 0, minimum=0)
+    if drafts >= blocks:
+        raise c.wrong("nextn_predict_layers", f"below the {blocks} blocks, which include them")
+    return range(blocks - drafts, blocks)
 
 
 def apply_norm(

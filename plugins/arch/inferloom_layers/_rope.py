@@ -24,7 +24,7 @@ def read_rope(g: Graph, layer: Layer, attention: Attention, pairing: Pairing) ->
     size = c.integer("rope.dimension_count", attention.head_size)
     if attention.window:
         size = c.integer("rope.dimension_count_swa", size)
-    if layer.index == 0:
+    if not any(isinstance(node.op, Rope) for node in g.nodes):  # once a model
         _warn_of_stated_yarn_magnitude(c)
     # This checks the scaling settings and claims their tensors, even if every layer has a window.
     frequencies, magnitude = _scaled_frequencies(g, layer.stack_weights, c, size)

@@ -1,15 +1,13 @@
 """Qwen2 and Qwen3: LLaMA with biases on q, k and v (Qwen2) or norms on each head (Qwen3).
 
 Qwen3-VL's text model is Qwen3 or Qwen3-MoE. Its rope has three axes, but a text has the same
-position on each.
+position on each. Qwen3-Next and Qwen3.5, which have recurrent layers, are in `_hybrid`.
 """
 
 from functools import partial
 from typing import Any
 
-import numpy as np
-
-from inferloom import Architecture, Checkpoint, Config, hookimpl
+from inferloom import Architecture, Checkpoint, hookimpl
 from inferloom_layers import (
     decoder,
     expert_feed_forward,
@@ -19,11 +17,13 @@ from inferloom_layers import (
     translate_expert_decoder,
     translate_window,
 )
+from inferloom_qwen._hybrid import build_hybrid, translate_next, translate_qwen35
+from inferloom_qwen._sections import translate_sections
 
 _MOE_DEFAULTS = {"num_key_value_heads": 4, "num_experts": 128, "num_experts_per_tok": 8}
 _VL_DEFAULTS = {"head_dim": 128, "num_key_value_heads": 32, "rope_theta": 5e5}
 _VL_MOE_DEFAULTS = {"num_key_value_heads": 16, "num_experts_per_tok": 4, "rope_theta": 5e5}
-_VL_SECTIONS = {"mrope_section": [24, 20, 20]}
+_VL_SECTIONS = [24, 20, 20]
 
 # GGUF keeps Qwen's query and key rows in transformers' order.
 build_dense = partial(decoder, mixer=partial(self_attention, rope="halves"))
@@ -51,23 +51,14 @@ def translate_moe(checkpoint: Checkpoint, architecture: str) -> Checkpoint:
 
 def translate_vl(checkpoint: Checkpoint, architecture: str) -> Checkpoint:
     text_model = select_text_model(checkpoint, towers=["visual"], defaults=_VL_DEFAULTS)
-    settings = _rope_sections(text_model.config)
+    settings = translate_sections(text_model.config, _VL_SECTIONS)
     return translate_decoder(text_model, architecture, settings=settings, interleave=False)
 
 
 def translate_vl_moe(checkpoint: Checkpoint, architecture: str) -> Checkpoint:
     text_model = select_text_model(checkpoint, towers=["visual"], defaults=_VL_MOE_DEFAULTS)
-    settings = _rope_sections(text_model.config)
+    settings = translate_sections(text_model.config, _VL_SECTIONS)
     return translate_expert_decoder(text_model, architecture, settings=settings, interleave=False)
-
-
-def _rope_sections(c: Config) -> dict[str, Any]:
-    """How many pairs each axis turns. Only llama.cpp needs it, and with a fourth axis."""
-    rope = c.section("rope_scaling" if c.get("rope_scaling") else "rope_parameters")
-    sections = rope.with_defaults(_VL_SECTIONS).numbers("mrope_section")
-    if len(sections) != 3 or not all(0 <= pairs < 1 << 16 for pairs in sections):
-        raise rope.wrong("mrope_section", "three counts of pairs")
-    return {"rope.dimension_sections": np.array([*sections, 0], np.int32)}
 
 
 @hookimpl
@@ -78,6 +69,9 @@ def inferloom_architectures() -> list[Architecture]:
         ("qwen3moe", ("qwen3_moe",), build_moe, translate_moe),
         ("qwen3vl", ("qwen3_vl", "qwen3_vl_text"), build_dense, translate_vl),
         ("qwen3vlmoe", ("qwen3_vl_moe", "qwen3_vl_moe_text"), build_moe, translate_vl_moe),
+        ("qwen3next", ("qwen3_next",), partial(build_hybrid, is_tiled=False), translate_next),
+        ("qwen35", ("qwen3_5", "qwen3_5_text"), build_hybrid, translate_qwen35),
+        ("qwen35moe", ("qwen3_5_moe", "qwen3_5_moe_text"), build_hybrid, translate_qwen35),
     ]
     return [
         Architecture(

@@ -16,8 +16,11 @@ from inferloom_quants._types import WEIGHT_TYPES
 _log = logging.getLogger("inferloom.quants")
 
 # Small tables whose errors reach every token. llama.cpp reads most of them only as F32.
-_SMALL = re.compile(r"(.*_norm|position_embd|token_types|.*attn_rel_b|.*ffn_gate_inp)\.weight")
-_VALUES = re.compile(r".*attn_(v|qkv)\.weight")
+_SMALL = re.compile(
+    r"(.*_norm|position_embd|token_types|.*attn_rel_b|.*ffn_gate_inp|.*ssm_conv1d|.*shortconv\.conv)"
+    r"\.weight"
+)
+_VALUES = re.compile(r".*attn_(v|qkv|qkv_gate)\.weight")
 _KEYS = re.compile(r".*attn_k\.weight")
 _ATTENTION_OUTPUTS = re.compile(r".*attn_output\.weight")
 _DOWNS = re.compile(r".*\.ffn_down(_exps|_shexp)?\.weight")
