@@ -157,18 +157,22 @@ def check_decoder(reference, folder):
     return gguf, expected
 
 
-def llama_cpp_logits(path, *arguments):
-    """llama.cpp's logits for `BYTE_TEXT`, from a model with the byte vocabulary."""
+def llama_cpp_logits(path, *arguments, bos=None):
+    """llama.cpp's logits for `BYTE_TEXT`, from a model with the byte vocabulary.
+
+    A `bos` that the model adds takes the first character's place.
+    """
     import gguf
 
+    text, ids = (BYTE_TEXT, BYTE_IDS) if bos is None else (BYTE_TEXT[1:], [bos, *BYTE_IDS[1:]])
     results = path.with_suffix(".results")
     exact = ["-ctk", "f32", "-ctv", "f32", "-fa", "off"]
     llama_cpp.run(
-        "llama-results", "-m", path, "-p", BYTE_TEXT, "-o", results, "-t", 1, *exact, *arguments
+        "llama-results", "-m", path, "-p", text, "-o", results, "-t", 1, *exact, *arguments
     )
     tensors = {tensor.name: tensor.data for tensor in gguf.GGUFReader(results).tensors}
-    assert tensors["tokens"].tolist() == BYTE_IDS
-    return tensors["logits"].reshape(len(BYTE_IDS), -1)
+    assert tensors["tokens"].tolist() == ids
+    return tensors["logits"].reshape(len(ids), -1)
 
 
 def llama_cpp_embeddings(path, texts, *arguments):

@@ -45,11 +45,16 @@ def published(name):
 
 
 def published_cases(name):
+    return cases_beside(published_file(name))
+
+
+def cases_beside(path):
     """llama.cpp's test texts for a vocabulary, each with its ids."""
-    inputs = assets.shared_data(f"vocab/ggml-vocab-{name}.gguf.inp").read_bytes().decode()
-    outputs = assets.shared_data(f"vocab/ggml-vocab-{name}.gguf.out").read_text().splitlines()
+    inputs = Path(f"{path}.inp").read_bytes().decode()
+    outputs = Path(f"{path}.out").read_text().splitlines()
     expected = [[int(token) for token in line.split()] for line in outputs]
-    return list(zip(inputs.split("\n__ggml_vocab_test__\n")[:-1], expected, strict=True))
+    separator = "\n__ggml_vocab_test__\n"
+    return list(zip(inputs.removesuffix(separator).split(separator), expected, strict=True))
 
 
 def from_metadata(metadata):

@@ -15,12 +15,19 @@ _SCORES = {1: "softmax", 2: "sigmoid"}
 
 
 def expert_feed_forward(
-    g: Graph, x: Value, layer: Layer, *, activation: Activation | Gating = "silu", **defaults: Any
+    g: Graph,
+    x: Value,
+    layer: Layer,
+    *,
+    activation: Activation | Gating = "silu",
+    logits: Value | None = None,
+    **defaults: Any,
 ) -> Value:
     """The weighted sum of the chosen experts, plus the shared expert if the layer has one.
 
-    `defaults` are fields of the `Route`, for the family's ways that its files do not state. In a
-    dense layer or a dense model, this is `gated_feed_forward`.
+    `logits` are the router's, where it reads something other than `x`. `defaults` are fields of
+    the `Route`, for the family's ways that its files do not state. In a dense layer or a dense
+    model, this is `gated_feed_forward`.
     """
     w, c = layer.weights, layer.config
     if _is_dense(layer):
@@ -28,7 +35,7 @@ def expert_feed_forward(
     gating = read_gating(g, c, activation)
     route = _read_route(layer, defaults)
 
-    routing = g.route(g.linear(x, w["ffn_gate_inp"]), route)
+    routing = g.route(logits or g.linear(x, w["ffn_gate_inp"]), route)
     gate, up = [g.expert_linear(x, stack, routing) for stack in _gate_and_up(layer)]
     result = g.expert_linear(gating(gate, up), w["ffn_down_exps"], routing, summed=True)
     if not _has_shared_expert(layer):

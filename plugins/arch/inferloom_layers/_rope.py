@@ -13,6 +13,9 @@ from inferloom_layers._layer import Layer
 
 Pairing: TypeAlias = Literal["adjacent", "halves"]
 
+STILL_DIVISOR = 1e30
+"""How `rope_freqs` says that a pair is not rotated."""
+
 _MAX_HEAD_SIZE = 1 << 14
 
 _log = logging.getLogger("inferloom.rope")
@@ -21,14 +24,16 @@ _log = logging.getLogger("inferloom.rope")
 def read_rope(g: Graph, layer: Layer, attention: Attention, pairing: Pairing) -> Rope:
     """A layer's rope. If windowed layers have a base of their own, theirs is never scaled."""
     c = layer.config
-    size = c.integer("rope.dimension_count", attention.head_size)
+    size = full_size = c.integer("rope.dimension_count", attention.head_size)
     if attention.window:
         size = c.integer("rope.dimension_count_swa", size)
     if not any(isinstance(node.op, Rope) for node in g.nodes):  # once a model
         _warn_of_stated_yarn_magnitude(c)
     # This checks the scaling settings and claims their tensors, even if every layer has a window.
-    frequencies, magnitude = _scaled_frequencies(g, layer.stack_weights, c, size)
-    if attention.window and "rope.freq_base_swa" in c:
+    has_own_base = attention.window and "rope.freq_base_swa" in c
+    scaled_size = full_size if has_own_base else size
+    frequencies, magnitude = _scaled_frequencies(g, layer.stack_weights, c, scaled_size)
+    if has_own_base:
         frequencies, magnitude = rope_frequencies(c, c.positive("rope.freq_base_swa"), size), 1.0
     return Rope(
         head_size=attention.head_size, frequencies=frequencies, pairing=pairing, magnitude=magnitude
@@ -117,4 +122,5 @@ def _divisors(weights: Weights, frequencies: NDArray[Any]) -> NDArray[Any]:
         raise ModelFileError(
             f"{tensor.name} {list(tensor.shape)} must hold {len(frequencies)} numbers above 0."
         )
-    return tensor.to_numpy()
+    # An angle of exactly 0 keeps denormal numbers, which are slow, out of the rotation.
+    return np.where(tensor.to_numpy() < np.float32(STILL_DIVISOR), tensor.to_numpy(), np.inf)

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from inferloom import Config, Tensor
-from inferloom_layers._rope import rope_frequencies, yarn_magnitude
+from inferloom_layers._rope import STILL_DIVISOR, rope_frequencies, yarn_magnitude
 
-_SCHEMES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope")
+_SCHEMES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope", "proportional")
 _FULL, _WINDOWED = "full_attention", "sliding_attention"
 _SHARE_KEY = "partial_rotary_factor"
 
@@ -28,7 +28,9 @@ def translate_rope(
     """
     rope = _full_attention_rope(c, window_base is not None)
     usual_base = c.positive("rope_theta", 10000.0)
-    share = _rotated_share(c, rope, partial_rotary)
+    # Proportional rope pairs the values of the whole head, and leaves its share to the divisors.
+    is_proportional = rope.get(_scheme_key(rope)) == "proportional"
+    share = 1.0 if is_proportional else _rotated_share(c, rope, partial_rotary)
     base, size = rope.positive("rope_theta", usual_base), int(head_size * share)
     settings, tensors = _translate_scheme(c, rope, base, size)
 
@@ -92,6 +94,11 @@ def _translate_scheme(
         case "llama3":
             rotations = original_length * rope_frequencies(c, base, size) / (2 * math.pi)
             divisors["rope_freqs.weight"] = _llama3_divisors(rope, rotations)
+        case "proportional":
+            pairs = np.arange(len(rope_frequencies(c, base, size)))
+            is_rotated = pairs < _rotated_share(c, rope, True) * size // 2
+            factor = rope.positive("factor", 1.0)
+            divisors["rope_freqs.weight"] = np.where(is_rotated, factor, STILL_DIVISOR)
         case "yarn":
             settings |= _yarn(rope, rope.positive("factor", length / original_length))
         case "longrope":

@@ -11,6 +11,7 @@ END_PIECES = frozenset(
     {
         *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|eot|>", "<|eom|>", "<|im_end|>"),
         *("<|endoftext|>", "<|end|>", "<end_of_turn>", "<EOT>", "<｜end▁of▁sentence｜>"),
+        *("<turn|>", "<|tool_response>"),
         *_HARMONY_ENDS,
     }
 )
@@ -18,6 +19,6 @@ END_PIECES = frozenset(
 
 def known_ends(control_pieces: Set[str]) -> frozenset[str]:
     # "</s>" is not in END_PIECES, which all become control tokens: Gemma has it as an HTML tag.
-    ends = (END_PIECES | {"</s>"}) & control_pieces
+    ends = (END_PIECES | {"</s>", "<eos>"}) & control_pieces
     # In gpt-oss's format, "<|end|>" closes only one of an answer's messages.
     return ends - {"<|end|>"} if ends >= _HARMONY_ENDS else ends

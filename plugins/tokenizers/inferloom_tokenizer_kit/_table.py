@@ -21,6 +21,7 @@ KEY_PREFIX = "tokenizer.ggml."
 TEMPLATE_KEY = "tokenizer.chat_template"
 MAX_TOKENS = 1 << 22
 NO_TOKEN = 0xFFFFFFFF  # how some converters write -1
+_GEMMA_QUOTE = '<|"|>'  # without which the strings of a tool call could not be read
 
 ROLES = {
     "bos_token": "bos",
@@ -94,7 +95,8 @@ class TokenTable:
         for piece in (END_PIECES | {"<start_of_turn>"}).intersection(self.tokens):
             types[self.tokens.index(piece)] = TokenType.CONTROL
         for added in np.flatnonzero(types == TokenType.ADDED):
-            if self.tokens[added][:2] + self.tokens[added][-2:] in ("<||>", "<｜｜>"):
+            piece = self.tokens[added]
+            if piece[:2] + piece[-2:] in ("<||>", "<｜｜>") and piece != _GEMMA_QUOTE:
                 types[added] = TokenType.CONTROL
         return types
 
