@@ -97,8 +97,8 @@ def load(
     vocabulary = checkpoint.vocabulary
     tokenizer = None if vocabulary is None else sources.open_tokenizer(vocabulary, registry)
 
-    # Before any backend spends time on the weights.
-    sizing.check_cache_tokens(make_plan(graph, outputs), context, cache_tokens)
+    if cache_tokens is not None:  # before any backend spends time on the weights
+        sizing.check_cache_tokens(make_plan(graph, outputs), context, cache_tokens)
     compiled = backend_choice.compile_on_first(backends, graph, outputs, settings, registry)
     plan, program = compiled.plan, compiled.program
     try:

@@ -24,9 +24,9 @@ def cache_bytes_per_token(plan: Plan, settings: Settings) -> int:
     return (keys * sizes[settings.key_type] + values * sizes[settings.value_type]) // 32
 
 
-def check_cache_tokens(plan: Plan, context: int, cache_tokens: int | None) -> None:
+def check_cache_tokens(plan: Plan, context: int, cache_tokens: int) -> None:
     needed = len(_group_kinds(plan)) * context
-    if cache_tokens is not None and cache_tokens < needed:
+    if cache_tokens < needed:
         raise InvalidInput(
             f"cache_tokens={cache_tokens:,} cannot hold one request, which may need "
             f"{needed:,} at a context of {context:,}. Raise it, or lower the context."

@@ -1,5 +1,6 @@
 """BPE over the bytes of each word, or over its characters as in Jina's Chinese model."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,11 +30,14 @@ class BytePairTokenizer(WordTokenizer):
         self._unknown = unknown
         self._byte_level = any(component["type"] == "ByteLevel" for component in pre_tokenizers)
         self._ids = table.encodable_ids()
-        self._rank = (
-            _merges.rank_by_merges(table.strings("merges"))
-            if "merges" in table.config
-            else _merges.rank_by_ids(self._ids)
-        )
+        self._listed_merges = table.strings("merges") if "merges" in table.config else None
+
+    @functools.cached_property
+    def _rank(self) -> _merges.Rank:
+        """Indexed on first use: token ids, and words that are tokens themselves, need no merge."""
+        if self._listed_merges is None:
+            return _merges.rank_by_ids(self._ids)
+        return _merges.rank_by_merges(self._listed_merges)
 
     def encode_word(self, word: str) -> list[int]:
         ids = self._ids

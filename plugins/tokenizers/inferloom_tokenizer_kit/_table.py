@@ -3,6 +3,7 @@
 A token's "piece" is its string in the vocabulary, such as "▁the" or "<s>".
 """
 
+import contextlib
 import enum
 import functools
 from collections.abc import Mapping, Sequence
@@ -131,7 +132,8 @@ class TokenTable:
         values = self.config.get(key)
         if isinstance(values, Sequence | np.ndarray) and not isinstance(values, str):
             listed = values if isinstance(values, list) else list(values)
-            if all(issubclass(kind, str) for kind in set(map(type, listed))):
+            with contextlib.suppress(TypeError):
+                "".join(listed)  # the quickest check that all are strings
                 return listed
         raise self.invalid(key, "a list of strings")
 
