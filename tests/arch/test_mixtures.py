@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 from inferloom.errors import ModelFileError, UnsupportedModel
 from inferloom.registry import discover
 from inferloom.sources import open_checkpoint
+from inferloom_files import fingerprint, source_files
 from support import cli, llama_cpp, mixtures, references
 from support.gguf_files import contents
 from support.mixtures import CONVERTED_BY_LLAMA_CPP, IN_LLAMA_CPP, PLUGIN, VARIANTS, edit_weights
@@ -52,6 +53,14 @@ def opened(source):
 def assert_logits(source, expected, backend="numpy"):
     with load_exact(source, backend, plugins=[PLUGIN]) as model:
         assert_allclose(model.logits(BYTE_IDS), expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_stacks_are_traced_to_their_files_so_that_a_packed_copy_can_be_kept(variant, saved):
+    stacks = [each for each in opened(saved(variant)[0]).tensors.values() if each.shape[2:]]
+
+    assert all(source_files([stack]) for stack in stacks)
+    assert len({fingerprint([stack]) for stack in stacks}) == len(stacks) > 0
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

@@ -90,7 +90,8 @@ def _stack_separate_experts(view: Checkpoint, c: Config, count_key: str) -> dict
                     f"{view.source} has {found} as expert {index} of {name}, but "
                     f"{_form(matrices[0])} as expert 0."
                 )
-        changes[name] = stacked(name, count, matrices.__getitem__)
+        in_order = [matrices[index] for index in range(count)]
+        changes[name] = stacked(name, count, in_order.__getitem__, *in_order)
     return changes
 
 

@@ -8,10 +8,14 @@ import numpy as np
 from inferloom import Tensor
 from inferloom.arrays import Bytes
 from inferloom.errors import ModelFileError
+from inferloom.tensor import TracedRead
 
 
-def stacked(name: str, count: int, matrix_at: Callable[[int], Tensor]) -> Tensor:
-    """View `count` matrices of one shape and type as a stack. Vectors become a matrix."""
+def stacked(name: str, count: int, matrix_at: Callable[[int], Tensor], *inputs: object) -> Tensor:
+    """View `count` matrices of one shape and type as a stack. Vectors become a matrix.
+
+    `inputs` are all that decides the matrices, as for a `TracedRead`.
+    """
     first = matrix_at(0)
     rows = first.row_count
 
@@ -24,11 +28,14 @@ def stacked(name: str, count: int, matrix_at: Callable[[int], Tensor]) -> Tensor
             return parts[0]
         return np.concatenate([np.empty((0, first.row_bytes), np.uint8), *parts])
 
-    return Tensor(name=name, shape=(count, *first.shape), type=first.type, read=read)
+    shape = (count, *first.shape)
+    return Tensor(name=name, shape=shape, type=first.type, read=TracedRead(read, inputs))
 
 
 def transposed(stack: Tensor) -> Tensor:
-    return stacked(stack.name, stack.shape[0], lambda index: stack.expert(index).transposed())
+    return stacked(
+        stack.name, stack.shape[0], lambda index: stack.expert(index).transposed(), stack, "T"
+    )
 
 
 def split_gate_and_up(fused: Tensor, *, alternating: bool = False) -> dict[str, Tensor]:
@@ -51,6 +58,12 @@ def split_gate_and_up(fused: Tensor, *, alternating: bool = False) -> dict[str, 
         outputs = np.arange(which, 2 * size, 2) if alternating else np.arange(size) + which * size
         if is_bias:
             return Tensor.from_array(name, fused.to_numpy()[:, outputs])
-        return stacked(name, fused.shape[0], lambda index: fused.expert(index).take_rows(outputs))
+        return stacked(
+            name,
+            fused.shape[0],
+            lambda index: fused.expert(index).take_rows(outputs),
+            fused,
+            outputs,
+        )
 
     return {name: part(name, which) for which, name in enumerate(names)}

@@ -6,7 +6,7 @@ import numpy as np
 
 from inferloom.arrays import Bytes
 from inferloom.errors import ModelFileError, UnsupportedModel
-from inferloom.tensor import Tensor, WeightType
+from inferloom.tensor import Tensor, TracedRead, WeightType
 
 METHOD = "mxfp4"
 SUFFIXES = ("_blocks", "_scales")
@@ -53,4 +53,4 @@ def _joined(name: str, blocks: Tensor, scales: Tensor, mxfp4: WeightType) -> Ten
         return stored.reshape(stop - start, per_row * mxfp4.block_bytes)
 
     shape = (*scales.shape[:-1], per_row * mxfp4.block_size)
-    return Tensor(name=name, shape=shape, type=mxfp4, read=read)
+    return Tensor(name=name, shape=shape, type=mxfp4, read=TracedRead(read, (blocks, scales)))
