@@ -15,6 +15,7 @@ from inferloom_cpu._system_files import cgroups, read
 ADDRESS_SPACE = "the limit on address space (ulimit -v)"
 
 _ROOT = Path("/")
+_FITTING_SHARE = 0.8  # the rest is for the KV cache, and for what the bounds overestimate
 
 
 @attrs.frozen(order=True)
@@ -33,6 +34,11 @@ def private_room(root: Path = _ROOT) -> Room:
 def resident_room(root: Path = _ROOT) -> Room:
     """For the pages of a mapped file, if they are all to stay in memory."""
     return min(_memory_rooms(root, swap=0))
+
+
+def fits_in_memory(size: int) -> bool:
+    """Whether a mapped file is known to have room to stay there."""
+    return size <= _FITTING_SHARE * resident_room().size < math.inf
 
 
 def _memory_rooms(root: Path, swap: float) -> list[Room]:

@@ -8,7 +8,7 @@ from inferloom.errors import BackendError, ModelTooLarge
 from inferloom.tensor import Tensor
 from inferloom_cpu import _native, _weights
 from inferloom_cpu._copy_folder import gigabytes
-from inferloom_cpu._limits import ADDRESS_SPACE, private_room
+from inferloom_cpu._limits import ADDRESS_SPACE, fits_in_memory, private_room
 from inferloom_cpu._mapped import map_weights
 
 _MAP_IT = "Leave them on disk with mapped=True, or use a smaller quantization."
@@ -22,7 +22,7 @@ def load_machine(
     instruction_set: str,
     threads: int,
 ) -> "_native.Machine":
-    def create(weights: mmap.mmap | None) -> "_native.Machine":
+    def create(weights: mmap.mmap | None = None, *, is_cold: bool = False) -> "_native.Machine":
         try:
             return _native.create(
                 instruction_set,
@@ -32,6 +32,7 @@ def load_machine(
                 _native.TYPES[settings.key_type.upper()],
                 _native.TYPES[settings.value_type.upper()],
                 weights,
+                is_cold,
             )
         except ValueError as error:
             raise BackendError(str(error)) from None
@@ -42,9 +43,11 @@ def load_machine(
         raise BackendError(str(error)) from None
     try:
         if settings.mapped and matrices:
-            return create(map_weights(matrices, instruction_set, threads))
+            is_cold = not fits_in_memory(size)
+            weights = map_weights(matrices, instruction_set, threads, is_cold=is_cold)
+            return create(weights, is_cold=is_cold)
         _check_fit(size)
-        machine = create(None)
+        machine = create()
         _weights.pack_matrices(machine, matrices, threads)
         return machine
     except MemoryError:

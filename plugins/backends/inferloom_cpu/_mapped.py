@@ -4,11 +4,11 @@ import contextlib
 import functools
 import hashlib
 import logging
-import math
 import mmap
 import os
 import re
 import sys
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO
@@ -18,17 +18,20 @@ from inferloom.tensor import Tensor
 from inferloom_cpu import _native, _weights
 from inferloom_cpu._copy_file import HUGE_PAGE_BYTES, VERSION
 from inferloom_cpu._copy_folder import Contents, gigabytes, open_copy, temporary_copy
-from inferloom_cpu._limits import resident_room
 from inferloom_files import fingerprint, source_files
 
 _MADV_POPULATE_READ = 22  # since Linux 5.14; Python has no name for it
 _POPULATE_BYTES = 32 * HUGE_PAGE_BYTES  # at a time, so that Ctrl-C and other threads get a turn
-_FITTING_SHARE = 0.8  # the rest is for the KV cache, and for what `resident_room` overestimates
+
+_IMPORTED = time.time()
 
 _log = logging.getLogger("inferloom.cpu")
 
 
-def map_weights(matrices: Sequence[Tensor], instruction_set: str, threads: int) -> mmap.mmap:
+def map_weights(
+    matrices: Sequence[Tensor], instruction_set: str, threads: int, *, is_cold: bool
+) -> mmap.mmap:
+    """Unless they are cold, which is to say too large for memory, they are all read in."""
     offsets = _weights.offsets(matrices, instruction_set)
     pieces = functools.partial(_weights.packed_pieces, matrices, instruction_set, threads)
     contents = Contents(size=offsets[-1], pieces=pieces)
@@ -40,13 +43,13 @@ def map_weights(matrices: Sequence[Tensor], instruction_set: str, threads: int) 
                 f"Cannot map {gigabytes(contents.size)} of weights: {cause.strerror}. "
                 "Is there a limit on address space (ulimit -v)?"
             ) from None
-    _advise(mapping, matrices, offsets)
+    _advise(mapping, matrices, offsets, is_cold=is_cold)
     return mapping
 
 
 def _open(matrices: Sequence[Tensor], instruction_set: str, contents: Contents) -> BinaryIO:
-    sources = source_files(matrices)
-    if not sources or not all(source.is_unchanged() for source in sources):
+    sources, code = source_files(matrices), _packing_code()
+    if not (sources and code) or not all(source.is_unchanged() for source in sources):
         _log.warning(
             "These weights cannot be tied to unchanged files, so their packed copy is temporary: "
             "every start writes its own, and no other process shares it."
@@ -57,7 +60,7 @@ def _open(matrices: Sequence[Tensor], instruction_set: str, contents: Contents) 
     variant = _digest(paths, [(matrix.type.name, matrix.nbytes) for matrix in matrices])
     stem = re.sub(r"[^\w.-]|^\.", "_", Path(sources[0].path).stem, flags=re.ASCII)[:80]
     name = f"{stem}-{instruction_set}-{variant[:12]}"
-    key = _digest(VERSION, instruction_set, _packing_code(), fingerprint(matrices))
+    key = _digest(VERSION, instruction_set, code, fingerprint(matrices))
     return open_copy(name, key, sources, contents)
 
 
@@ -65,14 +68,22 @@ def _digest(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()
 
 
-@functools.cache
-def _packing_code() -> list[str]:
-    """Any change to the code that packs may change the layout, and nobody has to declare it."""
-    files = (Path(module.__file__ or "") for module in (_native, _weights))
-    return [hashlib.sha256(file.read_bytes()).hexdigest() for file in files]
+def _packing_code() -> list[str] | None:
+    """Any change to the code that packs may change the layout, and nobody has to declare it.
+
+    None after an upgrade under a running process, whose code is no longer that in the files.
+    """
+    files = [Path(module.__file__ or "") for module in (_native, _weights)]
+    with contextlib.suppress(OSError):
+        digests = [hashlib.sha256(file.read_bytes()).hexdigest() for file in files]
+        if all(file.stat().st_ctime < _IMPORTED for file in files):
+            return digests
+    return None
 
 
-def _advise(mapping: mmap.mmap, matrices: Sequence[Tensor], offsets: Sequence[int]) -> None:
+def _advise(
+    mapping: mmap.mmap, matrices: Sequence[Tensor], offsets: Sequence[int], *, is_cold: bool
+) -> None:
     def advise(advice: int, start: int, stop: int) -> None:
         start -= start % mmap.PAGESIZE
         with contextlib.suppress(OSError):  # an older kernel, or one without huge pages
@@ -80,12 +91,12 @@ def _advise(mapping: mmap.mmap, matrices: Sequence[Tensor], offsets: Sequence[in
 
     if sys.platform != "linux":
         return
-    if len(mapping) <= _FITTING_SHARE * resident_room().size < math.inf:
+    if not is_cold:
         advise(mmap.MADV_HUGEPAGE, 0, len(mapping))
         for start in range(0, len(mapping), _POPULATE_BYTES):
             advise(_MADV_POPULATE_READ, start, start + _POPULATE_BYTES)
         return
     # A fault under MADV_HUGEPAGE reads 4 MiB, which for a cold expert is mostly its neighbours.
     for matrix, start, stop in zip(matrices, offsets, offsets[1:], strict=False):
-        if len(matrix.shape) < 3 or (stop - start) // matrix.shape[0] >= 2 * HUGE_PAGE_BYTES:
+        if len(matrix.shape) < 3:
             advise(mmap.MADV_HUGEPAGE, start, stop)

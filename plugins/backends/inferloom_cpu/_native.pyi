@@ -55,11 +55,13 @@ def create(
     key_type: int,
     value_type: int,
     weights: mmap.mmap | None = None,
+    has_cold_experts: bool = False,
     /,
 ) -> Machine:
     """Matrices are (type, rows, columns) and slots (heads, head size). Dropping it frees it.
 
-    It keeps `weights`, which are packed already. Without them it has memory for `fill`.
+    It keeps `weights`, which are packed already. Without them it has memory for `fill`. With
+    `has_cold_experts` it asks the disk for each expert that a router chooses.
     """
 
 def offsets(instruction_set: str, matrices: list[tuple[int, int, int]], /) -> list[int]:

@@ -4,7 +4,7 @@ import functools
 import hashlib
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import attrs
@@ -13,6 +13,7 @@ import numpy as np
 from inferloom.tensor import Tensor, TracedRead
 
 _COARSEST_TIMESTAMP_SECONDS = 2  # FAT's
+_STARTED = time.time()
 
 
 @attrs.frozen(order=True)
@@ -49,9 +50,9 @@ def source_files(tensors: Iterable[Tensor]) -> tuple[SourceFile, ...]:
 
 def fingerprint(tensors: Iterable[Tensor]) -> str:
     """A digest that differs if the tensors' bytes do, for as long as their files are unchanged."""
-    digest = hashlib.sha256()
+    digest, code_digests = hashlib.sha256(), functools.cache(_code_digest)
     for tensor in tensors:
-        digest.update(_describe(tensor).encode())
+        digest.update(_describe(tensor, code_digests).encode())
         if isinstance(tensor.read, TracedRead) and Tensor in map(type, tensor.read.inputs):
             # A view may call code in other files, such as a quantizer. A sample shows its changes.
             digest.update(np.ascontiguousarray(tensor.read(0, 1)).data)
@@ -63,10 +64,11 @@ def _stamp(status: os.stat_result) -> str:
     return f"{status.st_size} {status.st_ino} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
-def _describe(value: object) -> str:
+def _describe(value: object, code_digests: Callable[[str], str | None]) -> str:
     match value:
         case Tensor():
-            return f"{value.type.name} {list(map(int, value.shape))} {_describe_rows(value)}"
+            rows = _describe_rows(value, code_digests)
+            return f"{value.type.name} {list(map(int, value.shape))} {rows}"
         case SourceFile():
             return value.stamp
         case np.ndarray():
@@ -75,20 +77,23 @@ def _describe(value: object) -> str:
             return ascii(value)
 
 
-def _describe_rows(tensor: Tensor) -> str:
+def _describe_rows(tensor: Tensor, code_digests: Callable[[str], str | None]) -> str:
     if isinstance(read := tensor.read, TracedRead):
         code = getattr(read.read, "__code__", None)
-        if code and (source := _code_digest(code.co_filename)):
-            return f"{source}:{code.co_firstlineno}({', '.join(map(_describe, read.inputs))})"
+        if code and (source := code_digests(code.co_filename)):
+            inputs = ", ".join(_describe(each, code_digests) for each in read.inputs)
+            return f"{source}:{code.co_firstlineno}({inputs})"
     digest = hashlib.sha256()
     for start, stop in tensor.row_ranges():
         digest.update(np.ascontiguousarray(tensor.read(start, stop)).data)
     return digest.hexdigest()
 
 
-@functools.cache
 def _code_digest(filename: str) -> str | None:
+    """None for a file that was edited while this process ran, and so may not be what runs."""
+    path = Path(filename)
     try:
-        return hashlib.sha256(Path(filename).read_bytes()).hexdigest()
+        digest = hashlib.sha256(path.read_bytes()).hexdigest()
+        return digest if path.stat().st_ctime < _STARTED else None
     except OSError:
         return None

@@ -1,8 +1,11 @@
 """With `mapped=True` the weights come from a packed copy, which is never a wrong answer."""
 
+import ctypes
 import json
-import logging
+import math
+import mmap
 import os
+import re
 import resource
 import shutil
 import signal
@@ -18,9 +21,9 @@ import pytest
 import inferloom
 from inferloom.errors import InferloomError
 from inferloom.registry import discover
-from inferloom.tensor import Tensor, TracedRead
+from inferloom.tensor import TracedRead
 from inferloom.testing._weight_types import random_matrix
-from inferloom_cpu import _copy_file, _mapped, _native, _weights
+from inferloom_cpu import _copy_file, _limits, _mapped, _native, _weights
 from inferloom_files import SourceFile
 from support import cli
 from support.gguf_files import folder_files, llama_arrays, opened, write_folder, write_gguf_parts
@@ -66,6 +69,20 @@ def python(script, *arguments, **settings):
     command = [sys.executable, "-c", script, *map(str, arguments)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen(command, env=os.environ | ENVIRONMENT, **pipes | settings)
+
+
+def mapping_kilobytes(folder, process="self"):
+    """The sizes that Linux gives for a process's mapping of the copy in `folder`."""
+    entry = Path(f"/proc/{process}/smaps").read_text().split(str(folder))[1].split("VmFlags")[0]
+    return {name: int(size) for name, size in re.findall(r"(\w+): +(\d+) kB", entry)}
+
+
+def cached_share(path):
+    """How much of a file is in the page cache."""
+    data = np.memmap(path, mode="r")
+    pages = np.zeros(-(-data.size // mmap.PAGESIZE), np.uint8)
+    assert ctypes.CDLL(None).mincore(data.ctypes, ctypes.c_size_t(data.size), pages.ctypes) == 0
+    return (pages & 1).mean()
 
 
 @pytest.mark.parametrize("device", _native.instruction_sets())
@@ -205,7 +222,8 @@ def test_the_key_follows_whatever_decides_the_bytes(tmp_path, folder, monkeypatc
         edited.write_bytes(Path(module.__file__).read_bytes() + b"\n")
         with monkeypatch.context() as patch:
             patch.setattr(module, "__file__", str(edited))
-            patch.setattr(_mapped, "_packing_code", _mapped._packing_code.__wrapped__)
+            assert not is_new(source)  # it may not be the code that runs
+            patch.setattr(_mapped, "_IMPORTED", math.inf)
             assert is_new(source)
 
 
@@ -292,13 +310,51 @@ def test_version_1_is_what_is_written_and_read(tmp_path):
 
 
 @pytest.mark.parametrize("fits", [True, False])
-def test_pages_are_read_at_the_start_only_if_all_fit(fits, folder, monkeypatch, caplog):
-    caplog.set_level(logging.ERROR)
-    room = attrs.evolve(_mapped.resident_room(), size=20e6 if fits else 8e6)
-    monkeypatch.setattr(_mapped, "resident_room", lambda: room)
-    matrix = Tensor.from_array("w", np.ones((2048, 1024)))
+def test_pages_are_read_at_the_start_only_if_all_fit(fits, tmp_path, folder, monkeypatch):
+    source, path = tiny_llama(experts=5, feed_forward=70), tmp_path / "mixture.gguf"
+    write_gguf_parts(source, path)
+    size = sum(tensor.nbytes for tensor in source.tensors.values())
+    room = _limits.Room(2 * size if fits else size, "a test")
+    monkeypatch.setattr(_limits, "resident_room", lambda: room)
 
-    with _mapped.map_weights([matrix], "generic", 1):
-        (entry,) = Path("/proc/self/smaps").read_text().split(str(folder))[1:]
+    with inferloom.load(path, mapped=True) as model:
+        resident = mapping_kilobytes(folder)["Rss"] * 1024
+        np.testing.assert_array_equal(model.logits(PROMPT), logits(path))
 
-    assert int(entry.split("Rss:")[1].split()[0]) * 1024 == (matrix.nbytes if fits else 0)
+    assert resident > 0.95 * size if fits else resident == 0
+
+
+def test_two_processes_share_the_pages_of_the_weights(path, folder):
+    script = """
+import sys, inferloom
+model = inferloom.load(sys.argv[1], mapped=True)
+print(model.logits([1, 2]).sum(), flush=True)
+sys.stdin.read()
+"""
+    with (
+        inferloom.load(path, mapped=True) as model,
+        python(script, path, stdin=subprocess.PIPE) as other,
+    ):
+        assert other.stdout.readline() == f"{model.logits([1, 2]).sum()!s}\n"
+        for process in ("self", other.pid):
+            sizes = mapping_kilobytes(folder, process)
+            assert sizes["Shared_Clean"] + sizes["Shared_Dirty"] == sizes["Size"]
+
+
+def test_experts_that_no_token_chose_stay_on_disk(tmp_path, folder, monkeypatch):
+    source = tiny_llama(layers=1, width=128, feed_forward=512, experts=96)
+    write_gguf_parts(source, path := tmp_path / "mixture.gguf")
+    monkeypatch.setattr(_limits, "resident_room", lambda: _limits.Room(1, "a test"))
+    with inferloom.load(path, mapped=True) as model:
+        expected = model.logits([7])
+    (copy,) = copies(folder)
+    with copy.open("rb") as stream:
+        os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    if cached_share(copy) > 0.5:
+        pytest.skip("the temporary folder is in memory, not on a disk")
+
+    with inferloom.load(path, mapped=True) as model:
+        np.testing.assert_array_equal(model.logits([7]), expected)
+
+    # Two experts are 2% of the copy, and the huge pages of the other matrices at most 12%.
+    assert 0.02 < cached_share(copy) < 0.16

@@ -3,6 +3,7 @@
 import math
 import os
 import resource
+import shutil
 import subprocess
 
 import attrs
@@ -12,7 +13,7 @@ import pytest
 import inferloom
 from inferloom.errors import ModelTooLarge
 from inferloom_cpu import _limits, _loading
-from support import cli
+from support import cli, llama_cpp
 from support.gguf_files import write_gguf_parts
 from support.tiny_models import tiny_llama
 
@@ -89,6 +90,22 @@ def test_under_a_real_limit_the_error_names_the_flag_that_then_works(tmp_path):
     assert done.returncode == 0, done.stderr
     for large in (path, *tmp_path.glob("packed/*.packed")):
         large.unlink()
+
+
+@pytest.mark.slow
+@pytest.mark.reference
+@pytest.mark.parametrize("weight_type", ["F16", "Q8_0", "Q4_K_M"])
+def test_granite_answers_with_private_memory_for_60_percent_of_its_file(weight_type, tmp_path):
+    path = llama_cpp.gguf("ibm-granite/granite-3.1-1b-a400m-instruct", weight_type)
+    question = ["-p", "What is the capital of France?", "-n", 12, "--temp", 0]
+    command, cap = ["chat", "-m", path, "-t", 2, *question], 0.6 * path.stat().st_size
+
+    assert "with --mapped" in capped(cap, *command, cache=tmp_path).stderr
+    for start in ("writes the copy", "maps it"):
+        done = capped(cap, *command, "--mapped", cache=tmp_path)
+        assert "Paris" in done.stdout, done.stderr
+        assert ("Writing" in done.stderr) == (start == "writes the copy")
+    shutil.rmtree(tmp_path / "packed")
 
 
 def test_a_limit_on_address_space_is_not_blamed_on_copying(monkeypatch):

@@ -183,6 +183,21 @@ static int plan_tasks(ForwardPass *pass, const ExpertProducts *products, int wan
     return count;
 }
 
+/* Asks the disk for all the chosen experts at once. Page faults would wait for piece after piece,
+   and read each expert's neighbours too. */
+static void read_experts_ahead(const ExpertProducts *products) {
+    const ForwardPass *pass = products->pass;
+    const Instruction *ops = pass->stage->instructions;
+    for (int expert = 0; expert < ops->experts.count; expert++) {
+        if (products->starts[expert] == products->starts[expert + 1])
+            continue;
+        for (const Instruction *op = ops; op < ops + pass->stage->count; op++) {
+            const Matrix matrix = matrix_of(pass, &op->experts, expert);
+            read_ahead(matrix.data, group_count(pass, op) * matrix.group_bytes);
+        }
+    }
+}
+
 bool multiply_by_experts(ForwardPass *pass, ReadPattern read_pattern) {
     Machine *machine = pass->machine;
     const Instruction *op = pass->stage->instructions;
@@ -199,6 +214,8 @@ bool multiply_by_experts(ForwardPass *pass, ReadPattern read_pattern) {
     products.choices = (Choice *)(products.starts + experts + 1);
     products.tasks = (ExpertTask *)(products.choices + choices);
     sort_choices(&products);
+    if (machine->has_cold_experts)
+        read_experts_ahead(&products);
     thread_pool_run(machine->thread_pool, run_task, &products, plan_tasks(pass, &products, wanted));
     return true;
 }

@@ -94,16 +94,17 @@ static bool start_threads(Machine *machine, int threads) {
 
 Machine *machine_new(PyObject *arguments) {
     const Kernels *kernels;
-    int threads, key_type, value_type;
+    int threads, key_type, value_type, is_cold = false;
     PyObject *matrices, *slots, *packed = Py_None;
-    if (!PyArg_ParseTuple(arguments, "O&iO!O!ii|O", convert_kernels, &kernels, &threads,
+    if (!PyArg_ParseTuple(arguments, "O&iO!O!ii|Op", convert_kernels, &kernels, &threads,
                           &PyList_Type, &matrices, &PyList_Type, &slots, &key_type, &value_type,
-                          &packed))
+                          &packed, &is_cold))
         return NULL;
     Machine *machine = calloc(1, sizeof(Machine));
     if (!allocated(machine))
         return NULL;
     machine->kernels = kernels;
+    machine->has_cold_experts = is_cold;
     if (place_matrices(machine, matrices, packed) &&
         lay_out_pages(&machine->cache, slots, key_type, value_type) &&
         start_threads(machine, threads))

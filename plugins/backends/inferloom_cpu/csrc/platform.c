@@ -206,6 +206,19 @@ void monitor_wake_all(Monitor *monitor) {
 
 #endif
 
+void read_ahead(const uint8_t *data, size_t size) {
+#ifdef __linux__
+    /* Linux reads no more for one call than the disk's read-ahead, whose default is this. */
+    enum { CALL_BYTES = 128 << 10 };
+    const uintptr_t page = (uintptr_t)sysconf(_SC_PAGESIZE), end = (uintptr_t)data + size;
+    unsigned char state; /* of a page in the middle, since those at the ends may be a neighbour's */
+    if (mincore((void *)((end - size / 2) / page * page), 1, &state) == 0 && state & 1)
+        return;
+    for (uintptr_t at = (uintptr_t)data / page * page; at < end; at += CALL_BYTES)
+        madvise((void *)at, MIN(CALL_BYTES, end - at), MADV_WILLNEED);
+#endif
+}
+
 Thread *thread_start(void (*main)(void *), void *argument) {
     Thread *thread = malloc(sizeof(Thread));
     if (!thread)

@@ -58,6 +58,9 @@ typedef struct {
 bool region_reserve(Region *region, size_t size);
 void region_free(Region *region);
 
+/* If this part of a mapped file is not in memory, starts reading all of it without waiting. */
+void read_ahead(const uint8_t *data, size_t size);
+
 double clock_seconds(void);
 long process_id(void);
 
