@@ -1,5 +1,6 @@
 import logging
 
+import attrs
 import numpy as np
 import pytest
 
@@ -72,6 +73,18 @@ def test_a_recipe_gives_the_tensors_that_llama_quantize_gives(source, recipe, tm
             assert errors[0] < 1.01 * errors[1], name
         else:
             assert stored(tensor) == stored(theirs.tensors[name]), name
+
+
+def test_values_fused_with_their_gate_get_the_bits_of_values():
+    model = MODELS["deep"]()  # packaged builds of llama-quantize predate the fused name
+    fused = {n.replace("attn_v", "attn_qkv_gate"): tensor for n, tensor in model.tensors.items()}
+
+    theirs, ours = (
+        types(opened(each, quantize="Q4_K_M"))
+        for each in (model, attrs.evolve(model, tensors=fused))
+    )
+
+    assert list(ours.values()) == list(theirs.values())
 
 
 @pytest.mark.parametrize("recipe", ["Q4_0", "Q4_K_M"])

@@ -112,15 +112,19 @@ BEYOND_LLAMA_CPP = {
     ),
 }
 VARIANTS = IN_LLAMA_CPP | BEYOND_LLAMA_CPP
+# Rows of 256 values suit the K-quants.
+WIDTH = {"hidden_size": 256, "num_attention_heads": 8}
+WIDE = {
+    "wide qwen3.5": ("Qwen3_5MoeForCausalLM", QWEN35 | QWEN_EXPERTS | WIDTH),
+    "wide qwen3-next": ("Qwen3NextForCausalLM", QWEN | DENSE | QWEN_EXPERTS | WIDTH),
+    "wide lfm2": ("Lfm2ForCausalLM", LFM2_DENSE | WIDTH | {"tie_word_embeddings": False}),
+    "wide granite": ("GraniteMoeHybridForCausalLM", GRANITE | WIDTH | {"mamba_n_heads": 8}),
+}
 
 
-def save(variant, folder, **changes):
+def save(variant, folder):
     """Save a variant with a tokenizer, and return transformers' logits for `LONG_IDS`."""
-    class_name, settings = VARIANTS[variant]
-    if "text_config" in settings:
-        settings = settings | {"text_config": settings["text_config"] | changes}
-    else:
-        settings = settings | changes
+    class_name, settings = (VARIANTS | WIDE)[variant]
     model = references.random_model(class_name, folder, **settings)
     rng = np.random.default_rng(0)
     for name, values in model.state_dict().items():
@@ -131,7 +135,7 @@ def save(variant, folder, **changes):
         elif name.endswith(("conv1d.weight", "conv.conv.weight")):
             values *= 0.4
     model.save_pretrained(folder)
-    if variant.startswith("qwen"):
+    if "qwen" in variant:
         edit_weights(folder, _add_draft_block)
     (folder / "tokenizer.json").write_bytes(tokenizer_file())
     edit_json(folder / "tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast")

@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from inferloom import Checkpoint
+from inferloom import Checkpoint, Tensor
 from inferloom.errors import UnsupportedModel
 
 _CHARACTER_MAP = "tokenizer.ggml.precompiled_charsmap"
@@ -44,6 +44,8 @@ def standardized(checkpoint: Checkpoint) -> Checkpoint:
     elif checkpoint.architecture in ("qwen3vl", "qwen3vlmoe"):
         sections = {c.prefix + "rope.dimension_sections": np.array([24, 20, 20, 0], np.int32)}
         checkpoint = _without_vision_tower(checkpoint, sections | dict(checkpoint.metadata))
+    elif checkpoint.architecture in ("qwen35", "qwen35moe", "qwen3next"):
+        checkpoint = _from_ollamas_qwen35(checkpoint)
     if _HADAMARD_KEY in checkpoint.metadata:
         reason = f"{_HADAMARD_KEY!r} asks for a Hadamard transform, which is not implemented"
         checkpoint = attrs.evolve(checkpoint, unsupported=reason)
@@ -106,6 +108,24 @@ def _from_ollamas_gpt_oss(checkpoint: Checkpoint) -> Checkpoint:
     if down := tensors.get("blk.0.ffn_down_exps.weight"):  # only llama.cpp needs the key
         metadata.setdefault("gpt-oss.expert_feed_forward_length", down.columns)
     return attrs.evolve(checkpoint, metadata=metadata, tensors={}).with_tensors(tensors)
+
+
+def _from_ollamas_qwen35(checkpoint: Checkpoint) -> Checkpoint:
+    """These hold the vision tower and the draft block too, and count heads layer by layer."""
+    c = checkpoint.config
+    keys: dict[str, Any] = {}
+    if isinstance(counts := c.get("attention.head_count_kv"), np.ndarray) and 0 in counts:
+        keys |= {"attention.head_count_kv": counts.max(), "attention.recurrent_layers": counts == 0}
+    if isinstance(sections := c.get("rope.dimension_sections"), np.ndarray) and len(sections) == 3:
+        keys["rope.dimension_sections"] = np.pad(sections, (0, 1))
+    changes: dict[str, Tensor | None] = {}
+    for name, tensor in checkpoint.tensors.items():
+        if name.startswith("mtp."):
+            changes[name] = None
+        elif name.endswith(".ssm_dt"):
+            changes |= {name: None, f"{name}.bias": tensor}
+    metadata = {**checkpoint.metadata, **{c.prefix + key: value for key, value in keys.items()}}
+    return _without_vision_tower(checkpoint.with_tensors(changes), metadata)
 
 
 def _without_input_scales(checkpoint: Checkpoint) -> Checkpoint:

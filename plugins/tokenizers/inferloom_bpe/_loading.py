@@ -122,7 +122,8 @@ def _from_vocab_and_merges(files: TokenizerFiles) -> BytePairTokenizer:
         raise ModelFileError(f"{path} must have two tokens on each line, not {wrong!r:.60}.")
     model = {"vocab": files.read_json(files.path.name), "merges": merges}
     if files.family.startswith("qwen"):
-        return _from_parts(files, model, [{"type": "NFC"}], PRE_TOKENIZERS["qwen2"].components())
+        split = PRE_TOKENIZERS["qwen35" if files.family.startswith("qwen3_5") else "qwen2"]
+        return _from_parts(files, model, [{"type": "NFC"}], split.components())
     adds_space = bool(files.settings.get("add_prefix_space"))
     return _from_parts(files, model, [], [byte_level(use_regex=True, add_prefix_space=adds_space)])
 
