@@ -242,7 +242,13 @@ class Program(abc.ABC):
 
     def pages_of_kind(self, kind: PageKind) -> Pages:
         """Without a feature that brings more, there is only "full": the two methods above."""
+        if kind != "full":
+            raise BackendError(f"This backend declares a feature, but has no {kind} pages for it.")
         return _FullPages(self)
+
+    def free_memory(self) -> int | None:
+        """The bytes that the cache could still get on the device, if that is known."""
+        return None
 
     def profile(self) -> AbstractContextManager[list[OpTime]]:
         """Time the steps that run meanwhile. The list is filled on leaving, slowest op first."""

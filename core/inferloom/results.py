@@ -149,7 +149,12 @@ class ModelInfo:
     weight_bytes: int
     cache_type_k: str
     cache_type_v: str
+
     cache_bytes_per_token: int
+    """For the layers that keep every position."""
+
+    cache_bytes_per_sequence: int = 0
+    """For the others: a full window, and recurrent state."""
 
 
 @attrs.frozen(kw_only=True)

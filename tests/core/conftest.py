@@ -5,6 +5,7 @@ import pytest
 
 import inferloom
 from support.scripted import ScriptPlugin, WatchedBackend
+from support.tiny_hybrids import HybridPlugin
 from support.tiny_models import tiny_llama
 
 
@@ -21,7 +22,7 @@ def load(watch):
         def load(checkpoint=None, **settings):
             defaults = {
                 "backend": "watched",
-                "plugins": [watch, ScriptPlugin()],
+                "plugins": [watch, ScriptPlugin(), HybridPlugin()],
                 "cache_type_k": "f32",
                 "cache_type_v": "f32",
             }

@@ -7,8 +7,9 @@ import attrs
 import numpy as np
 
 import inferloom
-from inferloom.backend import Aborted, Backend, Program
+from inferloom.backend import Aborted, Backend, Pages, Program, Result
 from inferloom.registry import discover
+from support.tiny_models import BYTE_VOCABULARY_SIZE
 
 
 class _Script(inferloom.Sampler):
@@ -42,7 +43,9 @@ class WatchedBackend:
 
     def __init__(self):
         self.steps = []
-        self.reserved = 0
+        self.routines = []
+        self.reserved_of = {"full": 0}
+        self.free_memory = lambda: None
         self.closed = False
         self.entered = threading.Event()
         self.gate = threading.Event()
@@ -50,8 +53,14 @@ class WatchedBackend:
         self.last_free_step = None  # the gate shuts behind the step of this number
         self.failure = None
         self.fails_on = None  # only steps with this token fail
+        self.fails_late = False  # after it has written to the cache
         self.widest_failure = 0
+        self.skips_arithmetic = False  # every row's logits are zeros
         self.page_limit = math.inf
+
+    @property
+    def reserved(self):
+        return self.reserved_of["full"]
 
     @inferloom.hookimpl
     def inferloom_backends(self):
@@ -63,6 +72,28 @@ class WatchedBackend:
                 compile=lambda plan, settings: _Watched(reference.compile(plan, settings), self),
             )
         ]
+
+
+@attrs.define
+class _WatchedPages(Pages):
+    inner: Pages
+    kind: str
+    watch: WatchedBackend
+
+    def reserve(self, count):
+        if count > self.watch.page_limit:
+            raise MemoryError
+        self.watch.reserved_of[self.kind] = count
+        self.inner.reserve(count)
+
+    def copy(self, pairs):
+        self.inner.copy(pairs)
+
+    def read(self, page):
+        return self.inner.read(page)
+
+    def write(self, page, content):
+        self.inner.write(page, content)
 
 
 @attrs.define(slots=False)
@@ -77,20 +108,29 @@ class _Watched(Program):
                 raise Aborted
         if self.watch.failure is not None and self.watch.fails_on in (None, *batch.tokens):
             self.watch.widest_failure = max(self.watch.widest_failure, len(batch.starts) - 1)
+            if self.watch.fails_late:
+                self.inner.run(routine, batch)
             raise self.watch.failure
         self.watch.steps.append(batch)
+        self.watch.routines.append(routine)
         if len(self.watch.steps) == self.watch.last_free_step:
             self.watch.gate.clear()
+        if self.watch.skips_arithmetic:
+            rows = np.zeros((len(batch.output_rows), BYTE_VOCABULARY_SIZE), np.float32)
+            return Result(values=rows)
         return self.inner.run(routine, batch)
 
     def reserve_pages(self, count):
-        if count > self.watch.page_limit:
-            raise MemoryError
-        self.watch.reserved = count
-        self.inner.reserve_pages(count)
+        self.pages_of_kind("full").reserve(count)
 
     def copy_pages(self, pairs):
         self.inner.copy_pages(pairs)
+
+    def pages_of_kind(self, kind):
+        return _WatchedPages(self.inner.pages_of_kind(kind), kind, self.watch)
+
+    def free_memory(self):
+        return self.watch.free_memory()
 
     def close(self):
         self.watch.closed = True

@@ -10,6 +10,7 @@ from inferloom._api import backend_choice
 from inferloom._api.model import Model
 from inferloom._engine import sizing
 from inferloom._engine.engine import Engine
+from inferloom._engine.scheduler import Scheduler
 from inferloom._graph.architecture import Outputs
 from inferloom._graph.builder import Graph
 from inferloom._graph.planning import ENCODER, make_plan
@@ -103,6 +104,7 @@ def load(
     plan, program = compiled.plan, compiled.program
     try:
         token_limit = graph.table_rows(graph.tokens) or 1
+        sizes = sizing.CacheSizes.of(plan, settings, context)
         info = ModelInfo(
             source=checkpoint.source,
             architecture=checkpoint.architecture or "",
@@ -118,18 +120,24 @@ def load(
             weight_bytes=sum(tensor.nbytes for tensor in checkpoint.tensors.values()),
             cache_type_k=settings.key_type,
             cache_type_v=settings.value_type,
-            cache_bytes_per_token=sizing.cache_bytes_per_token(plan, settings),
+            cache_bytes_per_token=sizes.full_per_token,
+            cache_bytes_per_sequence=sizes.per_sequence,
         )
-        scheduler = sizing.make_scheduler(
+        limits = sizing.make_limits(
             plan,
-            settings,
-            program,
-            context=context,
             vocabulary_size=info.vocabulary_size,
-            cache_tokens=cache_tokens,
             parallel=info.parallel,
-            step_tokens=checked["step_tokens"],
+            step_tokens=checked["step_tokens"] or program.step_tokens,
             stage_counts=compiled.stages.counts,
+        )
+        memory = sizing.make_memory(
+            plan,
+            program,
+            sizes,
+            limits,
+            context=context,
+            cache_tokens=cache_tokens,
+            mapped_bytes=info.weight_bytes if settings.mapped else 0,
         )
         setup = Setup(
             info=info,
@@ -147,7 +155,7 @@ def load(
             found_tokenizer=tokenizer,
             template_source=chat_template,
         )
-        return Model(setup, Engine(program, scheduler, compiled.stages))
+        return Model(setup, Engine(program, Scheduler(memory, limits), compiled.stages))
     except BaseException:
         program.close()
         raise

@@ -2,8 +2,10 @@
 
 import numpy as np
 
+from inferloom._engine.state import STATE
 from inferloom._engine.step import Step
-from inferloom._graph.planning import ENCODER
+from inferloom._engine.window import WINDOW
+from inferloom._graph.planning import DECODER, ENCODER
 from inferloom.arrays import Ints
 from inferloom.backend import Batch, Readout, Result
 
@@ -44,11 +46,12 @@ def make_batch(step: Step) -> Batch:
         positions=np.array(positions, np.int32),
         segments=segments,
         starts=np.array(starts, np.int32),
-        page_tables=_page_tables(step, step.routine),
+        page_tables=_page_tables(step, ENCODER if step.routine == ENCODER else DECODER),
         # The seam calls the encoder's input the source.
         source_tables=_page_tables(step, ENCODER),
         source_lengths=np.array(encoder_lengths, np.int32),
-        state_pages=_page_tables(step, "state").repeat(2, axis=1),
+        window_tables=_page_tables(step, WINDOW),
+        state_pages=_page_tables(step, STATE),
         output_rows=np.array(output_rows, np.int32),
         readout=readout,
         targets=np.array(targets, np.int32),
@@ -63,9 +66,9 @@ def result_rows(result: Result, start: int, stop: int) -> Result:
     )
 
 
-def _page_tables(step: Step, writer: str) -> Ints:
-    """The tables of the memory that a routine writes. They are empty if it writes none."""
-    page_lists = step.page_tables.get(writer, [])
+def _page_tables(step: Step, group: str) -> Ints:
+    """Empty if the step uses no such memory."""
+    page_lists = step.page_tables.get(group, [])
     tables = np.zeros((len(step.pieces), max(map(len, page_lists), default=0)), np.int32)
     for row, pages in enumerate(page_lists):
         tables[row, : len(pages)] = pages

@@ -44,12 +44,12 @@ class Engine:
     @property
     def stats(self) -> Stats:
         scheduler, roster = self._scheduler, self._scheduler.roster
-        pools = roster.memory.pools
+        pool = roster.memory.pools[0]  # the others hold the same tokens, or some of them
         return Stats(
             running=scheduler.running_count,
             waiting=scheduler.waiting_count,
-            cache_tokens_used=sum(pool.used * pool.page_size for pool in pools),
-            cache_tokens_limit=sum(pool.limit * pool.page_size for pool in pools),
+            cache_tokens_used=pool.used * pool.page_size,
+            cache_tokens_limit=pool.limit * pool.page_size,
             steps=self._steps,
             sequence_steps=self._sequence_steps,
             computed_tokens=self._computed_tokens,
@@ -138,7 +138,7 @@ class Engine:
         try:
             result = self._run(step)
         except Aborted:
-            return True
+            self._scheduler.roster.abandon(step)
         except (Exception, SystemExit) as error:
             if (culprit := self._scheduler.isolate_failure(step)) is not None:
                 self._fail(culprit, error)

@@ -1,11 +1,15 @@
 """The kinds of memory that a sequence holds, each with a pool and rules of its own."""
 
 import abc
-from typing import ClassVar, NamedTuple
+from collections.abc import Callable
+from typing import ClassVar, NamedTuple, TypeAlias
 
 from inferloom._engine.pages import PagePool
 from inferloom._engine.sequence import Sequence
 from inferloom.backend import PageKind
+
+IsCached: TypeAlias = Callable[[PagePool, bytes], bool]
+"""Whether the prefix cache has the page of that kind and key."""
 
 
 class PageCopy(NamedTuple):
@@ -18,20 +22,39 @@ class Group(abc.ABC):
     """Keeps a page table for each sequence. Groups whose pages the backend keeps in one array
     share a pool."""
 
-    can_rewind: ClassVar[bool]
-    """Whether a sequence can drop its last tokens and go on from there without recomputing."""
+    keeps_every_position: ClassVar[bool] = True
+    """If not, a sequence can go back only so far, and be resumed only from a snapshot."""
 
     def __init__(self, pool: PagePool):
         self.pool = pool
         self.tables: dict[Sequence, list[int]] = {}
 
+    def held(self, sequence: Sequence) -> list[int]:
+        """The pages of which the sequence is an owner."""
+        return self.tables[sequence]
+
     @abc.abstractmethod
-    def resume_point(self, sequence: Sequence, limit: int) -> int:
+    def pages_to_resume(self, position: int) -> range:
+        """The indices of the page keys that the prefix cache must have to resume at `position`."""
+
+    def resume_point(self, sequence: Sequence, limit: int, is_cached: IsCached) -> int:
         """The furthest position, up to `limit`, from which the prefix cache lets it start."""
+        size = self.pool.page_size
+        stop = index = limit // size
+        while index > self.pages_to_resume(stop * size).start:
+            index -= 1
+            if not is_cached(self.pool, sequence.page_key(index, size)):
+                stop = index
+        return stop * size
 
     def open(self, sequence: Sequence, position: int) -> None:
         """Start a table, with the cached pages that resume the sequence at `position`."""
-        self.tables[sequence] = []
+        keys = (sequence.page_key(i, self.pool.page_size) for i in self.pages_to_resume(position))
+        self.tables[sequence] = self.pool.reuse(keys, sequence.task.work.keep)
+
+    def pages_to_start(self, sequence: Sequence, start: int) -> int:
+        """How many more pages have to be available for it to compute all its tokens."""
+        return self.pages_needed(sequence, start, len(sequence.tokens))
 
     @abc.abstractmethod
     def pages_needed(self, sequence: Sequence, start: int, stop: int) -> int:
@@ -45,38 +68,43 @@ class Group(abc.ABC):
 
     def fork(self, parent: Sequence, child: Sequence) -> None:
         self.tables[child] = list(self.tables[parent])
-        self.pool.share(self.tables[child])
+        self.pool.share(self.held(child))
+
+    def rewind_point(self, sequence: Sequence, limit: int) -> int:
+        """The furthest position, up to `limit`, from which what it holds lets it go on."""
+        return limit
 
     def rewind(self, sequence: Sequence, position: int) -> None:  # noqa: B027 (most need nothing)
-        """Forget the positions from `position` on."""
+        """Forget the positions from a rewind point on."""
 
-    def publish(self, sequence: Sequence) -> None:  # noqa: B027
-        """Offer what has been computed to later prompts."""
+    def settle(self, sequence: Sequence) -> None:  # noqa: B027
+        """What has been computed stands: offer it to later prompts, and free what is not needed."""
 
     def release(self, sequence: Sequence) -> None:
-        self.pool.release(self.tables.pop(sequence))
+        self.pool.release(self.held(sequence))
+        del self.tables[sequence]
 
 
 class FullAttention(Group):
     """The KV cache of every position. Full pages are shared by prefix, and copied on write."""
 
-    can_rewind = True
-
     def __init__(self, pool: PagePool):
         super().__init__(pool)
         self._published: dict[Sequence, int] = {}
 
-    def resume_point(self, sequence: Sequence, limit: int) -> int:
+    def pages_to_resume(self, position: int) -> range:
+        return range(position // self.pool.page_size)
+
+    def resume_point(self, sequence: Sequence, limit: int, is_cached: IsCached) -> int:
+        """From the start, so that a new prompt costs one lookup."""
         count, size = 0, self.pool.page_size
-        while count < limit // size and self._find(sequence, count) is not None:
+        while count < limit // size and is_cached(self.pool, sequence.page_key(count, size)):
             count += 1
         return count * size
 
     def open(self, sequence: Sequence, position: int) -> None:
-        found = (self._find(sequence, index) for index in range(position // self.pool.page_size))
-        self.tables[sequence] = pages = [page for page in found if page is not None]
-        self.pool.share(pages)
-        self._published[sequence] = len(pages)
+        super().open(sequence, position)
+        self._published[sequence] = position // self.pool.page_size
 
     def pages_needed(self, sequence: Sequence, start: int, stop: int) -> int:
         pages = self.tables[sequence]
@@ -93,7 +121,7 @@ class FullAttention(Group):
 
     def fork(self, parent: Sequence, child: Sequence) -> None:
         self.tables[child] = self.tables[parent][: self.pool.pages_for(parent.computed)]
-        self.pool.share(self.tables[child])
+        self.pool.share(self.held(child))
         self._published[child] = self._published[parent]
 
     def rewind(self, sequence: Sequence, position: int) -> None:
@@ -102,18 +130,19 @@ class FullAttention(Group):
         del pages[kept:]
         self._published[sequence] = min(self._published[sequence], position // self.pool.page_size)
 
-    def publish(self, sequence: Sequence) -> None:
-        size = self.pool.page_size
-        for index in range(self._published[sequence], sequence.computed // size):
-            self.pool.publish(self.tables[sequence][index], sequence.page_key(index, size))
-            self._published[sequence] = index + 1
+    def settle(self, sequence: Sequence) -> None:
+        if sequence.task.work.reuse_prefix:
+            for index in range(self._published[sequence], sequence.computed // self.pool.page_size):
+                self._publish(sequence, index)
+                self._published[sequence] = index + 1
 
     def release(self, sequence: Sequence) -> None:
         super().release(sequence)
         del self._published[sequence]
 
-    def _find(self, sequence: Sequence, index: int) -> int | None:
-        return self.pool.find(sequence.page_key(index, self.pool.page_size))
+    def _publish(self, sequence: Sequence, index: int) -> None:
+        key = sequence.page_key(index, self.pool.page_size)
+        self.pool.publish(self.tables[sequence][index], key, sequence.task.work.keep)
 
     def _must_copy(self, pages: list[int], position: int) -> bool:
         index = position // self.pool.page_size
@@ -123,33 +152,13 @@ class FullAttention(Group):
 class EncoderOutput(Group):
     """The keys and values for cross attention. They are written once, and forks share them."""
 
-    can_rewind = True
+    def pages_to_resume(self, position: int) -> range:
+        return range(0)
 
-    def resume_point(self, sequence: Sequence, limit: int) -> int:
+    def resume_point(self, sequence: Sequence, limit: int, is_cached: IsCached) -> int:
         """The encoder runs again whenever a sequence starts, so any position will do."""
         return limit
 
     def pages_needed(self, sequence: Sequence, start: int, stop: int) -> int:
         whole = self.pool.pages_for(len(sequence.task.work.encoder_input))
         return whole - len(self.tables[sequence])
-
-
-class RecurrentState(Group):
-    """One page that every step overwrites. Forks share it until they write."""
-
-    can_rewind = False
-
-    def resume_point(self, sequence: Sequence, limit: int) -> int:
-        return 0
-
-    def pages_needed(self, sequence: Sequence, start: int, stop: int) -> int:
-        pages = self.tables[sequence]
-        return not pages or not self.pool.is_writable(pages[0])
-
-    def grow(self, sequence: Sequence, start: int, stop: int) -> list[PageCopy]:
-        if not self.pages_needed(sequence, start, stop):
-            return []
-        shared, page = self.tables[sequence], self.pool.allocate()
-        self.pool.release(shared)
-        self.tables[sequence] = [page]
-        return [PageCopy(self.pool.kind, original, page) for original in shared]

@@ -1,47 +1,92 @@
 """A model's groups of memory, taken and given back together: a sequence holds all or none."""
 
-from collections.abc import Iterable, Mapping
+import bisect
+from collections.abc import Callable, Iterable, Mapping
 
-from inferloom._engine.groups import Group, PageCopy
+from inferloom._engine.groups import Group, IsCached, PageCopy
+from inferloom._engine.pages import PagePool
 from inferloom._engine.sequence import Sequence
+from inferloom._engine.snapshots import Spacing
+from inferloom._engine.state import STATE
+from inferloom._engine.task import MAX_DECODE_TOKENS
+from inferloom._graph.planning import DECODER
 from inferloom.errors import BackendError
 
 
 class Memory:
-    """`groups` are named by the routine that writes them."""
+    """`groups` are named by the routine that writes them, or by their kind of page.
 
-    def __init__(self, groups: Mapping[str, Group]):
+    Without a `spacing`, no snapshots are saved.
+    """
+
+    def __init__(self, groups: Mapping[str, Group], spacing: Spacing | None = None):
         self._groups = groups
+        self._spacing = spacing
         self.pools = list(dict.fromkeys(group.pool for group in groups.values()))
         self.page_size = self.pools[0].page_size
-        self.can_rewind = all(group.can_rewind for group in groups.values())
+        self.keeps_every_position = all(group.keeps_every_position for group in groups.values())
+        self.has_state = STATE in groups
         self._copies: list[PageCopy] = []
 
     def admit(
         self, sequence: Sequence, spare: int, sibling: Sequence | None, shared: int
     ) -> int | None:
-        """Take pages for all of a sequence's tokens, if that leaves `spare` in every pool.
+        """Make sure of pages for all of a sequence's tokens, if that leaves `spare` in every pool.
 
-        It starts from the first `shared` positions of a `sibling`, or else from the prefix cache.
+        It starts from a `sibling`'s rewind point `shared`, or else from the prefix cache.
         Returns the position from which it has to be computed, or None if there is no room.
         """
+        groups = self._groups.values()
         if sibling is None:
             start = self.resume_point(sequence)
-            for group in self._groups.values():
+            for group in groups:
                 group.open(sequence, start)
         else:
             start = shared
             self.fork(sibling, sequence)
             self.rewind(sequence, start)
-        if self._grow(sequence, start, len(sequence.tokens), spare):
-            return start
-        for group in self._groups.values():
-            group.release(sequence)
-        return None
+        needed = dict.fromkeys(self.pools, 0)
+        for group in groups:
+            needed[group.pool] += group.pages_to_start(sequence, start)
+        if not self._make_available(needed, spare):
+            for group in groups:
+                group.release(sequence)
+            return None
+        for group in groups:
+            if group.keeps_every_position:  # the others take their pages step by step
+                self._copies += group.grow(sequence, start, len(sequence.tokens))
+        return start
+
+    def plan_snapshots(self, sequence: Sequence) -> list[int]:
+        """For a sequence that has just been admitted."""
+        if self._spacing is None:
+            return []
+        decoder = self._groups[DECODER]
+        shared = decoder.resume_point(sequence, _resume_limit(sequence), PagePool.has)
+        return self._spacing.plan(sequence.task.work, sequence.computed, shared)
+
+    def until_state_is_wanted(self, sequence: Sequence, count: int) -> int:
+        """How many of the next `count` tokens may share a step, which leaves only one state."""
+        start, snapshots = sequence.computed, sequence.snapshots
+        stop = start + count
+        # After a wrong draft, all that shared its step is computed again.
+        if stop > sequence.drafted_from and sequence.wanted_from - start > MAX_DECODE_TOKENS:
+            stop = sequence.wanted_from
+        following = bisect.bisect_right(snapshots, start)
+        return min([stop, *snapshots[following : following + 1]]) - start
 
     def extend(self, sequence: Sequence, count: int) -> bool:
         """Make the next `count` positions writable, or change nothing if pages are short."""
-        return self._grow(sequence, sequence.computed, sequence.computed + count, spare=0)
+        start, stop = sequence.computed, sequence.computed + count
+        needed = dict.fromkeys(self.pools, 0)
+        for group in self._groups.values():
+            needed[group.pool] += group.pages_needed(sequence, start, stop)
+        if self.has_state or any(needed.values()):
+            if not self._make_available(needed, spare=0):
+                return False
+            for group in self._groups.values():
+                self._copies += group.grow(sequence, start, stop)
+        return True
 
     def shortage(self) -> BackendError:
         """The error for a sequence that is refused even though no other holds a page."""
@@ -63,33 +108,40 @@ class Memory:
         for group in self._groups.values():
             group.rewind(sequence, position)
 
-    def publish(self, sequence: Sequence) -> None:
-        if sequence.task.work.reuse_prefix:
-            for group in self._groups.values():
-                group.publish(sequence)
+    def settle(self, sequence: Sequence) -> None:
+        for group in self._groups.values():
+            group.settle(sequence)
 
     def release(self, sequence: Sequence) -> None:
-        self.publish(sequence)
+        self.settle(sequence)
         for group in self._groups.values():
             group.release(sequence)
 
-    def resume_point(self, sequence: Sequence) -> int:
+    def resume_point(self, sequence: Sequence, is_cached: IsCached = PagePool.has) -> int:
         """The furthest position from which every group can resume."""
-        # The cache holds no outputs, so a position whose row is wanted always has to run.
-        position = sequence.wanted_from if sequence.task.work.reuse_prefix else 0
-        while True:
-            agreed = min(group.resume_point(sequence, position) for group in self._groups.values())
-            if agreed == position:
-                return position
-            position = agreed
+        limit = _resume_limit(sequence)
+        return self._agree(limit, lambda group, at: group.resume_point(sequence, at, is_cached))
 
-    def _grow(self, sequence: Sequence, start: int, stop: int, spare: int) -> bool:
-        needed = dict.fromkeys(self.pools, 0)
-        for group in self._groups.values():
-            needed[group.pool] += group.pages_needed(sequence, start, stop)
-        if not all(pool.make_available(count, spare) for pool, count in needed.items()):
-            return False
-        if any(needed.values()):
+    def rewind_point(self, sequence: Sequence, limit: int) -> int:
+        """The furthest position, up to `limit`, to which every group can go back."""
+        if self.keeps_every_position:
+            return limit
+        return self._agree(limit, lambda group, at: group.rewind_point(sequence, at))
+
+    def _agree(self, limit: int, furthest: Callable[[Group, int], int]) -> int:
+        while True:
+            position = limit
             for group in self._groups.values():
-                self._copies += group.grow(sequence, start, stop)
-        return True
+                position = furthest(group, position)
+            if position == limit:
+                return position
+            limit = position
+
+    def _make_available(self, needed: Mapping[PagePool, int], spare: int) -> bool:
+        is_alone = len(self._groups[DECODER].tables) <= 1
+        return all(pool.make_available(count, spare, is_alone) for pool, count in needed.items())
+
+
+def _resume_limit(sequence: Sequence) -> int:
+    """The cache holds no outputs, so a position whose row is wanted always has to run."""
+    return sequence.wanted_from if sequence.task.work.reuse_prefix else 0

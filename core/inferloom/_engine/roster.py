@@ -40,6 +40,7 @@ class Roster:
             tokens=list(work.tokens),
             original_length=len(work.tokens),
             wanted_from=work.wanted_from,
+            drafted_from=len(work.tokens),
         )
         self.branches[task] = {FIRST_BRANCH: first}
         self._enqueue(first)
@@ -57,6 +58,7 @@ class Roster:
         must_encode = sequence.task.work.encoder_input and sibling is None
         sequence.status = Status.ENCODING if must_encode else Status.RUNNING
         sequence.computed = start
+        sequence.snapshots = self.memory.plan_snapshots(sequence)
         self._enqueue(sequence)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = start
@@ -68,13 +70,18 @@ class Roster:
 
         Without it, beams that were preempted would each hold a copy of what they had in common.
         """
-        siblings = self.branches[sequence.task].values() if self.memory.can_rewind else ()
+        memory = self.memory
         shared = {
-            each: min(each.computed, sequence.wanted_from, sequence.common_length(each))
-            for each in siblings
+            each: memory.rewind_point(
+                each, min(each.computed, sequence.wanted_from, sequence.common_length(each))
+            )
+            for each in self.branches[sequence.task].values()
             if each.status is Status.RUNNING
         }
-        return max(shared.items(), key=lambda item: item[1], default=(None, 0))
+        sibling, position = max(shared.items(), key=lambda item: item[1], default=(None, 0))
+        if sibling and not memory.keeps_every_position and position < memory.resume_point(sequence):
+            return None, 0
+        return sibling, position
 
     def preempt(self, sequence: Sequence) -> None:
         """Take a sequence's memory away. It will be computed again."""
@@ -94,6 +101,12 @@ class Roster:
                 sequence.computed = start + len(tokens)
                 if wanted:
                     sequence.wanted_from = wanted.stop
+
+    def abandon(self, step: Step) -> None:
+        """The step did not finish, so a state that it was to overwrite is lost."""
+        for sequence, *_ in step.pieces:
+            if self.memory.has_state and sequence.holds_memory:
+                self._go_back(sequence, sequence.computed)
 
     def apply(self, task: Task[Any], changes: Iterable[Change]) -> None:
         branches = self.branches[task]
@@ -115,16 +128,20 @@ class Roster:
 
     def _continue(self, sequence: Sequence, keep: int, tokens: list[int]) -> None:
         if keep < sequence.computed:
-            if self.memory.can_rewind:
-                self.memory.rewind(sequence, keep)
-                sequence.computed = keep
-            else:
-                self.preempt(sequence)
+            self._go_back(sequence, keep)
         sequence.tokens[keep:] = tokens
-        sequence.wanted_from = keep
+        sequence.wanted_from, sequence.drafted_from = keep, keep + 1
         sequence.original_length = min(sequence.original_length, keep)
         sequence.client.size += len(tokens)
         del sequence.page_keys[keep // self.memory.page_size :]
+
+    def _go_back(self, sequence: Sequence, limit: int) -> None:
+        position = self.memory.rewind_point(sequence, limit)
+        if position == 0 < limit:  # the prefix cache may have more
+            self.preempt(sequence)
+        else:
+            self.memory.rewind(sequence, position)
+            sequence.computed = position
 
     def _fork(self, parent: Sequence, branch: int) -> Sequence:
         child = attrs.evolve(
@@ -140,7 +157,7 @@ class Roster:
         others = [each for each in self.branches[sequence.task].values() if each is not sequence]
         if sequence.holds_memory and not any(each.holds_memory for each in others):
             heir = next((each for each in others if each.ready), None)
-            if heir is not None and self.memory.can_rewind:
+            if heir is not None:
                 self.admit(heir, spare=0)
 
     def _finish(self, sequence: Sequence) -> None:

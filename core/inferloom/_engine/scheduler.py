@@ -14,12 +14,12 @@ from inferloom._engine.memory import Memory
 from inferloom._engine.roster import Roster
 from inferloom._engine.sequence import Sequence, Status
 from inferloom._engine.step import Piece, Stage, Step
-from inferloom._engine.task import Change, Task
-from inferloom._graph.planning import DECODER, ENCODER
+from inferloom._engine.task import MAX_DECODE_TOKENS, Change, Task
+from inferloom._graph.planning import DECODER, ENCODER, PREFILL
 from inferloom.backend import Readout
 
-MAX_DECODE_TOKENS = 8
-"""A sequence with no more than this to compute is in decode: one token, or one and its guesses."""
+# With fewer rows, the layers that it skips cost less than the step that the wanted row then takes.
+_LEAST_PREFILL_ROWS = 16
 
 ByClient: TypeAlias = Mapping[Client, Collection[Sequence]]
 
@@ -41,6 +41,7 @@ class Limits:
     parallel: int
     stage_counts: Mapping[str, int] = attrs.field(factory=dict)
     """For each routine that can be run in stages."""
+    has_prefill_routine: bool = False
 
 
 class Scheduler:
@@ -75,9 +76,9 @@ class Scheduler:
 
     def next_step(self) -> Step | None:
         roster = self.roster
-        # Only now, so that guesses which the last step proved wrong are never published.
+        # Only now, so that guesses which the last step proved wrong have been taken back.
         for sequence in roster.admitted:
-            roster.memory.publish(sequence)
+            roster.memory.settle(sequence)
         while True:
             self._admission.admit_waiting()
             lanes = self._lanes()
@@ -105,6 +106,7 @@ class Scheduler:
 
     def isolate_failure(self, step: Step) -> Task[Any] | None:
         """Return a failed step's task if it had only one. Several are tried again, each alone."""
+        self.roster.abandon(step)
         if step.copies:  # they may not have been made, so no page can be trusted to be filled
             for sequence in list(self.roster.admitted):
                 self.roster.preempt(sequence)
@@ -116,11 +118,17 @@ class Scheduler:
 
     def _lanes(self) -> dict[Lane, ByClient]:
         with_kv_cache: dict[Lane, dict[Client, list[Sequence]]] = {}
+        has_prefill = self._limits.has_prefill_routine
         for sequence in self.roster.admitted:
             if sequence.ready:
-                is_scored = sequence.task.work.readout is Readout.LOGPROBS
-                is_encoding = sequence.status is Status.ENCODING
-                lane = Lane(ENCODER) if is_encoding else Lane(DECODER, is_scored)
+                if sequence.status is Status.ENCODING:
+                    lane = Lane(ENCODER)
+                elif (
+                    has_prefill and sequence.wanted_from - sequence.computed >= _LEAST_PREFILL_ROWS
+                ):
+                    lane = Lane(PREFILL)
+                else:
+                    lane = Lane(DECODER, sequence.task.work.readout is Readout.LOGPROBS)
                 with_kv_cache.setdefault(lane, {}).setdefault(sequence.client, []).append(sequence)
         without_kv_cache = {
             Lane(routine): queues
@@ -154,8 +162,8 @@ class Scheduler:
         return None
 
     def _step_of(self, routine: str, ready: ByClient, heavy: set[Client]) -> Step | None:
-        if routine == DECODER:
-            pieces, stage = self._decoder_pieces(ready, heavy), None
+        if routine in (DECODER, PREFILL):
+            pieces, stage = self._decoder_pieces(routine, ready, heavy), None
         else:
             pieces = self._unsplit_pieces(routine, ready, heavy)
             stage = self._stage(routine, pieces[0]) if pieces else None
@@ -172,17 +180,20 @@ class Scheduler:
             copies=memory.take_copies(),
         )
 
-    def _decoder_pieces(self, ready: ByClient, heavy: set[Client]) -> list[Piece]:
+    def _decoder_pieces(self, routine: str, ready: ByClient, heavy: set[Client]) -> list[Piece]:
         """A token from every sequence in decode, then chunks of prompts, then heavy clients."""
         seated = self._share_seats(ready, heavy)
         seated.sort(key=lambda each: (each.client in heavy, _is_in_prefill(each), each.arrival))
-        budget, rows = self._limits.step_tokens, self._limits.output_rows
+        budget, rows, beside = self._limits.step_tokens, self._limits.output_rows, seated
+        if routine == PREFILL:
+            rows, beside = 0, [each for each in self.roster.admitted if each.ready]
         # Sequences in decode wait for the whole step, so beside them prefill gets only part of one.
-        is_decoding = any(each.computed and not _is_in_prefill(each) for each in seated)
+        is_decoding = any(each.computed and not _is_in_prefill(each) for each in beside)
         prefill_budget = max(1, budget // 4) if is_decoding else budget
         for client in heavy.intersection(ready):
             client.credit = min(client.credit, self._throttle.share)
         pieces: dict[Sequence, Piece] = {}
+        memory = self.roster.memory
         for sequence in seated:
             is_prefill, client = _is_in_prefill(sequence), sequence.client
             room = min(budget, prefill_budget) if is_prefill else budget
@@ -192,6 +203,8 @@ class Scheduler:
                 room = min(room, int(client.credit))
             rows_without_output = sequence.wanted_from - sequence.computed
             count = min(sequence.uncomputed, room, rows_without_output + rows)
+            if memory.has_state:
+                count = memory.until_state_is_wanted(sequence, count)
             if count > 0 and self._admission.make_room(sequence, count, pieces):
                 pieces[sequence] = piece = _next_tokens(sequence, count)
                 budget -= count

@@ -41,6 +41,9 @@ class Sequence:
     wanted_from: int
     """The first position whose output row the task has yet to get."""
 
+    drafted_from: int
+    """The first position whose token the task may yet take back."""
+
     status: Status = Status.WAITING
 
     computed: int = 0
@@ -51,6 +54,9 @@ class Sequence:
 
     cached_tokens: int | None = None
     """How many were found in the prefix cache when it first ran."""
+
+    snapshots: list[int] = attrs.field(factory=list)
+    """The positions at which its windows and its state are saved for later prompts."""
 
     page_keys: list[bytes] = attrs.field(factory=list)
     """Those that `page_key` has worked out so far."""

@@ -1,31 +1,79 @@
 """How much cache and how large a step a model gets."""
 
-import functools
+import sys
 from collections.abc import Mapping
 
-from inferloom._engine.groups import EncoderOutput, FullAttention, Group, RecurrentState
+import attrs
+
+from inferloom import ops
+from inferloom._engine.budget import Budget
+from inferloom._engine.groups import EncoderOutput, FullAttention, Group
 from inferloom._engine.memory import Memory
-from inferloom._engine.pages import PagePool
-from inferloom._engine.scheduler import Limits, Scheduler
-from inferloom._graph.planning import DECODER, ENCODER
-from inferloom.backend import Plan, Program, Settings
+from inferloom._engine.pages import Keep, PagePool, Supply
+from inferloom._engine.scheduler import Limits
+from inferloom._engine.snapshots import Spacing
+from inferloom._engine.state import STATE, RecurrentState
+from inferloom._engine.window import WINDOW, SlidingWindow
+from inferloom._graph.planning import DECODER, ENCODER, PREFILL
+from inferloom.backend import PageKind, Plan, Program, Settings
 from inferloom.errors import BackendError, InvalidInput
 
 _DEFAULT_CACHE_BYTES = 2 << 30
-_IDLE_PREFIX_BYTES = 128 << 20
+_BRIEF_IDLE_BYTES = 128 << 20
+_BOOKKEEPING_BYTES = 512  # of a page, which in a model without full attention holds nothing else
 _LOGITS_PER_STEP = 16 << 20
 _BYTES_PER_32_VALUES = {"f32": 128, "f16": 64, "q8_0": 34}
+_WINDOWS_IN_FULL_PAGES = 16
+_MOST_STEPS_BETWEEN_STATES = 16
 
 
-def cache_bytes_per_token(plan: Plan, settings: Settings) -> int:
-    keys = sum(slot.kv_heads * slot.head_size for slot in plan.slots)
-    values = sum(slot.kv_heads * slot.value_size for slot in plan.slots)
-    sizes = _BYTES_PER_32_VALUES
-    return (keys * sizes[settings.key_type] + values * sizes[settings.value_type]) // 32
+@attrs.frozen(kw_only=True)
+class CacheSizes:
+    """In bytes, but for the window."""
+
+    full_per_token: int
+    window_per_token: int
+    window: int
+    state: int
+
+    @classmethod
+    def of(cls, plan: Plan, settings: Settings, context: int) -> "CacheSizes":
+        def per_token(kind: PageKind) -> int:
+            slots, sizes = [slot for slot in plan.slots if slot.kind == kind], _BYTES_PER_32_VALUES
+            keys = sum(slot.kv_heads * slot.head_size for slot in slots)
+            values = sum(slot.kv_heads * slot.value_size for slot in slots)
+            return (keys * sizes[settings.key_type] + values * sizes[settings.value_type]) // 32
+
+        windows = [
+            node.op.attention.window or 0
+            for routine in plan.routines.values()
+            for node in routine.nodes
+            if isinstance(node.op, ops.CachedAttention) and plan.slots[node.op.slot].kind == WINDOW
+        ]
+        return cls(
+            full_per_token=per_token("full"),
+            window_per_token=per_token("window"),
+            window=min(max(windows, default=0), context),
+            state=4 * sum(plan.states),
+        )
+
+    @property
+    def per_sequence(self) -> int:
+        """What does not grow once a sequence is longer than its window."""
+        return self.window * self.window_per_token + self.state
+
+    def page_bytes(self, page_size: int) -> dict[PageKind, int]:
+        """For each kind of page that the model has."""
+        sizes: dict[PageKind, int] = {
+            "full": max(_BOOKKEEPING_BYTES, self.full_per_token * page_size),
+            "window": self.window_per_token * page_size,
+            "state": self.state,
+        }
+        return {kind: size for kind, size in sizes.items() if size}
 
 
 def check_cache_tokens(plan: Plan, context: int, cache_tokens: int) -> None:
-    needed = len(_group_kinds(plan)) * context
+    needed = _stacks(plan) * context
     if cache_tokens < needed:
         raise InvalidInput(
             f"cache_tokens={cache_tokens:,} cannot hold one request, which may need "
@@ -33,63 +81,117 @@ def check_cache_tokens(plan: Plan, context: int, cache_tokens: int) -> None:
         )
 
 
-def make_scheduler(
+def make_limits(
     plan: Plan,
-    settings: Settings,
-    program: Program,
     *,
-    context: int,
     vocabulary_size: int,
-    cache_tokens: int | None,
     parallel: int,
-    step_tokens: int | None,
+    step_tokens: int,
     stage_counts: Mapping[str, int],
-) -> Scheduler:
-    kinds = _group_kinds(plan)
-    page_size = program.page_size
-    page_bytes = max(1, cache_bytes_per_token(plan, settings) * page_size)
-    one_sequence = len(kinds) * -(-context // page_size)
-    if cache_tokens is None:
-        limit = max(one_sequence, _DEFAULT_CACHE_BYTES // page_bytes)
-        idle_allowance = min(_IDLE_PREFIX_BYTES // page_bytes, parallel * one_sequence)
-    else:
-        limit = idle_allowance = max(one_sequence, -(-cache_tokens // page_size))
-    # One pool, because a backend keeps an encoder's output in the same pages as the KV cache.
-    pool = PagePool(
-        page_size=page_size,
-        limit=limit,
-        idle_allowance=idle_allowance,
-        reserve=functools.partial(_reserve_pages, program),
-    )
-    limits = Limits(
-        step_tokens=step_tokens or program.step_tokens,
+) -> Limits:
+    return Limits(
+        step_tokens=step_tokens,
         output_rows=max(1, _LOGITS_PER_STEP // vocabulary_size),
         parallel=parallel,
         stage_counts=stage_counts,
+        has_prefill_routine=PREFILL in plan.routines,
     )
-    groups = {writer: kind(pool) for writer, kind in kinds.items()}
-    if plan.states:
-        reserve = program.pages_of_kind("state").reserve
-        states = PagePool(
-            page_size=page_size, limit=limit, idle_allowance=0, reserve=reserve, kind="state"
+
+
+def make_memory(
+    plan: Plan,
+    program: Program,
+    sizes: CacheSizes,
+    limits: Limits,
+    *,
+    context: int,
+    cache_tokens: int | None,
+    mapped_bytes: int,
+) -> Memory:
+    page_size = program.page_size
+    one_sequence = _stacks(plan) * -(-context // page_size)
+    budget = Budget(program.free_memory, set_aside=mapped_bytes)
+    pools: dict[PageKind, PagePool] = {}
+    for kind, page_bytes in sizes.page_bytes(page_size).items():
+        is_fixed = cache_tokens is not None and kind != STATE
+        brief = max(2, min(_BRIEF_IDLE_BYTES // page_bytes, limits.parallel * one_sequence))
+        if kind == STATE:
+            limit = sys.maxsize
+        elif cache_tokens is None:
+            limit = max(one_sequence, _DEFAULT_CACHE_BYTES // page_bytes)
+        else:
+            limit = brief = max(one_sequence, -(-cache_tokens // page_size))
+        supply = _ProgramSupply(
+            program=program,
+            kind=kind,
+            page_bytes=sizes.page_bytes(page_size),
+            pools=pools,
+            budget=budget,
+            brief_pages=brief,
+            most_pages=limit if is_fixed else sys.maxsize,
         )
-        groups["state"] = RecurrentState(states)
-    return Scheduler(Memory(groups), limits)
+        pools[kind] = PagePool(page_size=page_size, limit=limit, supply=supply, kind=kind)
+
+    groups: dict[str, Group] = {DECODER: FullAttention(pools["full"])}
+    if ENCODER in plan.routines:  # a backend keeps its output in the same pages as the KV cache
+        groups[ENCODER] = EncoderOutput(pools["full"])
+    if "window" in pools:
+        step_tokens = limits.step_tokens
+        groups[WINDOW] = SlidingWindow(
+            pools["window"], window=sizes.window, step_tokens=step_tokens
+        )
+    if "state" in pools:
+        groups[STATE] = RecurrentState(pools["state"])
+    return Memory(groups, _spacing(sizes, page_size, limits.step_tokens))
 
 
-def _reserve_pages(program: Program, count: int) -> None:
-    try:
-        program.reserve_pages(count)
-    except BackendError:
-        raise
-    except Exception as error:
-        tokens = count * program.page_size
-        raise BackendError(f"The KV cache cannot grow to {tokens:,} tokens: {error!r}") from error
+@attrs.frozen(kw_only=True)
+class _ProgramSupply(Supply):
+    """Pages of one kind from a program, within a budget that all kinds share."""
+
+    program: Program
+    kind: PageKind
+    page_bytes: Mapping[PageKind, int]
+    pools: Mapping[PageKind, PagePool]
+    budget: Budget
+    brief_pages: int
+    most_pages: int
+
+    def reserve(self, count: int) -> None:
+        try:
+            self.program.pages_of_kind(self.kind).reserve(count)
+        except BackendError:
+            raise
+        except Exception as error:
+            tokens = count * self.program.page_size
+            size = f"{count:,} states" if self.kind == STATE else f"{tokens:,} tokens"
+            raise BackendError(f"The KV cache cannot grow to {size}: {error!r}") from error
+        added = count - self.pools[self.kind].reserved
+        self.budget.note_growth(added * self.page_bytes[self.kind])
+
+    def has_room(self, count: int) -> bool:
+        return self.budget.has_room(count * self.page_bytes[self.kind])
+
+    def idle_allowance(self, keep: Keep) -> int:
+        if keep is not Keep.LONG:
+            return self.brief_pages if keep is Keep.BRIEF else 0
+        idle_now = sum(pool.idle_count * self.page_bytes[kind] for kind, pool in self.pools.items())
+        # Equal parts, because memory that one pool has taken never goes to another.
+        part = self.budget.idle_bytes(idle_now) // len(self.pools)
+        return max(self.brief_pages, part // self.page_bytes[self.kind])
 
 
-def _group_kinds(plan: Plan) -> dict[str, type[Group]]:
-    """The kinds of memory that a plan needs, by the routine that writes each."""
-    kinds: dict[str, type[Group]] = {DECODER: FullAttention}
-    if ENCODER in plan.routines:
-        kinds[ENCODER] = EncoderOutput
-    return kinds
+def _spacing(sizes: CacheSizes, page_size: int, step_tokens: int) -> Spacing | None:
+    """The states of a long prompt take no more than its full pages, and its windows a sixteenth."""
+    if not sizes.per_sequence:
+        return None
+    step = -(-step_tokens // page_size) * page_size
+    step_bytes = max(1, sizes.full_per_token) * step
+    for_state = min(-(-sizes.state // step_bytes), _MOST_STEPS_BETWEEN_STATES)
+    for_window = -(-_WINDOWS_IN_FULL_PAGES * sizes.window * sizes.window_per_token // step_bytes)
+    return Spacing(page_size=page_size, least=step, most=max(for_state, for_window) * step)
+
+
+def _stacks(plan: Plan) -> int:
+    """Each has a context of its own."""
+    return 2 if ENCODER in plan.routines else 1

@@ -12,12 +12,16 @@ from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 import attrs
 
+from inferloom._engine.pages import Keep
 from inferloom._graph.planning import DECODER
 from inferloom.backend import Readout, Result
 
 Outcome = TypeVar("Outcome")
 
 FIRST_BRANCH = 0
+
+MAX_DECODE_TOKENS = 8
+"""A sequence with no more than this to compute is in decode: one token, or one and its guesses."""
 
 
 @attrs.frozen(kw_only=True)
@@ -46,6 +50,16 @@ class Work:
     salt: bytes = b""
     """Whatever decides the KV cache's content besides the tokens and the encoder's input."""
 
+    keep: Keep = Keep.BRIEF
+
+    partings: list[int] = attrs.field(factory=list)
+    """Where a later prompt is likely to part from this one, ascending. The last is likeliest."""
+
+    @property
+    def keep_of_end(self) -> Keep:
+        """For the snapshot where a branch ends. Most of many branches are never taken up again."""
+        return self.keep if self.branch_count == 1 else Keep.BRIEF
+
 
 class Output(NamedTuple):
     """The wanted rows that one step computed for one branch."""
@@ -68,7 +82,10 @@ class Fork(NamedTuple):
 
 
 class Continue(NamedTuple):
-    """Keep a branch's first `keep` tokens, then go on with `tokens` and get a row for each."""
+    """Keep a branch's first `keep` tokens, then go on with `tokens` and get a row for each.
+
+    All but the first are a draft, which the task may take back.
+    """
 
     branch: int
     keep: int

@@ -54,11 +54,12 @@ class CacheLayout:
 
     def _store(self, op: ops.Attention, inputs: tuple[Value, ...], stores: list[Node]) -> int:
         """Return the slot of these keys and values, adding a store unless there is one."""
+        has_window = op.window and op.kind == "causal" and self._has_window_pages
         wanted = Slot(
             kv_heads=op.kv_heads,
             head_size=op.head_size,
             value_size=0 if op.is_latent else op.value_head_size,
-            kind="window" if op.window and self._has_window_pages else "full",
+            kind="window" if has_window else "full",
         )
         is_shareable = self._may_share and op.kind == "causal"
         if is_shareable and (inputs, wanted) in self._stored:

@@ -6,6 +6,7 @@ from typing import Any
 
 import attrs
 
+from inferloom._engine.pages import Keep
 from inferloom._engine.task import Work
 from inferloom._jobs.answer import Answer
 from inferloom._jobs.beams import BeamSearch
@@ -15,6 +16,9 @@ from inferloom._jobs.generation import GenerationTask
 from inferloom._jobs.sampler_chain import make_chain
 from inferloom._jobs.setup import Setup
 from inferloom.sampling import SamplerContext
+
+_LONGEST_ANSWER_OPENING = 32
+_TOKENS_IN_DOUBT = 8
 
 
 @attrs.frozen(kw_only=True)
@@ -44,6 +48,8 @@ def generation_task(prepared: Prepared) -> GenerationTask:
             tokens=prepared.tokens,
             wanted_from=0 if options["prompt_logprobs"] else len(prepared.tokens) - 1,
             reuse_prefix=options["reuse_prefix"],
+            keep=Keep.LONG,
+            partings=_partings(prepared) if setup.info.cache_bytes_per_sequence else [],
             branch_count=branch_count,
         )
     seed = random.SystemRandom().getrandbits(64) if options["seed"] is None else options["seed"]
@@ -56,6 +62,16 @@ def generation_task(prepared: Prepared) -> GenerationTask:
 def check_samplers(prepared: Prepared) -> None:
     """A sampler checks its options as it is made: a grammar is compiled, a bias looked up."""
     make_chain(prepared.setup.samplers, prepared.options, _context(prepared, random.Random()))
+
+
+def _partings(prepared: Prepared) -> list[int]:
+    """The next turn repeats the messages, but often not how the template opened this answer."""
+    tokens, tokenizer = prepared.tokens, prepared.setup.tokenizer
+    opening = range(max(0, len(tokens) - _LONGEST_ANSWER_OPENING), len(tokens))
+    ends = (at for at in reversed(opening) if tokens[at] in tokenizer.end_tokens)
+    last = next(ends, max(0, len(tokens) - _TOKENS_IN_DOUBT))
+    markers = tokenizer.control_tokens if prepared.is_chat else ()
+    return [*(at for at in range(last) if tokens[at] in markers), last]
 
 
 def _new_answer(prepared: Prepared, seed: int, index: int) -> Answer:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from inferloom._engine.scheduler import MAX_DECODE_TOKENS
+from inferloom._engine.task import MAX_DECODE_TOKENS
 
 _MATCH_TOKENS = 3
 _MAX_GUESSES = MAX_DECODE_TOKENS - 1  # with the real token, one tile of the matrix kernels

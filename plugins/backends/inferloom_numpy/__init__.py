@@ -5,16 +5,9 @@ from inferloom.backend import Backend, Plan, Program, Settings
 
 _FEATURES = frozenset(
     {
-        *(
-            "attention_sinks",
-            "clamp",
-            "exp",
-            "experts",
-            "latent_attention",
-            "mapped",
-            "saved_pages",
-        ),
-        *("repeat", "shared_slots", "sigmoid", "softplus", "stages", "state", "value_size"),
+        *("attention_sinks", "clamp", "exp", "experts", "latent_attention", "mapped", "repeat"),
+        *("saved_pages", "shared_slots", "sigmoid", "softplus", "stages", "state", "value_size"),
+        "window_pages",
     }
 )
 

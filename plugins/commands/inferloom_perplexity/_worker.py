@@ -129,7 +129,8 @@ def _measure_cost(model: Model, chunk: Chunk) -> Iterator[Cost]:
         options = {"temperature": 0, "ignore_eos": True, "reuse_prefix": False}
         usages.append(model.generate(prompt, max_tokens=decoded, **options).usage)
     # The process's peak leaves out GPU memory, so count at least the weights and the KV cache.
-    least = model.info.weight_bytes + context * model.info.cache_bytes_per_token
+    info = model.info
+    least = info.weight_bytes + context * info.cache_bytes_per_token + info.cache_bytes_per_sequence
     yield Cost(
         backend=model.info.backend,
         weight_bytes=model.info.weight_bytes,

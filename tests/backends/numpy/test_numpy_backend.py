@@ -40,6 +40,7 @@ def batch(start, stop, pages=(0,), **changes):
         segments=0 * rows,
         starts=ints([0, len(rows)]),
         page_tables=ints([pages]),
+        window_tables=ints([pages]),
         source_tables=ints([[0]]),
         source_lengths=ints([0]),
         output_rows=rows - start,
@@ -126,10 +127,11 @@ def test_cache_rounds_as_its_type_says_and_survives_growth_and_copies(key_type, 
     k[3] = v[4] = 0
     types = {"key_type": key_type, "value_type": value_type}
     program = compiled(lambda g, *inputs: g.attention(*inputs, op), q, k, v, **types)
-    program.reserve_pages(2)
+    pages = program.pages_of_kind("window")
+    pages.reserve(2)
     first = program.run(DECODER, batch(0, 33, pages=[1, 0])).values
-    program.reserve_pages(9)
-    program.copy_pages([(0, 4), (4, 8)])
+    pages.reserve(9)
+    pages.copy([(0, 4), (4, 8)])
     rest = program.run(DECODER, batch(33, 40, pages=[1, 8])).values
 
     expected = plain_attention(op, q, ROUNDINGS[key_type](k), ROUNDINGS[value_type](v))

@@ -12,6 +12,7 @@ from inferloom._engine.pages import PagePool
 from inferloom._engine.scheduler import Limits, Scheduler
 from inferloom._engine.task import Continue, Finish, Fork, Output, Task, Work
 from inferloom._graph.planning import DECODER, ENCODER, STATES
+from support.page_supply import CountingSupply
 
 STEP, STAGES = 512, 16
 
@@ -63,7 +64,7 @@ def embedding(length):
 
 class Simulation:
     def __init__(self, pages=10_000, parallel=64, with_encoder=False):
-        pool = PagePool(page_size=32, limit=pages, idle_allowance=pages)
+        pool = PagePool(page_size=32, limit=pages, supply=CountingSupply(pages, 2 * pages))
         groups = {DECODER: FullAttention(pool)}
         if with_encoder:
             groups[ENCODER] = EncoderOutput(pool)

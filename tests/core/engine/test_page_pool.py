@@ -5,48 +5,46 @@ from collections import Counter
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from inferloom._engine.pages import PagePool, page_key, root_key
-from inferloom.errors import BackendError
+from inferloom._engine.pages import Keep, PagePool, page_key, root_key
+from support.page_supply import CountingSupply
 
 KEYS = [bytes([number]) for number in range(5)]
 
 
 class Pool(RuleBasedStateMachine):
-    @initialize(limit=st.integers(1, 6), idle_allowance=st.integers(0, 6))
-    def start(self, limit, idle_allowance):
-        self.pool = PagePool(
-            page_size=4, limit=limit, idle_allowance=idle_allowance, reserve=self.reserve
-        )
-        self.reserved = 0
-        self.idle_allowance = idle_allowance
+    @initialize(limit=st.integers(1, 6), extra=st.integers(0, 3), idle_pages=st.integers(0, 6))
+    def start(self, limit, extra, idle_pages):
+        self.supply = CountingSupply(limit + extra, idle_pages)
+        self.pool = PagePool(page_size=4, limit=limit, supply=self.supply)
         self.held = Counter()
         self.published = {}  # in the order in which they last became idle
+        self.keep = {}
 
-    def reserve(self, count):
-        if not self.may_grow:
-            raise BackendError("There is no memory.")
-        self.reserved = count
-
-    @rule(count=st.integers(1, 3), may_grow=st.booleans())
-    def allocate(self, count, may_grow):
-        self.may_grow, reserved = may_grow, self.reserved
-        idle = [key for key, page in self.published.items() if page not in self.held]
+    @rule(count=st.integers(1, 3), may_grow=st.booleans(), room=st.booleans(), alone=st.booleans())
+    def allocate(self, count, may_grow, room, alone):
+        supply, reserved = self.supply, self.supply.reserved
+        supply.refuses_past, supply.has_room_for = 99 * may_grow, 99 * room
+        idle = {keep: [] for keep in Keep}
+        for key, page in self.published.items():
+            idle[self.keep[key]] += [key] * (page not in self.held)
         free = sorted(set(range(reserved)) - {*self.held, *self.published.values()})
-        room = (self.pool.limit if may_grow else reserved) - len(self.held)
+        most = min(self.pool.limit, supply.most_pages if may_grow and (room or alone) else reserved)
 
-        assert self.pool.make_available(count) == (count <= room)
-        if count > room:
+        assert self.pool.make_available(count, 0, alone) == (count <= most - len(self.held))
+        if count > most - len(self.held):
             return
         pages = {self.pool.allocate() for _ in range(count)}
 
         expected = set(free[:count])
-        while len(expected) < count:  # idle pages are spared only up to the allowance
-            if may_grow and reserved < self.pool.limit and len(idle) <= self.idle_allowance:
+        while len(expected) < count:  # idle pages are spared only up to their allowances
+            surplus = [keep for keep in Keep if len(idle[keep]) > supply.allowances[keep]]
+            present = [keep for keep in Keep if idle[keep]]
+            if not present or (may_grow and room and reserved < supply.most_pages and not surplus):
                 expected.add(reserved)
                 reserved += 1
             else:
-                expected.add(self.published.pop(idle.pop(0)))
-        assert (pages, self.reserved) == (expected, reserved)
+                expected.add(self.published.pop(idle[min(surplus or present)].pop(0)))
+        assert (pages, supply.reserved) == (expected, reserved)
         self.held.update(pages)
 
     def one_held(self, data):
@@ -67,22 +65,25 @@ class Pool(RuleBasedStateMachine):
             self.published[key] = self.published.pop(key)
 
     @precondition(lambda self: self.held)
-    @rule(data=st.data(), key=st.sampled_from(KEYS))
-    def publish(self, data, key):
-        self.pool.publish(page := self.one_held(data), key)
-        if page not in self.published.values():
-            self.published.setdefault(key, page)
+    @rule(data=st.data(), key=st.sampled_from(KEYS), keep=st.sampled_from(Keep))
+    def publish(self, data, key, keep):
+        page = self.one_held(data)
+        key = next((own for own, its in self.published.items() if its == page), key)
+        self.pool.publish(page, key, keep)
+        self.keep[key] = max(keep, self.keep[key]) if key in self.published else keep
+        if self.published.get(key) not in self.held:
+            self.published[key] = page
 
-    @rule(key=st.sampled_from(KEYS))
-    def reuse(self, key):
-        if (page := self.pool.find(key)) is not None:
-            self.pool.share([page])
-            self.held[page] += 1
+    @rule(key=st.sampled_from(KEYS), keep=st.sampled_from(Keep))
+    def reuse(self, key, keep):
+        if self.pool.has(key):
+            self.held.update(self.pool.reuse([key], keep))
+            self.keep[key] = max(keep, self.keep[key])
 
     @invariant()
     def agrees_with_the_record(self):
         pool = self.pool
-        assert pool.used == len(self.held) and self.reserved <= pool.limit
+        assert pool.used == len(self.held) <= pool.limit
         assert [pool.find(key) for key in KEYS] == [self.published.get(key) for key in KEYS]
         for page, owners in self.held.items():
             assert pool.is_writable(page) == (owners == 1 and page not in self.published.values())

@@ -4,6 +4,7 @@ Each position's entry names all that decides it, so a wrongly shared, lost or ov
 shows the first time that it is read.
 """
 
+import functools
 import math
 import random
 from collections import Counter
@@ -20,37 +21,28 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
+from inferloom._engine import scheduler as scheduler_module
 from inferloom._engine.fairness import Client
-from inferloom._engine.groups import EncoderOutput, FullAttention, Group
+from inferloom._engine.groups import EncoderOutput, FullAttention
 from inferloom._engine.memory import Memory
-from inferloom._engine.pages import PagePool
+from inferloom._engine.pages import Keep, PagePool
 from inferloom._engine.scheduler import Limits, Scheduler
 from inferloom._engine.sequence import Status
+from inferloom._engine.snapshots import Spacing
+from inferloom._engine.state import STATE, RecurrentState
 from inferloom._engine.task import Continue, Finish, Fork, Output, Task, Work
-from inferloom._graph.planning import DECODER, ENCODER, STATES
-from inferloom.errors import BackendError
+from inferloom._engine.window import WINDOW, SlidingWindow
+from inferloom._graph.planning import DECODER, ENCODER, PREFILL, STATES
+from support.page_supply import CountingSupply
 
 PAGE = 3
 CONTEXT = 7 * PAGE
-STATE = "state"
 prompts = st.builds(
     lambda zeros, rest: [0] * zeros + rest,  # so that many start alike
     st.integers(0, 10),
     st.lists(st.integers(0, 1), min_size=1, max_size=4),
 )
 clients = st.integers(0, 3)
-
-
-class RecurrentState(Group):
-    """A kind of memory that the engine does not have: a page of state, which cannot go back."""
-
-    can_rewind = False
-
-    def resume_point(self, sequence, limit):
-        return 0
-
-    def pages_needed(self, sequence, start, stop):
-        return 1 - len(self.tables[sequence])
 
 
 class Wanderer(Task):
@@ -98,48 +90,51 @@ def entry(work, tokens, position):
 
 
 class Scheduling(RuleBasedStateMachine):
-    kind: str
+    kinds: tuple[str, ...]
     seen: Counter
 
     @initialize(
         extra_pages=st.integers(0, 8),
-        idle_allowance=st.sampled_from([0, 99]),
+        idle_pages=st.sampled_from([0, 99, 99]),
+        window=st.sampled_from([1, 2, 4, 7]),
+        spacing=st.sampled_from([PAGE, 3 * PAGE]),
         limits=st.builds(
             Limits,
             step_tokens=st.integers(1, 20),
             output_rows=st.integers(1, 5),
             parallel=st.integers(1, 4),
             stage_counts=st.sampled_from([{}, {STATES: 3, ENCODER: 2}]),
+            has_prefill_routine=st.booleans(),
         ),
     )
-    def start(self, extra_pages, idle_allowance, limits):
-        self.reserved, self.most_pages = 0, math.inf
-        pages = CONTEXT // PAGE * (2 if self.kind == ENCODER else 1) + extra_pages
-        pool = PagePool(
-            page_size=PAGE, limit=pages, idle_allowance=idle_allowance, reserve=self.reserve
-        )
-        self.groups = {DECODER: FullAttention(pool)}
-        if self.kind == ENCODER:
-            self.groups[ENCODER] = EncoderOutput(pool)
-        if self.kind == STATE:
-            self.groups[STATE] = RecurrentState(PagePool(page_size=PAGE, limit=2, idle_allowance=0))
-        self.limits = limits
-        self.scheduler = Scheduler(Memory(self.groups), limits)
+    def start(self, extra_pages, idle_pages, window, spacing, limits):
+        self.supplies = {}
+
+        def pool(kind, limit):
+            supply = self.supplies[kind] = CountingSupply(limit, idle_pages)
+            return PagePool(page_size=PAGE, limit=limit, supply=supply, kind=kind)
+
+        pages = CONTEXT // PAGE * (2 if ENCODER in self.kinds else 1) + extra_pages
+        self.groups = groups = {DECODER: FullAttention(pool("full", pages))}
+        if ENCODER in self.kinds:
+            groups[ENCODER] = EncoderOutput(groups[DECODER].pool)
+        if WINDOW in self.kinds:
+            sizes = {"window": window, "step_tokens": limits.step_tokens}
+            groups[WINDOW] = SlidingWindow(pool(WINDOW, pages), **sizes)
+        if STATE in self.kinds:
+            groups[STATE] = RecurrentState(pool(STATE, 3 + extra_pages))
+        self.limits, self.window = limits, window
+        memory = Memory(groups, Spacing(page_size=PAGE, least=PAGE, most=spacing))
+        self.scheduler = Scheduler(memory, limits)
         self.tasks = []
         self.clients = [Client(), Client(), Client(), Client(size=1000)]
         self.next_stage = {}
-        self.cells, self.states = {}, {}
+        self.cells = {}
 
-    def reserve(self, count):
-        assert count > self.reserved
-        if count > self.most_pages:
-            self.seen["refusals"] += 1
-            raise BackendError("There is no memory.")
-        self.reserved = count
-
-    @rule(most_pages=st.sampled_from([2, 5, math.inf]))
-    def change_the_memory(self, most_pages):
-        self.most_pages = most_pages
+    @rule(data=st.data(), pages=st.sampled_from([2, 5, math.inf]), is_hard=st.booleans())
+    def change_the_memory(self, data, pages, is_hard):
+        supply = self.supplies[data.draw(st.sampled_from(sorted(self.supplies)))]
+        supply.refuses_past, supply.has_room_for = (pages, math.inf) if is_hard else (99, pages)
 
     @rule(
         tokens=prompts,
@@ -147,18 +142,20 @@ class Scheduling(RuleBasedStateMachine):
         salt=st.sampled_from([b"", b"", b"adapter"]),
         wants_all=st.booleans(),
         reuse_prefix=st.sampled_from([True, True, False]),
+        keep=st.sampled_from([Keep.BRIEF, Keep.LONG]),
+        partings=st.sets(st.integers(0, 14), max_size=3),
         seed=st.integers(0, 1000),
         client=clients,
     )
-    def add(self, tokens, encoder_input, salt, wants_all, reuse_prefix, seed, client):
+    def add(self, tokens, encoder_input, wants_all, partings, seed, client, **work):
         work = Work(
             tokens=tokens,
             wanted_from=0 if wants_all else len(tokens) - 1,
-            encoder_input=encoder_input if self.kind == ENCODER else [],
-            salt=salt,
-            reuse_prefix=reuse_prefix,
+            encoder_input=encoder_input if ENCODER in self.kinds else [],
+            partings=sorted(at for at in partings if at < len(tokens)),
+            **work,
         )
-        self.submit(Wanderer(work, seed, may_fork=self.kind != STATE), client)
+        self.submit(Wanderer(work, seed, may_fork=True), client)
 
     @rule(tokens=prompts, client=clients)
     def add_uncached(self, tokens, client):
@@ -186,14 +183,17 @@ class Scheduling(RuleBasedStateMachine):
     def abort_a_step(self):
         if step := self.scheduler.next_step():
             self.copy(step)
+            self.spoil(step)
+            self.scheduler.roster.abandon(step)
 
     @rule(steps_before=st.integers(0, 3))
     def fail_a_step(self, steps_before):
         """Not even its copies are made."""
         self.run_steps(steps_before)
-        if (step := self.scheduler.next_step()) and (
-            culprit := self.scheduler.isolate_failure(step)
-        ):
+        if (step := self.scheduler.next_step()) is None:
+            return
+        self.spoil(step)
+        if culprit := self.scheduler.isolate_failure(step):
             assert {piece.sequence.task for piece in step.pieces} == {culprit}
             culprit.fail(MemoryError())
             self.scheduler.drop_ended()
@@ -233,7 +233,8 @@ class Scheduling(RuleBasedStateMachine):
     def check_limits(self, step):
         total = sum(len(piece.tokens) for piece in step.pieces)
         assert all(piece.tokens and not piece.sequence.task.paused for piece in step.pieces)
-        if step.routine == DECODER:
+        assert step.routine != PREFILL or not any(piece.wanted for piece in step.pieces)
+        if step.routine in (DECODER, PREFILL):
             assert total <= self.limits.step_tokens and len(step.pieces) <= self.limits.parallel
             assert sum(len(piece.wanted) for piece in step.pieces) <= self.limits.output_rows
         else:
@@ -241,9 +242,25 @@ class Scheduling(RuleBasedStateMachine):
 
     def copy(self, step):
         self.seen["copies"] += len(step.copies)
-        for _, original, copy in step.copies:
+        for kind, original, copy in step.copies:
             for offset in range(PAGE):
-                self.cells[copy, offset] = self.cells.get((original, offset))
+                self.cells[kind, copy, offset] = self.cells.get((kind, original, offset))
+
+    def spoil(self, step):
+        """Leave rubbish in all that the step was to write."""
+        for index, (_, start, tokens, _) in enumerate(step.pieces):
+            for group in self.groups if step.routine in (DECODER, PREFILL) else ():
+                if group == STATE:
+                    self.cells[STATE, step.page_tables[STATE][index][1]] = "half written"
+                elif group != ENCODER and not step.copies:
+                    for position in range(start, start + len(tokens)):
+                        self.cells[self.cell(step, index, group, position)] = "half written"
+
+    def cell(self, step, index, group, position):
+        kind = self.groups[group].pool.kind
+        page = step.page_tables[group][index][position // PAGE]
+        assert page < self.supplies[kind].reserved
+        return kind, page, position % PAGE
 
     def compute(self, step, index):
         """Do a backend's work for one piece, and return its wanted rows."""
@@ -252,11 +269,7 @@ class Scheduling(RuleBasedStateMachine):
         if step.routine == STATES:
             return [entry(work, tokens, position) for position in wanted]
 
-        def cell(group, position):
-            page = step.page_tables[group][index][position // PAGE]
-            assert group == STATE or page < self.reserved
-            return page, position % PAGE
-
+        cell = functools.partial(self.cell, step, index)
         encoded = [("encoded", tuple(work.encoder_input))] * len(work.encoder_input)
         if step.routine == ENCODER:
             assert tokens == work.encoder_input
@@ -264,14 +277,26 @@ class Scheduling(RuleBasedStateMachine):
             return []
         assert [self.cells[cell(ENCODER, at)] for at in range(len(encoded))] == encoded
         whole = sequence.task.tokens[sequence.branch][:start] + tokens
-        for position in range(start):
-            assert self.cells[cell(DECODER, position)] == entry(work, whole, position)
-        for position in range(start, len(whole)):
-            self.cells[cell(DECODER, position)] = entry(work, whole, position)
-        if self.kind == STATE:
-            page, _ = cell(STATE, 0)
-            assert start == 0 or self.states[page] == whole[:start]
-            self.states[page] = whole
+        first_seen = {DECODER: 0, WINDOW: max(0, start - self.window + 1)}
+        for group in first_seen.keys() & self.groups:
+            for position in range(first_seen[group], start):
+                assert self.cells[cell(group, position)] == entry(work, whole, position)
+            for position in range(start, len(whole)):
+                self.cells[cell(group, position)] = entry(work, whole, position)
+        if WINDOW in self.kinds:
+            held = self.groups[WINDOW].held(sequence)
+            assert len(held) * PAGE < self.window + self.limits.step_tokens + 3 * PAGE
+            self.seen["freed pages"] += len(step.page_tables[WINDOW][index]) - len(held)
+        if STATE in self.kinds:
+            others = list(step.page_tables[STATE])
+            read, written = others.pop(index)
+            assert all(written not in pages for pages in others)
+            assert max(read, written) < self.supplies[STATE].reserved
+            assert len(self.groups[STATE].held(sequence)) <= 3
+            assert start == 0 or self.cells[STATE, read] == entry(work, whole, start - 1)
+            self.cells[STATE, written] = entry(work, whole, len(whole) - 1)
+            self.seen["overwritten states"] += start > 0 and read == written
+        self.seen["prefill steps"] += step.routine == PREFILL
         return [self.cells[cell(DECODER, position)] for position in wanted]
 
     @invariant()
@@ -288,7 +313,7 @@ class Scheduling(RuleBasedStateMachine):
         in_use = {pool: set() for pool in scheduler.roster.memory.pools}
         for group in self.groups.values():
             assert set(group.tables) == {each for each in sequences if each.holds_memory}
-            in_use[group.pool].update(*group.tables.values())
+            in_use[group.pool].update(*map(group.held, group.tables))
         assert all(pool.used == len(pages) <= pool.limit for pool, pages in in_use.items())
 
     def teardown(self):
@@ -300,21 +325,27 @@ class Scheduling(RuleBasedStateMachine):
         assert any(not self.run_step() for _ in range(20_000)), "the tasks make no progress"
         assert all(task.future.done() for task in self.tasks)
         assert [pool.used for pool in self.scheduler.roster.memory.pools if pool.used] == []
+        self.seen["refusals"] += sum(supply.refusals for supply in self.supplies.values())
         self.seen["preemptions"] += self.scheduler.roster.preemptions
         self.seen["cached tokens"] += self.scheduler.roster.cached_tokens
 
 
 @pytest.mark.parametrize(
-    ("kind", "expected_events"),
+    ("kinds", "own_events"),
     [
-        (DECODER, {"copies", "preemptions", "refusals", "cached tokens"}),
-        (ENCODER, {"copies", "preemptions", "refusals", "cached tokens"}),
-        (STATE, {"preemptions", "refusals"}),
+        ((DECODER,), {"prefill steps"}),
+        ((ENCODER,), set()),
+        ((WINDOW,), {"freed pages"}),
+        ((STATE,), {"overwritten states"}),
+        ((WINDOW, STATE, ENCODER), {"freed pages", "overwritten states"}),
     ],
+    ids=lambda value: "+".join(value) if isinstance(value, tuple) else "",
 )
-def test_every_task_gets_its_own_rows_and_finishes(kind, expected_events):
-    machine = type("Machine", (Scheduling,), {"kind": kind, "seen": Counter()})
+def test_every_task_gets_its_own_rows_and_finishes(kinds, own_events, monkeypatch):
+    monkeypatch.setattr(scheduler_module, "_LEAST_PREFILL_ROWS", 4)
+    machine = type("Machine", (Scheduling,), {"kinds": kinds, "seen": Counter()})
 
     run_state_machine_as_test(machine, settings=settings(max_examples=100, stateful_step_count=30))
 
-    assert set(+machine.seen) >= expected_events  # otherwise the runs prove little
+    # Otherwise the runs prove little.
+    assert set(+machine.seen) >= {"copies", "preemptions", "refusals", "cached tokens", *own_events}
