@@ -88,7 +88,9 @@ FEATURES = (
     ),
     Feature(
         name="value_size",
-        is_used_by=lambda op: isinstance(op, ops.Attention) and op.value_size is not None,
+        is_used_by=lambda op: (
+            isinstance(op, ops.Attention) and bool(op.value_size) and not op.is_latent
+        ),
     ),
 )
 
