@@ -174,7 +174,9 @@ class Slice(_RowWise):
 
 @attrs.frozen(kw_only=True, eq=False)
 class Concatenate(_RowWise):
-    """The inputs side by side."""
+    """The inputs side by side: each one's first head, then each one's second, and so on."""
+
+    heads: int = attrs.field(default=1, converter=whole)
 
 
 @attrs.frozen(kw_only=True, eq=False)

@@ -12,6 +12,7 @@ from support import cli
 from support.gguf_files import opened, write_gguf_parts
 from support.references import BYTE_IDS, load
 from support.tiny_models import BYTE_VOCABULARY_SIZE, tiny_gemma, tiny_llama
+from support.tiny_variants import tiny_gemma4, tiny_latent
 
 TOWER = dict.fromkeys(["v.blk.0.attn_q.weight", "mm.norm.weight"], Tensor.from_array("", [1.0]))
 SIZES = {"width": 16, "heads": 2, "kv_heads": 1, "feed_forward": 16}
@@ -148,6 +149,35 @@ def gpt_oss(architecture, **settings):
 def renamed(model, old, new):
     tensors = {name.replace(old, new): tensor for name, tensor in model.tensors.items()}
     return attrs.evolve(model, tensors=tensors)
+
+
+def test_ollamas_gemma4_runs_as_llama_cpps_does(tmp_path):
+    model = tiny_gemma4(experts=4, vocabulary_size=128)
+    scale = "blk.1.ffn_down_exps.scale"
+    changes = {scale: None, "blk.1.ffn_gate_inp.per_expert_scale": model.tensors[scale]}
+    changes |= TOWER | {"a.blk.0.attn_q.weight": TOWER["mm.norm.weight"]}
+    keys = {"model": "llama", "pre": "gemma4", "bos_token_id": 0, "merges": ["b c", "a b"]}
+    keys["tokens"] = ["<bos>", "a", "b", "c", "ab", "bc"]
+    vocabulary = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+
+    path = written(model.with_tensors(changes), tmp_path / "ollama.gguf", vocabulary)
+
+    np.testing.assert_array_equal(logits(path), logits(model))
+    assert inferloom.load_tokenizer(path).encode("abc") == [0, 1, 5]
+
+
+def test_ollamas_glm_flash_runs_as_llama_cpps_does(tmp_path):
+    model = tiny_latent("deepseek2", vocabulary=True)
+    keys = {key.replace("deepseek2.", "glm4moelite."): v for key, v in model.metadata.items()}
+    for size in ("glm4moelite.attention.key_length", "glm4moelite.attention.value_length"):
+        keys[size], keys[f"{size}_mla"] = keys[f"{size}_mla"], keys[size]
+    keys["general.architecture"] = "glm4moelite"
+    keys["tokenizer.ggml.tokens"][259:261] = ["<|user|>", "<|observation|>"]
+
+    path = written(attrs.evolve(model, metadata=keys), tmp_path / "ollama.gguf")
+
+    np.testing.assert_array_equal(logits(path), logits(model))
+    assert inferloom.load_tokenizer(path).end_tokens == {257, 259, 260}
 
 
 def test_ollamas_gpt_oss_runs_as_llama_cpps_does(tmp_path):

@@ -176,9 +176,15 @@ class Graph:
             for width, stop in zip(widths, itertools.accumulate(widths), strict=True)
         ]
 
-    def concatenate(self, *parts: Value) -> Value:
+    def concatenate(self, *parts: Value, heads: int = 1) -> Value:
+        """Join the columns, or with `heads` those of each head."""
+        for part in parts:
+            if heads < 1 or part.width % heads:
+                raise ModelFileError(
+                    f"The {part.width} values of {part.origin} cannot form {heads} equal heads."
+                )
         width = sum(part.width for part in parts)
-        return self._record(ops.Concatenate(), parts, width, parts[0].origin)
+        return self._record(ops.Concatenate(heads=heads), parts, width, parts[0].origin)
 
     def rope(self, x: Value, rope: ops.Rope) -> Value:
         _expect_whole_heads(x, rope.head_size)

@@ -39,6 +39,18 @@ def _sigmoid_by_tanh(node: Node) -> list[Node]:
     ]
 
 
+def _join_slices_of_heads(node: Node) -> list[Node]:
+    assert isinstance(node.op, ops.Concatenate)
+    slices = []
+    for head in range(node.op.heads):
+        for x in node.inputs:
+            size = x.width // node.op.heads
+            op = ops.Slice(start=head * size, stop=(head + 1) * size)
+            slices.append(Node(op=op, inputs=(x,), outputs=(attrs.evolve(x, width=size),)))
+    parts = tuple(each.outputs[0] for each in slices)
+    return [*slices, Node(op=ops.Concatenate(), inputs=parts, outputs=node.outputs)]
+
+
 def _on_host(node: Node, name: str, compute: Callable[[Floats], Floats]) -> list[Node]:
     op = ops.Custom(op=ops.Op(name=name, compute=compute), settings={})
     return [attrs.evolve(node, op=op)]
@@ -81,6 +93,11 @@ FEATURES = (
     Feature(name="experts", is_used_by=lambda op: isinstance(op, ops.Route | ops.ExpertLinear)),
     _activation_on_host("softplus", lambda x: np.logaddexp(x, 0)),
     _activation_on_host("exp", np.exp),
+    Feature(
+        name="joined_heads",
+        is_used_by=lambda op: isinstance(op, ops.Concatenate) and op.heads > 1,
+        rewrite=_join_slices_of_heads,
+    ),
     Feature(name="state", is_used_by=lambda op: isinstance(op, ops.Convolution | ops.Scan)),
     Feature(
         name="latent_attention",

@@ -106,6 +106,12 @@ def _slices(trial: Trial) -> None:
     trial.compare_rows(g.concatenate(third, inner, first, g.tanh(second), first))
 
 
+def _joined_heads(trial: Trial) -> None:
+    g = Graph()
+    first, second, third = g.split(trial.random_input(g, 5 * 45), [5 * 1, 5 * 37, 5 * 7])
+    trial.compare_rows(g.concatenate(second, g.tanh(first), third, second, heads=5))
+
+
 def _slice_as_output(trial: Trial) -> None:
     g = Graph()
     trial.compare_rows(g.split(trial.random_input(g, 40), [3, 30, 7])[1])
@@ -166,6 +172,7 @@ CHECKS: dict[str, Check] = {
     "op/clamp/nan": Needing("clamp", _clamp_keeps_nan),
     "op/repeat": Needing("repeat", _repeat),
     "op/slices": _slices,
+    "op/joined_heads": Needing("joined_heads", _joined_heads),
     "op/slice_as_output": _slice_as_output,
     "op/rope/adjacent": partial(_rope, pairing="adjacent", pairs=10, magnitude=1.0),
     "op/rope/halves": partial(_rope, pairing="halves", pairs=10, magnitude=1.0),

@@ -22,6 +22,8 @@ from inferloom_layers._gated_attention import gated_attention
 from inferloom_layers._gated_delta import gated_delta
 from inferloom_layers._gated_delta_huggingface import translate_gated_delta
 from inferloom_layers._hybrid import hybrid_mixer, translate_layer_types
+from inferloom_layers._latent_attention import latent_attention
+from inferloom_layers._latent_attention_huggingface import translate_latent_decoder
 from inferloom_layers._layer import Layer, read_layers
 from inferloom_layers._mamba2 import mamba2, translate_mamba2
 from inferloom_layers._multimodal import select_text_model
@@ -40,6 +42,7 @@ __all__ = [
     "gated_delta",
     "gated_feed_forward",
     "hybrid_mixer",
+    "latent_attention",
     "mamba2",
     "plain_feed_forward",
     "project_qkv",
@@ -55,6 +58,7 @@ __all__ = [
     "translate_encoder",
     "translate_expert_decoder",
     "translate_gated_delta",
+    "translate_latent_decoder",
     "translate_layer_types",
     "translate_mamba2",
     "translate_rope",

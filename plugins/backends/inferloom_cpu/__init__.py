@@ -33,7 +33,16 @@ def inferloom_backends() -> list[Backend]:
         priority=50,
         expected=True,
         features=frozenset(
-            {"attention_sinks", "clamp", "experts", "repeat", "mapped", "sigmoid", "stages"}
+            {
+                "attention_sinks",
+                "clamp",
+                "experts",
+                "joined_heads",
+                "repeat",
+                "mapped",
+                "sigmoid",
+                "stages",
+            }
         ),
     )
     return [backend]

@@ -1,5 +1,6 @@
 """Turns a routine's ops into the machine's instructions, over buffers that have no address yet."""
 
+import itertools
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -166,9 +167,12 @@ class _Lowering:
                 self.emit("copy", inputs, out, x_column=op.start, out_column=0, count=out.width)
             case ops.Concatenate():
                 column = 0
-                for part in inputs:
-                    self.emit("copy", [part], out, x_column=0, out_column=column, count=part.width)
-                    column += part.width
+                for head, part in itertools.product(range(op.heads), inputs):
+                    size = part.width // op.heads
+                    self.emit(
+                        "copy", [part], out, x_column=head * size, out_column=column, count=size
+                    )
+                    column += size
             case ops.SelectRows():
                 self._on_outputs = True
                 self.emit("select", inputs, out)

@@ -20,6 +20,6 @@ def inferloom_backends() -> list[Backend]:
         priority=100,
         # With CuPy and a driver installed, `auto` should warn if the GPU goes unused.
         expected=find_missing_software() is None,
-        features=frozenset({"attention_sinks", "sigmoid"}),
+        features=frozenset({"attention_sinks", "joined_heads", "sigmoid"}),
     )
     return [backend]

@@ -143,9 +143,9 @@ class _Lowering:
             case ops.Concatenate():
                 out, start = self._new_view(outputs[0]), 0
                 for part in map(self.view, inputs):
-                    place = out.columns(start, part.width)
-                    self._emit(_rows.elementwise, "copy_rows", place, part, NULL)
-                    start += part.width
+                    size, pitch = part.width // op.heads, out.width // op.heads
+                    self._emit(_rows.elementwise, "place_heads", part, out, size, start, pitch)
+                    start += size
             case ops.SelectRows():
                 self._elementwise(
                     "copy_rows", outputs[0], self.view(inputs[0]), BatchArray.OUTPUT_ROWS

@@ -7,7 +7,7 @@ _FEATURES = frozenset(
     {
         *("attention_sinks", "clamp", "exp", "experts", "latent_attention", "mapped", "repeat"),
         *("saved_pages", "shared_slots", "sigmoid", "softplus", "stages", "state", "value_size"),
-        "window_pages",
+        *("joined_heads", "window_pages"),
     }
 )
 

@@ -112,7 +112,8 @@ class NumpyProgram(Program):
             case ops.Slice():
                 return [inputs[0][:, op.start : op.stop]]
             case ops.Concatenate():
-                return [np.concatenate(inputs, axis=1)]
+                by_head = [x.reshape(len(x), op.heads, x.shape[1] // op.heads) for x in inputs]
+                return [np.concatenate(by_head, axis=2).reshape(-1, node.outputs[0].width)]
             case ops.SelectRows():
                 return [inputs[0][batch.output_rows]]
             case ops.Rope():

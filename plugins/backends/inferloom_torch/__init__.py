@@ -21,5 +21,7 @@ def _unavailable() -> str | None:
 
 @hookimpl
 def inferloom_backends() -> list[Backend]:
-    features = frozenset({"attention_sinks", "clamp", "experts", "repeat", "sigmoid"})
+    features = frozenset(
+        {"attention_sinks", "clamp", "experts", "joined_heads", "repeat", "sigmoid"}
+    )
     return [Backend(name="torch", compile=_compile, unavailable=_unavailable, features=features)]

@@ -71,8 +71,10 @@ class Binder:
                 return lambda forward, x: x.repeat_interleave(times, dim=1)
             case ops.Slice(start=start, stop=stop):
                 return lambda forward, x: x[:, start:stop]
-            case ops.Concatenate():
-                return lambda forward, *parts: torch.cat(parts, dim=1)
+            case ops.Concatenate(heads=heads):
+                return lambda forward, *parts: torch.cat(
+                    [torch.unflatten(x, 1, (heads, x.shape[1] // heads)) for x in parts], dim=2
+                ).flatten(1)
             case ops.SelectRows():
                 return lambda forward, x: x.index_select(0, forward.column("output_rows"))
             case ops.Rope():

@@ -37,6 +37,10 @@ def standardized(checkpoint: Checkpoint) -> Checkpoint:
     c = checkpoint.config
     if checkpoint.architecture == "gemma3" and any(key in c for key in _OLLAMA_GEMMA3_MARKS):
         checkpoint = _from_ollamas_gemma3(checkpoint)
+    elif checkpoint.architecture == "gemma4":
+        checkpoint = _from_ollamas_gemma4(checkpoint)
+    elif checkpoint.architecture == "glm4moelite":
+        checkpoint = _from_ollamas_glm(checkpoint)
     elif checkpoint.architecture == "mistral3":
         checkpoint = _from_ollamas_mistral3(checkpoint)
     elif checkpoint.architecture == "gptoss":
@@ -73,6 +77,41 @@ def _from_ollamas_gemma3(checkpoint: Checkpoint) -> Checkpoint:
     if layers == _LAYERS_OF_1B:  # its converter wrote a cap that the model does not have
         metadata.pop(c.prefix + "final_logit_softcapping", None)
     return _without_vision_tower(checkpoint, metadata)
+
+
+def _from_ollamas_gemma4(checkpoint: Checkpoint) -> Checkpoint:
+    """These hold both towers too, name the wrong tokenizer and put a scale under the router."""
+    metadata = dict(checkpoint.metadata)
+    if metadata.get("tokenizer.ggml.pre") == "gemma4" and "tokenizer.ggml.merges" in metadata:
+        metadata["tokenizer.ggml.model"] = "gemma4"
+    tensors = {
+        name.replace(".ffn_gate_inp.per_expert_scale", ".ffn_down_exps.scale"): tensor
+        for name, tensor in checkpoint.tensors.items()
+        if not name.startswith(("a.", "v.", "mm.", "model.vision_tower."))
+    }
+    return attrs.evolve(checkpoint, metadata=metadata, tensors={}).with_tensors(tensors)
+
+
+def _from_ollamas_glm(checkpoint: Checkpoint) -> Checkpoint:
+    """GLM-4.7-Flash under a name of its own, with a head's sizes where the latent's belong."""
+    c = checkpoint.config
+    rank, rotated = c.integer("attention.kv_lora_rank"), c.integer("rope.dimension_count")
+    size = c.integer("attention.key_length")
+    metadata = {
+        **{re.sub(r"^glm4moelite\.", "deepseek2.", k): v for k, v in checkpoint.metadata.items()},
+        "general.architecture": "deepseek2",
+        "deepseek2.attention.head_count_kv": 1,
+        "deepseek2.attention.key_length": rank + rotated,
+        "deepseek2.attention.value_length": rank,
+        "deepseek2.attention.key_length_mla": size,
+        "deepseek2.attention.value_length_mla": c.integer("attention.value_length", size),
+        "tokenizer.ggml.pre": "glm4",
+    }
+    tokens = metadata.get("tokenizer.ggml.tokens")
+    for role, piece in (("eot", "<|user|>"), ("eom", "<|observation|>")):
+        if isinstance(tokens, list) and piece in tokens:
+            metadata.setdefault(f"tokenizer.ggml.{role}_token_id", tokens.index(piece))
+    return attrs.evolve(checkpoint, metadata=metadata)
 
 
 def _from_ollamas_mistral3(checkpoint: Checkpoint) -> Checkpoint:

@@ -25,7 +25,7 @@ _KEYS = re.compile(r".*attn_k\.weight")
 _ATTENTION_OUTPUTS = re.compile(r".*attn_output\.weight")
 _DOWNS = re.compile(r".*\.ffn_down(_exps|_shexp)?\.weight")
 _EXPERTS = re.compile(r".*_exps\.weight")
-_PER_LAYER_PROJECTION = "per_layer_model_proj.weight"  # Gemma 4's, which is never quantized
+_PER_LAYER_PROJECTION = "per_layer_model_proj.weight"  # Gemma 4's, which keeps its type
 # For rows that are no multiple of the K-quants' 256 values.
 _FALLBACK_TYPES = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
 
@@ -98,22 +98,17 @@ def _wanted_types(recipe: _Recipe, checkpoint: Checkpoint) -> dict[str, str]:
         wanted |= dict.fromkeys(_sensitive_names(checkpoint), recipe.sensitive)
     by_role = {_EXPERTS: recipe.experts}
     # llama.cpp's rule for Mixtral, whose attention is so small a part that more bits cost little.
-    if _expert_count(checkpoint) == 8 and _is_quantized(recipe.base):
+    if _expert_count(checkpoint) == 8 and WEIGHT_TYPES[recipe.base].block_size > 1:
         by_role |= {_KEYS: "Q8_0", _VALUES: "Q8_0", _ATTENTION_OUTPUTS: recipe.attention_output}
     for role, kind in by_role.items():
         if kind:
             wanted |= dict.fromkeys(filter(role.fullmatch, tensors), kind)
     tables = ("token_embd.weight", "per_layer_token_embd.weight")
-    wanted |= dict.fromkeys(
-        ["output.weight"] if "output.weight" in tensors else tables, recipe.head
-    )
-    if (projection := tensors.get(_PER_LAYER_PROJECTION)) and _is_quantized(recipe.base):
+    heads = ("output.weight",) if "output.weight" in tensors else tables
+    wanted |= dict.fromkeys(heads, recipe.head)
+    if projection := tensors.get(_PER_LAYER_PROJECTION):
         wanted[_PER_LAYER_PROJECTION] = projection.type.name
     return wanted
-
-
-def _is_quantized(kind: str) -> bool:
-    return WEIGHT_TYPES[kind].block_size > 1
 
 
 def _sensitive_names(checkpoint: Checkpoint) -> list[str]:

@@ -74,6 +74,18 @@ copy_rows(int width, float *out, int out_stride, const float *x, int x_stride,
     }
 }
 
+// Copies each head of `size` values to column `start` of a head of `pitch` values.
+KERNEL(256)
+place_heads(int width, const float *x, int x_stride, float *out, int out_stride, int size,
+            int start, int pitch) {
+    const Element element = element_of_thread(width);
+    if (element.column < width) {
+        const int column = element.column / size * pitch + start + element.column % size;
+        row_of(out, out_stride, element.row)[column] =
+            row_of(x, x_stride, element.row)[element.column];
+    }
+}
+
 KERNEL(256) quantize(int width, const float *x, int x_stride, uint8 *int8_rows) {
     const Element element = element_of_thread(width);
     if (element.column < width) {
