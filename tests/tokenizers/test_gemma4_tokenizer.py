@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 
 import inferloom
+from inferloom.chat import ChatTemplate
 from support import llama_cpp
 from support.vocabularies import KEY, cases_beside, from_metadata, texts
 
@@ -69,6 +70,23 @@ def test_a_folder_and_its_export_are_the_gguf(published, reference, path, tmp_pa
     assert folder.end_tokens == ENDS
     for text, tokens in cases_beside(path):
         assert folder.encode(text) == [2, *tokens], text
+
+
+def test_a_long_text_agrees_with_transformers(published, reference):
+    text = "ab" * 3000 + " " * 5000 + "我想" * 1500 + "\n" * 3000 + "<b> </b>" * 300
+
+    assert published.encode(text)[1:] == reference.encode(text, add_special_tokens=False)
+
+
+def test_the_published_template_gives_transformers_prompt(published, reference):
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi\n\n!"}]
+    source = published.chat_template
+    expected = reference.apply_chat_template(
+        messages, chat_template=source, add_generation_prompt=True, return_dict=False
+    )
+
+    assert ChatTemplate(source, published).encode(messages) == expected
+    assert expected.count(2) == 1
 
 
 def test_an_early_file_gets_its_bos_with_a_warning(caplog):

@@ -1,4 +1,4 @@
-"""Byte-level BPE, from GGUF metadata, tokenizer.json, vocab.json or a tiktoken file."""
+"""BPE, mostly byte-level, from GGUF metadata, tokenizer.json, vocab.json or a tiktoken file."""
 
 import inferloom
 from inferloom import Vocabulary

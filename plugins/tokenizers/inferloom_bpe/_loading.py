@@ -8,7 +8,7 @@ import attrs
 from inferloom import Vocabulary
 from inferloom.errors import ModelFileError, UnsupportedModel, suggest
 from inferloom.tokenizer import Marker
-from inferloom_bpe import _tiktoken
+from inferloom_bpe import _gemma4, _tiktoken
 from inferloom_bpe._pre_tokenizers import (
     HOW_TO_NAME,
     PRE_TOKENIZERS,
@@ -51,6 +51,8 @@ def _from_files(files: TokenizerFiles) -> BytePairTokenizer | None:
 
 def _from_gguf(table: TokenTable) -> BytePairTokenizer | None:
     model = table.config.get("model")
+    if model == _gemma4.MODEL:
+        return _gemma4.from_gguf(table)
     if model not in ("gpt2", "whitespace"):
         return None
     if "merges" not in table.config:
@@ -103,6 +105,8 @@ def _from_tokenizer_json(files: TokenizerFiles) -> BytePairTokenizer | None:
     model = files.tokenizer_json["model"]
     pre_tokenizers = files.components("pre_tokenizer")
     kinds = [component["type"] for component in pre_tokenizers]
+    if files.model_type == "BPE" and _gemma4.is_in(files):
+        return _gemma4.from_files(files)
     if files.model_type != "BPE" or not ("ByteLevel" in kinds or kinds == ["Whitespace"]):
         return None
     for setting in ("continuing_subword_prefix", "end_of_word_suffix"):

@@ -11,7 +11,7 @@ from inferloom import Vocabulary
 from inferloom.errors import ModelFileError, UnsupportedModel
 from inferloom.tokenizer import Marker, Tokenizer
 from inferloom_files import MAX_TEXT_BYTES, MappedFile
-from inferloom_sentencepiece import _gemma4, _proto
+from inferloom_sentencepiece import _proto
 from inferloom_sentencepiece._pieces import SPACE, with_byte_types
 from inferloom_sentencepiece._pipeline import PipelineTokenizer, metaspace
 from inferloom_sentencepiece._processor import SentencePieceTokenizer
@@ -51,8 +51,6 @@ def _from_files(files: TokenizerFiles) -> Tokenizer | None:
 
 
 def _from_gguf(table: TokenTable) -> Tokenizer | None:
-    if table.config.get("model") == _gemma4.MODEL:
-        return _gemma4.from_gguf(table)
     defaults = _GGUF_DEFAULTS.get(table.config.text("model", ""))
     if defaults is None:
         return None
@@ -105,8 +103,6 @@ def _from_tokenizer_json(files: TokenizerFiles) -> Tokenizer | None:
         unknown = tokens[model["unk_id"]]
     usual = _GEMMA_NAMES if "<bos>" in tokens else _NAMES  # Gemma's "<s>" is an HTML tag
     table = files.make_table(tokens, keys=keys, names=usual | names | {"unk_token": unknown})
-    if files.model_type == "BPE" and _gemma4.is_its_vocabulary(tokens):
-        table = _gemma4.with_gguf_conventions(table, files)
     return _pipeline(files, table, normalizers, pre_tokenizers, model)
 
 

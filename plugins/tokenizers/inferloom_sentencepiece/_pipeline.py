@@ -122,11 +122,10 @@ def _bpe(table: TokenTable, model: Mapping[str, Any]) -> tuple[Any, Any]:
     ids = model["vocab"]
     pairs = (pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"])
     merges = [(left, right) for left, right in pairs]
-    # Unless it lists the merges, GGUF ranks the token that a merge makes.
+    # GGUF ranks the token that a merge makes rather than the merge.
     scores = np.full(len(table.tokens), -len(merges), np.float32)
-    if "merges" not in table.config:
-        made, first = np.unique([ids[left + right] for left, right in merges], return_index=True)
-        scores[made.astype(int)] = -first
+    made, first = np.unique([ids[left + right] for left, right in merges], return_index=True)
+    scores[made.astype(int)] = -first
     settings = ("unk_token", "fuse_unk", "byte_fallback", "ignore_merges")
     return BPE(ids, merges, **{key: model[key] for key in settings if model.get(key)}), scores
 
