@@ -5,6 +5,12 @@ import importlib
 from inferloom import hookimpl
 from inferloom.backend import Backend, Plan, Program, Settings
 
+_FEATURES = frozenset(
+    {"clamp", "exp", "experts", "joined_heads", "repeat", "sigmoid", "softplus", "state"}
+    | {"attention_sinks", "latent_attention", "value_size", "window_pages"}
+    | {"mapped", "saved_pages", "shared_slots", "stages"}
+)
+
 
 def _compile(plan: Plan, settings: Settings) -> Program:
     from inferloom_cpu._program import CpuProgram
@@ -32,17 +38,6 @@ def inferloom_backends() -> list[Backend]:
         unavailable=_unavailable,
         priority=50,
         expected=True,
-        features=frozenset(
-            {
-                "attention_sinks",
-                "clamp",
-                "experts",
-                "joined_heads",
-                "repeat",
-                "mapped",
-                "sigmoid",
-                "stages",
-            }
-        ),
+        features=_FEATURES,
     )
     return [backend]

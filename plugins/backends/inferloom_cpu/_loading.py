@@ -3,7 +3,7 @@
 import mmap
 from collections.abc import Sequence
 
-from inferloom.backend import Settings, Slot
+from inferloom.backend import Plan, Settings
 from inferloom.errors import BackendError, ModelTooLarge
 from inferloom.tensor import Tensor
 from inferloom_cpu import _native, _weights
@@ -17,7 +17,7 @@ _RAISE_IT = "That limit applies with mapped=True too. Raise it, or use a smaller
 
 def load_machine(
     matrices: Sequence[Tensor],
-    slots: Sequence[Slot],
+    plan: Plan,
     settings: Settings,
     instruction_set: str,
     threads: int,
@@ -28,7 +28,8 @@ def load_machine(
                 instruction_set,
                 threads,
                 [_weights.packed_shape(matrix) for matrix in matrices],
-                [(slot.kv_heads, slot.head_size) for slot in slots],
+                [(s.kv_heads, s.head_size, s.value_size, s.kind == "window") for s in plan.slots],
+                list(plan.states),
                 _native.TYPES[settings.key_type.upper()],
                 _native.TYPES[settings.value_type.upper()],
                 weights,

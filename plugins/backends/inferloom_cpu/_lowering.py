@@ -33,9 +33,15 @@ class Buffer:
         return size + 64 if size % 1024 == 0 else size
 
 
+@attrs.frozen
+class FileLookup:
+    table: Tensor
+    ids: str
+
+
 @attrs.frozen(kw_only=True, eq=False)
 class Instruction:
-    """An instruction of the machine, or with `custom` in place of an opcode, a plugin's op."""
+    """An instruction of the machine, or with `on_host` in place of an opcode, one for Python."""
 
     opcode: int | None
     inputs: tuple[Buffer, ...]
@@ -46,7 +52,8 @@ class Instruction:
     label: str = ""
     matrix: Tensor | None = None
     """What a product multiplies by. Other instructions have None."""
-    custom: Node | None = None
+    on_host: Node | FileLookup | None = None
+    """A plugin's op, or a lookup in a table that is not loaded."""
 
 
 def lower(routine: Routine, matrices: Mapping[Tensor, tuple[int, Tensor]]) -> list[Instruction]:
@@ -71,7 +78,7 @@ class _Lowering:
         self.instructions: list[Instruction] = []
         self.buffers: dict[Value, Buffer] = {}
         self._matrices = matrices
-        self._id_columns: dict[Value, int] = {}
+        self._id_columns: dict[Value, str] = {}
         self._cos_sin: dict[Hashable, Buffer] = {}
         self._quantized: dict[tuple[Buffer, str], Buffer] = {}
         self._on_outputs = False  # everything after `SelectRows` is on the output rows
@@ -111,31 +118,22 @@ class _Lowering:
     def node(self, node: Node) -> None:
         op = node.op
         if isinstance(op, ops.Input):
-            self._id_columns[node.outputs[0]] = getattr(_native, op.name.upper())
+            self._id_columns[node.outputs[0]] = op.name
             return
         inputs = [self.buffers[value] for value in node.inputs if not value.is_ids]
         outputs = [Buffer(value.width) for value in node.outputs]
         self.buffers.update(zip(node.outputs, outputs, strict=True))
         match op:
             case ops.Lookup():
-                table, ids = self._matrices[op.table][0], self._id_columns[node.inputs[0]]
-                self.emit("lookup", [], outputs[0], table=table, ids=ids)
+                self._look_up(op.table, self._id_columns[node.inputs[0]], outputs[0])
             case ops.Route():
                 self._route(op, inputs[0], *outputs)
             case ops.ExpertLinear():
                 self._experts(op, outputs[0], *inputs)
             case ops.Store():
-                self.emit("store", inputs, None, paging=_native.OWN_PAGES, slot=op.slot)
+                self.emit("store", inputs, None, slot=op.slot, is_source=False)
             case ops.Custom():
-                self.instructions.append(
-                    Instruction(
-                        opcode=None,
-                        inputs=tuple(inputs),
-                        outputs=tuple(outputs),
-                        on_outputs=self._on_outputs,
-                        custom=node,
-                    )
-                )
+                self._emit_on_host(node, inputs, outputs)
             case _:
                 self._compute(op, inputs, outputs[0])
 
@@ -182,14 +180,47 @@ class _Lowering:
                 self.emit("rotate", operands, out, head_size=op.head_size, is_adjacent=is_adjacent)
             case ops.Attention():
                 shape: dict[str, Any] = {"kv_heads": op.kv_heads, "head_size": op.head_size}
-                self.emit("store", inputs[1:], None, paging=_native.SCRATCH_PAGES, **shape)
-                self._attend(op, inputs[0], out, paging=_native.SCRATCH_PAGES, **shape)
+                shape["value_size"] = 0 if op.is_latent else op.value_head_size
+                self.emit("store", inputs[1:], None, **shape)
+                self._attend(op, inputs[0], out, **shape)
             case ops.CachedAttention():
-                cross = op.attention.kind == "cross"
-                paging = _native.SOURCE_PAGES if cross else _native.OWN_PAGES
-                self._attend(op.attention, inputs[0], out, paging=paging, slot=op.slot)
+                is_source = op.attention.kind == "cross"
+                self._attend(op.attention, inputs[0], out, slot=op.slot, is_source=is_source)
+            case ops.Convolution() | ops.Scan():
+                self._recur(op, inputs, out)
+            case ops.Stateful():
+                self._recur(op.op, inputs, out, state=op.state)
             case _:
                 raise AssertionError(f"{op} is lowered elsewhere")
+
+    def _emit_on_host(
+        self, work: Node | FileLookup, inputs: list[Buffer], outputs: list[Buffer]
+    ) -> None:
+        self.instructions.append(
+            Instruction(
+                opcode=None,
+                inputs=tuple(inputs),
+                outputs=tuple(outputs),
+                on_outputs=self._on_outputs,
+                on_host=work,
+            )
+        )
+
+    def _look_up(self, table: Tensor, ids: str, out: Buffer) -> None:
+        if table in self._matrices:
+            number, column = self._matrices[table][0], getattr(_native, ids.upper())
+            self.emit("lookup", [], out, table=number, ids=column)
+        else:
+            self._emit_on_host(FileLookup(table, ids), [], [out])
+
+    def _recur(
+        self, op: ops.Convolution | ops.Scan, inputs: list[Buffer], out: Buffer, **state: Any
+    ) -> None:
+        if isinstance(op, ops.Scan):
+            self.emit("scan", inputs, out, **attrs.asdict(op), **state)
+        else:
+            weight, bias, taps = _floats(op.weight.T), _floats(op.bias), op.weight.shape[1]
+            self.emit("convolve", inputs, out, weight=weight, bias=bias, taps=taps, **state)
 
     def _input_for(self, weight: Tensor, x: Buffer) -> Buffer:
         """`x` as a product with this weight takes it."""

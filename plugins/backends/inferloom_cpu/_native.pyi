@@ -35,14 +35,13 @@ REPEAT: int
 ROUTE: int
 EXPERTS: int
 MIX: int
+CONVOLVE: int
+SCAN: int
 
-# Spaces and pagings. Id columns, readouts and activations are looked up by the core's names.
+# Spaces. Id columns, readouts, kinds of page and activations are looked up by the core's names.
 BATCH: int
 BLOCK: int
 THREAD: int
-OWN_PAGES: int
-SOURCE_PAGES: int
-SCRATCH_PAGES: int
 
 def instruction_sets() -> list[str]:
     """What this processor can run, best first."""
@@ -51,14 +50,16 @@ def create(
     instruction_set: str,
     threads: int,
     matrices: list[tuple[int, int, int]],
-    slots: list[tuple[int, int]],
+    slots: list[tuple[int, int, int, bool]],
+    states: list[int],
     key_type: int,
     value_type: int,
     weights: mmap.mmap | None = None,
     has_cold_experts: bool = False,
     /,
 ) -> Machine:
-    """Matrices are (type, rows, columns) and slots (heads, head size). Dropping it frees it.
+    """Matrices are (type, rows, columns), slots (heads, head size, value size, whether windowed),
+    and states counts of floats. Dropping the machine frees it.
 
     It keeps `weights`, which are packed already. Without them it has memory for `fill`. With
     `has_cold_experts` it asks the disk for each expert that a router chooses.
@@ -81,11 +82,14 @@ def run(
 ) -> bool:
     """Run a range of sections without the GIL, and return False if that was aborted.
 
-    `arrays` are the batch's ten, then memory for the argmax, the float results and BATCH values.
+    `arrays` are the batch's twelve, then memory for the argmax, the float results and BATCH values.
     """
 
-def reserve_pages(machine: Machine, count: int, /) -> None: ...
-def copy_page(machine: Machine, source: int, destination: int, /) -> None: ...
+def page_bytes(machine: Machine, kind: int, /) -> int: ...
+def reserve_pages(machine: Machine, kind: int, count: int, /) -> None: ...
+def copy_page(machine: Machine, kind: int, source: int, destination: int, /) -> None: ...
+def read_page(machine: Machine, kind: int, page: int, content: NDArray[Any], /) -> None: ...
+def write_page(machine: Machine, kind: int, page: int, content: NDArray[Any], /) -> None: ...
 def read_bandwidth(machine: Machine, /) -> float: ...
 def arithmetic_rate(machine: Machine, is_int8: bool, /) -> float: ...
 def take_times(machine: Machine, keep_timing: bool, /) -> list[tuple[float, int, int, int]]:

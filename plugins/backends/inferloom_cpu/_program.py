@@ -2,32 +2,47 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from typing import get_args
 
 import attrs
 import numpy as np
 
 from inferloom import ops
 from inferloom.arrays import Floats
-from inferloom.backend import Aborted, Batch, OpTime, Plan, Program, Readout, Result, Settings
-from inferloom.errors import BackendError, InvalidInput, ModelClosed
+from inferloom.backend import (
+    Aborted,
+    Batch,
+    Node,
+    OpTime,
+    PageKind,
+    Pages,
+    Plan,
+    Program,
+    Readout,
+    Result,
+    Settings,
+)
+from inferloom.errors import BackendError, InvalidInput
 from inferloom_backend_kit import check_cache_types, run_on_host
 from inferloom_cpu import _native
+from inferloom_cpu._handle import MachineHandle
 from inferloom_cpu._loading import load_machine
-from inferloom_cpu._lowering import Buffer, Instruction, lower
+from inferloom_cpu._lowering import Buffer, FileLookup, Instruction, lower
+from inferloom_cpu._pages import OUT_OF_MEMORY, CpuPages
 from inferloom_cpu._profile import FLOAT32, INT8, sum_times
 from inferloom_cpu._schedule import Schedule, Stage, make_schedule
+from inferloom_cpu._tables import look_up
 from inferloom_cpu._threads import default_threads
 from inferloom_cpu._weights import number_matrices
 
 _READOUTS = {readout: getattr(_native, readout.name) for readout in Readout}
-_OUT_OF_MEMORY = "Use a smaller quantization, a shorter context or fewer sequences at once."
 
 
 @attrs.frozen(kw_only=True)
 class _Prepared:
     schedule: Schedule
     pieces: list[range | Instruction]
-    """Ranges of the machine's sections, with plugins' ops between them."""
+    """Ranges of the machine's sections, with Python's instructions between them."""
     row_floats: int
     width: int
 
@@ -47,8 +62,9 @@ class CpuProgram(Program):
         self._stages: list[Stage] = []
         self._batch_values: Floats = np.empty(0, np.float32)
         stored = [matrix for _, matrix in self._matrices.values()]
-        machine = load_machine(stored, plan.slots, settings, instruction_set, self.threads)
-        self._open_machine: _native.Machine | None = machine
+        machine = load_machine(stored, plan, settings, instruction_set, self.threads)
+        self._machine = MachineHandle(machine)
+        self._pages = {kind: CpuPages(self._machine, kind) for kind in get_args(PageKind)}
 
     def run(self, routine: str, batch: Batch) -> Result:
         prepared = self._prepared.get(routine) or self._prepare(routine)
@@ -56,51 +72,43 @@ class CpuProgram(Program):
             return self._run(prepared, batch)
         except MemoryError:
             rows = len(batch.tokens)
-            message = f"There is no memory for a step of {rows:,} tokens. {_OUT_OF_MEMORY}"
+            message = f"There is no memory for a step of {rows:,} tokens. {OUT_OF_MEMORY}"
             raise BackendError(message) from None
 
     def reserve_pages(self, count: int) -> None:
-        _native.reserve_pages(self._machine, count)
+        self._pages["full"].reserve(count)
 
     def copy_pages(self, pairs: Sequence[tuple[int, int]]) -> None:
-        try:
-            for source, destination in pairs:
-                _native.copy_page(self._machine, source, destination)
-        except ValueError as error:
-            raise InvalidInput(str(error)) from None
-        except MemoryError:
-            raise BackendError(f"There is no memory for the cache. {_OUT_OF_MEMORY}") from None
+        self._pages["full"].copy(pairs)
+
+    def pages_of_kind(self, kind: PageKind) -> Pages:
+        return self._pages[kind]
 
     def close(self) -> None:
-        self._open_machine = None
+        self._machine.close()
         self._batch_values = np.empty(0, np.float32)
 
     @contextlib.contextmanager
     def profile(self) -> Iterator[list[OpTime]]:
         times: list[OpTime] = []
-        _native.take_times(self._machine, True)
+        _native.take_times(self._machine.get(), True)
         try:
             yield times
         finally:
-            times += sum_times(self._stages, _native.take_times(self._machine, False))
+            times += sum_times(self._stages, _native.take_times(self._machine.get(), False))
 
     def read_bandwidth(self) -> float:
         """Measure the bytes a second that these threads read. For a small model it borrows 1 GB."""
         try:
-            return _native.read_bandwidth(self._machine)
+            return _native.read_bandwidth(self._machine.get())
         except MemoryError:
             raise BackendError("Measuring the memory's speed needs 1 GB of it free.") from None
 
     def arithmetic_rates(self) -> dict[str, float]:
         return {
-            name: _native.arithmetic_rate(self._machine, name == INT8) for name in (INT8, FLOAT32)
+            name: _native.arithmetic_rate(self._machine.get(), name == INT8)
+            for name in (INT8, FLOAT32)
         }
-
-    @property
-    def _machine(self) -> "_native.Machine":
-        if self._open_machine is None:
-            raise ModelClosed("The model is closed.")
-        return self._open_machine
 
     def _prepare(self, name: str) -> _Prepared:
         routine = self._plan.routines[name]
@@ -108,12 +116,12 @@ class CpuProgram(Program):
         pieces: list[range | Instruction] = []
         for section in schedule.sections:
             first = section[0][0]
-            if first.custom is not None:
+            if first.on_host is not None:
                 pieces.append(first)
                 continue
             stages = [[schedule.describe(op) for op in stage] for stage in section]
             block_rows = schedule.block_rows(section)
-            number = _native.add_section(self._machine, first.on_outputs, block_rows, stages)
+            number = _native.add_section(self._machine.get(), first.on_outputs, block_rows, stages)
             self._stages += section
             if pieces and isinstance(pieces[-1], range):
                 pieces[-1] = range(pieces[-1].start, number + 1)
@@ -136,17 +144,19 @@ class CpuProgram(Program):
         argmax = np.empty(count, np.int32)
         arrays = (
             *(batch.tokens, batch.positions, batch.segments, batch.starts),
-            *(batch.page_tables, batch.source_tables, batch.source_lengths),
-            *(batch.output_rows, batch.targets, batch.abort),
+            *(batch.page_tables, batch.source_tables, batch.window_tables, batch.state_pages),
+            *(batch.source_lengths, batch.output_rows, batch.targets, batch.abort),
             *(argmax, floats, self._batch_values),
         )
         readout = _READOUTS[batch.readout]
         for piece in prepared.pieces:
             if isinstance(piece, Instruction):
-                self._run_custom(prepared.schedule, piece, batch)
+                self._run_on_host(prepared.schedule, piece, batch)
                 continue
             try:
-                finished = _native.run(self._machine, piece.start, piece.stop, readout, arrays)
+                finished = _native.run(
+                    self._machine.get(), piece.start, piece.stop, readout, arrays
+                )
             except ValueError as error:
                 raise InvalidInput(str(error)) from None
             if not finished:
@@ -157,9 +167,8 @@ class CpuProgram(Program):
             return Result(values=floats)
         return Result(argmax=argmax, logprobs=floats if batch.readout is Readout.LOGPROBS else None)
 
-    def _run_custom(self, schedule: Schedule, op: Instruction, batch: Batch) -> None:
-        assert op.custom is not None and isinstance(op.custom.op, ops.Custom)
-        rows = len(batch.output_rows if op.on_outputs else batch.tokens)
+    def _run_on_host(self, schedule: Schedule, op: Instruction, batch: Batch) -> None:
+        work, rows = op.on_host, len(batch.output_rows if op.on_outputs else batch.tokens)
 
         def view(buffer: Buffer) -> Floats:
             _, offset, stride, width = schedule.operands[buffer]
@@ -168,8 +177,11 @@ class CpuProgram(Program):
                 :, :width
             ]
 
-        if rows:
-            results = run_on_host(op.custom.op, [view(x) for x in op.inputs], op.custom.outputs)
+        if rows and isinstance(work, FileLookup):
+            look_up(work.table, getattr(batch, work.ids), view(op.outputs[0]))
+        elif rows:
+            assert isinstance(work, Node) and isinstance(work.op, ops.Custom)
+            results = run_on_host(work.op, [view(x) for x in op.inputs], work.outputs)
             for buffer, result in zip(op.outputs, results, strict=True):
                 view(buffer)[:] = result
 

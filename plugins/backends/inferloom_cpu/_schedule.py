@@ -14,6 +14,8 @@ _BLOCK_BYTES = 48 << 20
 _MOST_BLOCK_ROWS = 512
 _LEAST_BLOCK_ROWS = 24
 
+_INPUT_NAMES = ("x", "y", "values", "log_decays", "rates")  # only a scan has more than two
+
 Stage = list[Instruction]
 
 
@@ -49,7 +51,7 @@ class Schedule:
 
     def describe(self, op: Instruction) -> dict[str, Any]:
         """The instruction as the machine takes it."""
-        operands = dict(zip(("x", "y")[: len(op.inputs)], op.inputs, strict=True))
+        operands = dict(zip(_INPUT_NAMES[: len(op.inputs)], op.inputs, strict=True))
         if op.outputs:
             (operands["out"],) = op.outputs
         placed = {name: self.operands[buffer] for name, buffer in operands.items()}
@@ -78,8 +80,12 @@ def _extent(operands: list[Operand], space: int) -> int:
 
 
 def _stands_alone(op: Instruction) -> bool:
-    """Attention and plugins' ops take all rows at once, so each is a section of its own."""
-    return op.opcode in (None, _native.ATTEND)
+    """Attention, scans and Python take all rows at once, so each is a section of its own."""
+    return op.opcode in (None, _native.ATTEND, _native.SCAN)
+
+
+def _reads_earlier_rows(op: Instruction, buffer: Buffer) -> bool:
+    return op.opcode == _native.CONVOLVE and buffer in op.inputs
 
 
 def _share_section(previous: Instruction, op: Instruction) -> bool:
@@ -88,6 +94,8 @@ def _share_section(previous: Instruction, op: Instruction) -> bool:
 
 def _joins_stage(stage: Stage, op: Instruction) -> bool:
     first = stage[0]
+    if any(_reads_earlier_rows(op, out) for earlier in stage for out in earlier.outputs):
+        return False  # another thread may not have written those rows yet
     if first.matrix is None or op.matrix is None:
         return first.matrix is op.matrix  # row ops join only each other
     if first.opcode != op.opcode:
@@ -119,7 +127,9 @@ def _place(sections: list[list[Stage]]) -> dict[Buffer, Operand]:
     lifetimes: dict[int, dict[Buffer, Lifetime]] = collections.defaultdict(dict)
     for buffer, own in uses.items():
         first, last = own[0], own[-1]
-        if first.section != last.section or any(_stands_alone(use.op) for use in own):
+        if first.section != last.section or any(
+            _stands_alone(use.op) or _reads_earlier_rows(use.op, buffer) for use in own
+        ):
             space, start, stop = _native.BATCH, first.section, last.section
         elif first.stage != last.stage or any(use.op.matrix for use in own):
             space, start, stop = _native.BLOCK, first.stage, last.stage

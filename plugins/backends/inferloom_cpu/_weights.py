@@ -14,6 +14,7 @@ from inferloom.backend import Plan
 from inferloom.tensor import F32, Tensor
 from inferloom_backend_kit import stored_matrices
 from inferloom_cpu import _native
+from inferloom_cpu._tables import tables_in_files
 
 # Each thread keeps a slice of weights in memory twice, unpacked and packed.
 _MOST_PACKING_THREADS = 8
@@ -38,7 +39,9 @@ class _Slice:
 def number_matrices(plan: Plan) -> Mapping[Tensor, tuple[int, Tensor]]:
     """Give each matrix its number in the machine, and the form in which it is stored there."""
     stored = stored_matrices(plan, _native.TYPES, F32)
-    return {tensor: (number, stored[tensor]) for number, tensor in enumerate(stored)}
+    in_files = tables_in_files(plan)
+    loaded = [tensor for tensor in stored if tensor not in in_files]
+    return {tensor: (number, stored[tensor]) for number, tensor in enumerate(loaded)}
 
 
 def packed_shape(matrix: Tensor) -> tuple[int, int, int]:

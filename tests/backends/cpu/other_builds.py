@@ -33,7 +33,7 @@ FLAGS = ["-O3", "-std=gnu11", "-ffp-contract=off", "-fPIC", "-pthread", "-Wall",
 # Without unrolling, the compiler cannot see that a tile reads only the sums that it has set.
 QUICKLY = ["-O1", "-DNO_UNROLL", "-Wno-maybe-uninitialized"]
 HEADERS = [f"-I{sysconfig.get_path('include')}"]
-ARITHMETIC = [HERE / "test_cpu_kernels.py", HERE / "test_cpu_conformance.py"]
+ARITHMETIC = [HERE / f"test_cpu_{name}.py" for name in ("kernels", "recurrence", "conformance")]
 RANDOM_TESTS = [
     HERE / "test_cpu_fuzz.py",
     "tests/loaders/test_mutations.py",
@@ -149,7 +149,7 @@ def under_sanitizers(folder, packages, arguments, memory_options):
 
 
 def sanitized(folder, arguments):
-    tests = [HERE, "-k", "not until_it_is_used", *arguments]
+    tests = [HERE, "-k", "not until_it_is_used and not failed_mapping", *arguments]
     under_sanitizers(folder, [PACKAGE], tests, "allocator_may_return_null=1")
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from functools import partial
 from unittest import mock
 
 import attrs
@@ -10,6 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from inferloom import Graph, Outputs, Tensor, ops
 from inferloom._graph.planning import DECODER, ENCODER, STATES, make_plan
 from inferloom.backend import Readout, Settings
 from inferloom.errors import BackendError, InvalidInput
@@ -21,17 +23,63 @@ from support.fuzzing import fuzz
 from support.tiny_models import tiny_llama, tiny_t5
 
 SEQUENCES = {"a": list(range(35)), "b": [5]}
-ARRAYS = "tokens positions segments starts page_tables source_tables source_lengths output_rows"
+ARRAYS = [
+    *("tokens", "positions", "segments", "starts", "output_rows", "targets"),
+    *("page_tables", "window_tables", "state_pages", "source_tables", "source_lengths"),
+]
+PAGE_CALLS = ["reserve_pages", "copy_page", "read_page", "write_page"]
 
 numbers = st.integers(-2, 130) | st.sampled_from([256, 4096, 2**31 - 1, -(2**31)])
 places = st.integers(0, 10_000)
 
 
-@pytest.fixture(scope="module", params=[(tiny_llama, "Q8_0"), (tiny_t5, None)], ids=["llama", "t5"])
-def plan(request):
-    make, quantize = request.param
+def model(make, quantize=None):
     checkpoint = open_checkpoint(make(layers=1), discover(), quantize=quantize)
-    return make_plan(*build_graph(checkpoint, discover()))
+    return build_graph(checkpoint, discover())
+
+
+def block(build):
+    """A model of one block, which `build` makes from embeddings and a source of weights."""
+    g, rng = Graph(), np.random.default_rng(0)
+
+    def weights(*shape):
+        return Tensor.from_array("w", rng.standard_normal(shape) / shape[-1])
+
+    value = build(g, g.lookup(g.tokens, weights(40, 64)), weights)
+    return g, Outputs(context_length=256, logits=value, states=value)
+
+
+def experts(g, x, weights):
+    routing = g.route(g.linear(x, weights(6, 64)), ops.Route(used=2, groups=3, groups_used=2))
+    up = weights(6, 32, 64).converted(discover().weight_types["Q8_0"])
+    return g.expert_linear(
+        g.expert_linear(x, up, routing), weights(6, 20, 32), routing, summed=True
+    )
+
+
+def recurrence(g, x, weights):
+    q, k, v, decay, rate = g.split(g.convolve(x, weights(64, 5)), [10, 10, 40, 2, 2])
+    scan = ops.Scan(heads=2, key_heads=1, key_size=10, value_size=20, is_delta=True)
+    return g.scan(q, k, v, g.softplus(decay) * -1, g.exp(rate), scan)
+
+
+def windows_and_latents(g, x, weights):
+    k, v, _ = g.split(x, [32, 20, 12])
+    heads = {"heads": 2, "kv_heads": 1, "head_size": 32, "value_size": 20}
+    windowed = g.attention(x, k, v, ops.Attention(**heads, window=9))
+    return windowed + g.attention(x, k, None, ops.Attention(**heads, is_latent=True))
+
+
+MODELS = {
+    "llama": partial(model, tiny_llama, "Q8_0"),
+    "t5": partial(model, tiny_t5),
+    **{each.__name__: partial(block, each) for each in (experts, recurrence, windows_and_latents)},
+}
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def plan(request):
+    return make_plan(*MODELS[request.param]())
 
 
 @contextlib.contextmanager
@@ -56,7 +104,7 @@ def decode(driver, plan):
 
 @fuzz(60)
 @given(
-    name=st.sampled_from([*ARRAYS.split(), "targets"]),
+    name=st.sampled_from(ARRAYS),
     place=places,
     number=st.none() | numbers,
     readout=st.sampled_from(Readout),
@@ -85,7 +133,7 @@ def test_a_spoiled_batch_leaves_the_program_sound(plan, name, place, number, rea
 
 @fuzz(60)
 @given(
-    name=st.sampled_from(["create", "fill", "run", "reserve_pages", "copy_page"]),
+    name=st.sampled_from(["create", "fill", "run", *PAGE_CALLS]),
     call=st.integers(0, 3),
     place=places,
     number=st.integers(-2, 130) | st.sampled_from([-(2**31), 2**31]),
@@ -105,16 +153,19 @@ def test_a_spoiled_argument_leaves_other_programs_sound(plan, name, call, place,
 
     with driver_of(plan) as other:
         expected = other.values(STATES, SEQUENCES)
-        refusals = contextlib.suppress(ValueError, OverflowError, BackendError)
+        refusals = contextlib.suppress(ValueError, OverflowError, BackendError, InvalidInput)
         with mock.patch.object(_native, name, spoiled), refusals, driver_of(plan) as driver:
             decode(driver, plan)
-            driver.program.copy_pages([(0, 1), (1, 0), (2, 2), (0, 2)])
+            pages = driver.program.pages_of_kind("state" if plan.states else "full")
+            for source, destination in [(0, 1), (1, 0), (2, 2), (0, 2)]:
+                pages.copy([(source, destination)])
+                pages.write(destination, pages.read(source))
 
         np.testing.assert_array_equal(other.values(STATES, SEQUENCES), expected)
 
 
 @fuzz(60)
-@given(section=st.integers(0, 8), which=places, field=places, part=places, number=numbers)
+@given(section=st.integers(0, 9), which=places, field=places, part=places, number=numbers)
 def test_a_spoiled_instruction_leaves_the_weights_alone(plan, section, which, field, part, number):
     add_section, sections = _native.add_section, itertools.count()
 

@@ -183,6 +183,16 @@ def test_an_activation_holds_over_the_whole_range(device, kind):
     np.testing.assert_allclose(actual, expected, rtol=1e-6, atol=5e-7)
 
 
+@pytest.mark.parametrize("kind", ["softplus", "exp"])
+def test_softplus_and_exp_keep_their_precision_near_zero(device, kind):
+    x = np.linspace(-80, 80, 4001, dtype=np.float32)
+    value = given([[*x, -1e30, np.inf, np.nan]])
+    (actual,) = evaluate(getattr(value.graph, kind)(value), 1, device=device)
+    exact = np.exp(x.astype(np.float64))
+    expected = [*(exact if kind == "exp" else np.log1p(exact)), 0, np.inf, np.nan]
+    np.testing.assert_allclose(actual, expected, rtol=6e-6)
+
+
 @pytest.mark.parametrize("width", [1, 127, 128, 513, 1100])
 def test_readouts_find_the_first_maximum_wherever_it_lies(rng, device, width):
     x = rng.standard_normal((7, width), np.float32)
@@ -264,6 +274,22 @@ def test_cached_attention_is_the_same_in_any_chunks_on_any_threads(
         for chunk in np.split(tokens, cuts):
             actual = driver.values(DECODER, {"a": chunk, "other": [7]})[:-1]
             np.testing.assert_array_equal(actual, whole[chunk])
+
+
+@pytest.mark.parametrize(("cache", "tolerance"), [("f32", 1e-5), ("f16", 4e-3), ("q8_0", 4e-2)])
+def test_latent_attention_is_the_same_in_any_chunks_on_any_threads(rng, device, cache, tolerance):
+    x = given(rng.standard_normal((300, 4 * 96), np.float32))
+    latent = ops.Attention(heads=3, kv_heads=1, head_size=96, value_size=40, is_latent=True)
+    value = x.graph.attention(*x.graph.split(x, [3 * 96, 96]), None, latent)
+    # The values are part of the keys, so their own type has no say.
+    settings = {"output": "logits", "device": device, "key_type": cache, "value_type": "f32"}
+    tokens = np.arange(300)
+    with driving(value, **settings) as driver:
+        whole = driver.values(DECODER, {"a": tokens})
+    np.testing.assert_allclose(whole, evaluate(value, 300, backend="numpy"), atol=tolerance)
+    with driving(value, threads=3, **settings) as driver:
+        for chunk in np.split(tokens, [1, 17, 33, 255, 257, 258, 299]):
+            np.testing.assert_array_equal(driver.values(DECODER, {"a": chunk}), whole[chunk])
 
 
 @with_and_without_sinks

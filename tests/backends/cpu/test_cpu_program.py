@@ -59,21 +59,20 @@ def test_a_wrong_batch_is_refused_and_the_next_one_runs(fields, message):
         assert np.isfinite(driver.values(DECODER, {"b": [1, 2, 3]})).all()
 
 
-def test_a_page_that_was_never_reserved_cannot_be_copied():
-    with driving(self_attention(), output="logits") as driver:
-        driver.program.reserve_pages(2)
-        with pytest.raises(InvalidInput, match="never reserved"):
-            driver.program.copy_pages([(0, 2)])
-
-
 ROW = (_native.BATCH, 0, 128, 32)
 ROW_TO_ROW = {"x": ROW, "out": ROW}
 NORM = {**ROW_TO_ROW, "bias": None, "epsilon": 0.1, "is_centered": False}
 ATTEND = {
-    **{**ROW_TO_ROW, "paging": _native.SCRATCH_PAGES, "heads": 2, "kv_heads": 1, "head_size": 16},
+    **{**ROW_TO_ROW, "heads": 2, "kv_heads": 1, "head_size": 16, "value_size": 16},
     **{"is_causal": True, "window": 0, "scale": 1.0, "soft_cap": 0.0, "bias_radius": 0},
     **{"alibi_slopes": None, "relative_bias": None},
 }
+ONE = (_native.BATCH, 0, 128, 1)
+SCAN = {
+    **{**ROW_TO_ROW, "y": ROW, "values": ROW, "log_decays": ONE, "rates": ONE, "is_tiled": False},
+    **{"heads": 1, "key_heads": 1, "key_size": 32, "value_size": 32, "is_delta": True},
+}
+CONVOLVE = {**ROW_TO_ROW, "taps": 2, "bias": None}
 
 
 def ones(count):
@@ -96,20 +95,24 @@ def ones(count):
         (_native.NORM, {**NORM, "weight": None}, "do not fit"),
         (_native.AFFINE, {**ROW_TO_ROW, "scale": np.ones(32), "shift": ones(32)}, "32-bit"),
         (_native.AFFINE, {**ROW_TO_ROW, "scale": ones(32), "shift": None}, "do not fit"),
-        (_native.STORE, {"x": ROW, "y": ROW, "paging": 0, "slot": 0}, "'slot' is out of range"),
+        (_native.STORE, {"x": ROW, "y": ROW, "slot": 0}, "'slot' is out of range"),
         (_native.ATTEND, {**ATTEND, "sinks": ones(1)}, "'sinks' has the wrong size"),
+        (_native.SCAN, {**SCAN, "state": 1}, "'state' is out of range"),
+        (_native.SCAN, SCAN, "all rows at once"),
+        (_native.CONVOLVE, {**CONVOLVE, "weight": ones(63)}, "do not fit"),
+        (_native.CONVOLVE, {**CONVOLVE, "weight": ones(64), "state": 0}, "do not fit"),
     ],
 )
 def test_the_extension_refuses_an_instruction_that_does_not_fit(opcode, fields, message):
     f32 = _native.TYPES["F32"]
-    machine = _native.create("generic", 1, [(f32, 40, 32)], [], f32, f32)
+    machine = _native.create("generic", 1, [(f32, 40, 32)], [], [33], f32, f32)
     with pytest.raises(ValueError, match=message):
         _native.add_section(machine, False, 1, [[{"opcode": opcode, **fields}]])
 
 
 def test_the_extension_refuses_rows_that_do_not_fit():
     f32 = _native.TYPES["F32"]
-    machine = _native.create("generic", 1, [(f32, 40, 32)], [], f32, f32)
+    machine = _native.create("generic", 1, [(f32, 40, 32)], [], [], f32, f32)
     for first, count, size in [(0, 40, 39), (32, 9, 9), (1, 1, 1), (-32, 1, 1)]:
         with pytest.raises(ValueError, match="do not fit"):
             _native.fill(machine, 0, first, count, np.zeros((size, 32), np.float32))
@@ -196,15 +199,6 @@ def test_an_idle_program_costs_no_time_and_a_closed_one_has_no_threads():
         driver.values(STATES, {"a": [0]})
     time.sleep(0.05)
     assert not workers()
-
-
-def test_a_page_costs_no_memory_until_it_is_used():
-    process = psutil.Process()
-    with driving(self_attention(width=4096), output="logits") as driver:
-        before = process.memory_info().rss
-        driver.program.reserve_pages(1_000_000)  # 500 GB
-        driver.values(DECODER, {"a": [1, 2]}, page_tables=[[999_999]])
-        assert process.memory_info().rss - before < 30e6
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,7 @@ static Outcome check_rows(ForwardPass *pass, const Section *needs, char *message
         if (starts[s + 1] <= starts[s] || starts[s + 1] > (int)rows)
             return REFUSE("A batch's starts must ascend.");
         if (needs->uses[SCRATCH_PAGES] && positions[starts[s]] != 0)
-            return REFUSE("Attention without a cache needs sequences from position 0.");
+            return REFUSE("An op without a cache needs sequences from position 0.");
         for (int row = starts[s] + 1; row < starts[s + 1]; row++)
             if (positions[row] != positions[row - 1] + 1)
                 return REFUSE("The positions of a sequence must be consecutive.");
@@ -83,6 +83,8 @@ static Outcome check_outputs(const ForwardPass *pass, int width, char *message) 
 }
 
 static size_t pages_of(const ForwardPass *pass, Paging paging, int sequence) {
+    if (paging == STATE_PAGES)
+        return 2;
     int last_row = pass->starts.values[sequence + 1] - 1;
     int length = paging == SOURCE_PAGES ? pass->source_lengths.values[sequence]
                                         : pass->ids[POSITIONS].values[last_row] + 1;
@@ -92,6 +94,8 @@ static size_t pages_of(const ForwardPass *pass, Paging paging, int sequence) {
 static Outcome count_pages(const ForwardPass *pass, Paging paging, size_t *total, char *message) {
     if (paging == SOURCE_PAGES && pass->source_lengths.count != (size_t)pass->sequences)
         return REFUSE("A batch needs a source length for each sequence.");
+    if (paging == STATE_PAGES && pass->page_numbers[paging].count != 2u * pass->sequences)
+        return REFUSE("A batch needs two state pages for each sequence.");
     for (int s = 0; s < pass->sequences; s++) {
         if (paging == SOURCE_PAGES && pass->source_lengths.values[s] < 1)
             return REFUSE("Cross attention needs a source of at least one token.");
@@ -107,6 +111,7 @@ static Outcome fill_table(ForwardPass *pass, Paging paging, size_t scratch_page_
                           char *message) {
     Machine *machine = pass->machine;
     PageTable *table = &pass->tables[paging];
+    const Pool *pool = &machine->cache.pools[kind_of(paging)];
     size_t next = 0;
     for (int s = 0; s < pass->sequences; s++) {
         size_t count = pages_of(pass, paging, s);
@@ -118,11 +123,10 @@ static Outcome fill_table(ForwardPass *pass, Paging paging, size_t scratch_page_
         }
         Int32Array numbers = pass->page_numbers[paging];
         numbers = (Int32Array){numbers.values + s * (numbers.count / pass->sequences), count};
-        if (check_range(numbers, machine->cache.page_count, "page", message))
+        if (check_range(numbers, pool->page_count, "page", message))
             return INVALID;
         for (size_t i = 0; i < count; i++)
-            if (!(table->pages[next++] = cache_page(&machine->cache, numbers.values[i])))
-                return NO_MEMORY;
+            table->pages[next++] = pool_page(pool, numbers.values[i]);
     }
     return DONE;
 }

@@ -1,49 +1,69 @@
-/* The KV cache's pages. They are mapped a chunk at a time, when a batch first uses one. */
+/* The cache's pages. They are mapped a chunk at a time, and take memory once they are written. */
 #include <stdlib.h>
 
 #include "machine.h"
 
-static size_t head_bytes(Type type, int padded_size) {
+enum { CHUNK_BYTES = 64 << 20, MOST_CHUNK_PAGES = 1024 };
+
+static size_t head_bytes(Type type, int size) {
     const Format *format = &FORMATS[type];
-    return (size_t)PAGE_TOKENS * padded_size / format->block_size * format->block_bytes;
+    return PAGE_TOKENS * padded(size) / format->block_size * format->block_bytes;
 }
 
-Slot slot_layout(Type key_type, Type value_type, int kv_heads, int head_size, size_t offset) {
-    int padded_size = ROUND_UP(head_size, PADDING);
-    size_t key_bytes = head_bytes(key_type, padded_size);
+Slot slot_layout(Type key_type, Type value_type, int kv_heads, int head_size, int value_size) {
+    size_t key_bytes = head_bytes(key_type, head_size);
     return (Slot){.key_type = key_type,
-                  .value_type = value_type,
+                  .value_type = value_size ? value_type : key_type,
                   .kv_heads = kv_heads,
                   .head_size = head_size,
-                  .padded_size = padded_size,
-                  .offset = offset,
+                  .value_size = value_size,
+                  .is_latent = !value_size,
                   .key_bytes = key_bytes,
-                  .head_bytes = key_bytes + head_bytes(value_type, padded_size)};
+                  .head_bytes = key_bytes + head_bytes(value_type, value_size)};
 }
 
 size_t slot_bytes(const Slot *slot) {
     return slot->kv_heads * slot->head_bytes;
 }
 
-uint8_t *cache_page(Cache *cache, int number) {
-    int index = number / cache->chunk_pages;
-    if (index >= cache->chunk_count) {
-        Region *chunks = realloc(cache->chunks, (index + 1u) * sizeof(Region));
-        if (!chunks)
-            return NULL;
-        cache->chunks = chunks;
-        while (cache->chunk_count <= index)
-            chunks[cache->chunk_count++] = (Region){0};
+static size_t chunk_pages(const Pool *pool) {
+    return DIVIDE_UP(CHUNK_BYTES, MAX(pool->page_bytes, CHUNK_BYTES / MOST_CHUNK_PAGES));
+}
+
+static void keep_chunks(Pool *pool, int count) {
+    while (pool->chunk_count > count)
+        region_free(&pool->chunks[--pool->chunk_count]);
+}
+
+bool pool_reserve(Pool *pool, int count) {
+    if (count <= pool->page_count)
+        return true;
+    const int had = pool->chunk_count, needed = (int)DIVIDE_UP(count, chunk_pages(pool));
+    Region *chunks = needed > had ? realloc(pool->chunks, needed * sizeof(Region)) : pool->chunks;
+    if (!chunks)
+        return false;
+    pool->chunks = chunks;
+    for (; pool->chunk_count < needed; pool->chunk_count++) {
+        chunks[pool->chunk_count] = (Region){0};
+        if (!region_reserve(&chunks[pool->chunk_count], chunk_pages(pool) * pool->page_bytes)) {
+            keep_chunks(pool, had);
+            return false;
+        }
     }
-    Region *chunk = &cache->chunks[index];
-    if (!chunk->data && !region_reserve(chunk, cache->chunk_pages * cache->page_bytes))
-        return NULL;
-    return chunk->data + number % cache->chunk_pages * cache->page_bytes;
+    pool->page_count = count;
+    return true;
+}
+
+uint8_t *pool_page(const Pool *pool, int number) {
+    const size_t pages = chunk_pages(pool);
+    return pool->chunks[number / pages].data + number % pages * pool->page_bytes;
 }
 
 void cache_free(Cache *cache) {
-    for (int i = 0; i < cache->chunk_count; i++)
-        region_free(&cache->chunks[i]);
-    free(cache->chunks);
+    for (Pool *pool = cache->pools; pool < cache->pools + PAGE_KIND_COUNT; pool++) {
+        keep_chunks(pool, 0);
+        free(pool->chunks);
+    }
     free(cache->slots);
+    free(cache->states);
 }

@@ -3,7 +3,7 @@
 
 /* The `read_` functions each take one field of an instruction's dict. Once one has set an
    exception the others do nothing and give zeros, so it is enough to look for it at the end. Index
-   0 is always safe, since the arrays of matrices and slots have a spare element. */
+   0 is always safe, since the arrays of matrices, slots and states have a spare element. */
 typedef struct {
     const Machine *machine;
     Section *section;
@@ -82,15 +82,53 @@ static const float *read_table(Reader *reader, const char *name, size_t count) {
     return table.values;
 }
 
-/* Scratch pages have no slot in the cache, so one is laid out for them, in float32. */
+/* Without a slot in the cache, one is laid out for scratch pages, in float32. */
 static KvLocation read_kv_location(Reader *reader) {
     const Cache *cache = &reader->machine->cache;
-    Paging paging = read_index(reader, "paging", PAGING_COUNT);
-    if (paging != SCRATCH_PAGES)
-        return (KvLocation){paging, cache->slots[read_index(reader, "slot", cache->slot_count)]};
+    if (PyDict_GetItemString(reader->fields, "slot")) {
+        KvLocation kv = cache->slots[read_index(reader, "slot", cache->slot_count)];
+        /* An encoder's keys are never in windowed pages. */
+        if (read_int(reader, "is_source", 0, kv.paging == OWN_PAGES))
+            kv.paging = SOURCE_PAGES;
+        return kv;
+    }
     int head_size = read_int(reader, "head_size", 1, LARGEST_SIZE);
-    int kv_heads = read_int(reader, "kv_heads", 1, LARGEST_SIZE / MAX(head_size, 1));
-    return (KvLocation){paging, slot_layout(F32, F32, kv_heads, head_size, 0)};
+    int value_size = read_int(reader, "value_size", 0, LARGEST_SIZE);
+    int kv_heads =
+        read_int(reader, "kv_heads", 1, LARGEST_SIZE / MAX(MAX(head_size, value_size), 1));
+    return (KvLocation){SCRATCH_PAGES, slot_layout(F32, F32, kv_heads, head_size, value_size)};
+}
+
+/* An op without a state takes whole sequences. */
+static StateLocation read_state_location(Reader *reader) {
+    const Cache *cache = &reader->machine->cache;
+    if (!PyDict_GetItemString(reader->fields, "state"))
+        return (StateLocation){SCRATCH_PAGES};
+    return cache->states[read_index(reader, "state", cache->state_count)];
+}
+
+static Convolution read_convolution(Reader *reader) {
+    return (Convolution){
+        .state = read_state_location(reader),
+        .taps = read_int(reader, "taps", 2, LARGEST_SIZE),
+        .weight = read_constants(reader, "weight"),
+        .bias = read_constants(reader, "bias"),
+    };
+}
+
+static Scan read_scan(Reader *reader) {
+    return (Scan){
+        .state = read_state_location(reader),
+        .values = read_operand(reader, "values"),
+        .log_decays = read_operand(reader, "log_decays"),
+        .rates = read_operand(reader, "rates"),
+        .heads = read_int(reader, "heads", 1, LARGEST_SIZE),
+        .key_heads = read_int(reader, "key_heads", 1, LARGEST_SIZE),
+        .key_size = read_int(reader, "key_size", 1, LARGEST_SIZE),
+        .value_size = read_int(reader, "value_size", 1, LARGEST_SIZE),
+        .is_delta = read_bool(reader, "is_delta"),
+        .is_tiled = read_bool(reader, "is_tiled"),
+    };
 }
 
 static Scoring read_scoring(Reader *reader) {
@@ -147,6 +185,14 @@ static void read_settings(Reader *reader, Instruction *op) {
     case ATTEND:
         op->attend.kv = read_kv_location(reader);
         op->attend.scoring = read_scoring(reader);
+        if (op->attend.kv.slot.is_latent) /* its result says how much of a key is the value */
+            op->attend.kv.slot.value_size = op->out.width / MAX(op->attend.scoring.heads, 1);
+        break;
+    case CONVOLVE:
+        op->convolve = read_convolution(reader);
+        break;
+    case SCAN:
+        op->scan = read_scan(reader);
         break;
     case LOOKUP:
         op->lookup.table = read_matrix(reader, "table");

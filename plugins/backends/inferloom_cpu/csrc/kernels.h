@@ -11,12 +11,19 @@ enum {
        why its result depends neither on the chunks of a prompt nor on the threads. */
     SPAN = 256,
     TILE_QUERIES = 96,
+    /* The columns of a scan's state that go through a step together, in the L1 cache. */
+    STRIP = 32,
+    TAPS_AT_ONCE = 4,
     /* Each thread's scratch memory for unpacked weights. */
     PANEL_BYTES = 96 << 10,
     PEAK_LOOP_BYTES = 8 << 10,
 };
 
-typedef enum { SILU, RELU, TANH, GELU_ERF, GELU_TANH, SIGMOID, ACTIVATION_COUNT } Activation;
+/* clang-format off */
+#define EACH_ACTIVATION(X)                                                                         \
+    X(SILU) X(RELU) X(TANH) X(GELU_ERF) X(GELU_TANH) X(SIGMOID) X(SOFTPLUS) X(EXP)
+/* clang-format on */
+typedef enum { EACH_ACTIVATION(AS_ENUMERATOR) ACTIVATION_COUNT } Activation;
 
 /* With few tokens a product is bound by memory, and the fastest way to read differs: Zen 5 is 50%
    faster with one sequential stream, and Zen 3 up to 33% faster with several. */
@@ -34,13 +41,18 @@ typedef struct {
 } Product;
 
 /* Where one layer's keys and values lie in a page. Each head has its keys as [vector of
-   positions][value][lane], then its values as [position][value]. Q8_0 has the float16 scales after
-   the integers. */
+   positions][value][lane], then its values as [run][position][value]. Q8_0 has the float16 scales
+   after the integers. */
 typedef struct {
     Type key_type, value_type;
-    int kv_heads, head_size, padded_size;
+    int kv_heads, head_size, value_size;
+    bool is_latent; /* it keeps no values: they are the first `value_size` of each key */
     size_t offset, key_bytes, head_bytes;
 } Slot;
+
+INLINE size_t padded(size_t size) {
+    return ROUND_UP(size, PADDING);
+}
 
 typedef struct {
     int heads;
@@ -66,13 +78,29 @@ typedef struct {
 /* The state of a query's online softmax: the weighted sum of values, then the highest score, then
    the sum of the weights, which are relative to that score. */
 INLINE size_t state_floats(const Slot *slot) {
-    return (size_t)slot->padded_size + 16;
+    return padded(slot->value_size) + 16;
 }
 
 /* Room for a tile's queries, a span's expanded keys and values, and a few scores and states. */
 INLINE size_t attention_scratch_floats(const Slot *slot) {
-    return (TILE_QUERIES + 2 * SPAN + 8) * state_floats(slot) + 9 * SPAN;
+    return (TILE_QUERIES + SPAN) * padded(slot->head_size) + (SPAN + 8) * state_floats(slot) +
+           9 * SPAN;
 }
+
+typedef struct {
+    float *first;
+    size_t pitch;
+} Rows;
+
+/* One sequence's tokens in one head of a scan, for up to STRIP of its value columns. Those depend
+   on no other column. Their state is [key_size][STRIP], and `from` may be `to`. */
+typedef struct {
+    Rows queries, keys, values, log_decays, rates, output;
+    int tokens, key_size, columns;
+    bool is_delta;
+    const float *from;
+    float *to;
+} Strip;
 
 typedef struct {
     const char *name;
@@ -88,6 +116,12 @@ typedef struct {
                    float *scratch);
     /* Merges `parts` arrays of states, `pitch` floats apart, and writes the tile's output. */
     void (*finish_attention)(const QueryTile *tile, float *states, int parts, size_t pitch);
+
+    void (*scan)(const Strip *strip);
+    /* `out = initial + sum(rows[i] * weights[i])`, for up to TAPS_AT_ONCE. NULL stands for zeros.
+     */
+    void (*convolve)(float *out, const float *initial, const float *const *rows,
+                     const float *weights, int count, int width);
 
     void (*normalize)(float *out, const float *x, int size, bool centered, float eps,
                       const float *weight, const float *bias);

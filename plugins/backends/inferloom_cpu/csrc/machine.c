@@ -1,7 +1,7 @@
 /* Builds a machine from Python's description of the model. */
 #include "binding.h"
 
-enum { MOST_THREADS = 1024, CHUNK_BYTES = 64 << 20 };
+enum { MOST_THREADS = 1024 };
 
 int convert_kernels(PyObject *name, void *address) {
     const Kernels *found[4];
@@ -66,22 +66,46 @@ static bool is_cache_type(int type) {
     return type == F32 || type == F16 || type == Q8_0;
 }
 
-static bool lay_out_pages(Cache *cache, PyObject *slots, int key_type, int value_type) {
+static bool lay_out_slots(Cache *cache, PyObject *slots, int key_type, int value_type) {
     if (!is_cache_type(key_type) || !is_cache_type(value_type))
         return refuse("The cache cannot have that type.");
     cache->slot_count = (int)PyList_Size(slots);
-    if (!allocated((cache->slots = calloc(cache->slot_count + 1u, sizeof(Slot))) != NULL))
+    if (!allocated((cache->slots = calloc(cache->slot_count + 1u, sizeof(KvLocation))) != NULL))
         return false;
     for (int i = 0; i < cache->slot_count; i++) {
-        int kv_heads, head_size;
-        if (!PyArg_Parse(PyList_GetItem(slots, i), "(ii)", &kv_heads, &head_size))
+        int kv_heads, head_size, value_size, is_windowed;
+        if (!PyArg_Parse(PyList_GetItem(slots, i), "(iiip)", &kv_heads, &head_size, &value_size,
+                         &is_windowed))
             return false;
-        if (kv_heads < 1 || head_size < 1 || kv_heads > LARGEST_SIZE / head_size)
+        if (kv_heads < 1 || head_size < 1 || value_size < 0 ||
+            kv_heads > LARGEST_SIZE / MAX(head_size, value_size))
             return refuse("A cache slot has an impossible shape.");
-        cache->slots[i] = slot_layout(key_type, value_type, kv_heads, head_size, cache->page_bytes);
-        cache->page_bytes += slot_bytes(&cache->slots[i]);
+        KvLocation *kv = &cache->slots[i];
+        kv->paging = is_windowed ? WINDOW_PAGES : OWN_PAGES;
+        kv->slot = slot_layout(key_type, value_type, kv_heads, head_size, value_size);
+        size_t *page_bytes = &cache->pools[kind_of(kv->paging)].page_bytes;
+        kv->slot.offset = *page_bytes;
+        *page_bytes += slot_bytes(&kv->slot);
     }
-    cache->chunk_pages = (int)DIVIDE_UP(CHUNK_BYTES, MAX(cache->page_bytes, 1 << 16));
+    return true;
+}
+
+static bool lay_out_states(Cache *cache, PyObject *sizes) {
+    size_t *page_bytes = &cache->pools[STATE].page_bytes;
+    cache->state_count = (int)PyList_Size(sizes);
+    cache->states = calloc(cache->state_count + 1u, sizeof(StateLocation));
+    if (!allocated(cache->states))
+        return false;
+    for (int i = 0; i < cache->state_count; i++) {
+        int floats;
+        if (!PyArg_Parse(PyList_GetItem(sizes, i), "i", &floats))
+            return false;
+        if (floats < 1 || floats > LARGEST_SIZE)
+            return refuse("A recurrent state has an impossible size.");
+        cache->states[i] = (StateLocation){STATE_PAGES, *page_bytes, floats};
+        /* A convolution reads its last row in whole vectors. */
+        *page_bytes += ROUND_UP(floats * sizeof(float), CACHE_LINE) + CACHE_LINE;
+    }
     return true;
 }
 
@@ -95,10 +119,10 @@ static bool start_threads(Machine *machine, int threads) {
 Machine *machine_new(PyObject *arguments) {
     const Kernels *kernels;
     int threads, key_type, value_type, is_cold = false;
-    PyObject *matrices, *slots, *packed = Py_None;
-    if (!PyArg_ParseTuple(arguments, "O&iO!O!ii|Op", convert_kernels, &kernels, &threads,
-                          &PyList_Type, &matrices, &PyList_Type, &slots, &key_type, &value_type,
-                          &packed, &is_cold))
+    PyObject *matrices, *slots, *states, *packed = Py_None;
+    if (!PyArg_ParseTuple(arguments, "O&iO!O!O!ii|Op", convert_kernels, &kernels, &threads,
+                          &PyList_Type, &matrices, &PyList_Type, &slots, &PyList_Type, &states,
+                          &key_type, &value_type, &packed, &is_cold))
         return NULL;
     Machine *machine = calloc(1, sizeof(Machine));
     if (!allocated(machine))
@@ -106,8 +130,8 @@ Machine *machine_new(PyObject *arguments) {
     machine->kernels = kernels;
     machine->has_cold_experts = is_cold;
     if (place_matrices(machine, matrices, packed) &&
-        lay_out_pages(&machine->cache, slots, key_type, value_type) &&
-        start_threads(machine, threads))
+        lay_out_slots(&machine->cache, slots, key_type, value_type) &&
+        lay_out_states(&machine->cache, states) && start_threads(machine, threads))
         return machine;
     machine_free(machine);
     return NULL;

@@ -1,8 +1,8 @@
-/* A machine owns one model's weights, KV cache and threads, and runs sections of instructions.
+/* A machine owns one model's weights, cache and threads, and runs sections of instructions.
 
    A section is a list of stages over either all rows of a batch or its output rows, which it
    takes a block at a time. A stage is one parallel loop: matrix products, products with experts,
-   one attention, or a chain of row ops that a thread applies to one row after another. */
+   one attention, one scan, or a chain of row ops that a thread applies to one row after another. */
 #pragma once
 
 #include "kernels.h"
@@ -23,15 +23,31 @@ typedef struct {
 #define EACH_OPCODE(X)                                                                             \
     X(LINEAR) X(ATTEND) X(LOOKUP) X(NORM) X(ACTIVATE) X(ADD) X(MULTIPLY) X(AFFINE) X(COPY)         \
     X(SELECT) X(COS_SIN) X(ROTATE) X(QUANTIZE) X(STORE) X(READ_OUT) X(CLAMP) X(REPEAT) X(ROUTE)    \
-    X(EXPERTS) X(MIX)
+    X(EXPERTS) X(MIX) X(CONVOLVE) X(SCAN)
 /* clang-format on */
 typedef enum { EACH_OPCODE(AS_ENUMERATOR) OPCODE_COUNT } Opcode;
 
 typedef enum { TOKENS, POSITIONS, SEGMENTS, ID_COLUMN_COUNT } IdColumn;
 typedef enum { VALUES, ARGMAX, LOGPROBS, READOUT_COUNT } Readout;
 
-/* A sequence's own KV cache, its encoder's, or scratch pages for one uncached attention. */
-typedef enum { OWN_PAGES, SOURCE_PAGES, SCRATCH_PAGES, PAGING_COUNT } Paging;
+/* As PageKind in inferloom.backend. */
+typedef enum { FULL, WINDOW, STATE, PAGE_KIND_COUNT } PageKind;
+
+/* Which of a batch's tables leads to a sequence's pages: those of its own KV cache, its encoder's,
+   its windowed layers', or the two that its state is read from and written to. An op without a
+   cache takes whole sequences, in scratch memory. */
+typedef enum {
+    OWN_PAGES,
+    SOURCE_PAGES,
+    WINDOW_PAGES,
+    STATE_PAGES,
+    SCRATCH_PAGES,
+    PAGING_COUNT
+} Paging;
+
+INLINE PageKind kind_of(Paging paging) {
+    return paging == WINDOW_PAGES ? WINDOW : paging == STATE_PAGES ? STATE : FULL;
+}
 
 typedef struct {
     float *values; /* padded with zeros; NULL if there are none */
@@ -43,6 +59,27 @@ typedef struct {
     Paging paging;
     Slot slot;
 } KvLocation;
+
+/* Where a convolution or a scan keeps its state. */
+typedef struct {
+    Paging paging;
+    size_t offset, floats; /* in a state page; the offset is in bytes */
+} StateLocation;
+
+/* Its state is the last `taps - 1` rows, as a ring: a position's row is at its remainder. */
+typedef struct {
+    StateLocation state;
+    int taps;
+    Constants weight, bias; /* the weight is [taps][width] */
+} Convolution;
+
+/* As ops.Scan; `x` is the queries and `y` the keys. Its state is [head][strip][key][column]. */
+typedef struct {
+    StateLocation state;
+    Operand values, log_decays, rates;
+    int heads, key_heads, key_size, value_size;
+    bool is_delta, is_tiled;
+} Scan;
 
 /* As ops.Route, which explains the fields. */
 typedef struct {
@@ -74,6 +111,8 @@ typedef struct {
             const Matrix *matrix;
             Constants bias;
         } linear;
+        Convolution convolve;
+        Scan scan;
         Route route;
         Experts experts; /* `y` is the ids; the products lie side by side */
         struct {
@@ -122,7 +161,7 @@ typedef struct {
     Instruction *instructions;
     int count;
     int row_floats; /* the floats that its row ops touch in one row, as a measure of work */
-    bool stores_kv;
+    bool stores_kv, stores_convolutions;
     /* For products: how often it has run on a single row, and its best speed by read pattern. */
     uint64_t single_row_runs;
     double best_speeds[READ_PATTERN_COUNT];
@@ -143,11 +182,18 @@ typedef struct {
     bool uses[PAGING_COUNT];
 } Section;
 
+/* The pages of one kind. */
 typedef struct {
-    Slot *slots;
-    int slot_count, page_count, chunk_pages, chunk_count;
+    int page_count, chunk_count;
     size_t page_bytes;
     Region *chunks;
+} Pool;
+
+typedef struct {
+    KvLocation *slots; /* with the paging of a sequence's own keys */
+    StateLocation *states;
+    int slot_count, state_count;
+    Pool pools[PAGE_KIND_COUNT];
 } Cache;
 
 typedef struct {
@@ -211,10 +257,25 @@ INLINE void *row_of(const ForwardPass *pass, const Operand *value, int row, int 
     }
 }
 
+INLINE int sequence_of(const ForwardPass *pass, int row) {
+    int low = 0, high = pass->sequences;
+    while (high - low > 1) {
+        int middle = (low + high) / 2;
+        if (pass->starts.values[middle] <= row)
+            low = middle;
+        else
+            high = middle;
+    }
+    return low;
+}
+
 /* cache.c */
-Slot slot_layout(Type key_type, Type value_type, int kv_heads, int head_size, size_t offset);
+/* A `value_size` of 0 makes it latent. */
+Slot slot_layout(Type key_type, Type value_type, int kv_heads, int head_size, int value_size);
 size_t slot_bytes(const Slot *slot);
-uint8_t *cache_page(Cache *cache, int number);
+/* If there is no memory for `count` pages, it leaves the pool as it was. */
+bool pool_reserve(Pool *pool, int count);
+uint8_t *pool_page(const Pool *pool, int number);
 void cache_free(Cache *cache);
 
 /* section.c */
@@ -239,6 +300,12 @@ void choose_experts(const Route *route, const float *logits, int experts, float 
 /* experts.c */
 size_t experts_scratch_bytes(const Instruction *op);
 bool multiply_by_experts(ForwardPass *pass, ReadPattern read_pattern);
+
+/* recurrence.c */
+void convolve_row(const ForwardPass *pass, const Instruction *op, int row, float *out);
+/* Writes the states of the stage's convolutions, once all its rows have read the old ones. */
+void store_convolutions(ForwardPass *pass);
+void run_scan(ForwardPass *pass);
 
 /* run.c, row_ops.c and attend.c */
 Outcome pass_run(ForwardPass *pass, int first_section, int end_section, char message[MESSAGE_SIZE]);

@@ -121,7 +121,7 @@ static PyObject *add_section(PyObject *module, PyObject *arguments) {
     return PyLong_FromLong(machine->section_count - 1);
 }
 
-enum { BATCH_ARRAYS = 10, RUN_ARRAYS = BATCH_ARRAYS + 3 };
+enum { BATCH_ARRAYS = 12, RUN_ARRAYS = BATCH_ARRAYS + 3 };
 
 static PyObject *run_pass(ForwardPass *pass, int first, int end, Py_buffer views[RUN_ARRAYS]) {
     Int32Array abort;
@@ -131,6 +131,8 @@ static PyObject *run_pass(ForwardPass *pass, int first, int end, Py_buffer views
                                         &pass->starts,
                                         &pass->page_numbers[OWN_PAGES],
                                         &pass->page_numbers[SOURCE_PAGES],
+                                        &pass->page_numbers[WINDOW_PAGES],
+                                        &pass->page_numbers[STATE_PAGES],
                                         &pass->source_lengths,
                                         &pass->output_rows,
                                         &pass->targets,
@@ -174,30 +176,77 @@ static PyObject *run(PyObject *module, PyObject *arguments) {
     return finished;
 }
 
+/* These two return NULL with an exception set. */
+static Pool *find_pool(Machine *machine, int kind) {
+    const bool exists = (kind >= 0 && kind < PAGE_KIND_COUNT) || refuse("No such kind of page.");
+    return exists ? &machine->cache.pools[kind] : NULL;
+}
+
+static uint8_t *find_page(const Pool *pool, int number) {
+    if (pool && number >= 0 && number < pool->page_count)
+        return pool_page(pool, number);
+    if (pool)
+        PyErr_Format(PyExc_ValueError, "The page %d was never reserved.", number);
+    return NULL;
+}
+
+static PyObject *page_bytes(PyObject *module, PyObject *arguments) {
+    Machine *machine;
+    int kind;
+    if (!PyArg_ParseTuple(arguments, "O&i", convert_machine, &machine, &kind))
+        return NULL;
+    const Pool *pool = find_pool(machine, kind);
+    return pool ? PyLong_FromSize_t(pool->page_bytes) : NULL;
+}
+
 static PyObject *reserve_pages(PyObject *module, PyObject *arguments) {
     Machine *machine;
-    int count;
-    if (!PyArg_ParseTuple(arguments, "O&i", convert_machine, &machine, &count))
+    int kind, count;
+    if (!PyArg_ParseTuple(arguments, "O&ii", convert_machine, &machine, &kind, &count))
         return NULL;
-    machine->cache.page_count = MAX(machine->cache.page_count, count);
-    Py_RETURN_NONE;
+    Pool *pool = find_pool(machine, kind);
+    return pool && allocated(pool_reserve(pool, count)) ? Py_NewRef(Py_None) : NULL;
 }
 
 static PyObject *copy_page(PyObject *module, PyObject *arguments) {
     Machine *machine;
-    int source, destination;
-    if (!PyArg_ParseTuple(arguments, "O&ii", convert_machine, &machine, &source, &destination))
+    int kind, source, destination;
+    if (!PyArg_ParseTuple(arguments, "O&iii", convert_machine, &machine, &kind, &source,
+                          &destination))
         return NULL;
-    Cache *cache = &machine->cache;
-    if (MIN(source, destination) < 0 || MAX(source, destination) >= cache->page_count) {
-        refuse("A page to be copied was never reserved.");
+    const Pool *pool = find_pool(machine, kind);
+    uint8_t *from = find_page(pool, source), *to = from ? find_page(pool, destination) : NULL;
+    if (!to)
         return NULL;
-    }
-    uint8_t *from = cache_page(cache, source), *to = cache_page(cache, destination);
-    if (!allocated(from && to))
-        return NULL;
-    memmove(to, from, cache->page_bytes);
+    memmove(to, from, pool->page_bytes);
     Py_RETURN_NONE;
+}
+
+static PyObject *transfer_page(PyObject *arguments, bool is_write) {
+    Machine *machine;
+    int kind, number;
+    Py_buffer content;
+    if (!PyArg_ParseTuple(arguments, is_write ? "O&iiy*" : "O&iiw*", convert_machine, &machine,
+                          &kind, &number, &content))
+        return NULL;
+    const Pool *pool = find_pool(machine, kind);
+    uint8_t *page = find_page(pool, number);
+    const bool fits = page && (size_t)content.len == pool->page_bytes;
+    if (fits && content.len)
+        memcpy(is_write ? page : content.buf, is_write ? content.buf : page, pool->page_bytes);
+    if (page && !fits)
+        PyErr_Format(PyExc_ValueError, "A page has %zu bytes, not %zd.", pool->page_bytes,
+                     content.len);
+    PyBuffer_Release(&content);
+    return fits ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *read_page(PyObject *module, PyObject *arguments) {
+    return transfer_page(arguments, false);
+}
+
+static PyObject *write_page(PyObject *module, PyObject *arguments) {
+    return transfer_page(arguments, true);
 }
 
 static PyObject *take_times(PyObject *module, PyObject *arguments) {
@@ -252,7 +301,10 @@ static PyMethodDef methods[] = {
     {"add_section", add_section, METH_VARARGS, NULL},
     {"run", run, METH_VARARGS, NULL},
     {"reserve_pages", reserve_pages, METH_VARARGS, NULL},
+    {"page_bytes", page_bytes, METH_VARARGS, NULL},
     {"copy_page", copy_page, METH_VARARGS, NULL},
+    {"read_page", read_page, METH_VARARGS, NULL},
+    {"write_page", write_page, METH_VARARGS, NULL},
     {"take_times", take_times, METH_VARARGS, NULL},
     {"read_bandwidth", measure_bandwidth, METH_O, NULL},
     {"arithmetic_rate", measure_arithmetic, METH_VARARGS, NULL},
@@ -273,9 +325,8 @@ static bool add_constants(PyObject *module) {
         AS_CONSTANT(BATCH) AS_CONSTANT(BLOCK) AS_CONSTANT(THREAD)
         AS_CONSTANT(TOKENS) AS_CONSTANT(POSITIONS) AS_CONSTANT(SEGMENTS)
         AS_CONSTANT(VALUES) AS_CONSTANT(ARGMAX) AS_CONSTANT(LOGPROBS)
-        AS_CONSTANT(OWN_PAGES) AS_CONSTANT(SOURCE_PAGES) AS_CONSTANT(SCRATCH_PAGES)
-        AS_CONSTANT(SILU) AS_CONSTANT(RELU) AS_CONSTANT(TANH)
-        AS_CONSTANT(GELU_ERF) AS_CONSTANT(GELU_TANH) AS_CONSTANT(SIGMOID)
+        AS_CONSTANT(FULL) AS_CONSTANT(WINDOW) AS_CONSTANT(STATE)
+        EACH_ACTIVATION(AS_CONSTANT)
         AS_CONSTANT(PADDING) AS_CONSTANT(PAGE_TOKENS) AS_CONSTANT(RUN)
         {"RUN_BYTES", sizeof(QuantizedRun)},
     };

@@ -7,18 +7,6 @@
 /* For a smaller task, handing it to another thread costs more than doing it. */
 enum { FLOATS_PER_TASK = 8192 };
 
-static int sequence_of(const ForwardPass *pass, int row) {
-    int low = 0, high = pass->sequences;
-    while (high - low > 1) {
-        int middle = (low + high) / 2;
-        if (pass->starts.values[middle] <= row)
-            low = middle;
-        else
-            high = middle;
-    }
-    return low;
-}
-
 static void store_in_page(const ForwardPass *pass, const KvLocation *kv, int row, const float *keys,
                           const float *values) {
     const PageTable *table = &pass->tables[kv->paging];
@@ -104,6 +92,9 @@ static void apply(const ForwardPass *pass, const Instruction *op, int row, int t
     case REPEAT:
         repeat(out, x, width, op->out.width / width);
         break;
+    case CONVOLVE:
+        convolve_row(pass, op, row, out);
+        break;
     case ROUTE:
         choose_experts(&op->route, x, width, out);
         break;
@@ -158,4 +149,6 @@ static void row_task(void *context, int index, int thread) {
 void run_row_ops(ForwardPass *pass) {
     thread_pool_run(pass->machine->thread_pool, row_task, pass,
                     DIVIDE_UP(pass->row_count, rows_per_task(pass)));
+    if (pass->stage->stores_convolutions)
+        store_convolutions(pass);
 }

@@ -101,6 +101,9 @@ static bool compute_stage(ForwardPass *pass, Stage *stage) {
         return run_products(pass, stage, multiply_by_experts);
     case ATTEND:
         return run_attention(pass);
+    case SCAN:
+        run_scan(pass);
+        return true;
     default:
         run_row_ops(pass);
         return true;

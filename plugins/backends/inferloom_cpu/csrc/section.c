@@ -13,6 +13,11 @@ static bool fits_runs(const Operand *value, int width) {
            value->stride >= width / RUN * sizeof(QuantizedRun);
 }
 
+static bool has_all_rows(const Operand *value, int heads, int head_size) {
+    return value->space == BATCH && value->width == (int64_t)heads * head_size &&
+           fits_floats(value, value->width);
+}
+
 static bool is_absent_or(Constants constants, size_t count) {
     return !constants.values || constants.count == count;
 }
@@ -47,8 +52,39 @@ static bool is_valid_attention(const Instruction *op) {
     const KvLocation *kv = &op->attend.kv;
     const Scoring *scoring = &op->attend.scoring;
     return scoring->heads % kv->slot.kv_heads == 0 &&
-           op->x.width == (int64_t)scoring->heads * kv->slot.head_size && op->x.space == BATCH &&
-           op->out.space == BATCH && !(kv->paging == SOURCE_PAGES && scoring->is_causal);
+           has_all_rows(&op->x, scoring->heads, kv->slot.head_size) &&
+           has_all_rows(&op->out, scoring->heads, kv->slot.value_size) &&
+           !(kv->slot.is_latent && kv->slot.value_size > kv->slot.head_size) &&
+           !(kv->paging == SOURCE_PAGES && scoring->is_causal);
+}
+
+static bool is_valid_store(const Instruction *op) {
+    const Slot *slot = &op->store.kv.slot;
+    return fits_floats(&op->x, slot->kv_heads * slot->head_size) &&
+           (slot->is_latent || fits_floats(&op->y, slot->kv_heads * slot->value_size)) &&
+           op->store.kv.paging != SOURCE_PAGES;
+}
+
+static bool fits_state(const StateLocation *state, size_t floats) {
+    return state->paging == SCRATCH_PAGES || state->floats == floats;
+}
+
+static bool is_valid_convolution(const Convolution *convolution, size_t width) {
+    return convolution->weight.count == convolution->taps * width &&
+           is_absent_or(convolution->bias, width) &&
+           fits_state(&convolution->state, (convolution->taps - 1) * width);
+}
+
+static bool is_valid_scan(const Instruction *op) {
+    const Scan *scan = &op->scan;
+    return scan->heads % scan->key_heads == 0 &&
+           has_all_rows(&op->x, scan->key_heads, scan->key_size) &&
+           has_all_rows(&op->y, scan->key_heads, scan->key_size) &&
+           has_all_rows(&scan->values, scan->heads, scan->value_size) &&
+           has_all_rows(&scan->log_decays, scan->heads, 1) &&
+           has_all_rows(&scan->rates, scan->heads, 1) &&
+           has_all_rows(&op->out, scan->heads, scan->value_size) &&
+           fits_state(&scan->state, (size_t)op->out.width * scan->key_size);
 }
 
 static bool is_valid(const Instruction *op, bool on_outputs) {
@@ -71,7 +107,12 @@ static bool is_valid(const Instruction *op, bool on_outputs) {
     case REPEAT:
         return reads_floats && fits_floats(&op->out, op->out.width) && op->out.width % width == 0;
     case ATTEND:
-        return !on_outputs && keeps_width && is_valid_attention(op);
+        return !on_outputs && is_valid_attention(op);
+    case CONVOLVE:
+        return !on_outputs && keeps_width && op->x.space == BATCH &&
+               is_valid_convolution(&op->convolve, width);
+    case SCAN:
+        return !on_outputs && is_valid_scan(op);
     case LOOKUP:
         return !on_outputs && fits_floats(&op->out, op->lookup.table->columns);
     case NORM:
@@ -101,9 +142,7 @@ static bool is_valid(const Instruction *op, bool on_outputs) {
     case QUANTIZE:
         return reads_floats && is_quantized(op->quantize.weight_type) && fits_runs(&op->out, width);
     case STORE:
-        return !on_outputs && reads_floats && fits_floats(&op->y, width) &&
-               width == (int64_t)op->store.kv.slot.kv_heads * op->store.kv.slot.head_size &&
-               op->store.kv.paging != SOURCE_PAGES;
+        return !on_outputs && is_valid_store(op);
     case READ_OUT:
         return on_outputs && reads_floats;
     default:
@@ -117,12 +156,16 @@ static void note_pages(Section *section, const KvLocation *kv) {
         section->scratch_page_bytes = MAX(section->scratch_page_bytes, slot_bytes(&kv->slot));
 }
 
-static void note_needs(Section *section, Stage *stage, const Instruction *op) {
-    const Operand *operands[] = {&op->out, &op->x, &op->y};
+static void note_operands(Section *section, const Operand *a, const Operand *b, const Operand *c) {
+    const Operand *operands[] = {a, b, c};
     for (int i = 0; i < 3; i++) {
         size_t *bytes = &section->row_bytes[operands[i]->space];
         *bytes = MAX(*bytes, operands[i]->offset + operands[i]->stride);
     }
+}
+
+static void note_needs(Section *section, Stage *stage, const Instruction *op) {
+    note_operands(section, &op->out, &op->x, &op->y);
     size_t scratch = op->opcode == LINEAR ? PANEL_BYTES : section->row_bytes[THREAD];
     if (op->opcode == EXPERTS)
         scratch = experts_scratch_bytes(op);
@@ -132,7 +175,16 @@ static void note_needs(Section *section, Stage *stage, const Instruction *op) {
             sizeof(float) * (attention_scratch_floats(slot) + TILE_QUERIES * state_floats(slot));
         note_pages(section, &op->attend.kv);
     }
+    if (op->opcode == SCAN) {
+        scratch = sizeof(float) * STRIP * op->scan.key_size;
+        note_operands(section, &op->scan.values, &op->scan.log_decays, &op->scan.rates);
+        section->uses[op->scan.state.paging] = true;
+    }
     section->scratch_bytes = MAX(section->scratch_bytes, scratch);
+    if (op->opcode == CONVOLVE) {
+        stage->stores_convolutions |= op->convolve.state.paging == STATE_PAGES;
+        section->uses[op->convolve.state.paging] = true;
+    }
     if (op->opcode == STORE) {
         stage->stores_kv = true;
         note_pages(section, &op->store.kv);
@@ -146,8 +198,12 @@ static void note_needs(Section *section, Stage *stage, const Instruction *op) {
     stage->row_floats = MIN(stage->row_floats + MAX(op->x.width, op->out.width), INT_MAX / 4);
 }
 
+static bool takes_all_rows(Opcode opcode) {
+    return opcode == ATTEND || opcode == SCAN;
+}
+
 static bool is_row_op(Opcode opcode) {
-    return opcode != LINEAR && opcode != EXPERTS && opcode != ATTEND;
+    return opcode != LINEAR && opcode != EXPERTS && !takes_all_rows(opcode);
 }
 
 static bool is_same(const Operand *a, const Operand *b) {
@@ -178,8 +234,8 @@ const char *section_check(Section *section) {
         const Instruction *ops = stage->instructions;
         if (stage->count < 1)
             return "A stage is empty.";
-        if (ops[0].opcode == ATTEND && section->block_rows != INT_MAX)
-            return "Attention takes all rows at once.";
+        if (takes_all_rows(ops[0].opcode) && section->block_rows != INT_MAX)
+            return "Attention and scans take all rows at once.";
         for (int i = 0; i < stage->count; i++) {
             if (!is_valid(&ops[i], section->on_outputs))
                 return "An instruction's operands do not fit it.";

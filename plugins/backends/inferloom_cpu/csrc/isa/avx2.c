@@ -103,6 +103,12 @@ INLINE Floats swap_neighbors(Floats x) {
     return _mm256_permute_ps(x, 0xb1);
 }
 
+INLINE Floats zip(Floats a, Floats b, bool second_half) {
+    Floats low = _mm256_unpacklo_ps(a, b), high = _mm256_unpackhi_ps(a, b);
+    return second_half ? _mm256_permute2f128_ps(low, high, 0x31)
+                       : _mm256_permute2f128_ps(low, high, 0x20);
+}
+
 INLINE float lane_sum(Floats x) {
     __m128 four = _mm_add_ps(_mm256_castps256_ps128(x), _mm256_extractf128_ps(x, 1));
     __m128 two = _mm_add_ps(four, _mm_movehl_ps(four, four));

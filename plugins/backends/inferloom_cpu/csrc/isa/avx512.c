@@ -96,6 +96,11 @@ INLINE Floats swap_neighbors(Floats x) {
     return _mm512_permute_ps(x, 0xb1);
 }
 
+INLINE Floats zip(Floats a, Floats b, bool second_half) {
+    static const int32_t order[LANES] = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
+    return _mm512_permutex2var_ps(a, add_ints(load_ints(order), splat_int(8 * second_half)), b);
+}
+
 INLINE float lane_sum(Floats x) {
     return _mm512_reduce_add_ps(x);
 }

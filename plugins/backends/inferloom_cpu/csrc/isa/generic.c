@@ -96,6 +96,10 @@ INLINE Floats swap_neighbors(Floats x) {
     LANEWISE(Floats, x.lane[i ^ 1]);
 }
 
+INLINE Floats zip(Floats a, Floats b, bool second_half) {
+    LANEWISE(Floats, (i % 2 ? b.lane : a.lane)[(second_half * LANES + i) / 2]);
+}
+
 INLINE float lane_sum(Floats x) {
     float sum = 0;
     for (int i = 0; i < LANES; i++)

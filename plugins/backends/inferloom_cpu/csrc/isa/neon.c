@@ -94,6 +94,10 @@ INLINE Floats swap_neighbors(Floats x) {
     return vrev64q_f32(x);
 }
 
+INLINE Floats zip(Floats a, Floats b, bool second_half) {
+    return second_half ? vzip2q_f32(a, b) : vzip1q_f32(a, b);
+}
+
 INLINE float lane_sum(Floats x) {
     return vaddvq_f32(x);
 }

@@ -12,6 +12,7 @@
 #include "cache.h"
 #include "scores.h"
 #include "attention.h"
+#include "recurrence.h"
 #include "peak.h"
 
 const Kernels KERNELS = {
@@ -24,6 +25,8 @@ const Kernels KERNELS = {
     .store = store_token,
     .attend = attend,
     .finish_attention = finish_attention,
+    .scan = scan_strip,
+    .convolve = convolve,
     .normalize = normalize,
     .activate = activate,
     .add_rows = add_rows,

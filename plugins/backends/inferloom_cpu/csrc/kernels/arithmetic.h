@@ -31,9 +31,21 @@ INLINE Floats exponential(Floats x) {
     return multiply(polynomial(fraction, series, 6), from_bits(shift_left(bits_of(biased), 23)));
 }
 
+INLINE Floats exponential_of_any(Floats x) {
+    return exponential(smaller(splat(88.8f), x));
+}
+
 /* numerator / (1 + e^x) */
 INLINE Floats over_one_plus_exp(Floats numerator, Floats x) {
-    return divide(numerator, add(splat(1), exponential(smaller(splat(88.8f), x))));
+    return divide(numerator, add(splat(1), exponential_of_any(x)));
+}
+
+/* max(x, 0) + log(1 + t) for t = e^-|x|, with that logarithm as 2 atanh(t / (2 + t)). */
+INLINE Floats softplus(Floats x) {
+    static const float series[] = {2.0f / 13, 2.0f / 11, 2.0f / 9, 2.0f / 7, 2.0f / 5, 2.0f / 3, 2};
+    Floats t = exponential(subtract(splat(0), magnitude(x)));
+    Floats z = divide(t, add(splat(2), t));
+    return multiply_add(z, polynomial(multiply(z, z), series, 7), larger(splat(0), x));
 }
 
 INLINE Floats hyperbolic_tangent(Floats x) {

@@ -50,17 +50,23 @@ static void find_span(const QueryTile *tile, int span, Range range, SpanHead *ke
                       SpanHead *values, float *expanded) {
     const Slot *slot = tile->slot;
     const size_t offset = slot->offset + tile->kv_head * slot->head_bytes;
-    const int size = slot->padded_size;
+    const int key_size = (int)padded(slot->head_size), value_size = (int)padded(slot->value_size);
     const int first = range.first / PAGE_TOKENS, end = DIVIDE_UP(range.end, PAGE_TOKENS);
     keys->type = slot->key_type == F16 ? F16 : F32;
     values->type = slot->value_type == F16 ? F16 : F32;
     for (int page = first; page < end; page++) {
         const uint8_t *key = tile->pages[span * SPAN_PAGES + page] + offset;
         const uint8_t *value = key + slot->key_bytes;
-        float *buffer = expanded + 2 * page * PAGE_TOKENS * size;
-        keys->pages[page] = slot->key_type == Q8_0 ? expand_keys(buffer, key, size) : key;
-        buffer += PAGE_TOKENS * size;
-        values->pages[page] = slot->value_type == Q8_0 ? expand_values(buffer, value, size) : value;
+        float *buffer = expanded + page * PAGE_TOKENS * ((size_t)key_size + value_size);
+        if (slot->key_type == Q8_0)
+            key = expand_keys(buffer, key, key_size);
+        buffer += PAGE_TOKENS * (size_t)key_size;
+        if (slot->is_latent)
+            value = latent_values(keys->type, buffer, key, slot);
+        else if (slot->value_type == Q8_0)
+            value = expand_values(buffer, value, value_size);
+        keys->pages[page] = key;
+        values->pages[page] = value;
     }
     /* The extra entry is for prefetching: the values after the keys, and after the values the next
        span or, at the end, the next head. */
@@ -82,7 +88,7 @@ INLINE void scale_head(float *restrict to, const float *from, int size, float fa
 static void attend(const QueryTile *tile, int first_span, int end_span, float *states,
                    float *scratch) {
     const Slot *slot = tile->slot;
-    const int size = slot->padded_size;
+    const size_t size = padded(slot->head_size), value_size = padded(slot->value_size);
     const size_t pitch = state_floats(slot);
     float *scores = scratch, *partial = scores + FLOAT_TOKENS * SCORE_PITCH;
     float *scaled = partial + FLOAT_TOKENS * pitch, *expanded = scaled + tile->count * size;
@@ -90,17 +96,16 @@ static void attend(const QueryTile *tile, int first_span, int end_span, float *s
     list_queries(tile, queries);
     /* The queries and results are a row apart, a stride that hardware prefetchers miss. */
     for (int i = 0; i < tile->count; i++) {
-        for (int at = 0; at < slot->head_size; at += CACHE_LINE / sizeof(float)) {
-            int column = queries[i].head * slot->head_size + at;
-            PREFETCH(tile->input + queries[i].token * tile->input_floats + column);
-            PREFETCH(tile->output + queries[i].token * tile->output_floats + column);
-        }
+        prefetch_floats(tile->input + queries[i].token * tile->input_floats,
+                        queries[i].head * slot->head_size, slot->head_size);
+        prefetch_floats(tile->output + queries[i].token * tile->output_floats,
+                        queries[i].head * slot->value_size, slot->value_size);
     }
     for (int i = 0; i < tile->count; i++) {
         const float *row = tile->input + queries[i].token * tile->input_floats;
         scale_head(scaled + i * size, row + queries[i].head * slot->head_size, slot->head_size,
                    tile->scoring->scale);
-        states[i * pitch + size + 1] = 0;
+        states[i * pitch + value_size + 1] = 0;
     }
     for (int span = first_span; span < end_span; span++) {
         SpanHead keys, values;
@@ -125,27 +130,28 @@ static void attend(const QueryTile *tile, int first_span, int end_span, float *s
             softmax_span(count, results, scores, slot, all);
             weigh_span(count, results, scores, slot, &values, all);
             for (int i = 0; results == partial && i < count; i++)
-                merge_state(states + (first + i) * pitch, partial + i * pitch, size);
+                merge_state(states + (first + i) * pitch, partial + i * pitch, (int)value_size);
         }
     }
 }
 
 static void finish_attention(const QueryTile *tile, float *states, int parts, size_t pitch) {
     const Slot *slot = tile->slot;
+    const int size = (int)padded(slot->value_size);
     Query queries[TILE_QUERIES];
     list_queries(tile, queries);
     for (int i = 0; i < tile->count; i++) {
         float *state = states + i * state_floats(slot);
         for (int part = 1; part < parts; part++)
-            merge_state(state, state + part * pitch, slot->padded_size);
+            merge_state(state, state + part * pitch, size);
         float *row = tile->output + queries[i].token * tile->output_floats;
-        const float highest = state[slot->padded_size];
-        float sum = state[slot->padded_size + 1];
+        const float highest = state[size];
+        float sum = state[size + 1];
         /* The sink joins after all spans are merged, so how they were divided cannot affect it. If
            it overflows, the output is rightly 0. */
         if (tile->scoring->sinks && sum != 0)
             sum += expf(tile->scoring->sinks[queries[i].head] - highest);
-        scale_head(row + queries[i].head * slot->head_size, state, slot->head_size,
+        scale_head(row + queries[i].head * slot->value_size, state, slot->value_size,
                    sum == 0 ? NAN : 1 / sum);
     }
 }

@@ -1,4 +1,4 @@
-/* Writes keys and values into pages, and expands those that were quantized. */
+/* Writes keys and values into pages, and expands those that are quantized or latent. */
 #pragma once
 
 /* Stores a run of a head with `stride` elements between its values. `index` counts elements. */
@@ -21,23 +21,29 @@ INLINE void store_run(Type type, uint8_t *head, size_t index, int stride, const 
     }
 }
 
+/* Where a run of a position's values starts among those of its head, in elements. */
+INLINE size_t value_index(size_t in_page, size_t column) {
+    return (column / RUN * PAGE_TOKENS + in_page) * RUN + column % RUN;
+}
+
 INLINE void store_head(const Slot *slot, bool is_key, uint8_t *head, int in_page, const float *x) {
-    const size_t size = slot->padded_size;
+    const int count = is_key ? slot->head_size : slot->value_size;
+    const size_t size = padded(count);
     uint16_t *scales = (uint16_t *)(head + size * PAGE_TOKENS);
-    for (int first = 0; first < slot->head_size; first += RUN) {
+    for (int first = 0; first < count; first += RUN) {
         const float *run = x + first;
-        float padded[RUN];
-        if (slot->head_size - first < RUN) {
-            memset(padded, 0, sizeof padded);
-            run = memcpy(padded, run, (slot->head_size - first) * sizeof(float));
+        float whole_run[RUN];
+        if (count - first < RUN) {
+            memset(whole_run, 0, sizeof whole_run);
+            run = memcpy(whole_run, run, (count - first) * sizeof(float));
         }
+        uint16_t *scale = scales + first / RUN * PAGE_TOKENS + in_page;
         if (is_key)
             store_run(slot->key_type, head,
                       (in_page / LANES * size + first) * LANES + in_page % LANES, LANES, run,
-                      scales + first / RUN * PAGE_TOKENS + in_page);
+                      scale);
         else
-            store_run(slot->value_type, head, in_page * size + first, 1, run,
-                      scales + (in_page * size + first) / RUN);
+            store_run(slot->value_type, head, value_index(in_page, first), 1, run, scale);
     }
 }
 
@@ -46,7 +52,8 @@ static void store_token(const Slot *slot, uint8_t *page, int in_page, const floa
     for (int h = 0; h < slot->kv_heads; h++) {
         uint8_t *head = page + slot->offset + h * slot->head_bytes;
         store_head(slot, true, head, in_page, keys + h * slot->head_size);
-        store_head(slot, false, head + slot->key_bytes, in_page, values + h * slot->head_size);
+        if (!slot->is_latent)
+            store_head(slot, false, head + slot->key_bytes, in_page, values + h * slot->value_size);
     }
 }
 
@@ -75,4 +82,47 @@ static const uint8_t *expand_values(float *restrict to, const uint8_t *head, int
                 to[i] = ((const int8_t *)head)[i] * scales[run];
     }
     return (const uint8_t *)to;
+}
+
+INLINE void transpose(Floats square[LANES]) {
+    UNROLL
+    for (int round = 1; round < LANES; round *= 2) {
+        Floats zipped[LANES];
+        UNROLL
+        for (int i = 0; i < LANES; i++)
+            zipped[i] = zip(square[i / 2], square[(LANES + i) / 2], i % 2);
+        UNROLL
+        for (int i = 0; i < LANES; i++)
+            square[i] = zipped[i];
+    }
+}
+
+INLINE void transpose_keys(Type type, uint8_t *to, const uint8_t *keys, const Slot *slot) {
+    const size_t bytes = FORMATS[type].block_bytes, size = padded(slot->head_size);
+    for (size_t position = 0; position < PAGE_TOKENS; position += LANES) {
+        for (size_t column = 0; column < padded(slot->value_size); column += LANES) {
+            Floats square[LANES];
+            UNROLL
+            for (int i = 0; i < LANES; i++)
+                square[i] = load_as(type, keys + (position * size + column * LANES) * bytes, i);
+            transpose(square);
+            uint8_t *values = to + value_index(position, column) * bytes;
+            UNROLL
+            for (int i = 0; i < LANES; i++, values += RUN * bytes) {
+                if (type == F16)
+                    store_f16(values, square[i]);
+                else
+                    store((float *)values, square[i]);
+            }
+        }
+    }
+}
+
+/* Copies the start of one head's F16 or F32 keys in a page into the layout of values. */
+static const uint8_t *latent_values(Type type, void *to, const uint8_t *keys, const Slot *slot) {
+    if (type == F16)
+        transpose_keys(F16, to, keys, slot);
+    else
+        transpose_keys(F32, to, keys, slot);
+    return to;
 }

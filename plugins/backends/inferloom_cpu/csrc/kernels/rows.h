@@ -45,6 +45,10 @@ static void activate(Activation kind, float *out, const float *row, int width) {
         MAP(gelu_erf(x));
     case SIGMOID:
         MAP(sigmoid(x));
+    case SOFTPLUS:
+        MAP(softplus(x));
+    case EXP:
+        MAP(exponential_of_any(x));
     default:
         MAP(gelu_tanh(x));
     }

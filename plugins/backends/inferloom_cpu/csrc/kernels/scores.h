@@ -22,7 +22,7 @@ INLINE int tile_vectors(int queries) {
 INLINE void score_keys(Type type, int queries, float *scores, const float *q, const Slot *slot,
                        const SpanHead *keys, Range range) {
     const int vectors = tile_vectors(queries), width = vectors * LANES;
-    const size_t bytes = FORMATS[type].block_bytes, size = slot->padded_size;
+    const size_t bytes = FORMATS[type].block_bytes, size = padded(slot->head_size);
     for (int key = range.first / width * width; key < range.end; key += width) {
         Floats sums[FLOAT_SUMS];
         size_t page = (size_t)key / PAGE_TOKENS, skip = (size_t)key % PAGE_TOKENS * size * bytes;
@@ -36,15 +36,15 @@ INLINE void score_keys(Type type, int queries, float *scores, const float *q, co
 INLINE void weigh_values(Type type, int queries, float *states, const float *weights,
                          const Slot *slot, const SpanHead *values, Range range) {
     const int vectors = tile_vectors(queries);
-    const size_t bytes = FORMATS[type].block_bytes, size = slot->padded_size;
+    const size_t bytes = FORMATS[type].block_bytes, size = padded(slot->value_size);
     for (size_t column = 0; column < size; column += vectors * LANES) {
         Floats sums[FLOAT_SUMS];
         load_tile(sums, queries, vectors, NULL, 0);
         for (size_t key = range.first, end; key < (size_t)range.end; key = end) {
-            size_t page = key / PAGE_TOKENS, skip = (key % PAGE_TOKENS * size + column) * bytes;
+            size_t page = key / PAGE_TOKENS, skip = value_index(key % PAGE_TOKENS, column) * bytes;
             end = MIN((size_t)range.end, (page + 1) * PAGE_TOKENS);
             accumulate(sums, queries, vectors, weights + key, SCORE_PITCH, type,
-                       values->pages[page] + skip, size * bytes, LANES * bytes, (int)(end - key),
+                       values->pages[page] + skip, RUN * bytes, LANES * bytes, (int)(end - key),
                        (uintptr_t)values->pages[page + 1] + column * PAGE_TOKENS * bytes);
         }
         store_tile(sums, queries, vectors, states + column, state_floats(slot));
@@ -132,6 +132,6 @@ INLINE void softmax(int queries, float *scores, Range range, float *statistics, 
  * state. */
 NOINLINE void softmax_span(int queries, float *states, float *scores, const Slot *slot,
                            Range range) {
-#define SOFTMAX(n) softmax(n, scores, range, states + slot->padded_size, state_floats(slot))
+#define SOFTMAX(n) softmax(n, scores, range, states + padded(slot->value_size), state_floats(slot))
     WITH_CONSTANT(queries, FLOAT_TOKENS, SOFTMAX)
 }

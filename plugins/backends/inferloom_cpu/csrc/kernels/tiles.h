@@ -25,6 +25,11 @@ INLINE Floats load_as(Type type, const uint8_t *from, int vector) {
     return type == F32 ? load((const float *)from) : type == F16 ? load_f16(from) : load_bf16(from);
 }
 
+INLINE void prefetch_floats(const float *from, size_t skip, int count) {
+    for (int i = 0; i < count; i += CACHE_LINE / sizeof(float))
+        PREFETCH((uintptr_t)from + (skip + i) * sizeof(float));
+}
+
 INLINE void load_tile(Floats *sums, int tokens, int vectors, const float *from, size_t pitch) {
     UNROLL
     for (int t = 0; t < tokens; t++) {

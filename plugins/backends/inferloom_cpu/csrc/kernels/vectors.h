@@ -25,6 +25,8 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats addend);
 INLINE Floats larger(Floats a, Floats b); /* a NaN in `b` comes through, as in `smaller` */
 INLINE Floats smaller(Floats a, Floats b);
 INLINE Floats swap_neighbors(Floats x);
+/* a0, b0, a1, b1 and so on, from the first half of the lanes or from the second. */
+INLINE Floats zip(Floats a, Floats b, bool second_half);
 INLINE float lane_sum(Floats x);
 INLINE float lane_max(Floats x);
 
