@@ -10,6 +10,7 @@ MODULES = (
     "llama_speed",
     "experts",
     "start_up",
+    "prompt_cache",
     "speculation",
     "crowding",
     "translation",

@@ -195,7 +195,7 @@ class Pages(abc.ABC):
         raise BackendError("This backend cannot save its cache pages.")
 
     def write(self, page: int, content: Bytes) -> None:
-        """Take what `read` gave in a program with the same plan, settings and device."""
+        """Take what `read` gave in a program with the same plan, settings and `page_format`."""
         raise BackendError("This backend cannot restore its cache pages.")
 
 
@@ -224,6 +224,11 @@ class Program(abc.ABC):
 
     device: str = ""
     """What it runs on, for reports."""
+
+    @property
+    def page_format(self) -> str:
+        """What decides the bits of saved pages, besides the plan, the settings and its code."""
+        return self.device
 
     @abc.abstractmethod
     def run(self, routine: str, batch: Batch) -> Result: ...

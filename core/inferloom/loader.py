@@ -6,9 +6,18 @@ from typing import TypeAlias
 import attrs
 
 from inferloom._checkpoint.checkpoint import Checkpoint
+from inferloom._checkpoint.fingerprint import SourceFile, fingerprint, source_files
 from inferloom.tensor import WeightType
 
-__all__ = ["LoadRequest", "Loader", "Progress", "Quantization"]
+__all__ = [
+    "LoadRequest",
+    "Loader",
+    "Progress",
+    "Quantization",
+    "SourceFile",
+    "fingerprint",
+    "source_files",
+]
 
 Progress: TypeAlias = Callable[[str, int, int], None]
 """Called with what is being done, the bytes done so far, and their total."""

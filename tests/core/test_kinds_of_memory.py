@@ -161,12 +161,18 @@ def test_layers_that_store_nothing_run_only_for_wanted_rows(load, watch, rng):
     assert_right(load(tiny_hybrid("wfrr")), prompt, done)
 
 
-def test_info_counts_windows_and_state_for_each_sequence(load):
-    info = load(tiny_hybrid("cdwwfr", window=40), cache_type_k="f16").info
+@pytest.mark.parametrize("backend", ["numpy", "cpu"])
+def test_info_and_the_backends_pages_agree_with_the_formulas(load, backend):
+    model = load(tiny_hybrid("cdwwfrl", window=40), backend=backend, cache_type_k="f16")
+    model.generate([1], max_tokens=1)
 
-    layer = HEADS * HEAD_SIZE * (2 + 4)
-    assert info.cache_bytes_per_token == layer
-    assert info.cache_bytes_per_sequence == 2 * 40 * layer + 4 * (3 * WIDTH + HEADS * HEAD_SIZE**2)
+    keys, values = (HEADS * HEAD_SIZE * size for size in (2, 4))
+    full, window = 2 * keys + values, 2 * (keys + values)
+    state = 4 * (3 * WIDTH + HEADS * HEAD_SIZE**2)
+    assert model.info.cache_bytes_per_token == full
+    assert model.info.cache_bytes_per_sequence == 40 * window + state
+    pages = [model.program.pages_of_kind(kind).read(0) for kind in ("full", "window", "state")]
+    assert [page.nbytes for page in pages] == [32 * full, 32 * window, state]
 
 
 @pytest.mark.parametrize(("window", "every"), [(512, 6), (1024, 6), (128, 2), (4096, 2)])

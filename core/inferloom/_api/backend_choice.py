@@ -16,6 +16,9 @@ from inferloom.registry import Registry
 MAPPED = "mapped"
 """The feature of backends that obey `Settings.mapped`."""
 
+SAVED_PAGES = "saved_pages"
+"""The feature of backends whose pages can be read and written."""
+
 _log = logging.getLogger("inferloom.loading")
 
 
@@ -43,6 +46,8 @@ def compile_on_first(
     outputs: Outputs,
     settings: Settings,
     registry: Registry,
+    *,
+    saves_pages: bool = False,
 ) -> Compiled:
     """If every backend refuses the model, the error is that of the one that was preferred."""
     refusals: dict[str, BackendError] = {}
@@ -52,6 +57,11 @@ def compile_on_first(
                 raise BackendError(
                     f"The backend {backend.name!r} lacks the feature {MAPPED!r}: it cannot leave "
                     "weights in files. Choose another backend, or load without mapped=True."
+                )
+            if saves_pages and SAVED_PAGES not in backend.features:
+                raise BackendError(
+                    f"The backend {backend.name!r} lacks the feature {SAVED_PAGES!r}: it cannot "
+                    "keep its cache on disk. Choose another backend, or load without cache_dir=."
                 )
             plan = make_plan(graph, outputs, backend, registry.kernels.values())
             stages = Stages()

@@ -2,18 +2,23 @@
 
 import functools
 import logging
+import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from inferloom import sources
 from inferloom._api import backend_choice
 from inferloom._api.model import Model
+from inferloom._cache_dir.folder import Folder
+from inferloom._cache_dir.identity import Unidentifiable, program_identity
 from inferloom._engine import sizing
+from inferloom._engine.disk import DiskCache
 from inferloom._engine.engine import Engine
+from inferloom._engine.memory import Memory
 from inferloom._engine.scheduler import Scheduler
 from inferloom._graph.architecture import Outputs
 from inferloom._graph.builder import Graph
-from inferloom._graph.planning import ENCODER, make_plan
+from inferloom._graph.planning import DECODER, ENCODER, make_plan
 from inferloom._jobs.setup import Setup
 from inferloom._options.generation import without_lost_options
 from inferloom._options.option import Option, resolve
@@ -34,6 +39,7 @@ _OPTIONS = {
         _size(name="context", help="Tokens in a sequence.", maximum=MAX_CONTEXT),
         _size(name="threads", help="Threads that compute.", maximum=MAX_THREADS),
         _size(name="cache_tokens", help="Tokens that all sequences together may hold."),
+        _size(name="cache_dir_size", help="Bytes that cache_dir may take.", default=10 << 30),
         _size(name="parallel", help="Sequences that generate at once.", default=64),
         _size(name="step_tokens", help="Tokens in a step."),
         Option(name="mapped", type=bool, help="Leave the weights in files.", default=False),
@@ -62,6 +68,8 @@ def load(
     overrides: Mapping[str, Any] | None = None,
     plugins: Iterable[object] = (),
     mapped: bool = False,
+    cache_dir: str | os.PathLike[str] | None = None,
+    cache_dir_size: int | None = None,
 ) -> Model:
     """Load a GGUF file, a Hugging Face folder, a hub id, or `hub-id:Q4_K_M`."""
     given = {
@@ -71,6 +79,7 @@ def load(
         "parallel": parallel,
         "step_tokens": step_tokens,
         "mapped": mapped,
+        "cache_dir_size": cache_dir_size,
     }
     checked = resolve(_OPTIONS, given)
     context, cache_tokens = checked["context"], checked["cache_tokens"]
@@ -81,6 +90,9 @@ def load(
         value_type=_cache_type("cache_type_v", cache_type_v),
         mapped=checked["mapped"],
     )
+    if cache_dir is None and cache_dir_size is not None:
+        raise InvalidInput("cache_dir_size= bounds a cache on disk, so it needs cache_dir=.")
+    folder = None if cache_dir is None else Folder(cache_dir, checked["cache_dir_size"])
     registry = discover(plugins)
     options = registry.options
     backends = backend_choice.candidates(backend, registry)
@@ -100,7 +112,9 @@ def load(
 
     if cache_tokens is not None:  # before any backend spends time on the weights
         sizing.check_cache_tokens(make_plan(graph, outputs), context, cache_tokens)
-    compiled = backend_choice.compile_on_first(backends, graph, outputs, settings, registry)
+    compiled = backend_choice.compile_on_first(
+        backends, graph, outputs, settings, registry, saves_pages=folder is not None
+    )
     plan, program = compiled.plan, compiled.program
     try:
         token_limit = graph.table_rows(graph.tokens) or 1
@@ -139,6 +153,8 @@ def load(
             cache_tokens=cache_tokens,
             mapped_bytes=info.weight_bytes if settings.mapped else 0,
         )
+        if folder is not None:
+            memory.disk = _disk_cache(folder, compiled, settings, memory)
         setup = Setup(
             info=info,
             routines=frozenset(plan.routines),
@@ -175,6 +191,21 @@ def load_tokenizer(
         source, registry, revision=revision, overrides=overrides, progress=progress
     )
     return sources.open_tokenizer(vocabulary, registry)
+
+
+def _disk_cache(
+    folder: Folder, compiled: backend_choice.Compiled, settings: Settings, memory: Memory
+) -> DiskCache | None:
+    plan, program = compiled.plan, compiled.program
+    if DECODER not in plan.routines or ENCODER in plan.routines:
+        _log.warning("cache_dir is not used, because a model with an encoder keeps no prefixes.")
+        return None
+    try:
+        identity = program_identity(compiled.backend.name, program, plan, settings)
+    except Unidentifiable as cause:
+        _log.warning("cache_dir is not used until the next start, because %s.", cause)
+        return None
+    return DiskCache(folder, identity, program, list(memory.groups.values()))
 
 
 def _checked_defaults(outputs: Outputs, options: Mapping[str, Option], name: str) -> dict[str, Any]:

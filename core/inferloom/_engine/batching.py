@@ -69,7 +69,8 @@ def result_rows(result: Result, start: int, stop: int) -> Result:
 def _page_tables(step: Step, group: str) -> Ints:
     """Empty if the step uses no such memory."""
     page_lists = step.page_tables.get(group, [])
-    tables = np.zeros((len(step.pieces), max(map(len, page_lists), default=0)), np.int32)
+    width = max(map(len, page_lists)) if page_lists else 0
+    tables = np.zeros((len(step.pieces), width), np.int32)
     for row, pages in enumerate(page_lists):
         tables[row, : len(pages)] = pages
     return tables

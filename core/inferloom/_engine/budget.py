@@ -8,8 +8,8 @@ IDLE_SHARE = 1 / 4
 """Of the memory that is free or holds idle pages, the most that idle pages take."""
 
 _HEADROOM_BYTES = 256 << 20  # for a step's buffers, and for the rest of the process
+# Between two measurements growth is subtracted, since a page takes memory only once it is written.
 _STALE_SECONDS = 1.0
-_STALE_BYTES = 64 << 20
 
 
 class Budget:
@@ -39,8 +39,7 @@ class Budget:
 
     def _free(self) -> int | None:
         now = time.monotonic()
-        is_old = now - self._measured_at > _STALE_SECONDS
-        if is_old or self._reserved - self._reserved_then > _STALE_BYTES:
+        if now - self._measured_at > _STALE_SECONDS:
             self._measured = self._measure()
             self._measured_at, self._reserved_then = now, self._reserved
         if self._measured is None:

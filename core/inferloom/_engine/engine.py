@@ -3,6 +3,7 @@
 import os
 import queue
 import threading
+import time
 import weakref
 from collections.abc import Iterable
 from concurrent.futures import Future
@@ -26,6 +27,7 @@ class Engine:
         self.program = program
         self._scheduler = scheduler
         self._stages = stages
+        self._disk = scheduler.roster.memory.disk
         self._hidden_states = weakref.WeakKeyDictionary[Sequence, Floats | None]()
         self._inbox = queue.SimpleQueue[tuple[list[Task[Any]], Client] | None]()
         # Reentrant, because the garbage collector may close the engine from inside `submit`.
@@ -115,7 +117,11 @@ class Engine:
     def _serve(self) -> None:
         try:
             while not self.closed:
-                if not self._step():
+                began = time.perf_counter()
+                if self._step():
+                    if self._disk is not None:
+                        self._disk.save_after_step(time.perf_counter() - began)
+                elif self._disk is None or not self._disk.save_one():
                     self._take(self._inbox.get())
         except BaseException as crash:
             self._crash = crash
@@ -124,7 +130,13 @@ class Engine:
         self._drain_inbox()
         for task in self._scheduler.tasks:
             task.fail(self._closed_error())
-        self.program.close()
+        try:
+            if self._disk is not None and self._crash is None:
+                self._scheduler.drop_ended()
+                while self._disk.save_one():
+                    pass
+        finally:
+            self.program.close()
 
     def _step(self) -> bool:
         """Run one step. Return False if there was no work, so that the thread may sleep."""

@@ -3,6 +3,7 @@
 import bisect
 from collections.abc import Callable, Iterable, Mapping
 
+from inferloom._engine.disk import DiskCache
 from inferloom._engine.groups import Group, IsCached, PageCopy
 from inferloom._engine.pages import PagePool
 from inferloom._engine.sequence import Sequence
@@ -20,12 +21,13 @@ class Memory:
     """
 
     def __init__(self, groups: Mapping[str, Group], spacing: Spacing | None = None):
-        self._groups = groups
+        self.groups = groups
         self._spacing = spacing
         self.pools = list(dict.fromkeys(group.pool for group in groups.values()))
         self.page_size = self.pools[0].page_size
         self.keeps_every_position = all(group.keeps_every_position for group in groups.values())
         self.has_state = STATE in groups
+        self.disk: DiskCache | None = None
         self._copies: list[PageCopy] = []
 
     def admit(
@@ -36,8 +38,11 @@ class Memory:
         It starts from a `sibling`'s rewind point `shared`, or else from the prefix cache.
         Returns the position from which it has to be computed, or None if there is no room.
         """
-        groups = self._groups.values()
+        groups = self.groups.values()
         if sibling is None:
+            # A copy that has yet to be made may read or write a page that has since been freed.
+            if self.disk is not None and not self._copies:
+                self._restore(self.disk, sequence, spare)
             start = self.resume_point(sequence)
             for group in groups:
                 group.open(sequence, start)
@@ -61,7 +66,7 @@ class Memory:
         """For a sequence that has just been admitted."""
         if self._spacing is None:
             return []
-        decoder = self._groups[DECODER]
+        decoder = self.groups[DECODER]
         shared = decoder.resume_point(sequence, _resume_limit(sequence), PagePool.has)
         return self._spacing.plan(sequence.task.work, sequence.computed, shared)
 
@@ -79,12 +84,12 @@ class Memory:
         """Make the next `count` positions writable, or change nothing if pages are short."""
         start, stop = sequence.computed, sequence.computed + count
         needed = dict.fromkeys(self.pools, 0)
-        for group in self._groups.values():
+        for group in self.groups.values():
             needed[group.pool] += group.pages_needed(sequence, start, stop)
         if self.has_state or any(needed.values()):
             if not self._make_available(needed, spare=0):
                 return False
-            for group in self._groups.values():
+            for group in self.groups.values():
                 self._copies += group.grow(sequence, start, stop)
         return True
 
@@ -98,23 +103,23 @@ class Memory:
 
     def page_tables(self, sequences: Iterable[Sequence]) -> dict[str, list[list[int]]]:
         listed = list(sequences)
-        return {name: [g.tables[each] for each in listed] for name, g in self._groups.items()}
+        return {name: [g.tables[each] for each in listed] for name, g in self.groups.items()}
 
     def fork(self, parent: Sequence, child: Sequence) -> None:
-        for group in self._groups.values():
+        for group in self.groups.values():
             group.fork(parent, child)
 
     def rewind(self, sequence: Sequence, position: int) -> None:
-        for group in self._groups.values():
+        for group in self.groups.values():
             group.rewind(sequence, position)
 
     def settle(self, sequence: Sequence) -> None:
-        for group in self._groups.values():
+        for group in self.groups.values():
             group.settle(sequence)
 
     def release(self, sequence: Sequence) -> None:
         self.settle(sequence)
-        for group in self._groups.values():
+        for group in self.groups.values():
             group.release(sequence)
 
     def resume_point(self, sequence: Sequence, is_cached: IsCached = PagePool.has) -> int:
@@ -128,17 +133,23 @@ class Memory:
             return limit
         return self._agree(limit, lambda group, at: group.rewind_point(sequence, at))
 
+    def _restore(self, disk: DiskCache, sequence: Sequence, spare: int) -> None:
+        """An entry that proves to be damaged leaves an earlier position to try."""
+        while (start := self.resume_point(sequence, disk.is_cached)) > self.resume_point(sequence):
+            if not disk.restore(sequence, start, spare):
+                return
+
     def _agree(self, limit: int, furthest: Callable[[Group, int], int]) -> int:
         while True:
             position = limit
-            for group in self._groups.values():
+            for group in self.groups.values():
                 position = furthest(group, position)
             if position == limit:
                 return position
             limit = position
 
     def _make_available(self, needed: Mapping[PagePool, int], spare: int) -> bool:
-        is_alone = len(self._groups[DECODER].tables) <= 1
+        is_alone = len(self.groups[DECODER].tables) <= 1
         return all(pool.make_available(count, spare, is_alone) for pool, count in needed.items())
 
 

@@ -6,7 +6,7 @@ import hashlib
 import heapq
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from inferloom.backend import PageKind
 from inferloom.errors import BackendError
@@ -70,6 +70,8 @@ class PagePool:
         self.used = 0
         self.failure: str | None = None
         """Why the backend last refused to grow."""
+        self.before_reuse: Callable[[bytes], None] = lambda key: None
+        """Called with the key of an idle page, while that can still be read."""
         self._supply = supply
         self._references: list[int] = []  # for each page that the backend has reserved
         self._free: list[int] = []
@@ -116,7 +118,9 @@ class PagePool:
         if not self._free:
             present = [keep for keep, idle in self._idle.items() if idle]
             surplus = [keep for keep in present if len(self._idle[keep]) > self._allowance[keep]]
-            self._evict(next(iter(self._idle[min(surplus or present)])))
+            oldest = next(iter(self._idle[min(surplus or present)]))
+            self.before_reuse(self._key_of[oldest])
+            self._evict(oldest)
         page = heapq.heappop(self._free)
         self.share([page])
         return page
@@ -167,6 +171,9 @@ class PagePool:
 
     def find(self, key: bytes) -> int | None:
         return self._page_of.get(key)
+
+    def keep_of(self, key: bytes) -> Keep | None:
+        return self._keep_of[self._page_of[key]] if key in self._page_of else None
 
     def _evict(self, page: int) -> None:
         del self._idle[self._keep_of.pop(page)][page]

@@ -164,6 +164,9 @@ class Roster:
         self._dequeue(sequence)
         if sequence.holds_memory:
             self.memory.release(sequence)
+            is_last = not self.branches.get(sequence.task)  # not every beam that is pruned
+            if self.memory.disk is not None and is_last:
+                self.memory.disk.offer(sequence)
         sequence.status = Status.FINISHED
 
     def _enqueue(self, sequence: Sequence) -> None:

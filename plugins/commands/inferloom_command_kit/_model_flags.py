@@ -81,6 +81,14 @@ def _unless_automatic(
     return number if number is not None and number > 0 else None
 
 
+def _bytes(context: click.Context, flag: click.Parameter, text: str | None) -> int | None:
+    if text is None:
+        return None
+    if not (found := re.fullmatch(r"(\d{1,18}(?:\.\d+)?)([KMGT]?)", text.upper())):
+        raise click.BadParameter(f"{text!r} is no number of bytes, such as 700M or 2.5G.")
+    return int(float(found[1]) * (1 << 10 * " KMGT".index(found[2] or " ")))
+
+
 _option = section_option("Model")
 
 
@@ -158,6 +166,13 @@ _RUNNING = (
     _count(["-np", "--parallel"], "The most sequences that run together.", automatic=-1),
     _count(["-ub", "--step-tokens", "step_tokens"], "The most tokens in one step."),
     _count(["--cache-tokens"], "The most tokens in the KV cache, over all sequences."),
+    _option("--cache-dir", metavar="FOLDER", help="Keep prompts' KV cache here, for later runs."),
+    _option(
+        "--cache-dir-size",
+        callback=_bytes,
+        metavar="BYTES",
+        help="The most that --cache-dir may take.  [default: 10G]",
+    ),
     _cache_type("k", "keys"),
     _cache_type("v", "values"),
     _option(

@@ -1,6 +1,6 @@
 """A library for plugins that read and write files. It registers nothing."""
 
-from inferloom_files._fingerprint import SourceFile, fingerprint, source_files
+from inferloom.loader import SourceFile, fingerprint, source_files
 from inferloom_files._json import read_json, read_json_object
 from inferloom_files._mapped_file import MappedFile
 from inferloom_files._paths import existing_path, part_names

@@ -14,8 +14,8 @@ import numpy as np
 
 from inferloom.arrays import Bytes
 from inferloom.errors import ModelFileError
+from inferloom.loader import SourceFile
 from inferloom.tensor import Tensor, TracedRead, WeightType
-from inferloom_files._fingerprint import source_file
 from inferloom_files._placeholders import refuse_placeholder
 
 # A page fault may map the whole huge page around it, so pages are released in such units.
@@ -43,7 +43,7 @@ class MappedFile:
         weakref.finalize(self, self.stream.close)
         status = os.fstat(self.stream.fileno())
         self.size = status.st_size
-        self._source = source_file(path, status)
+        self._source = SourceFile.opened(path, status)
         self._mapping: mmap.mmap | None = None
         self._lock = threading.Lock()
         refuse_placeholder(path, self.stream.read(64).decode("latin-1"), ModelFileError)

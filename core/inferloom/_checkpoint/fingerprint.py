@@ -24,18 +24,18 @@ class SourceFile:
     stamp: str
     """Changes whenever the file is written or replaced."""
 
+    @classmethod
+    def opened(cls, path: Path, status: os.stat_result) -> "SourceFile":
+        # Where times are whole seconds, a file that is this new could change and keep its stamp.
+        is_coarse = status.st_mtime_ns % 1_000_000_000 == 0
+        is_new = abs(time.time() - status.st_mtime) <= _COARSEST_TIMESTAMP_SECONDS
+        return cls(str(path.absolute()), "" if is_coarse and is_new else _stamp(status))
+
     def is_unchanged(self) -> bool:
         try:
             return _stamp(Path(self.path).stat()) == self.stamp
         except (OSError, ValueError):
             return False
-
-
-def source_file(path: Path, status: os.stat_result) -> SourceFile:
-    # Where times are whole seconds, a file that is this new could change and keep its stamp.
-    is_coarse = status.st_mtime_ns % 1_000_000_000 == 0
-    is_new = abs(time.time() - status.st_mtime) <= _COARSEST_TIMESTAMP_SECONDS
-    return SourceFile(str(path.absolute()), "" if is_coarse and is_new else _stamp(status))
 
 
 def source_files(tensors: Iterable[Tensor]) -> tuple[SourceFile, ...]:
@@ -50,7 +50,7 @@ def source_files(tensors: Iterable[Tensor]) -> tuple[SourceFile, ...]:
 
 def fingerprint(tensors: Iterable[Tensor]) -> str:
     """A digest that differs if the tensors' bytes do, for as long as their files are unchanged."""
-    digest, code_digests = hashlib.sha256(), functools.cache(_code_digest)
+    digest, code_digests = hashlib.sha256(), functools.cache(code_digest)
     for tensor in tensors:
         digest.update(_describe(tensor, code_digests).encode())
         if isinstance(tensor.read, TracedRead) and Tensor in map(type, tensor.read.inputs):
@@ -89,7 +89,7 @@ def _describe_rows(tensor: Tensor, code_digests: Callable[[str], str | None]) ->
     return digest.hexdigest()
 
 
-def _code_digest(filename: str) -> str | None:
+def code_digest(filename: str) -> str | None:
     """None for a file that was edited while this process ran, and so may not be what runs."""
     path = Path(filename)
     try:

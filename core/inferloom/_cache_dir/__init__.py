@@ -1,0 +1,1 @@
+"""`cache_dir`: pages of the prefix cache as files, which outlive the process."""
