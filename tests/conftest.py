@@ -23,6 +23,14 @@ def rng():
     return np.random.default_rng(0)
 
 
+@pytest.fixture
+def gpu(monkeypatch):
+    """An emulated GPU behind the installed CuPy."""
+    from backends.cuda.emulation import cupy_double
+
+    return cupy_double.install(monkeypatch)
+
+
 def pytest_addoption(parser):
     parser.addoption(
         "--part",

@@ -14,11 +14,10 @@ from inferloom_files import fingerprint, source_files
 from support import cli, llama_cpp, mixtures, references
 from support.gguf_files import contents
 from support.mixtures import CONVERTED_BY_LLAMA_CPP, IN_LLAMA_CPP, PLUGIN, VARIANTS, edit_weights
-from support.references import BYTE_IDS, edit_json, load, load_exact
+from support.references import ALL_BACKENDS, BYTE_IDS, edit_json, load, load_exact
 
 pytestmark = pytest.mark.reference
 
-BACKENDS = ("numpy", "cpu")
 # GLM's converter insists on the real vocabulary.
 WITH_GGUF = [variant for variant in IN_LLAMA_CPP | CONVERTED_BY_LLAMA_CPP if variant != "glm"]
 
@@ -64,14 +63,14 @@ def test_stacks_are_traced_to_their_files_so_that_a_packed_copy_can_be_kept(vari
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_a_folder_matches_transformers(variant, saved):
-    for backend in BACKENDS:
+def test_a_folder_matches_transformers(variant, saved, gpu):
+    for backend in ALL_BACKENDS:
         assert_logits(*saved(variant), backend)
 
 
 @pytest.mark.parametrize("variant", WITH_GGUF)
-def test_llama_cpps_file_matches_transformers(variant, saved, llama_cpps):
-    for backend in BACKENDS:
+def test_llama_cpps_file_matches_transformers(variant, saved, llama_cpps, gpu):
+    for backend in ALL_BACKENDS:
         assert_logits(llama_cpps[variant], saved(variant)[1], backend)
 
 

@@ -17,6 +17,8 @@ from support import assets, llama_cpp, tiny_models
 
 BACKENDS = ("numpy", "cpu")
 on_both_backends = pytest.mark.parametrize("backend", BACKENDS)
+ALL_BACKENDS = (*BACKENDS, "torch", "cuda")
+"""`cuda` needs the fixture `gpu`."""
 
 # The byte vocabulary has one token for each of these characters.
 BYTE_TEXT = "Sphinx of black quartz, judge my vow; then pack my box with five dozen jugs."

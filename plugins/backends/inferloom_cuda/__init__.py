@@ -20,6 +20,8 @@ def inferloom_backends() -> list[Backend]:
         priority=100,
         # With CuPy and a driver installed, `auto` should warn if the GPU goes unused.
         expected=find_missing_software() is None,
-        features=frozenset({"attention_sinks", "joined_heads", "sigmoid"}),
+        features=frozenset(
+            {"attention_sinks", "clamp", "experts", "joined_heads", "repeat", "sigmoid"}
+        ),
     )
     return [backend]

@@ -23,8 +23,12 @@ class Buffer:
     offset_per_row: int = attrs.field(init=False, default=0)
 
 
+@attrs.define(eq=False)
 class Int8Buffer(Buffer):
-    """A value quantized as in int8_rows.cuh. Steps that go through cuBLAS leave it out."""
+    """A value quantized as in int8_rows.cuh."""
+
+    is_for_experts: bool = False
+    """If not, long steps leave it out, since their other products go through cuBLAS."""
 
 
 @attrs.frozen

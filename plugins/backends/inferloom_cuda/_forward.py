@@ -63,7 +63,7 @@ class ForwardPass:
     def address(self, of: View | Buffer) -> Address:
         if isinstance(of, View):
             return self.address(of.buffer) + FLOAT_BYTES * of.first_column
-        if isinstance(of, Int8Buffer) and self.rows(of) > FEW_ROWS:
+        if isinstance(of, Int8Buffer) and self.rows(of) > FEW_ROWS and not of.is_for_experts:
             return NULL
         return self._arenas[of.selected] + of.offset_per_row * self.rows(of)
 

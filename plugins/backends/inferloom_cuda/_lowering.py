@@ -13,13 +13,14 @@ import numpy as np
 
 from inferloom import Value, ops
 from inferloom.backend import Node, Routine, Slot
+from inferloom.tensor import WeightType
 from inferloom_backend_kit import group_linears
-from inferloom_cuda import _attention, _rows
+from inferloom_cuda import _attention, _experts, _rows
 from inferloom_cuda._buffers import ALIGNED_FLOATS, Buffer, Int8Buffer, View, place_buffers
 from inferloom_cuda._cache import SlotLayout
 from inferloom_cuda._device import NULL, Address
+from inferloom_cuda._formats import takes_int8
 from inferloom_cuda._forward import NO_VIEW, BatchArray
-from inferloom_cuda._matrices import takes_int8
 from inferloom_cuda._weights import Weights
 
 _Op = TypeVar("_Op", ops.Linear, ops.Activation, ops.Rope)
@@ -76,6 +77,7 @@ class _Lowering:
         self._slots = slots
         self._views: dict[Value, View] = {}
         self._int8: dict[Value, Int8Buffer] = {}
+        self._tiles: dict[Value, Buffer] = {}
         self._deferred: dict[Value, Node] = {}
         self._ids: dict[Value, str] = {}
         self._selected: set[Value] = set()
@@ -122,6 +124,14 @@ class _Lowering:
                 self._emit(table.look_up, self._new_view(outputs[0]), self._ids[inputs[0]])
             case ops.Linear():
                 self._products([node])
+            case ops.Route():
+                _experts.check_expert_count(inputs[0].width)
+                logits = self.view(inputs[0])
+                self._emit(
+                    _experts.route, *map(self._new_view, outputs), logits, op, constant(op.bias)
+                )
+            case ops.ExpertLinear():
+                self._multiply_experts(outputs[0], op, *inputs)
             case ops.Norm():
                 x, is_whole_row = self.view(inputs[0]), len(op.weight) == inputs[0].width
                 int8_out = self._int8_out(outputs[0]) if is_whole_row else NULL
@@ -134,6 +144,11 @@ class _Lowering:
             case ops.Affine():
                 rows = constant(op.scale), constant(op.shift)
                 self._elementwise("affine", outputs[0], self.view(inputs[0]), rows)
+            case ops.Clamp():
+                bounds = float(op.low), float(op.high)
+                self._elementwise("clamp_values", outputs[0], self.view(inputs[0]), bounds)
+            case ops.Repeat():
+                self._elementwise("repeat_values", outputs[0], self.view(inputs[0]), op.times)
             case ops.Slice():
                 columns = self.view(inputs[0]).columns(op.start, op.stop - op.start)
                 if op.start % ALIGNED_FLOATS:
@@ -184,17 +199,42 @@ class _Lowering:
         self, out: View, linears: Sequence[ops.Linear], value: Value, residual: View | None
     ) -> None:
         matrix, x = self._weights.matrix([op.weight for op in linears]), self.view(value)
-        if takes_int8(matrix.type) and value not in self._int8:
-            self._int8[value] = x.int8_buffer()
-            self._emit(_rows.quantize, x, self._int8[value])
+        int8_x = self._int8_in(value, matrix.type)
         bias = NULL
         if any(op.bias is not None for op in linears):
             biases = [
                 np.zeros(op.weight.row_count) if op.bias is None else op.bias for op in linears
             ]
             bias = self._weights.constant(np.concatenate(biases, dtype=np.float32))
-        int8_x = self._int8[value] if takes_int8(matrix.type) else None
         self._emit(matrix.multiply, out, x, int8_x, bias, residual)
+
+    def _multiply_experts(
+        self,
+        result: Value,
+        op: ops.ExpertLinear,
+        value: Value,
+        ids: Value,
+        weights: Value | None = None,
+    ) -> None:
+        experts, rows, _ = op.weight.shape
+        stack = _experts.Stack(
+            matrix=self._weights.matrix([op.weight]),
+            experts=experts,
+            scales=self._weights.constant(op.scale),
+            biases=self._weights.constant(op.bias),
+        )
+        x, chosen = self.view(value), self.view(ids)
+        if int8_x := self._int8_in(value, stack.matrix.type):
+            int8_x.is_for_experts = True
+        if ids not in self._tiles:
+            self._tiles[ids] = _experts.tile_buffer(chosen, experts)
+            self._emit(_experts.sort_pairs, self._tiles[ids], chosen, experts)
+        products = View.new(ids.width * rows, result in self._selected)
+        self._emit(stack.multiply, products, x, int8_x, chosen, self._tiles[ids])
+        if weights is None:
+            self._views[result] = products
+        else:
+            self._emit(_experts.sum_products, self._new_view(result), products, self.view(weights))
 
     def _combine(self, result: Value, left: Value, right: Value, *, is_product: bool) -> None:
         for first, other in ((left, right), (right, left)):
@@ -249,11 +289,22 @@ class _Lowering:
         del self._deferred[value]
         return node.op, node.inputs[0]
 
+    def _int8_in(self, value: Value, weight_type: WeightType) -> Int8Buffer | None:
+        """`value` quantized, if a product with such weights takes it so."""
+        if not takes_int8(weight_type):
+            return None
+        if value not in self._int8:
+            self._int8[value] = self.view(value).int8_buffer()
+            self._emit(_rows.quantize, self.view(value), self._int8[value])
+        return self._int8[value]
+
     def _int8_out(self, value: Value) -> Int8Buffer | Address:
         """Where the kernel that makes `value` should also write it quantized, if anywhere."""
         for node in self._readers[value]:
-            if isinstance(node.op, ops.Linear) and takes_int8(
-                self._weights.type_of(node.op.weight)
+            if (
+                isinstance(node.op, ops.Linear | ops.ExpertLinear)
+                and node.inputs[0] is value
+                and takes_int8(self._weights.type_of(node.op.weight))
             ):
                 self._int8[value] = View.new(value.width, value in self._selected).int8_buffer()
                 return self._int8[value]

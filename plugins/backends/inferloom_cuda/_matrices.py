@@ -2,43 +2,27 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
-from inferloom.arrays import Bytes
-from inferloom.tensor import Tensor, WeightType
+from inferloom.tensor import Tensor
 from inferloom_cuda._buffers import FLOAT_BYTES, Int8Buffer, View
 from inferloom_cuda._device import NULL, WARP, Address, Device, Operand, divide_up, round_up
+from inferloom_cuda._formats import TILING, matrix_kernels, rearranged, takes_int8
 from inferloom_cuda._forward import FEW_ROWS, NO_VIEW, BatchArray, ForwardPass, threads_to_reduce
-from inferloom_cuda._sources import ROW_KERNELS, Module
+from inferloom_cuda._sources import ROW_KERNELS
 
-_FLOAT_TYPES = ("F32", "F16", "BF16")
-_BODY_FIRST = ("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K")
-_BODY_LAST = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "IQ4_XS")
-KNOWN_TYPES = (*_FLOAT_TYPES, *_BODY_FIRST, *_BODY_LAST)
-
-_TILING = {"WARPS_PER_BLOCK": 4, "ROWS_PER_WARP": 2, "TOKENS_PER_WARP": 8}
 _IDS = ("tokens", "positions", "segments")
 _HALF_BYTES = 2
 _HALVES_AT_ONCE = 1 << 25
 
 
-def matrix_kernels(type_name: str) -> Module:
-    file = "float_matrix.cu" if type_name in _FLOAT_TYPES else "quantized_matrix.cu"
-    return Module(file, (("FORMAT", type_name), *_TILING.items()))
-
-
-def takes_int8(weight_type: WeightType) -> bool:
-    return weight_type.name not in _FLOAT_TYPES
-
-
 class Matrix:
     """The rows of one or more tensors of one type and width, as large as they are in the file."""
 
-    def __init__(self, device: Device, tensors: Sequence[Tensor]):
+    def __init__(self, device: Device, tensors: Sequence[Tensor], codebook: Address):
         self.type = tensors[0].type
         self.rows = sum(tensor.row_count for tensor in tensors)
         self._columns = tensors[0].columns
-        self._kernels = matrix_kernels(self.type.name)
+        self.kernels = matrix_kernels(self.type.name)
+        self._codebook = codebook
         chunk = 32 if takes_int8(self.type) else 8
         self._chunks = divide_up(self._columns, chunk)
         self._padded_columns = self._chunks * chunk
@@ -48,16 +32,20 @@ class Matrix:
         destination = self._address
         for tensor in tensors:
             for start, stop in tensor.row_ranges():
-                rows = self._rearranged(tensor.read(start, stop))
+                rows = rearranged(tensor.read(start, stop), self.type, self._row_bytes)
                 device.upload(destination, rows)
                 device.synchronize()  # frees the copy on the host
                 destination += rows.nbytes
 
+    def arguments(self, first: int, count: int) -> tuple[Address | int, ...]:
+        """Some of the rows, as the kernels' `MATRIX_PARAMETERS`."""
+        address = self._address + first * self._row_bytes
+        return address, self._codebook, self._row_bytes, count, self._columns
+
     def look_up(self, forward: ForwardPass, out: View, ids: str) -> None:
-        matrix = (self._address, self._row_bytes, self._columns)
-        arguments = (matrix, BatchArray.ROWS, _IDS.index(ids), out)
+        arguments = (self.arguments(0, self.rows), BatchArray.ROWS, _IDS.index(ids), out)
         forward.launch_elementwise(
-            self._kernels, "look_up", forward.rows(out), self._chunks, *arguments
+            self.kernels, "look_up", forward.rows(out), self._chunks, *arguments
         )
 
     def multiply(
@@ -79,15 +67,15 @@ class Matrix:
                     ROW_KERNELS, "finish_product", tokens, self.rows, *arguments
                 )
             return
-        warps = _TILING["WARPS_PER_BLOCK"]
-        row_tiles = divide_up(self.rows, warps * _TILING["ROWS_PER_WARP"])
+        warps = TILING["WARPS_PER_BLOCK"]
+        row_tiles = divide_up(self.rows, warps * TILING["ROWS_PER_WARP"])
         forward.launch(
-            self._kernels,
+            self.kernels,
             "multiply_one" if tokens == 1 else "multiply_several",
-            (row_tiles * divide_up(tokens, _TILING["TOKENS_PER_WARP"]),),
+            (row_tiles * divide_up(tokens, TILING["TOKENS_PER_WARP"]),),
             warps * WARP,
-            (self._address, self._row_bytes, self.rows, self._columns),
-            (int8_x, int8_x.row_bytes) if int8_x else (forward.address(x), x.buffer.row_bytes),
+            self.arguments(0, self.rows),
+            inputs_of_product(forward, x, int8_x),
             tokens,
             bias,
             residual or NO_VIEW,
@@ -119,9 +107,9 @@ class Matrix:
         scratch = forward.workspace.area("weights as float16", _HALF_BYTES * rows_at_once * stride)
         for first in range(0, self.rows, rows_at_once):
             count = min(rows_at_once, self.rows - first)
-            rows = (self._address + first * self._row_bytes, self._row_bytes, columns)
+            rows = self.arguments(first, count)
             forward.launch_elementwise(
-                self._kernels, "to_halves", count, self._chunks, rows, scratch
+                self.kernels, "to_halves", count, self._chunks, rows, scratch
             )
             part = product._replace(address=product.address + FLOAT_BYTES * first)
             forward.device.multiply(
@@ -129,18 +117,9 @@ class Matrix:
             )
         return row_scales
 
-    def _rearranged(self, stored: Bytes) -> Bytes:
-        """Pad the rows, and put the blocks' bodies first, as block_formats.cuh explains."""
-        parts = [stored]
-        if takes_int8(self.type):
-            blocks = stored.reshape(len(stored), -1, self.type.block_bytes)
-            remainder_bytes = self.type.block_bytes % 16
-            if self.type.name in _BODY_FIRST:
-                body, remainder = np.split(
-                    blocks, [self.type.block_bytes - remainder_bytes], axis=2
-                )
-            else:
-                remainder, body = np.split(blocks, [remainder_bytes], axis=2)
-            parts = [body.reshape(len(stored), -1), remainder.reshape(len(stored), -1)]
-        padding = np.zeros((len(stored), self._row_bytes - stored.shape[1]), np.uint8)
-        return np.concatenate([*parts, padding], axis=1)
+
+def inputs_of_product(
+    forward: ForwardPass, x: View, int8_x: Int8Buffer | None
+) -> tuple[Address, int]:
+    """Where a product's inputs lie, and the bytes from one row to the next."""
+    return forward.address(int8_x or x), (int8_x or x.buffer).row_bytes

@@ -2,13 +2,16 @@
 
 from collections.abc import Sequence
 
-from inferloom.arrays import Floats
+import numpy as np
+from numpy.typing import NDArray
+
 from inferloom.backend import Plan
 from inferloom.registry import discover
 from inferloom.tensor import Tensor, WeightType
-from inferloom_backend_kit import stored_matrices
+from inferloom_backend_kit import codebook, stored_matrices
 from inferloom_cuda._device import NULL, Address, Device
-from inferloom_cuda._matrices import KNOWN_TYPES, Matrix
+from inferloom_cuda._formats import KNOWN_TYPES
+from inferloom_cuda._matrices import Matrix
 
 
 class Weights:
@@ -25,10 +28,12 @@ class Weights:
     def matrix(self, tensors: Sequence[Tensor]) -> Matrix:
         key = tuple(tensors)
         if key not in self._matrices:
-            self._matrices[key] = Matrix(self._device, [self._stored[tensor] for tensor in key])
+            stored = [self._stored[tensor] for tensor in key]
+            entries = self.constant(codebook(stored[0].type.name))
+            self._matrices[key] = Matrix(self._device, stored, entries)
         return self._matrices[key]
 
-    def constant(self, values: Floats | None) -> Address:
+    def constant(self, values: NDArray[np.float32 | np.int8] | None) -> Address:
         if values is None:
             return NULL
         key = values.tobytes()

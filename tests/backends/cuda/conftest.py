@@ -2,14 +2,6 @@ import os
 
 import pytest
 
-from backends.cuda.emulation import cupy_double
-
-
-@pytest.fixture
-def gpu(monkeypatch):
-    """An emulated GPU behind the installed CuPy."""
-    return cupy_double.install(monkeypatch)
-
 
 @pytest.fixture
 def any_gpu(request):

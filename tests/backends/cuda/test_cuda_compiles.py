@@ -11,12 +11,13 @@ ARCHITECTURES = ("75", "80", "90")
 
 def every_module():
     from inferloom_cuda._attention import LARGEST_HEAD, attention_kernels
-    from inferloom_cuda._matrices import KNOWN_TYPES, matrix_kernels
+    from inferloom_cuda._experts import ROUTING_KERNELS
+    from inferloom_cuda._formats import KNOWN_TYPES, matrix_kernels
     from inferloom_cuda._sources import ROW_KERNELS
 
     # Heads of 128 and of 256 need the most shared memory of their two tilings.
     attention = map(attention_kernels, (7, 128, LARGEST_HEAD))
-    return [ROW_KERNELS, *attention, *map(matrix_kernels, KNOWN_TYPES)]
+    return [ROW_KERNELS, ROUTING_KERNELS, *attention, *map(matrix_kernels, KNOWN_TYPES)]
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)

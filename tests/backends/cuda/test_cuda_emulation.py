@@ -36,14 +36,14 @@ def test_a_wrong_kernel_fails_the_suite(run, edit_kernels, case, old, new):
     [
         ("attention/cached/plain", "__syncthreads(); // every warp", "//", "race in shared memory"),
         ("op/rms_norm/row", "lane < blockDim.x / WARP ?", "true ?", "has not written"),
-        ("weights/Q8_0/lookup", "block * FORMAT::BODY_BYTES,", "block * 8,", "misaligned"),
+        ("weights/Q8_0/lookup", "block * Format::BODY_BYTES;", "block * 8;", "misaligned"),
         (
             "weights/F32/linear",
             "min(first_row + r, rows - 1)",
             "first_row + r",
             "outside allocated",
         ),
-        ("weights/F32/linear", "if (first_row >= rows)", "if (lane == 9)", "part of a warp"),
+        ("weights/F32/linear", "if (first_row >= rows)", "if (threadIdx.x == 9)", "part of a warp"),
         ("step/argmax/70001", "if (targets)", "if (threadIdx.x < 32)", "part of a block"),
     ],
 )

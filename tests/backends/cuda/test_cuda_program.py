@@ -14,9 +14,10 @@ from inferloom._graph.planning import STATES
 from inferloom.errors import BackendError
 from inferloom.registry import discover
 from inferloom.testing._trial import SIXTEEN_BITS, Trial
+from inferloom_backend_kit import codebook
 from support.assets import ROOT
-from support.conformance import CASES
-from support.programs import driving, given
+from support.conformance import CASES, every_use_of, every_weight_type
+from support.programs import driving, evaluate, given
 from support.tiny_models import tiny_llama, tiny_t5
 
 
@@ -29,6 +30,25 @@ def test_decode_replays_one_graph_while_the_cache_grows(gpu, monkeypatch):
     replays = gpu.calls.pop("graph")
     assert replays == 39
     assert gpu.calls.total() == 2 * (1 + 10 * 2 + 6)
+
+
+def test_one_graph_serves_whichever_experts_are_chosen(gpu, rng):
+    stack = rng.standard_normal((6, 5, 6), np.float32)
+    x = given(np.eye(6, dtype=np.float32))  # token `t` chooses expert `t`, and reads column `t`
+    routing = x.graph.route(x, inferloom.Route(used=1))
+    y = x.graph.expert_linear(x, inferloom.Tensor.from_array("stack", stack), routing)
+
+    with driving(y, backend="cuda") as driver:
+        for token in range(6):
+            product = driver.values(STATES, {"a": [token]})
+            np.testing.assert_array_equal(product[0], stack[token, :, token])
+    assert (gpu.calls["graph"], gpu.calls["route"]) == (5, 2)
+
+
+def test_too_many_experts_are_refused(gpu):
+    x = given(np.zeros((1, 2049), np.float32))
+    with pytest.raises(BackendError, match=r"up to 2,048 experts.* has 2,049"):
+        evaluate(x.graph.route(x, inferloom.Route(used=1)).weights, 1, backend="cuda")
 
 
 def test_prefill_goes_through_cublas(gpu):
@@ -80,6 +100,15 @@ def test_weights_stay_quantized_and_closing_frees_everything(gpu):
         assert gpu.used_bytes == pytest.approx(model.info.weight_bytes, rel=0.02)
         model.logits(range(40))
     assert gpu.used_bytes == 0
+
+
+@every_weight_type
+def test_weights_keep_their_stored_size(gpu, weight_type, caplog):
+    value, stored_bytes = every_use_of(weight_type, columns=4096)
+    entries = codebook(weight_type.name)
+    with driving(value, backend="cuda"):
+        assert gpu.used_bytes == stored_bytes + (0 if entries is None else entries.nbytes)
+    assert not caplog.records
 
 
 def test_weights_that_do_not_fit_are_an_error_with_both_sizes(gpu):

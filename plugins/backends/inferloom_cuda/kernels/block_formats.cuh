@@ -8,6 +8,11 @@
 
 constexpr uint32 EACH_BYTE = 0x01010101;
 
+// Gives each of the four lowest bits a byte of its own.
+DEVICE uint32 spread_bits(uint32 bits) {
+    return (bits & 15) * 0x00204081 & EACH_BYTE;
+}
+
 // Weight `i` is `scales[i / 16] * (int8 code i) + offsets[i / 16]`.
 struct Group {
     uint32 codes[8];
@@ -42,24 +47,34 @@ struct Group {
         add_half(1, bytes, 4, 4, 0);
     }
 
-    DEVICE void add_fifth_bits(uint32 bits) {
+    // Puts bit `i` at bit `place` of code `i`.
+    DEVICE void add_bits(uint32 bits, int place) {
 #pragma unroll
         for (int i = 0; i < 8; i++) {
-            // The product spreads four bits over four bytes.
-            codes[i] |= ((bits >> 4 * i & 15) * 0x00204081 & EACH_BYTE) << 4;
+            codes[i] |= spread_bits(bits >> 4 * i) << place;
         }
     }
 
-    // Replaces each code by one of the sixteen levels of the IQ4 types, from -127 to 113.
-    DEVICE void look_up_levels() {
+    // Replaces each code by one of sixteen int8 levels.
+    DEVICE void look_up(uint4 levels) {
 #pragma unroll
         for (int i = 0; i < 8; i++) {
             const uint32 selector = __byte_perm(codes[i] | codes[i] >> 4, 0, 0x0020) & 0x7777;
-            const uint32 lower = __byte_perm(0xbfad9881, 0xf6eaddcf, selector);
-            const uint32 upper = __byte_perm(0x26190d01, 0x71594535, selector);
+            const uint32 lower = __byte_perm(levels.x, levels.y, selector);
+            const uint32 upper = __byte_perm(levels.z, levels.w, selector);
             const uint32 is_upper = (codes[i] >> 3 & EACH_BYTE) * 0xff;
             codes[i] = (upper & is_upper) | (lower & ~is_upper);
         }
+    }
+
+    // From -127 to 113.
+    DEVICE void look_up_iq4_levels() {
+        look_up(make_uint4(0xbfad9881, 0xf6eaddcf, 0x26190d01, 0x71594535));
+    }
+
+    // Twice the values of the 4-bit float E2M1, which makes them whole numbers.
+    DEVICE void look_up_doubled_e2m1() {
+        look_up(make_uint4(0x03020100, 0x0c080604, 0xfdfeff00, 0xf4f8fafc));
     }
 };
 
@@ -67,13 +82,38 @@ DEVICE float half_at(const uint8 *bytes) {
     return half_to_float(load<uint16>(bytes));
 }
 
+// A word that is aligned only to two bytes.
+DEVICE uint32 two_shorts_at(const uint8 *bytes) {
+    return load<uint16>(bytes) | uint32(load<uint16>(bytes + 2)) << 16;
+}
+
 template <int GROUP_COUNT, int BLOCK_BYTES> struct Block {
     static constexpr int GROUPS = GROUP_COUNT;
     static constexpr int BODY_BYTES = BLOCK_BYTES / 16 * 16;
     static constexpr int REMAINDER_BYTES = BLOCK_BYTES % 16;
+    static constexpr bool HAS_CODEBOOK = false;
 };
 
 // Each `unpack` fills a zeroed `group` with group number `index` of a block.
+
+struct Q1_0 : Block<4, 18> {
+    static DEVICE void unpack(Group &group, const uint8 *body, const uint8 *remainder, int index) {
+        group.add_bits(load<uint32>(body + 4 * index), 1);
+        group.set_scale(half_at(remainder), -half_at(remainder));
+    }
+};
+
+struct Q2_0 : Block<2, 18> {
+    static DEVICE void unpack(Group &group, const uint8 *body, const uint8 *remainder, int index) {
+        const uint2 words = load<uint2>(body + 8 * index);
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            const uint32 four = (i < 4 ? words.x : words.y) >> i % 4 * 8 & 255;
+            group.codes[i] = (four | four << 6 | four << 12 | four << 18) & 3 * EACH_BYTE;
+        }
+        group.set_scale(half_at(remainder), -half_at(remainder));
+    }
+};
 
 struct Q4_0 : Block<1, 18> {
     static DEVICE void unpack(Group &group, const uint8 *body, const uint8 *remainder, int) {
@@ -92,8 +132,7 @@ struct Q4_1 : Block<1, 20> {
 struct Q5_0 : Block<1, 22> {
     static DEVICE void unpack(Group &group, const uint8 *body, const uint8 *remainder, int) {
         group.add_nibbles(body);
-        group.add_fifth_bits(load<uint16>(remainder + 2) | uint32(load<uint16>(remainder + 4))
-                                                               << 16);
+        group.add_bits(two_shorts_at(remainder + 2), 4);
         group.set_scale(half_at(remainder), -16 * half_at(remainder));
     }
 };
@@ -101,7 +140,7 @@ struct Q5_0 : Block<1, 22> {
 struct Q5_1 : Block<1, 24> {
     static DEVICE void unpack(Group &group, const uint8 *body, const uint8 *remainder, int) {
         group.add_nibbles(body);
-        group.add_fifth_bits(load<uint32>(remainder + 4));
+        group.add_bits(load<uint32>(remainder + 4), 4);
         group.set_scale(half_at(remainder), half_at(remainder + 2));
     }
 };
@@ -185,7 +224,7 @@ struct Q6_K : Block<8, 210> {
 struct IQ4_NL : Block<1, 18> {
     static DEVICE void unpack(Group &group, const uint8 *body, const uint8 *remainder, int) {
         group.add_nibbles(body);
-        group.look_up_levels();
+        group.look_up_iq4_levels();
         group.set_scale(half_at(remainder), 0);
     }
 };
@@ -193,9 +232,73 @@ struct IQ4_NL : Block<1, 18> {
 struct IQ4_XS : Block<8, 136> {
     static DEVICE void unpack(Group &group, const uint8 *body, const uint8 *remainder, int index) {
         group.add_nibbles(body + 16 * index);
-        group.look_up_levels();
+        group.look_up_iq4_levels();
         const int low = load<uint32>(remainder + 4) >> 4 * index & 15;
         const int high = load<uint16>(remainder + 2) >> 2 * index & 3;
         group.set_scale(half_at(remainder) * (low + 16 * high - 32), 0);
+    }
+};
+
+// Each byte of TQ1_0 is a fraction of 256, whose first digits in base 3 are codes. This takes the
+// same digit from four bytes.
+DEVICE uint32 ternary_digits(uint32 bytes, int digit) {
+    constexpr uint32 EVEN_BYTES = 0x00ff00ff;
+    const uint32 power_of_three = 0x511b090301 >> 8 * digit & 255;
+    const uint32 even = (bytes & EVEN_BYTES) * power_of_three & EVEN_BYTES;
+    const uint32 odd = (bytes >> 8 & EVEN_BYTES) * power_of_three & EVEN_BYTES;
+    return (even * 3 >> 8 & EVEN_BYTES) | (odd * 3 & ~EVEN_BYTES);
+}
+
+struct TQ1_0 : Block<8, 54> {
+    // The block has five digits of 32 bytes, five of the next 16, and four of the last 4.
+    static DEVICE void unpack(Group &group, const uint8 *body, const uint8 *remainder, int index) {
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            const int digit = index < 5 ? index : 2 * (index - 5) + half;
+            group.add_half(half, body + (index < 5 ? 16 * half : 32), 8, 0, 0);
+#pragma unroll
+            for (int i = 0; i < 4; i++) {
+                uint32 &codes = group.codes[4 * half + i];
+                codes = digit < 5 ? ternary_digits(codes, digit)
+                                  : ternary_digits(two_shorts_at(remainder), i);
+            }
+        }
+        group.set_scale(half_at(remainder + 4), -half_at(remainder + 4));
+    }
+};
+
+struct TQ2_0 : Block<8, 66> {
+    static DEVICE void unpack(Group &group, const uint8 *body, const uint8 *remainder, int index) {
+        group.add_plane(body, index, 2);
+        group.set_scale(half_at(remainder), -half_at(remainder));
+    }
+};
+
+struct MXFP4 : Block<1, 17> {
+    static DEVICE void unpack(Group &group, const uint8 *body, const uint8 *remainder, int) {
+        group.add_nibbles(body);
+        group.look_up_doubled_e2m1();
+        // 2 to the power of `exponent - 128`, of which the two lowest are subnormal.
+        const uint32 exponent = remainder[0];
+        const uint32 bits = exponent < 2 ? 0x00200000 << exponent : (exponent - 1) << 23;
+        group.set_scale(__uint_as_float(bits), 0);
+    }
+};
+
+struct NVFP4 : Block<2, 36> {
+    static DEVICE void unpack(Group &group, const uint8 *body, const uint8 *remainder, int index) {
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            const uint2 words = load<uint2>(body + 16 * index + 8 * half);
+#pragma unroll
+            for (int i = 0; i < 4; i++) {
+                group.codes[4 * half + i] =
+                    (i % 2 ? words.y : words.x) >> i / 2 * 4 & 15 * EACH_BYTE;
+            }
+            // ggml takes the code of NaN for zero.
+            const uint32 scale = remainder[2 * index + half];
+            group.scales[half] = scale == 127 ? 0 : e4m3_magnitude(scale) / 2;
+        }
+        group.look_up_doubled_e2m1();
     }
 };

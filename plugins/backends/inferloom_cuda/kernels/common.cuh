@@ -42,6 +42,11 @@ DEVICE uint16 float_to_half(float value) {
 }
 #endif
 
+// The seven bits of an E4M3 float below its sign. Moved into a float16 they mean 256 times less.
+DEVICE float e4m3_magnitude(uint32 code) {
+    return half_to_float(uint16((code & 127) << 7)) * 256;
+}
+
 DEVICE float minus_infinity() {
     return __uint_as_float(0xff800000);
 }
@@ -110,3 +115,10 @@ DEVICE Element element_of_thread(int width) {
     return {int(blockIdx.x / blocks_per_row),
             int(blockIdx.x % blocks_per_row * blockDim.x + threadIdx.x)};
 }
+
+// One token's inputs to a product: those from column `first` on, of a row of `width` values.
+struct InputRow {
+    const uint8 *bytes;
+    int width;
+    int first;
+};

@@ -36,7 +36,22 @@ template <bool IS_BFLOAT> struct SixteenBits {
 typedef SixteenBits<false> F16;
 typedef SixteenBits<true> BF16;
 
-DEVICE Weights load_weights(const uint8 *row, int, int chunk) {
+struct F8_E4M3 {
+    static DEVICE Floats read(const uint8 *row, int chunk) {
+        const uint2 words = load<uint2>(row + 8 * chunk);
+        Floats floats;
+#pragma unroll
+        for (int i = 0; i < CHUNK; i++) {
+            const uint32 code = (i < 4 ? words.x : words.y) >> i % 4 * 8;
+            const float size =
+                (code & 127) == 127 ? __uint_as_float(0x7fc00000) : e4m3_magnitude(code);
+            floats.values[i] = code & 128 ? -size : size;
+        }
+        return floats;
+    }
+};
+
+DEVICE Weights load_weights(const uint8 *row, const uint8 *, int, int chunk) {
     return FORMAT::read(row, chunk);
 }
 
@@ -44,17 +59,19 @@ DEVICE float weight_at(const Weights &weights, int i) {
     return weights.values[i];
 }
 
-DEVICE Inputs load_inputs(const uint8 *row, int columns, int chunk) {
+DEVICE Inputs load_inputs(InputRow row, int columns, int chunk) {
+    const uint8 *values = row.bytes + 4 * row.first;
     const int first = chunk * CHUNK;
-    if (first + CHUNK <= columns) {
-        return F32::read(row, chunk);
+    const bool is_aligned = row.first % 4 == 0;
+    if (is_aligned && first + CHUNK <= columns) {
+        return F32::read(values, chunk);
     }
-    Inputs last;
+    Inputs inputs;
 #pragma unroll
     for (int i = 0; i < CHUNK; i++) {
-        last.values[i] = first + i < columns ? load<float>(row + 4 * (first + i)) : 0;
+        inputs.values[i] = first + i < columns ? load<float>(values + 4 * (first + i)) : 0;
     }
-    return last;
+    return inputs;
 }
 
 DEVICE float dot(const Weights &weights, const Inputs &inputs) {
@@ -66,4 +83,4 @@ DEVICE float dot(const Weights &weights, const Inputs &inputs) {
     return sum;
 }
 
-#include "matrix.cuh"
+#include "experts.cuh"

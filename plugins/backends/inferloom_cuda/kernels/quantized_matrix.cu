@@ -1,6 +1,6 @@
 // The matrix kernels for the block format FORMAT, whose products take int8 activations.
 
-#include "block_formats.cuh"
+#include "codebook_formats.cuh"
 #include "int8_rows.cuh"
 
 constexpr int CHUNK = GROUP;
@@ -12,12 +12,18 @@ struct Inputs {
     float sums[2];
 };
 
-DEVICE Weights load_weights(const uint8 *row, int columns, int chunk) {
-    const int block = chunk / FORMAT::GROUPS;
-    const uint8 *remainders = row + columns / GROUP / FORMAT::GROUPS * FORMAT::BODY_BYTES;
+template <typename Format = FORMAT>
+DEVICE Weights load_weights(const uint8 *row, const uint8 *codebook, int columns, int chunk) {
+    const int block = chunk / Format::GROUPS;
+    const uint8 *body = row + block * Format::BODY_BYTES;
+    const uint8 *remainders = row + columns / GROUP / Format::GROUPS * Format::BODY_BYTES;
+    const uint8 *remainder = remainders + block * Format::REMAINDER_BYTES;
     Group group = {};
-    FORMAT::unpack(group, row + block * FORMAT::BODY_BYTES,
-                   remainders + block * FORMAT::REMAINDER_BYTES, chunk % FORMAT::GROUPS);
+    if constexpr (Format::HAS_CODEBOOK) {
+        Format::unpack({group, codebook}, body, remainder, chunk % Format::GROUPS);
+    } else {
+        Format::unpack(group, body, remainder, chunk % Format::GROUPS);
+    }
     return group;
 }
 
@@ -26,9 +32,10 @@ DEVICE float weight_at(const Weights &weights, int i) {
     return weights.scales[i / 16] * code + weights.offsets[i / 16];
 }
 
-DEVICE Inputs load_inputs(const uint8 *row, int columns, int chunk) {
-    const uint8 *codes = row + chunk * GROUP;
-    const float4 scaling = load<float4>(row + columns + chunk * sizeof(float4));
+DEVICE Inputs load_inputs(InputRow row, int, int chunk) {
+    const int group = row.first / GROUP + chunk;
+    const uint8 *codes = row.bytes + group * GROUP;
+    const float4 scaling = load<float4>(row.bytes + row.width + group * sizeof(float4));
     return {{load<int4>(codes), load<int4>(codes + 16)}, scaling.x, {scaling.y, scaling.z}};
 }
 
@@ -48,4 +55,4 @@ DEVICE float dot(const Weights &weights, const Inputs &inputs) {
     return products * inputs.scale + offsets;
 }
 
-#include "matrix.cuh"
+#include "experts.cuh"

@@ -62,6 +62,28 @@ affine(int width, float *out, int out_stride, const float *x, int x_stride, cons
     }
 }
 
+// `min` and `max` would lose a NaN.
+KERNEL(256)
+clamp_values(int width, float *out, int out_stride, const float *x, int x_stride, float low,
+             float high) {
+    const Element element = element_of_thread(width);
+    if (element.column < width) {
+        const float value = row_of(x, x_stride, element.row)[element.column];
+        row_of(out, out_stride, element.row)[element.column] = value < low    ? low
+                                                               : value > high ? high
+                                                                              : value;
+    }
+}
+
+KERNEL(256)
+repeat_values(int width, float *out, int out_stride, const float *x, int x_stride, int times) {
+    const Element element = element_of_thread(width);
+    if (element.column < width) {
+        row_of(out, out_stride, element.row)[element.column] =
+            row_of(x, x_stride, element.row)[element.column / times];
+    }
+}
+
 // Takes only the `selected` rows, if they are given. Its pointers need not be aligned.
 KERNEL(256)
 copy_rows(int width, float *out, int out_stride, const float *x, int x_stride,

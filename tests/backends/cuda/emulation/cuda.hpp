@@ -72,6 +72,10 @@ inline float __fmul_rn(float a, float b) {
     return a * b;
 }
 
+inline int __popc(unsigned bits) {
+    return __builtin_popcount(bits);
+}
+
 inline int __dp4a(int a, int b, int sum) {
     for (int shift = 0; shift < 32; shift += 8) {
         sum += static_cast<signed char>(a >> shift) * static_cast<signed char>(b >> shift);
