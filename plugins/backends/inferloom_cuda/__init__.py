@@ -4,6 +4,14 @@ from inferloom import hookimpl
 from inferloom.backend import Backend, Plan, Program, Settings
 from inferloom_cuda._availability import find_missing_software, find_obstacle
 
+_FEATURES = frozenset(
+    {
+        *("attention_sinks", "clamp", "exp", "experts", "latent_attention", "repeat"),
+        *("saved_pages", "shared_slots", "sigmoid", "softplus", "state", "value_size"),
+        *("joined_heads", "window_pages"),
+    }
+)
+
 
 def _compile(plan: Plan, settings: Settings) -> Program:
     from inferloom_cuda._program import CudaProgram
@@ -20,8 +28,6 @@ def inferloom_backends() -> list[Backend]:
         priority=100,
         # With CuPy and a driver installed, `auto` should warn if the GPU goes unused.
         expected=find_missing_software() is None,
-        features=frozenset(
-            {"attention_sinks", "clamp", "experts", "joined_heads", "repeat", "sigmoid"}
-        ),
+        features=_FEATURES,
     )
     return [backend]

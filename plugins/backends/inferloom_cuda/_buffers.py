@@ -82,6 +82,10 @@ class Workspace:
         self._device = device
         self._areas: dict[str, tuple[Address, int]] = {}
 
+    @property
+    def size(self) -> int:
+        return sum(capacity for _, capacity in self._areas.values())
+
     def area(self, purpose: str, size: int) -> Address:
         address, capacity = self._areas.get(purpose, (NULL, 0))
         if size > capacity:

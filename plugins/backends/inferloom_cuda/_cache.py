@@ -1,20 +1,25 @@
-"""The KV cache. A page contains all slots and never moves, so growing copies nothing."""
+"""The KV cache and recurrent state. A page never moves, so growing copies nothing."""
 
+import itertools
 from collections.abc import Sequence
 
 import attrs
 import numpy as np
 from numpy.typing import NDArray
 
-from inferloom.arrays import Ints
-from inferloom.backend import CACHE_TYPES, Settings, Slot
+from inferloom.arrays import Bytes, Ints
+from inferloom.backend import CACHE_TYPES, PageKind, Pages, Plan, Settings, Slot
+from inferloom.errors import BackendError
 from inferloom_backend_kit import Q8_0_BLOCK
-from inferloom_cuda._device import NULL, WARP, Device, divide_up, round_up
+from inferloom_cuda._buffers import FLOAT_BYTES
+from inferloom_cuda._device import NULL, WARP, Address, Device, round_up
 
 PAGE_SIZE = WARP
 
 _BYTES_PER_VALUE = {"f32": 4, "f16": 2, "q8_0": 1 + 2 / Q8_0_BLOCK}
-_SMALLEST_ALLOCATION = 2 << 20  # the driver rounds up to this anyway
+_STATE_ALIGNMENT = 128
+_SMALLEST_ALLOCATION = 2 << 20  # the driver rounds up to a multiple of this anyway
+_MOST_SPARE_BYTES = 64 << 20
 
 
 @attrs.frozen
@@ -28,41 +33,81 @@ class SlotLayout:
 
     @property
     def entry_bytes(self) -> int:
-        return self.slot.kv_heads * sum(map(self._head_bytes, (self.key_type, self.value_type)))
+        return self.slot.kv_heads * sum(self._head_bytes)
 
     @property
     def kernel_arguments(self) -> tuple[int, ...]:
-        types = (self.key_type, self.value_type)
-        sizes = map(self._head_bytes, types)
-        return self.offset_in_page, self.slot.kv_heads, *sizes, *map(CACHE_TYPES.index, types)
+        types = map(CACHE_TYPES.index, (self.key_type, self.value_type))
+        return self.offset_in_page, self.slot.kv_heads, *self._head_bytes, *types
 
-    def _head_bytes(self, cache_type: str) -> int:
-        return round_up(int(self.slot.head_size * _BYTES_PER_VALUE[cache_type]), 16)
+    @property
+    def _head_bytes(self) -> list[int]:
+        parts = (self.slot.head_size, self.key_type), (self.slot.value_size, self.value_type)
+        return [round_up(int(size * _BYTES_PER_VALUE[name]), 16) for size, name in parts]
 
 
-class KvCache:
-    def __init__(self, device: Device, slots: Sequence[Slot], settings: Settings):
+class _DevicePages(Pages):
+    def __init__(self, device: Device, page_bytes: int, purpose: str):
         self._device = device
-        self._pages: NDArray[np.uint64] = np.zeros(0, np.uint64)
-        self._page_bytes = 0
-        self.layouts: list[SlotLayout] = []
-        for slot in slots:
-            layout = SlotLayout(slot, settings.key_type, settings.value_type, self._page_bytes)
-            self.layouts.append(layout)
-            self._page_bytes += PAGE_SIZE * layout.entry_bytes
+        self._page_bytes = page_bytes
+        self._purpose = purpose
+        self._addresses: NDArray[np.uint64] = np.zeros(0, np.uint64)
 
     def reserve(self, count: int) -> None:
-        missing = count - len(self._pages)
-        if missing > 0 and self._page_bytes:
-            added = max(missing, divide_up(_SMALLEST_ALLOCATION, self._page_bytes))
-            purpose = f"growing the cache to {count * PAGE_SIZE:,} tokens"
-            first = self._device.allocate(added * self._page_bytes, purpose)
-            pages = first + np.arange(added, dtype=np.uint64) * np.uint64(self._page_bytes)
-            self._pages = np.concatenate([self._pages, pages])
+        needed = (count - len(self._addresses)) * self._page_bytes
+        if needed <= 0:
+            return
+        # An allocation stalls the step and is rounded up, so a large pool grows by several pages.
+        ample = min(len(self._addresses) * self._page_bytes // 16, _MOST_SPARE_BYTES)
+        with self._device.active():
+            try:
+                self._grow(max(needed, ample))
+            except BackendError:
+                if needed >= ample:
+                    raise
+                self._grow(needed)
 
     def copy(self, pairs: Sequence[tuple[int, int]]) -> None:
-        for source, destination in pairs if self._page_bytes else ():
-            self._device.copy(self._pages[destination], self._pages[source], self._page_bytes)
+        with self._device.active():
+            for source, destination in pairs:
+                self._device.copy(self._at(destination), self._at(source), self._page_bytes)
+
+    def read(self, page: int) -> Bytes:
+        with self._device.active():
+            return self._device.download(self._at(page), (self._page_bytes,), np.uint8)
+
+    def write(self, page: int, content: Bytes) -> None:
+        if content.nbytes != self._page_bytes:
+            raise BackendError(f"A page has {self._page_bytes:,} bytes, not {content.nbytes:,}.")
+        with self._device.active():
+            self._device.upload(self._at(page), content)
 
     def addresses(self, tables: Ints) -> NDArray[np.uint64]:
-        return self._pages[tables] if len(self._pages) else np.full(tables.shape, NULL)
+        return self._addresses[tables] if len(self._addresses) else np.full(tables.shape, NULL)
+
+    def _at(self, page: int) -> Address:
+        return self._addresses[page] if self._page_bytes else NULL
+
+    def _grow(self, size: int) -> None:
+        count = round_up(size, _SMALLEST_ALLOCATION) // self._page_bytes
+        first = self._device.allocate(count * self._page_bytes, self._purpose)
+        added = first + np.arange(count, dtype=np.uint64) * np.uint64(self._page_bytes)
+        self._addresses = np.concatenate([self._addresses, added])
+
+
+class Cache:
+    """A page holds all the slots of its kind, or all the states, one after another."""
+
+    def __init__(self, device: Device, plan: Plan, settings: Settings):
+        page_bytes: dict[PageKind, int] = {"full": 0, "window": 0}
+        self.layouts: list[SlotLayout] = []
+        for slot in plan.slots:
+            layout = SlotLayout(slot, settings.key_type, settings.value_type, page_bytes[slot.kind])
+            self.layouts.append(layout)
+            page_bytes[slot.kind] += PAGE_SIZE * layout.entry_bytes
+        sizes = (round_up(size * FLOAT_BYTES, _STATE_ALIGNMENT) for size in plan.states)
+        *self.state_offsets, page_bytes["state"] = itertools.accumulate(sizes, initial=0)
+        self.pages = {
+            kind: _DevicePages(device, size, f"growing the cache's {kind} pages")
+            for kind, size in page_bytes.items()
+        }

@@ -73,8 +73,11 @@ class Device:
                 cupy.cuda.cublas.destroy(self._cublas_handle)
                 self._cublas_handle = None
 
+    def free_bytes(self) -> int:
+        return int(cupy.cuda.runtime.memGetInfo()[0])
+
     def require_memory(self, size: int, purpose: str) -> None:
-        if size > cupy.cuda.runtime.memGetInfo()[0]:
+        if size > self.free_bytes():
             raise self._out_of_memory(size, purpose)
 
     def allocate(self, size: int, purpose: str) -> Address:

@@ -9,7 +9,7 @@ import numpy as np
 from inferloom.arrays import Floats
 from inferloom.backend import Batch, Readout
 from inferloom_cuda._buffers import FLOAT_BYTES, Buffer, Int8Buffer, View, Workspace
-from inferloom_cuda._cache import KvCache
+from inferloom_cuda._cache import Cache
 from inferloom_cuda._device import NULL, WARP, Address, Device, divide_up, round_up
 from inferloom_cuda._sources import Module
 
@@ -18,8 +18,11 @@ FEW_ROWS = 32
 
 NO_VIEW = (NULL, 0)
 
+TABLES = ("full", "window", "source", "state")
+"""A sequence's lists of pages, in the order of `Table` in common.cuh."""
+
 _ROW = np.dtype(
-    [(name, np.uint64) for name in ("pages", "source_pages")]
+    [(name, np.uint64) for name in TABLES]
     + [(name, np.int32) for name in ("token", "position", "segment", "source_length")]
     + [(name, np.int32) for name in ("rows_before", "rows_after")]
 )
@@ -45,7 +48,7 @@ class ForwardPass:
         self,
         device: Device,
         workspace: Workspace,
-        cache: KvCache,
+        cache: Cache,
         batch: Batch,
         bytes_per_row: Mapping[bool, int],
     ):
@@ -100,20 +103,23 @@ class ForwardPass:
             else:
                 yield self._batch_arrays[argument] if isinstance(argument, BatchArray) else argument
 
-    def _upload(self, batch: Batch, cache: KvCache) -> dict[BatchArray, Address]:
+    def _upload(self, batch: Batch, cache: Cache) -> dict[BatchArray, Address]:
         """Send everything in one copy. The page tables come last, since their size varies."""
         rows = np.empty(len(batch.tokens), _ROW)
         is_scored = batch.readout is Readout.LOGPROBS
         targets = batch.targets if is_scored else np.zeros_like(batch.output_rows)
-        tables = [cache.addresses(batch.page_tables), cache.addresses(batch.source_tables)]
+        tables = [
+            cache.pages["full"].addresses(batch.page_tables),
+            cache.pages["window"].addresses(batch.window_tables),
+            cache.pages["full"].addresses(batch.source_tables),
+            cache.pages["state"].addresses(batch.state_pages),
+        ]
         parts = [rows, batch.output_rows, targets, *tables]
         offsets = np.cumsum([0, *(part.nbytes for part in parts)]).tolist()
         first = self.workspace.area("the inputs of a step", offsets[-1])
 
         sequences = np.repeat(np.arange(len(batch.starts) - 1), np.diff(batch.starts))
-        for field, table, offset in zip(
-            ("pages", "source_pages"), tables, offsets[3:], strict=False
-        ):
+        for field, table, offset in zip(TABLES, tables, offsets[3:], strict=False):
             rows[field] = int(first) + offset + sequences * table.shape[1] * table.itemsize
         rows["token"] = batch.tokens
         rows["position"] = batch.positions

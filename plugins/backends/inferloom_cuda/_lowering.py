@@ -15,9 +15,9 @@ from inferloom import Value, ops
 from inferloom.backend import Node, Routine, Slot
 from inferloom.tensor import WeightType
 from inferloom_backend_kit import group_linears
-from inferloom_cuda import _attention, _experts, _rows
+from inferloom_cuda import _attention, _experts, _recurrence, _rows
 from inferloom_cuda._buffers import ALIGNED_FLOATS, Buffer, Int8Buffer, View, place_buffers
-from inferloom_cuda._cache import SlotLayout
+from inferloom_cuda._cache import Cache, SlotLayout
 from inferloom_cuda._device import NULL, Address
 from inferloom_cuda._formats import takes_int8
 from inferloom_cuda._forward import NO_VIEW, BatchArray
@@ -53,8 +53,8 @@ class Lowered:
     can_be_captured: bool
 
 
-def lower(routine: Routine, weights: Weights, slots: Sequence[SlotLayout]) -> Lowered:
-    lowering = _Lowering(routine, weights, slots)
+def lower(routine: Routine, weights: Weights, cache: Cache) -> Lowered:
+    lowering = _Lowering(routine, weights, cache)
     for group in group_linears(routine.nodes, key=lowering.matrix_key):
         lowering.add(group)
     output = None if routine.output is None else lowering.view(routine.output)
@@ -70,11 +70,12 @@ def lower(routine: Routine, weights: Weights, slots: Sequence[SlotLayout]) -> Lo
 
 
 class _Lowering:
-    def __init__(self, routine: Routine, weights: Weights, slots: Sequence[SlotLayout]):
+    def __init__(self, routine: Routine, weights: Weights, cache: Cache):
         self.instructions: list[Instruction] = []
         self._output = routine.output
         self._weights = weights
-        self._slots = slots
+        self._slots = cache.layouts
+        self._state_offsets = cache.state_offsets
         self._views: dict[Value, View] = {}
         self._int8: dict[Value, Int8Buffer] = {}
         self._tiles: dict[Value, Buffer] = {}
@@ -169,15 +170,20 @@ class _Lowering:
                 arguments = (BatchArray.ROWS, op.head_size, self._rope_arguments(op))
                 self._elementwise("rotate_heads", outputs[0], self.view(inputs[0]), arguments)
             case ops.Attention():
-                slot = Slot(kv_heads=op.kv_heads, head_size=op.head_size)
+                value_size = 0 if op.is_latent else op.value_head_size
+                slot = Slot(kv_heads=op.kv_heads, head_size=op.head_size, value_size=value_size)
                 layout = SlotLayout(slot, "f32", "f32")
                 scratch = Buffer(layout.entry_bytes, selected=False)
-                self._store(inputs[1], inputs[2], scratch, layout)
+                self._store(scratch, layout, *inputs[1:])
                 self._attend(outputs[0], inputs[0], op, scratch, layout)
             case ops.Store():
-                self._store(inputs[0], inputs[1], NULL, self._slots[op.slot])
+                self._store(NULL, self._slots[op.slot], *inputs)
             case ops.CachedAttention():
                 self._attend(outputs[0], inputs[0], op.attention, NULL, self._slots[op.slot])
+            case ops.Convolution() | ops.Scan():
+                self._recur(outputs[0], inputs, op, _recurrence.NO_STATE)
+            case ops.Stateful():
+                self._recur(outputs[0], inputs, op.op, self._state_offsets[op.state])
             case ops.Custom():
                 views = [*map(self.view, inputs), *map(self._new_view, outputs)]
                 self._emit(_rows.custom, op, outputs, *views)
@@ -250,10 +256,27 @@ class _Lowering:
         kind = get_args(ops.ActivationKind).index(op.kind)
         self._elementwise("activate", result, self._int8_out(result), self.view(x), factors, kind)
 
-    def _store(self, k: Value, v: Value, scratch: Buffer | Address, layout: SlotLayout) -> None:
-        _attention.check_head_size(layout.slot.head_size)
+    def _recur(
+        self,
+        result: Value,
+        inputs: Sequence[Value],
+        op: ops.Convolution | ops.Scan,
+        state_offset: int,
+    ) -> None:
+        views, out = [*map(self.view, inputs)], self._new_view(result)
+        if isinstance(op, ops.Scan):
+            _recurrence.check_key_size(op.key_size)
+            self._emit(_recurrence.scan, out, op, state_offset, *views)
+        else:
+            tables = self._weights.constant(op.weight.T), self._weights.constant(op.bias)
+            self._emit(_recurrence.convolve, out, *views, op, tables, state_offset)
+
+    def _store(
+        self, scratch: Buffer | Address, layout: SlotLayout, k: Value, v: Value | None = None
+    ) -> None:
         keys, rope = self._before_rope(k, layout.slot.head_size)
-        self._emit(_attention.store, keys, self.view(v), scratch, layout, rope)
+        values = None if v is None else self.view(v)
+        self._emit(_attention.store, keys, values, scratch, layout, rope)
 
     def _attend(
         self,
@@ -263,6 +286,7 @@ class _Lowering:
         scratch: Buffer | Address,
         layout: SlotLayout,
     ) -> None:
+        _attention.check_head_size(op)
         queries, rope = self._before_rope(q, op.head_size)
         constant = self._weights.constant
         biases, sinks = (constant(op.alibi_slopes), constant(op.relative_bias)), constant(op.sinks)

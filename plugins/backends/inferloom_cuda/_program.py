@@ -6,10 +6,20 @@ from typing import Any
 import numpy as np
 
 from inferloom.arrays import Ints
-from inferloom.backend import Aborted, Batch, Plan, Program, Readout, Result, Settings
+from inferloom.backend import (
+    Aborted,
+    Batch,
+    PageKind,
+    Pages,
+    Plan,
+    Program,
+    Readout,
+    Result,
+    Settings,
+)
 from inferloom_backend_kit import check_cache_types
 from inferloom_cuda._buffers import View, Workspace
-from inferloom_cuda._cache import PAGE_SIZE, KvCache
+from inferloom_cuda._cache import PAGE_SIZE, Cache
 from inferloom_cuda._device import NULL, Address, Device
 from inferloom_cuda._forward import FEW_ROWS, BatchArray, ForwardPass, threads_to_reduce
 from inferloom_cuda._lowering import Lowered, lower
@@ -29,7 +39,7 @@ class CudaProgram(Program):
         check_cache_types(plan, settings)
         self._device = device = Device(settings.device)
         self.device = device.name
-        self._cache = KvCache(device, plan.slots, settings)
+        self._cache = Cache(device, plan, settings)
         self._workspace = Workspace(device)
         self._graphs: dict[Hashable, Any] = {}
         """By the shape of the step, least recently used first; None if it has run only once."""
@@ -38,7 +48,7 @@ class CudaProgram(Program):
             with device.active():
                 weights = Weights(device, plan)
                 self._routines = {
-                    name: lower(routine, weights, self._cache.layouts)
+                    name: lower(routine, weights, self._cache)
                     for name, routine in plan.routines.items()
                 }
         except BaseException:
@@ -58,12 +68,20 @@ class CudaProgram(Program):
             return Result() if lowered.output is None else _fetch(forward, lowered.output, batch)
 
     def reserve_pages(self, count: int) -> None:
-        with self._device.active():
-            self._cache.reserve(count)
+        self._cache.pages["full"].reserve(count)
 
     def copy_pages(self, pairs: Sequence[tuple[int, int]]) -> None:
+        self._cache.pages["full"].copy(pairs)
+
+    def pages_of_kind(self, kind: PageKind) -> Pages:
+        return self._cache.pages[kind]
+
+    def free_memory(self) -> int:
+        """Pages are never given back, so this leaves out the room that a full step will need."""
+        row_bytes = max((each.bytes_per_row[False] for each in self._routines.values()), default=0)
+        yet_to_take = max(0, self.step_tokens * row_bytes - self._workspace.size)
         with self._device.active():
-            self._cache.copy(pairs)
+            return max(0, self._device.free_bytes() - yet_to_take)
 
     def close(self) -> None:
         self._graphs.clear()

@@ -6,6 +6,14 @@ from inferloom import hookimpl
 from inferloom.backend import Backend, Plan, Program, Settings
 from inferloom.errors import install_hint
 
+_FEATURES = frozenset(
+    {
+        *("attention_sinks", "clamp", "exp", "experts", "latent_attention", "repeat"),
+        *("saved_pages", "shared_slots", "sigmoid", "softplus", "state", "value_size"),
+        *("joined_heads", "window_pages"),
+    }
+)
+
 
 def _compile(plan: Plan, settings: Settings) -> Program:
     from inferloom_torch._program import TorchProgram
@@ -21,7 +29,4 @@ def _unavailable() -> str | None:
 
 @hookimpl
 def inferloom_backends() -> list[Backend]:
-    features = frozenset(
-        {"attention_sinks", "clamp", "experts", "joined_heads", "repeat", "sigmoid"}
-    )
-    return [Backend(name="torch", compile=_compile, unavailable=_unavailable, features=features)]
+    return [Backend(name="torch", compile=_compile, unavailable=_unavailable, features=_FEATURES)]

@@ -41,16 +41,15 @@ class Tile:
 
 
 def make_tiles(
-    op: ops.Attention, batch: Batch, page_size: int | None, device: torch.device
+    op: ops.Attention, batch: Batch, tables: Ints | None, page_size: int, device: torch.device
 ) -> list[Tile]:
-    """`page_size` is None if the keys are the step's own rows."""
+    """`tables` has the pages of the keys, or is None if they are the step's own rows."""
     alike: defaultdict[tuple[int, int], list[_Piece]] = defaultdict(list)
     for piece in _pieces(op, batch):
         alike[len(piece.rows), len(piece.keys).bit_length()].append(piece)
-    tables = batch.source_tables if op.kind == "cross" else batch.page_tables
 
     def key_rows(sequences: Ints, positions: Ints) -> Ints:
-        if page_size is None:
+        if tables is None:
             return batch.starts[sequences] + positions
         return tables[sequences, positions // page_size] * page_size + positions % page_size
 
@@ -106,14 +105,18 @@ class DeviceAttention:
             for table in (op.alibi_slopes, op.relative_bias, op.sinks)
         )
 
-    def attend(self, tile: Tile, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def attend(self, tile: Tile, q: Tensor, k: Tensor, v: Tensor | None = None) -> Tensor:
         """The inputs and the result are the tile's rows, packed."""
         op = self._op
         count, query_count = tile.query_positions.shape
         # Heads that share keys become more queries of one head, which every fused kernel can take.
         q = q.reshape(count, query_count, op.heads, op.head_size).transpose(1, 2)
         q = q.reshape(count, op.kv_heads, -1, op.head_size)
-        k, v = (x.reshape(count, -1, op.kv_heads, op.head_size).transpose(1, 2) for x in (k, v))
+        k = k.reshape(count, -1, op.kv_heads, op.head_size).transpose(1, 2)
+        if v is None:  # latent attention
+            v = k[..., : op.value_head_size]
+        else:
+            v = v.reshape(count, -1, op.kv_heads, op.value_head_size).transpose(1, 2)
         bias = self._bias(tile)
         if bias is not None and op.heads > op.kv_heads:
             bias = bias.expand(count, op.heads, query_count, -1).reshape(*q.shape[:3], -1)
@@ -122,7 +125,7 @@ class DeviceAttention:
             output = self._weights(q, k, bias) @ v
         else:
             output = functional.scaled_dot_product_attention(q, k, v, bias, scale=op.score_scale)
-        output = output.reshape(count, op.heads, query_count, op.head_size).transpose(1, 2)
+        output = output.reshape(count, op.heads, query_count, -1).transpose(1, 2)
         return output.reshape(count * query_count, -1)
 
     def _weights(self, q: Tensor, k: Tensor, bias: Tensor | None) -> Tensor:

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from inferloom import ops
-from inferloom.backend import Aborted, Batch
+from inferloom.arrays import Ints
+from inferloom.backend import Aborted, Batch, PageKind
 from inferloom_torch._attention import Tile, make_tiles
 
 
@@ -21,12 +22,23 @@ class SortedPairs(NamedTuple):
     counts: list[int]
 
 
+class Cohort(NamedTuple):
+    """The sequences that have one count of rows in a step."""
+
+    sequences: Tensor
+    rows: Tensor
+    """`[sequences, count]`."""
+    is_new: Tensor
+    """Whether each starts at position 0."""
+
+
 class ForwardPass:
     def __init__(self, batch: Batch, page_size: int, device: torch.device):
         self._batch = batch
         self._page_size = page_size
         self._device = device
         self._tiles: dict[tuple[object, ...], list[Tile]] = {}
+        self._cache_rows: dict[PageKind, Tensor] = {}
         self._cos_sin: dict[tuple[bytes, float], tuple[Tensor, Tensor]] = {}
         self._latest_ids: tuple[Tensor, SortedPairs] | None = None
 
@@ -38,19 +50,37 @@ class ForwardPass:
         return torch.tensor(getattr(self._batch, name), dtype=torch.int64, device=self._device)
 
     @cached_property
-    def cache_rows(self) -> Tensor:
-        """Where each row's keys and values are stored."""
-        batch = self._batch
-        sequences = np.repeat(np.arange(len(batch.starts) - 1), np.diff(batch.starts))
-        pages, offsets = np.divmod(batch.positions.astype(np.int64), self._page_size)
-        rows = batch.page_tables[sequences, pages] * self._page_size + offsets
-        return torch.tensor(rows, device=self._device)
+    def state_pages(self) -> Tensor:
+        return self.column("state_pages")
 
-    def tiles(self, op: ops.Attention, *, cached: bool) -> list[Tile]:
-        key = (op.kind, op.window, op.heads, op.head_size, cached)
+    @cached_property
+    def cohorts(self) -> list[Cohort]:
+        counts, cohorts = np.diff(self._batch.starts), []
+        for count in np.unique(counts):
+            sequences = np.flatnonzero(counts == count)
+            rows = self._batch.starts[sequences, None] + np.arange(count, dtype=np.int64)
+            arrays = sequences, rows, self._batch.positions[rows[:, 0]] == 0
+            cohorts.append(Cohort(*(torch.tensor(x, device=self._device) for x in arrays)))
+        return cohorts
+
+    def cache_rows(self, kind: PageKind) -> Tensor:
+        """Where each row's keys and values are stored in a slot of this kind."""
+        if kind not in self._cache_rows:
+            batch = self._batch
+            sequences = np.repeat(np.arange(len(batch.starts) - 1), np.diff(batch.starts))
+            pages, offsets = np.divmod(batch.positions.astype(np.int64), self._page_size)
+            rows = self._tables(kind)[sequences, pages] * self._page_size + offsets
+            self._cache_rows[kind] = torch.tensor(rows, device=self._device)
+        return self._cache_rows[kind]
+
+    def tiles(self, op: ops.Attention, kind: PageKind | None) -> list[Tile]:
+        """`kind` is that of the op's slot, or None if the keys are the step's own rows."""
+        key = (op.kind, op.window, op.heads, op.head_size, kind)
         if key not in self._tiles:
-            page_size = self._page_size if cached else None
-            self._tiles[key] = make_tiles(op, self._batch, page_size, self._device)
+            tables = None if kind is None else self._tables(kind)
+            if op.kind == "cross":
+                tables = self._batch.source_tables
+            self._tiles[key] = make_tiles(op, self._batch, tables, self._page_size, self._device)
         return self._tiles[key]
 
     def sorted_by_expert(self, ids: Tensor) -> SortedPairs:
@@ -71,3 +101,6 @@ class ForwardPass:
             cos, sin = torch.tensor(both, device=self._device)
             self._cos_sin[key] = cos, sin
         return self._cos_sin[key]
+
+    def _tables(self, kind: PageKind) -> Ints:
+        return self._batch.window_tables if kind == "window" else self._batch.page_tables

@@ -12,11 +12,11 @@ from torch.nn import functional
 import inferloom
 from inferloom import ops
 from inferloom.arrays import Floats
-from inferloom.backend import Node
+from inferloom.backend import Node, PageKind
 from inferloom_backend_kit import run_custom, run_on_host
-from inferloom_torch import _experts
+from inferloom_torch import _experts, _recurrence
 from inferloom_torch._attention import DeviceAttention
-from inferloom_torch._cache import CacheRows
+from inferloom_torch._cache import Cache, CacheRows, Plane
 from inferloom_torch._forward import ForwardPass
 from inferloom_torch._matrices import Matrix
 
@@ -28,6 +28,8 @@ _ACTIVATIONS: dict[ops.ActivationKind, Callable[[Tensor], Tensor]] = {
     "relu": torch.relu,
     "tanh": torch.tanh,
     "sigmoid": torch.sigmoid,
+    "softplus": functional.softplus,
+    "exp": torch.exp,
     "gelu_erf": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
 }
@@ -37,7 +39,7 @@ _ACTIVATIONS: dict[ops.ActivationKind, Callable[[Tensor], Tensor]] = {
 class Binder:
     device: torch.device
     matrices: Mapping[inferloom.Tensor, Matrix]
-    slots: Sequence[tuple[CacheRows, CacheRows]]
+    cache: Cache
 
     def bind(self, node: Node) -> Bound:
         match op := node.op:
@@ -80,16 +82,29 @@ class Binder:
             case ops.Rope():
                 return partial(_rope, op)
             case ops.Attention():
-                return partial(_attend, op, DeviceAttention(op, self.device), None)
+                return partial(_attend, op, DeviceAttention(op, self.device), (), None)
             case ops.Store():
-                return partial(_store, self.slots[op.slot])
+                return partial(_store, self.cache.slots[op.slot], self.cache.kinds[op.slot])
             case ops.CachedAttention():
                 attention = DeviceAttention(op.attention, self.device)
-                return partial(_attend, op.attention, attention, self.slots[op.slot])
+                slot, kind = self.cache.slots[op.slot], self.cache.kinds[op.slot]
+                return partial(_attend, op.attention, attention, slot, kind)
+            case ops.Convolution() | ops.Scan():
+                return self._recurrent(op, None)
+            case ops.Stateful():
+                return self._recurrent(op.op, self.cache.states[op.state])
             case ops.Custom():
                 return partial(_custom, op, node.outputs)
             case _:
                 assert_never(op)
+
+    def _recurrent(self, op: ops.Convolution | ops.Scan, pages: Plane | None) -> Bound:
+        if isinstance(op, ops.Scan):
+            advance = partial(_recurrence.scan, op)
+        else:
+            taps = self._constant(op.weight.T.copy())
+            advance = partial(_recurrence.convolve, taps, self._constant(op.bias))
+        return partial(_recurrence.run, advance, op.state_size, pages)
 
     def _constant(self, values: Floats | None) -> Any:
         return None if values is None else torch.tensor(values, device=self.device)
@@ -126,32 +141,34 @@ def _rope(op: ops.Rope, forward: ForwardPass, x: Tensor) -> Tensor:
 
 
 def _store(
-    slot: tuple[CacheRows, CacheRows], forward: ForwardPass, *keys_and_values: Tensor
+    slot: Sequence[CacheRows], kind: PageKind, forward: ForwardPass, *keys_and_values: Tensor
 ) -> tuple[()]:
     for cache, x in zip(slot, keys_and_values, strict=True):
-        cache.write(forward.cache_rows, x)
+        cache.write(forward.cache_rows(kind), x)
     return ()
 
 
 def _attend(
     op: ops.Attention,
     attention: DeviceAttention,
-    slot: tuple[CacheRows, CacheRows] | None,
+    slot: Sequence[CacheRows],
+    kind: PageKind | None,
     forward: ForwardPass,
     q: Tensor,
     *keys_and_values: Tensor,
 ) -> Tensor:
-    tiles = forward.tiles(op, cached=slot is not None)
-    output = q.new_empty(q.shape)
+    """Keys and values come from the `slot` of this `kind`, or without one from the inputs."""
+    tiles = forward.tiles(op, kind)
+    output = q.new_empty(len(q), op.heads * op.value_head_size)
     for tile in tiles:
         forward.check_abort()
-        if slot is None:
-            k, v = (x.index_select(0, tile.key_rows) for x in keys_and_values)
+        if kind is None:
+            seen = [x.index_select(0, tile.key_rows) for x in keys_and_values]
         else:
-            k, v = (cache.read(tile.key_rows) for cache in slot)
+            seen = [cache.read(tile.key_rows) for cache in slot]
         if len(tiles) == 1:
-            return attention.attend(tile, q, k, v)
-        output[tile.query_rows] = attention.attend(tile, q.index_select(0, tile.query_rows), k, v)
+            return attention.attend(tile, q, *seen)
+        output[tile.query_rows] = attention.attend(tile, q.index_select(0, tile.query_rows), *seen)
     return output
 
 

@@ -1,7 +1,7 @@
 """Runs a routine one op at a time on a Torch device."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from functools import partial
 
 import attrs
 import numpy as np
@@ -9,11 +9,22 @@ import torch
 from torch import Tensor
 
 from inferloom import Value, ops
-from inferloom.backend import Batch, Node, Plan, Program, Readout, Result, Routine, Settings
-from inferloom.errors import BackendError
+from inferloom.backend import (
+    Batch,
+    Node,
+    PageKind,
+    Pages,
+    Plan,
+    Program,
+    Readout,
+    Result,
+    Routine,
+    Settings,
+)
 from inferloom.registry import discover
 from inferloom_backend_kit import check_cache_types, stored_matrices
-from inferloom_torch._cache import CacheRows
+from inferloom_torch._cache import Cache
+from inferloom_torch._device import free_bytes, open_device, running
 from inferloom_torch._forward import ForwardPass
 from inferloom_torch._matrices import KNOWN_TYPES, load_matrix
 from inferloom_torch._ops import Binder, Bound
@@ -29,9 +40,10 @@ class _Instruction:
 class TorchProgram(Program):
     def __init__(self, plan: Plan, settings: Settings):
         check_cache_types(plan, settings)
-        self._device = device = _open_device(settings.device)
+        self._device = device = open_device(settings.device)
         self.device = str(device)
-        self._threads = settings.threads
+        self._running = partial(running, device, settings.threads)
+        self._cache = Cache(plan, settings, self.page_size, device)
         self._routines = plan.routines
         self._instructions: dict[str, list[_Instruction]] = {}
         stored = stored_matrices(plan, KNOWN_TYPES, discover().weight_types["F16"])
@@ -41,13 +53,7 @@ class TorchProgram(Program):
                 matrices={
                     tensor: load_matrix(converted, device) for tensor, converted in stored.items()
                 },
-                slots=[
-                    (
-                        CacheRows(slot, settings.key_type, device),
-                        CacheRows(slot, settings.value_type, device),
-                    )
-                    for slot in plan.slots
-                ],
+                cache=self._cache,
             )
 
     def run(self, routine: str, batch: Batch) -> Result:
@@ -66,26 +72,22 @@ class TorchProgram(Program):
             return _read_out(live[output], batch.readout, forward)
 
     def reserve_pages(self, count: int) -> None:
-        tokens = count * self.page_size
-        with self._running(f"growing the cache to {tokens:,} tokens"):
-            for cache in self._caches():
-                cache.reserve(tokens)
+        self._cache.pages["full"].reserve(count)
 
     def copy_pages(self, pairs: Sequence[tuple[int, int]]) -> None:
-        size = self.page_size
-        with self._running("copying pages"):
-            for pair in pairs:
-                source, destination = (slice(page * size, (page + 1) * size) for page in pair)
-                for cache in self._caches():
-                    cache.copy(source, destination)
+        self._cache.pages["full"].copy(pairs)
+
+    def pages_of_kind(self, kind: PageKind) -> Pages:
+        return self._cache.pages[kind]
+
+    def free_memory(self) -> int | None:
+        return free_bytes(self._device)
 
     def close(self) -> None:
         self._instructions.clear()
         self._routines = {}
-        self._binder = attrs.evolve(self._binder, matrices={}, slots=[])
-
-    def _caches(self) -> list[CacheRows]:
-        return [cache for slot in self._binder.slots for cache in slot]
+        self._binder = attrs.evolve(self._binder, matrices={})
+        self._cache.clear()
 
     def _prepare(self, routine: Routine) -> list[_Instruction]:
         last_readers = {value: node for node in routine.nodes for value in node.inputs}
@@ -97,41 +99,6 @@ class TorchProgram(Program):
             )
             for node in routine.nodes
         ]
-
-    @contextlib.contextmanager
-    def _running(self, activity: str) -> Iterator[None]:
-        # Torch's thread count belongs to the whole process, so we set it only while we compute.
-        theirs = torch.get_num_threads()
-        ours = self._threads or theirs
-        try:
-            if ours != theirs:
-                torch.set_num_threads(ours)
-            with torch.inference_mode():
-                yield
-        except RuntimeError as error:
-            # Only CUDA and XPU have an exception of their own for this.
-            if "out of memory" not in str(error) and "can't allocate memory" not in str(error):
-                raise
-            raise BackendError(
-                f"{self.device} ran out of memory while {activity}. Quantize the model, or lower "
-                f"cache_tokens or step_tokens. Torch says: {error}"
-            ) from None
-        finally:
-            if ours != theirs:
-                torch.set_num_threads(theirs)
-
-
-def _open_device(name: str | None) -> torch.device:
-    try:
-        probe = torch.zeros(1, device=name or "cpu")
-        probe.cpu()
-    except Exception as error:  # what Torch raises differs from one kind of device to the next
-        reason = str(error).partition("\n")[0]
-        raise BackendError(
-            f"Torch cannot use the device {name!r}: {reason:.300} "
-            "Name one that this build of Torch has, such as 'cpu', 'cuda:0' or 'mps'."
-        ) from None
-    return probe.device
 
 
 def _evaluate(

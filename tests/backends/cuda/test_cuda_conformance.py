@@ -89,8 +89,8 @@ def test_a_device_that_it_lacks_is_named(device):
 
 
 def test_heads_that_are_too_wide_are_refused():
-    with pytest.raises(BackendError, match=r"up to 256 values.* have 320"):
-        inferloom.load(tiny_llama(head_size=320), backend="cuda")
+    with pytest.raises(BackendError, match=r"up to 576 values.* have 580"):
+        inferloom.load(tiny_llama(head_size=580), backend="cuda")
 
 
 @pytest.mark.slow

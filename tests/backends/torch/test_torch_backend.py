@@ -8,6 +8,7 @@ import pytest
 
 import inferloom
 from inferloom._graph.planning import STATES
+from inferloom.backend import Plan, Settings, Slot
 from inferloom.errors import BackendError
 from inferloom.registry import discover
 from inferloom.testing import check_model
@@ -41,9 +42,10 @@ def test_model(make_model, quantize):
     check_model("torch", make_model(), quantize=quantize, device=DEVICE)
 
 
-@named("attention/", "weights/Q4_K/", "experts/products/Q4_K")
+@named("attention/", "cache/windows", "state/cached/", "weights/Q4_K/", "experts/products/Q4_K")
 def test_work_that_is_cut_into_many_pieces(name, monkeypatch):
     monkeypatch.setattr("inferloom_torch._attention._SCORES_PER_TILE", 1)
+    monkeypatch.setattr("inferloom_torch._recurrence._CHUNK", 5)
     monkeypatch.setattr("inferloom_torch._matrices._CPU_SLICE", 3000)
     CASES[name].run("torch")
 
@@ -67,8 +69,9 @@ def test_the_16_bit_products_of_an_accelerator(name, monkeypatch):
         partial(check_model, source=MODELS["jina-en"]()),
         CASES["experts/route/groups"].run,
         CASES["experts/products/IQ2_XXS"].run,
+        CASES["state/beside_attention"].run,
     ],
-    ids=["qwen3", "t5", "jina-en", "routing", "experts"],
+    ids=["qwen3", "t5", "jina-en", "routing", "experts", "hybrid"],
 )
 def test_no_tensor_is_left_on_the_host(check, monkeypatch):
     """The `meta` device holds no values, but like a GPU it refuses to mix with the CPU."""
@@ -142,9 +145,33 @@ def test_the_thread_count_is_put_back():
 
 
 def test_running_out_of_memory_is_explained():
-    from inferloom.backend import Plan, Settings, Slot
-
     plan = Plan(routines={}, slots=(Slot(kv_heads=8, head_size=128),))
     program = discover().backends["torch"].compile(plan, Settings())
     with pytest.raises(BackendError, match=r"out of memory while growing the cache.*cache_tokens"):
         program.reserve_pages(1 << 44)
+
+
+def test_a_pool_takes_the_room_that_there_is_and_else_stays_as_it_was(rng, monkeypatch):
+    import torch
+
+    plan = Plan(routines={}, slots=(), states=(1, 1))
+    pages = discover().backends["torch"].compile(plan, Settings()).pages_of_kind("state")
+    content = rng.integers(256, size=8, dtype=np.uint8)
+    pages.reserve(80)
+    pages.write(79, content)
+    new_empty = torch.Tensor.new_empty
+
+    def up_to_85_pages_of_the_second_state(tensor, count, *shape):
+        if count > 85 and tensor is pages.planes[1].tensor:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return new_empty(tensor, count, *shape)
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", up_to_85_pages_of_the_second_state)
+    with pytest.raises(BackendError, match="out of memory while growing the cache's state pages"):
+        pages.reserve(86)
+    assert [len(plane.tensor) for plane in pages.planes] == [80, 80]
+    pages.reserve(85)
+    pages.copy([(79, 84)])
+    np.testing.assert_array_equal(pages.read(84), content)
+    with pytest.raises(BackendError, match="8 bytes, not 5"):
+        pages.write(0, content[:5])

@@ -1,4 +1,4 @@
-// Attention with an online softmax. _attention.py defines HEAD_SIZE, WARPS and QUERIES_PER_WARP.
+// Attention with an online softmax. _attention.py defines the capitalised sizes, and IS_LATENT.
 //
 // A block takes a few queries that read the same keys: the heads of one group, for consecutive
 // tokens. The keys are split among blocks as in flash decoding, and `merge` joins the splits.
@@ -7,10 +7,15 @@
 
 constexpr int THREADS = WARPS * WARP;
 constexpr int QUERIES = WARPS * QUERIES_PER_WARP;
-constexpr int VALUES_PER_LANE = (HEAD_SIZE + WARP - 1) / WARP;
+constexpr int VALUES_PER_LANE = (VALUE_SIZE + WARP - 1) / WARP;
+constexpr int KEY_QUADS = (HEAD_SIZE + 3) / 4;
+constexpr int TILE_QUADS = TILE_WIDTH / 4;
+static_assert(TILE_WIDTH % WARP == 0, "a lane has the same columns in each tile");
+static_assert(PAGE_SIZE * TILE_QUADS % THREADS == 0, "the threads fill a tile in whole rounds");
 
+// Some columns of a page's keys or values: all of them, unless that would not fit shared memory.
 // An odd number of quads to a row, so that lanes which each read a row hit different banks.
-typedef float4 Tile[PAGE_SIZE][QUADS | 1];
+typedef float4 Tile[PAGE_SIZE][TILE_QUADS | 1];
 
 enum Kind { CAUSAL, BIDIRECTIONAL, CROSS };
 
@@ -18,7 +23,7 @@ enum Kind { CAUSAL, BIDIRECTIONAL, CROSS };
 struct Split {
     float max_score;
     float weight_sum;
-    float output[HEAD_SIZE];
+    float output[VALUE_SIZE];
 };
 
 struct Scoring {
@@ -66,27 +71,38 @@ struct Queries {
     }
 };
 
+// One head's keys or values in a page, of which each is stored as `size` values.
+struct Heads {
+    const uint8 *first;
+    int type;
+    int size;
+    int stride;
+    int count;
+};
+
 // Past `count` a page has stale data, which may be NaN, so the tile gets zeros there.
-template <int TYPE> DEVICE void fill_tile(Tile &tile, const uint8 *heads, int stride, int count) {
+template <int TYPE> DEVICE void fill_tile(Tile &tile, Heads heads, int first_quad) {
 #pragma unroll
-    for (int first = 0; first < PAGE_SIZE * QUADS; first += THREADS) {
-        const int key = (first + threadIdx.x) / QUADS;
-        const int quad = (first + threadIdx.x) % QUADS;
-        if (key < PAGE_SIZE) {
-            tile[key][quad] =
-                key < count ? read_quad<TYPE>(heads + key * stride, quad) : make_float4(0, 0, 0, 0);
+    for (int first = 0; first < PAGE_SIZE * TILE_QUADS; first += THREADS) {
+        const int key = (first + threadIdx.x) / TILE_QUADS;
+        const int quad = (first + threadIdx.x) % TILE_QUADS;
+        const uint8 *head = heads.first + key * heads.stride;
+        if (4 * (first_quad + quad) < heads.size) {
+            tile[key][quad] = key < heads.count
+                                  ? read_quad<TYPE>(head, heads.size, first_quad + quad)
+                                  : make_float4(0, 0, 0, 0);
         }
     }
 }
 
-DEVICE void load_tile(Tile &tile, int type, const uint8 *heads, int stride, int count) {
+DEVICE void load_tile(Tile &tile, Heads heads, int first_quad) {
     __syncthreads(); // every warp is done with the last tile
-    if (type == CACHE_F32) {
-        fill_tile<CACHE_F32>(tile, heads, stride, count);
-    } else if (type == CACHE_F16) {
-        fill_tile<CACHE_F16>(tile, heads, stride, count);
+    if (heads.type == CACHE_F32) {
+        fill_tile<CACHE_F32>(tile, heads, first_quad);
+    } else if (heads.type == CACHE_F16) {
+        fill_tile<CACHE_F16>(tile, heads, first_quad);
     } else {
-        fill_tile<CACHE_Q8_0>(tile, heads, stride, count);
+        fill_tile<CACHE_Q8_0>(tile, heads, first_quad);
     }
     __syncthreads();
 }
@@ -120,62 +136,75 @@ struct Softmax {
         }
 #pragma unroll
         for (int i = 0; i < VALUES_PER_LANE; i++) {
-            if (lane + i * WARP < HEAD_SIZE) {
+            if (lane + i * WARP < VALUE_SIZE) {
                 split.output[lane + i * WARP] = output[i];
             }
         }
     }
 };
 
-// Adds one key's product with each of the warp's queries to `scores`.
-DEVICE void score_key(float *scores, const float4 *key, const float4 (*queries)[QUADS],
-                      const bool *is_active) {
+// Adds one key's product with each of the warp's queries to `scores`, over the columns of a tile.
+DEVICE void score_key(float *scores, const float4 *key, int first_quad,
+                      const float4 (*queries)[KEY_QUADS], const bool *is_active) {
+    const int quads = min(TILE_QUADS, KEY_QUADS - first_quad);
 #pragma unroll 4
-    for (int quad = 0; quad < QUADS; quad++) {
+    for (int quad = 0; quad < quads; quad++) {
         const float4 k = key[quad];
 #pragma unroll
         for (int j = 0; j < QUERIES_PER_WARP; j++) {
             if (is_active[j]) {
-                const float4 q = queries[j * WARPS][quad];
+                const float4 q = queries[j * WARPS][first_quad + quad];
                 scores[j] += q.x * k.x + q.y * k.y + q.z * k.z + q.w * k.w;
             }
         }
     }
 }
 
-DEVICE void accumulate_values(Softmax *softmaxes, const Tile &tile, int count, int lane,
+// `first` is the tile's first column.
+DEVICE void accumulate_values(Softmax *softmaxes, const Tile &tile, int first, int count, int lane,
                               const float (*weights)[PAGE_SIZE], const bool *is_active) {
+    constexpr int PER_LANE = TILE_WIDTH / WARP;
+    float sums[QUERIES_PER_WARP][PER_LANE] = {};
 #pragma unroll 4
     for (int key = 0; key < count; key++) {
         const float *head = reinterpret_cast<const float *>(tile[key]);
-        float values[VALUES_PER_LANE];
+        float values[PER_LANE];
 #pragma unroll
-        for (int i = 0; i < VALUES_PER_LANE; i++) {
-            values[i] = lane + i * WARP < HEAD_SIZE ? head[lane + i * WARP] : 0;
+        for (int i = 0; i < PER_LANE; i++) {
+            values[i] = first + lane + i * WARP < VALUE_SIZE ? head[lane + i * WARP] : 0;
         }
 #pragma unroll
         for (int j = 0; j < QUERIES_PER_WARP; j++) {
             if (is_active[j]) {
                 const float weight = weights[j * WARPS][key];
 #pragma unroll
-                for (int i = 0; i < VALUES_PER_LANE; i++) {
-                    softmaxes[j].output[i] += weight * values[i];
+                for (int i = 0; i < PER_LANE; i++) {
+                    sums[j][i] += weight * values[i];
                 }
             }
+        }
+    }
+    // Every index is a constant, or the outputs would not stay in registers.
+#pragma unroll
+    for (int j = 0; j < QUERIES_PER_WARP; j++) {
+#pragma unroll
+        for (int i = 0; i < VALUES_PER_LANE; i++) {
+            const bool is_in_tile = i / PER_LANE * TILE_WIDTH == first;
+            softmaxes[j].output[i] += is_in_tile ? sums[j][i % PER_LANE] : 0;
         }
     }
 }
 
 // The grid is rows by groups of heads by splits. It does not depend on how the rows are divided
-// among sequences, so a captured launch fits any step of as many rows.
-KERNEL(THREADS)
+// among sequences, so a captured launch fits any step of as many rows. The bound of three blocks to
+// a multiprocessor keeps the compiler from spilling registers.
+KERNEL(THREADS, 3)
 attend(const Row *rows, Split *splits, const float *q, int q_stride, int heads, float scale,
        int kind, int window, float soft_cap, const float *slopes, const float *relative_bias,
-       int bias_radius, uint8 *scratch, int offset, int kv_heads, int key_bytes, int value_bytes,
-       int key_type, int value_type, const float *frequencies, int pairs, int is_adjacent,
+       int bias_radius, SLOT_PARAMETERS, const float *frequencies, int pairs, int is_adjacent,
        float magnitude) {
     __shared__ Tile tile;
-    __shared__ float4 scaled_queries[QUERIES][QUADS];
+    __shared__ float4 scaled_queries[QUERIES][KEY_QUADS];
     __shared__ float weights[QUERIES][PAGE_SIZE];
 
     const Row row = rows[blockIdx.x];
@@ -191,7 +220,7 @@ attend(const Row *rows, Split *splits, const float *q, int q_stride, int heads, 
     const Queries queries = {heads_per_token, kv_head * group + heads_before, group - heads_before,
                              min(tokens_per_block, row.rows_after + 1)};
     const Scoring scoring = {kind, window, soft_cap, slopes, relative_bias, bias_radius};
-    const Slot slot = {scratch, offset, kv_heads, key_bytes, value_bytes};
+    const Slot slot = SLOT;
     const Rope rope = {frequencies, pairs, is_adjacent, magnitude};
 
     const int last_position = row.position + queries.token_count - 1;
@@ -216,7 +245,7 @@ attend(const Row *rows, Split *splits, const float *q, int q_stride, int heads, 
     for (int i = warp; i < QUERIES && first_key < key_limit; i += WARPS) {
         const int token = queries.token(i);
         const float *head = row_of(q, q_stride, blockIdx.x + token) + queries.head(i) * HEAD_SIZE;
-        for (int index = lane; index < 4 * QUADS && queries.has(i); index += WARP) {
+        for (int index = lane; index < 4 * KEY_QUADS && queries.has(i); index += WARP) {
             reinterpret_cast<float *>(scaled_queries[i])[index] =
                 index < HEAD_SIZE ? rope.rotated(head, index, row.position + token) * scale : 0;
         }
@@ -224,11 +253,17 @@ attend(const Row *rows, Split *splits, const float *q, int q_stride, int heads, 
 
     for (int key = first_key; key < key_limit; key += PAGE_SIZE) {
         const int count = min(PAGE_SIZE, key_limit - key);
-        const uint8 *entries = slot.entry(kind == CROSS ? row.source_pages : row.pages,
-                                          int(blockIdx.x) - row.position, key);
-        load_tile(tile, key_type, entries + slot.key_offset(kv_head), slot.entry_bytes(), count);
+        const uint8 *entries = slot.entry(rows, blockIdx.x, key);
+        const Heads keys = {entries + slot.key_offset(kv_head), key_type, HEAD_SIZE,
+                            slot.entry_bytes(), count};
+        const Heads values = {entries + slot.value_offset(kv_head), value_type, VALUE_SIZE,
+                              slot.entry_bytes(), count};
         float scores[QUERIES_PER_WARP] = {};
-        score_key(scores, tile[lane], scaled_queries + warp, is_active);
+#pragma unroll 1
+        for (int first_quad = 0; first_quad < KEY_QUADS; first_quad += TILE_QUADS) {
+            load_tile(tile, keys, first_quad);
+            score_key(scores, tile[lane], first_quad, scaled_queries + warp, is_active);
+        }
 #pragma unroll
         for (int j = 0; j < QUERIES_PER_WARP; j++) {
             if (is_active[j]) {
@@ -238,9 +273,11 @@ attend(const Row *rows, Split *splits, const float *q, int q_stride, int heads, 
                 weights[i][lane] = softmaxes[j].weigh(lane < count ? score : minus_infinity());
             }
         }
-        load_tile(tile, value_type, entries + slot.value_offset(kv_head), slot.entry_bytes(),
-                  count);
-        accumulate_values(softmaxes, tile, count, lane, weights + warp, is_active);
+#pragma unroll 1
+        for (int first = 0; first < VALUE_SIZE; first += TILE_WIDTH) {
+            load_tile(tile, IS_LATENT ? keys : values, first / 4);
+            accumulate_values(softmaxes, tile, first, count, lane, weights + warp, is_active);
+        }
     }
 
 #pragma unroll
@@ -261,9 +298,9 @@ merge(int width, float *out, int out_stride, uint8 *int8_rows, const Split *spli
     if (element.column >= width) {
         return;
     }
-    const Split *of_head = row_of(splits, width / HEAD_SIZE * split_count, element.row) +
-                           element.column / HEAD_SIZE * split_count;
-    const float sink = sinks ? sinks[element.column / HEAD_SIZE] : minus_infinity();
+    const Split *of_head = row_of(splits, width / VALUE_SIZE * split_count, element.row) +
+                           element.column / VALUE_SIZE * split_count;
+    const float sink = sinks ? sinks[element.column / VALUE_SIZE] : minus_infinity();
     float max_score = sink;
 #pragma unroll 8
     for (int i = 0; i < split_count; i++) {
@@ -275,7 +312,7 @@ merge(int width, float *out, int out_stride, uint8 *int8_rows, const Split *spli
     for (int i = 0; i < split_count; i++) {
         const float weight = expf(of_head[i].max_score - max_score);
         weight_sum += weight * of_head[i].weight_sum;
-        output += weight * of_head[i].output[element.column % HEAD_SIZE];
+        output += weight * of_head[i].output[element.column % VALUE_SIZE];
     }
     row_of(out, out_stride, element.row)[element.column] = output / weight_sum;
     write_int8(int8_rows, width, element, output / weight_sum);

@@ -14,12 +14,14 @@ typedef long long int64;
 #define DEVICE __device__ __forceinline__
 
 constexpr int WARP = 32;
-constexpr uint32 ALL_LANES = 0xffffffff;
+[[maybe_unused]] constexpr uint32 ALL_LANES = 0xffffffff;
+
+// A sequence's lists of pages. Those of its state are the one to read and the one to write.
+enum Table { FULL_PAGES, WINDOW_PAGES, SOURCE_PAGES, STATE_PAGES, TABLE_COUNT };
 
 // One row of a step, laid out as in _forward.py.
 struct Row {
-    uint8 *const *pages;
-    uint8 *const *source_pages;
+    uint8 *const *tables[TABLE_COUNT];
     int token;
     int position;
     int segment;

@@ -5,7 +5,7 @@
 #include "rope.cuh"
 
 // In the order of `ops.ActivationKind`.
-enum Activation { SILU, RELU, TANH, GELU_ERF, GELU_TANH, SIGMOID };
+enum Activation { SILU, RELU, TANH, GELU_ERF, GELU_TANH, SIGMOID, SOFTPLUS, EXP };
 
 DEVICE float activated(float x, int kind) {
     switch (kind) {
@@ -17,6 +17,10 @@ DEVICE float activated(float x, int kind) {
         return tanhf(x);
     case SIGMOID:
         return 1 / (1 + expf(-x));
+    case SOFTPLUS:
+        return x > 20 ? x : log1pf(expf(x));
+    case EXP:
+        return expf(x);
     case GELU_ERF:
         return x / 2 * (1 + erff(x * 0.70710678f));
     default:
