@@ -15,7 +15,7 @@ from inferloom_verify import _samples, _taps, _windows
 from inferloom_verify._divergence import Observation, Verdict, judge, relative_error
 from inferloom_verify._reference import Reference
 from inferloom_verify._samples import Kind
-from inferloom_verify._taps import Tap
+from inferloom_verify._taps import Choice, Tap
 
 _OUTPUT_ERROR = 1e-3
 _OUTPUT_NAMES = {
@@ -35,6 +35,7 @@ class _Run:
     verdict: Verdict
     output_error: float
     mask_windows: set[int]
+    near_ties: int
 
 
 def findings(checkpoint: Checkpoint, folder: Path, registry: Registry) -> list[Finding]:
@@ -53,7 +54,9 @@ def findings(checkpoint: Checkpoint, folder: Path, registry: Registry) -> list[F
         def run(length: int, known_intermediates: Collection[Tap] = ()) -> _Run:
             results = recorder.start(_samples.compared_rows(kind))
             sample = _samples.run(model, length, outputs.decoder_start_token)
-            return _beside(reference, kind, sample, results, known_intermediates)
+            return _beside(
+                reference, kind, sample, results, recorder.choices(), known_intermediates
+            )
 
         runs = [run(_samples.SHORT_LENGTH)]
         # The reference's settings count too, since the graph's window may be missing.
@@ -77,9 +80,10 @@ def _beside(
     kind: Kind,
     sample: _samples.Sample,
     results: dict[Tap, Floats],
+    choices: Sequence[Choice],
     known_intermediates: Collection[Tap],
 ) -> _Run:
-    trace = reference.run(sample.inputs, {tap.output.width for tap in results})
+    trace = reference.run(sample.inputs, {tap.output.width for tap in results}, choices)
     observations, expected = trace.observations, [trace.output]
     if kind == "reranker":
         # transformers ends at the logit, and a reranker may go on to its sigmoid.
@@ -95,6 +99,7 @@ def _beside(
         ),
         output_error=min(relative_error(sample.output, each) for each in expected),
         mask_windows=trace.mask_windows,
+        near_ties=trace.near_ties,
     )
 
 
@@ -113,6 +118,11 @@ def _ops(runs: Sequence[_Run]) -> Finding:
         detail += (
             f" {len(intermediates)} more give intermediate values that it never forms, such as "
             f"{intermediates[0]}; what is computed from them agrees."
+        )
+    if near_ties := sum(run.near_ties for run in runs):
+        detail += (
+            f" In {near_ties:,} of its routers' choices it met a near tie, which is no fault, and "
+            "was made to choose as the model did."
         )
     return Finding(check="ops", passed=True, detail=detail)
 

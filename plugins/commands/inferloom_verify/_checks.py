@@ -11,7 +11,7 @@ from inferloom.arrays import Floats
 from inferloom.backend import Backend
 from inferloom.errors import InferloomError, InvalidInput
 from inferloom.registry import Registry, discover
-from inferloom.sources import Source, open_checkpoint
+from inferloom.sources import Source, open_checkpoint, open_untranslated
 from inferloom.testing import Finding, check_model
 from inferloom_verify import _samples
 from inferloom_verify._divergence import relative_error
@@ -31,7 +31,8 @@ def run(
             f"transformers needs the folder or hub id that {original.source} was made from. "
             "Give it with reference=."
         )
-    if any(tensor.type.block_size > 1 for tensor in checkpoint.tensors.values()):
+    quantized = _quantized_types(checkpoint)
+    if quantized and quantized != _quantized_types(open_untranslated(original.folder, registry)):
         raise InvalidInput(
             f"{checkpoint.source} is quantized, so every product differs from the reference's. "
             "Verify its F16 form, and measure what quantizing costs with `inferloom compare`."
@@ -53,6 +54,10 @@ def run(
         elif backend.name != "numpy":
             check = functools.partial(_backend, backend, checkpoint, registry, threads)
             yield _attempt(name, check)
+
+
+def _quantized_types(checkpoint: Checkpoint) -> set[str]:
+    return {each.type.name for each in checkpoint.tensors.values() if each.type.block_size > 1}
 
 
 def _attempt(name: str, check: Callable[[], str]) -> Finding:

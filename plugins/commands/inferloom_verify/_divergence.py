@@ -57,6 +57,11 @@ class Comparison:
         return _mean_ratio(self.distances, self.norms)
 
     def __str__(self) -> str:
+        if self.tap.is_choice and self.nearest is not None:
+            return (
+                f"{self.tap}: for {np.count_nonzero(self.distances)} of {len(self.distances)} "
+                "tokens it chooses other experts than the reference, and not by a near tie"
+            )
         if self.nearest is None or self.error > _UNRELATED:
             return f"{self.tap}: the reference computes nothing like its result"
         nearest = f"the reference's nearest array, {self.nearest}"
@@ -86,13 +91,22 @@ def judge(
     comparisons = [
         _compare(tap, rows, by_width.get(rows.shape[1], [])) for tap, rows in results.items()
     ]
-    matches = _matches(comparisons, max(_ROUNDING, length * _ROUNDING_PER_POSITION))
+    matches = _matches(comparisons, _rounding(length))
     intermediates = {*known_intermediates, *_intermediates(comparisons, matches)}
     unmatched = [each for each in comparisons if each not in matches]
     return Verdict(
         divergence=next((each for each in unmatched if each.tap not in intermediates), None),
         intermediates=[each.tap for each in unmatched if each.tap in intermediates],
     )
+
+
+def most_rounding(length: int) -> float:
+    """The largest error that can pass for rounding, in a run over `length` tokens."""
+    return _GROWTH_PER_OP * _rounding(length)
+
+
+def _rounding(length: int) -> float:
+    return max(_ROUNDING, length * _ROUNDING_PER_POSITION)
 
 
 def relative_error(actual: Floats, expected: Floats) -> float:
@@ -146,7 +160,10 @@ def _intermediates(comparisons: Sequence[Comparison], matches: set[Comparison]) 
 
 def _clears(suspect: Comparison, reader: Comparison, later_error: float, is_match: bool) -> bool:
     """Whether an op that reads the suspect's result comes out too well for that to be wrong."""
-    is_term = isinstance(reader.tap.op, ops.Add)
+    op = reader.tap.op
+    if isinstance(op, ops.Route) and (reader.tap.is_choice or (op.used == 1 and op.normalize)):
+        return False  # ids, and a lone weight of 1, can be right although the logits are wrong
+    is_term = isinstance(op, ops.Add)
     if is_match and is_term and not isinstance(suspect.tap.op, ops.Add):
         # A small term can be wrong and leave its sum within rounding. It is cleared only if the
         # sum lacks the error that the term would have brought.

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +13,16 @@ import numpy as np
 from inferloom import Checkpoint
 from inferloom.arrays import Floats
 from inferloom.errors import InferloomError, install_hint
-from inferloom_verify._divergence import Observation
+from inferloom_verify._divergence import Observation, most_rounding
 from inferloom_verify._rounding import round_like
 from inferloom_verify._samples import SHORT_LENGTH, Kind, compared_rows
+from inferloom_verify._taps import Choice
 
 try:
     import torch
     import transformers
+
+    from inferloom_verify._near_ties import TieBreaker
 except ImportError as error:
     raise InferloomError(f"Verifying needs {error.name}. {install_hint('verify')}") from None
 
@@ -52,6 +55,9 @@ class Trace:
     mask_windows: set[int]
     """The windows of its attention masks, counted as `Attention.window` is."""
 
+    near_ties: int
+    """How often a router was brought to follow the model's choice."""
+
 
 class Reference:
     def __init__(self, folder: Path, kind: Kind, checkpoint: Checkpoint):
@@ -66,17 +72,27 @@ class Reference:
         values = (value for setting in settings for value in np.ravel(setting or 0).tolist())
         return [value for value in values if type(value) is int and value > 0]
 
-    def run(self, inputs: Mapping[str, list[int]], widths: Collection[int]) -> Trace:
-        """Run a sample's inputs, and observe the arrays that have one of `widths`."""
+    def run(
+        self, inputs: Mapping[str, list[int]], widths: Collection[int], choices: Sequence[Choice]
+    ) -> Trace:
+        """Run a sample's inputs, and observe the arrays that have one of `widths`.
+
+        Near ties in a router go the way of the model's `choices`.
+        """
+        ties = TieBreaker(choices, most_rounding(max(map(len, inputs.values()))))
         if getattr(self._model.config, "type_vocab_size", 0) < 2:  # RoBERTa has no second segment
             inputs = {name: ids for name, ids in inputs.items() if name != "token_type_ids"}
-        with torch.no_grad():
+        with torch.no_grad(), ties:
             cached = {}
             if self._kind == "decoder" and (earlier := inputs["input_ids"][:-SHORT_LENGTH]):
-                cached = self._prefill(earlier)
+                cached = self._prefill(earlier, ties)
                 inputs = {"input_ids": inputs["input_ids"][-SHORT_LENGTH:]}
             lengths = {len(ids) for ids in inputs.values()}
-            observer = _Observer(lengths, compared_rows(self._kind), widths)
+            used = {choice.ids.shape[1] for choice in choices}
+            observer = _Observer(lengths, compared_rows(self._kind), widths, used)
+            ties.expect(len(inputs["input_ids"]), 0)
+            # Only this form keeps the experts' products in the order of the tokens.
+            self._multiply_experts("batched_mm" if choices else "eager")
             tensors = {name: torch.tensor([ids]) for name, ids in inputs.items()}
             with observer.watching(self._model):
                 output = self._model(**tensors, **cached)
@@ -85,9 +101,10 @@ class Reference:
             output=final.reshape(-1, final.shape[-1]).numpy(),
             observations=observer.observations,
             mask_windows=observer.mask_windows,
+            near_ties=ties.near_ties,
         )
 
-    def _prefill(self, ids: list[int]) -> dict[str, Any]:
+    def _prefill(self, ids: list[int], ties: TieBreaker) -> dict[str, Any]:
         """Fill a KV cache, and return the arguments that continue from it.
 
         It runs in steps and without logits, so that memory stays small.
@@ -96,9 +113,17 @@ class Reference:
         parameters = inspect.signature(self._model.forward).parameters
         name = "cache" if "cache" in parameters else "past_key_values"
         cached: dict[str, Any] = {"use_cache": True}
+        self._multiply_experts("eager")  # which copies no matrices
+        later_tokens = len(ids) + SHORT_LENGTH
         for step in torch.split(torch.tensor([ids]), _PREFILL_STEP, dim=1):
+            later_tokens -= step.numel()
+            ties.expect(step.numel(), later_tokens)
             cached[name] = self._model.base_model(input_ids=step, **cached)[name]
         return cached
+
+    def _multiply_experts(self, form: str) -> None:
+        with contextlib.suppress(ValueError):  # a model that has only one form refuses
+            self._model.set_experts_implementation(form)
 
 
 def tokenizers(folder: Path) -> list[Callable[[str], list[int]]]:
@@ -118,8 +143,11 @@ def _load(folder: Path, kind: Kind) -> Any:
             auto_class = transformers.AutoModelForTextEncoding
         elif kind == "decoder" and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             auto_class = transformers.AutoModelForImageTextToText
-        settings = {"dtype": torch.float32, "attn_implementation": "eager"}
-        return auto_class.from_pretrained(folder, trust_remote_code=False, **settings).eval()
+        settings: dict[str, Any] = {"dtype": torch.float32, "attn_implementation": "eager"}
+        if getattr(config, "quantization_config", None):  # the loader admits only MXFP4
+            settings["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
+        model = auto_class.from_pretrained(folder, trust_remote_code=False, **settings)
+        return model.float().eval()  # MXFP4 is unpacked to BF16, whatever the dtype
 
 
 @contextlib.contextmanager
@@ -131,15 +159,25 @@ def _loading(folder: Path) -> Iterator[None]:
 
 
 class _Observer(torch.overrides.TorchFunctionMode):
-    """Sees every call to Torch. An array's token axis is its first that has one of `lengths`."""
+    """Sees every call to Torch. An array's token axis is its first that has one of `lengths`.
 
-    def __init__(self, lengths: Collection[int], kept_rows: slice, widths: Collection[int]):
+    In a mixture whose tokens have `used` experts, an array may have a row for each of those.
+    """
+
+    def __init__(
+        self,
+        lengths: Collection[int],
+        kept_rows: slice,
+        widths: Collection[int],
+        used: Collection[int],
+    ):
         super().__init__()
         self.observations: list[Observation] = []
         self.mask_windows: set[int] = set()
         self._lengths = lengths
         self._kept_rows = kept_rows
         self._widths = widths
+        self._used = used
         self._modules = ["the call"]
 
     @contextlib.contextmanager
@@ -157,8 +195,10 @@ class _Observer(torch.overrides.TorchFunctionMode):
     ) -> Any:
         result = func(*args, **(kwargs or {}))
         for each in result if isinstance(result, tuple | list) else [result]:
-            if _is_float32(each) and each.ndim > 1:
-                self._observe(each.detach().numpy(), f"{func.__name__} in {self._modules[-1]}")
+            is_choice = func in (torch.topk, torch.Tensor.topk) and each is result.indices
+            if (_is_float32(each) or is_choice) and each.ndim > 1:
+                array = each.detach().float().numpy()
+                self._observe(array, f"{func.__name__} in {self._modules[-1]}")
         return result
 
     def _enter_module(self, name: str, module: Any, args: Any, kwargs: dict[str, Any]) -> None:
@@ -174,6 +214,9 @@ class _Observer(torch.overrides.TorchFunctionMode):
         self._modules.pop()
 
     def _observe(self, array: Floats, place: str) -> None:
+        for length in self._lengths:
+            if any(len(array) == length * used for used in self._used):
+                array = array.reshape(length, -1)
         axis = next((i for i, size in enumerate(array.shape) if size in self._lengths), None)
         if axis is not None:
             array = np.moveaxis(array, axis, 0)[self._kept_rows]

@@ -20,6 +20,9 @@ class Tap:
 
     output: Value
 
+    is_choice: bool = False
+    """Whether the output holds the ids of a router's chosen experts."""
+
     @property
     def attention(self) -> ops.Attention | None:
         if isinstance(self.op, ops.CachedAttention):
@@ -32,6 +35,8 @@ class Tap:
         match op := self.op:
             case ops.Linear() | ops.Lookup():
                 return f"{type(op).__name__.lower()} {origin}"
+            case ops.ExpertLinear():
+                return f"expert_linear {origin}"
             case ops.Norm():
                 return f"{op.kind}_norm {origin}"
             case ops.Activation():
@@ -44,6 +49,15 @@ class Tap:
                 return f"{type(op).__name__.lower()} after {origin}"
 
 
+@attrs.frozen(kw_only=True, eq=False)
+class Choice:
+    """The `ids` that a router chose among its `experts`, for every token that it saw."""
+
+    ids: Floats
+    experts: int
+    groups: int
+
+
 class Recorder:
     """A plugin that registers the backend `BACKEND`."""
 
@@ -51,6 +65,7 @@ class Recorder:
         self._backend = backend
         self._kept_rows = slice(None)
         self._results: dict[Tap, Floats] = {}
+        self._chosen_ids: dict[Tap, list[Floats]] = {}
 
     @hookimpl
     def inferloom_backends(self) -> list[Backend]:
@@ -63,8 +78,16 @@ class Recorder:
 
     def start(self, kept_rows: slice) -> dict[Tap, Floats]:
         """Return the results of the steps to come, filled as they run, in running order."""
-        self._kept_rows, self._results = kept_rows, {}
+        self._kept_rows, self._results, self._chosen_ids = kept_rows, {}, {}
         return self._results
+
+    def choices(self) -> list[Choice]:
+        """What each router has chosen since `start`, in running order."""
+        return [
+            Choice(ids=np.concatenate(steps), experts=tap.inputs[0].width, groups=tap.op.groups)
+            for tap, steps in self._chosen_ids.items()
+            if isinstance(tap.op, ops.Route)
+        ]
 
     def _compile(self, plan: Plan, settings: Settings) -> Program:
         routines = {name: self._tapped(routine, plan) for name, routine in plan.routines.items()}
@@ -77,12 +100,16 @@ class Recorder:
             inputs = (*node.inputs, *_cached_inputs(node, routine, plan))
             for value in node.outputs:
                 if not value.is_ids:
-                    nodes.append(self._recording(Tap(op=node.op, inputs=inputs, output=value)))
+                    is_choice = isinstance(node.op, ops.Route) and value is node.outputs[0]
+                    tap = Tap(op=node.op, inputs=inputs, output=value, is_choice=is_choice)
+                    nodes.append(self._recording(tap))
         return attrs.evolve(routine, nodes=tuple(nodes))
 
     def _recording(self, tap: Tap) -> Node:
         def record(x: Floats) -> Floats:
             # A decoder's rows arrive over several steps.
+            if tap.is_choice:
+                self._chosen_ids.setdefault(tap, []).append(x.copy())
             earlier = self._results.get(tap, x[:0])
             self._results[tap] = np.concatenate([earlier, x[self._kept_rows]])[self._kept_rows]
             return x
