@@ -2,12 +2,13 @@
 
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import attrs
 import numpy as np
 import pytest
 
-from inferloom import ops
+from inferloom import Tensor, hookimpl, load, ops
 from inferloom.backend import Backend, Program
 from inferloom.errors import BackendError
 from inferloom.registry import discover
@@ -62,7 +63,7 @@ def with_changed_op(kind, change):
         }
         return discover().backends["numpy"].compile(attrs.evolve(plan, routines=routines), settings)
 
-    return Backend(name="wrong", compile=compile)
+    return Backend(name="wrong", compile=compile, features=frozenset({"experts"}))
 
 
 def setting(**changes):
@@ -95,6 +96,50 @@ def test_a_slightly_wrong_op_fails(case, kind, change):
 def test_a_model_with_a_wrong_activation_fails(name):
     with pytest.raises(AssertionError, match="wrong rows"):
         check_model(with_changed_op(ops.Activation, setting(kind="tanh")), MODELS[name]())
+
+
+ROUTER = "blk.1.ffn_gate_inp.weight"
+
+
+def with_twin_experts():
+    """Experts 0 and 1 of the second layer tie for every token."""
+    mixture = MODELS["granitemoe"]()
+    rows = mixture.tensors[ROUTER].to_numpy()[[0, 0, 2, 3, 4, 5, 6]]
+    return mixture.with_tensors({ROUTER: Tensor.from_array(ROUTER, rows)})
+
+
+def favouring_a_twin(lead):
+    def change(op):
+        bias = np.float32(lead) * (np.arange(7, dtype=np.float32) == 1)
+        return attrs.evolve(op, bias=bias) if op.weight.name == ROUTER else op
+
+    return with_changed_op(ops.Linear, change)
+
+
+def test_a_near_tie_that_goes_the_other_way_passes():
+    backend, mixture = favouring_a_twin(1e-4), with_twin_experts()
+    plugin = SimpleNamespace(inferloom_backends=hookimpl(lambda: [backend]))
+
+    def logits(name):
+        with load(mixture, backend=name, plugins=[plugin], threads=1) as model:
+            return model.logits(list(range(30)))
+
+    check_model(backend, mixture)
+    assert np.abs(logits("wrong") - logits("numpy")).max() > 0.1  # so the tie did matter
+
+
+@pytest.mark.parametrize(
+    ("backend", "message"),
+    [
+        (favouring_a_twin(1.0), f"The router {ROUTER}"),
+        (with_changed_op(ops.Route, setting(bias=np.linspace(0, 0.05, 7, dtype="f4"))), "Result"),
+        (with_changed_op(ops.Route, setting(normalize=False)), "Result"),
+    ],
+    ids=["logits", "choice", "weights"],
+)
+def test_a_wrong_router_does_not_pass_for_a_near_tie(backend, message):
+    with pytest.raises(AssertionError, match=message):
+        check_model(backend, with_twin_experts())
 
 
 class Wrapped(Program):

@@ -5,7 +5,7 @@ import pytest
 import inferloom
 import inferloom.testing
 from support.assets import ROOT
-from support.conformance import every_model
+from support.conformance import every_basic_model
 from support.tiny_models import tiny_llama
 
 PLUGINS = [ROOT / "examples" / "float64" / "my_float64.py"]
@@ -18,7 +18,7 @@ def test_case(case):
     case.run("float64")
 
 
-@every_model
+@every_basic_model
 def test_model(make_model, quantize):
     inferloom.testing.check_model("float64", make_model(), quantize=quantize, plugins=PLUGINS)
 

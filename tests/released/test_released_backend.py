@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import inferloom.testing
-from support.conformance import every_model
+from support.conformance import every_basic_model
 
 BACKEND = Path(__file__).with_name("float64_backend.py")
 RELEASED_CASES = Path(__file__).with_name("conformance_cases.txt").read_text().split()
@@ -24,6 +24,6 @@ def test_it_passes_each_case_that_it_passed(name):
     CASES[name].run("float64")
 
 
-@every_model
+@every_basic_model
 def test_it_runs_each_model(make_model, quantize):
     inferloom.testing.check_model("float64", make_model(), quantize=quantize, plugins=[BACKEND])

@@ -8,7 +8,7 @@ import pytest
 import inferloom.testing
 from inferloom import Graph, Route, Tensor
 from inferloom.registry import discover
-from support.tiny_models import tiny_bert, tiny_llama, tiny_t5
+from support.tiny_models import tiny_bert, tiny_gpt_oss, tiny_llama, tiny_t5
 
 
 def tiny_gemma(architecture, **settings):
@@ -43,7 +43,8 @@ GRANITE_SCALES = {
 }
 GROWING_QUERIES = {"attention.temperature_scale": 0.5, "rope.scaling.original_context_length": 7}
 CASES = {case.name: case for case in inferloom.testing.cases()}
-MODELS = {
+# These run on a backend that declares no features.
+BASIC_MODELS = {
     "llama": tiny_llama,
     "qwen2": partial(tiny_llama, architecture="qwen2", tied=True),
     "qwen3": partial(tiny_llama, architecture="qwen3", head_size=32),
@@ -63,16 +64,30 @@ MODELS = {
     "jina-en": partial(tiny_bert, jina="en"),
     "jina-code": partial(tiny_bert, jina="code"),
 }
-QUANTIZED_MODELS = {"llama": "Q4_0", "t5-gated": "Q8_0", "jina-code": "F16"}
+MODELS = BASIC_MODELS | {
+    "granitemoe": partial(
+        tiny_llama, architecture="granitemoe", experts=7, settings=GRANITE_SCALES
+    ),
+    "qwen3moe": partial(tiny_llama, architecture="qwen3moe", experts=11, feed_forward=38),
+    "qwen3vlmoe": partial(tiny_llama, architecture="qwen3vlmoe", experts=3, head_size=32),
+    "gpt-oss": tiny_gpt_oss,
+}
+QUANTIZED_MODELS = {"llama": "Q4_0", "t5-gated": "Q8_0", "jina-code": "F16", "gpt-oss": "MXFP4_MOE"}
+
+
+def each_of(models):
+    quantized = [(name, recipe) for name, recipe in QUANTIZED_MODELS.items() if name in models]
+    return pytest.mark.parametrize(
+        ("make_model", "quantize"),
+        [
+            pytest.param(models[name], quantize, id=f"{name}-{quantize or 'F32'}")
+            for name, quantize in [*dict.fromkeys(models).items(), *quantized]
+        ],
+    )
+
 
 every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-every_model = pytest.mark.parametrize(
-    ("make_model", "quantize"),
-    [
-        pytest.param(MODELS[name], quantize, id=f"{name}-{quantize or 'F32'}")
-        for name, quantize in [*dict.fromkeys(MODELS).items(), *QUANTIZED_MODELS.items()]
-    ],
-)
+every_model, every_basic_model = each_of(MODELS), each_of(BASIC_MODELS)
 WEIGHT_TYPES = dict(discover().weight_types)
 every_weight_type = pytest.mark.parametrize("weight_type", WEIGHT_TYPES.values(), ids=WEIGHT_TYPES)
 

@@ -106,7 +106,7 @@ def tiny_llama(
         for name, count in (("q", heads), ("k", kv_heads), ("v", kv_heads)):
             biased = architecture == "qwen2"
             tensors.linear(f"{block}.attn_{name}", count * head_size, width, bias=biased)
-        if architecture in ("qwen3", "qwen3vl", "gemma3"):
+        if architecture.startswith(("qwen3", "gemma3")):
             tensors.norm(f"{block}.attn_q_norm", head_size)
             tensors.norm(f"{block}.attn_k_norm", head_size)
         tensors.linear(f"{block}.attn_output", width, heads * head_size)
@@ -134,6 +134,22 @@ def tiny_llama(
         keys |= {"expert_count": experts, "expert_used_count": 2}
     tokenizer_keys = byte_vocabulary(chat_template=chat_template) if vocabulary else None
     return tensors.checkpoint(architecture, keys | settings, tokenizer_keys)
+
+
+def tiny_gpt_oss(*, heads=4, feed_forward=96, **sizes):
+    keys = {"attention.sliding_window": 7, "expert_feed_forward_length": feed_forward}
+    sizes |= {"heads": heads, "feed_forward": feed_forward, "experts": 5}
+    checkpoint = tiny_llama(architecture="gpt-oss", settings=keys, **sizes)
+    added, renamed = RandomTensors(1), {}
+    for name, tensor in checkpoint.tensors.items():
+        if "ffn_norm" in name:
+            renamed |= {name: None, name.replace("ffn_norm", "post_attention_norm"): tensor}
+            added.add(name.replace("ffn_norm", "attn_sinks"), heads)
+        elif "ffn_" in name:
+            added.add(name.replace(".weight", ".bias"), tensor.shape[:-1], spread=0.3)
+    return checkpoint.with_tensors(
+        renamed | {name: Tensor.from_array(name, array) for name, array in added.arrays.items()}
+    )
 
 
 def tiny_gemma(architecture="gemma3", settings={}, **sizes):

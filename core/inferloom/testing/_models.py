@@ -7,6 +7,7 @@ from inferloom._graph.planning import DECODER, ENCODER, PREFILL, RELEVANCE, make
 from inferloom.arrays import Floats
 from inferloom.sources import Source, build_graph, open_checkpoint
 from inferloom.testing._driver import Driver
+from inferloom.testing._routers import SharedRouters
 from inferloom.testing._trial import SIXTEEN_BITS, Trial
 from inferloom.testing._weight_types import tolerance_of
 
@@ -42,4 +43,11 @@ def check_source(trial: Trial, source: Source, quantize: str | None) -> None:
 
     matrices = [n.op.weight for n in graph.nodes if isinstance(n.op, ops.Linear | ops.ExpertLinear)]
     tolerance = max(SIXTEEN_BITS, *(tolerance_of(matrix.type) for matrix in matrices))
-    trial.compare(graph, outputs, script, _LAYERS_OF_ERROR * tolerance)
+    tolerance *= _LAYERS_OF_ERROR
+    if any(isinstance(node.op, ops.Route) for node in graph.nodes):
+        routers = SharedRouters()
+        routers.joining(trial).compare(graph, outputs, script, tolerance)
+        routers.check_logits(tolerance)
+        if routers.met_near_tie():
+            return  # left to choose for themselves, the two would part
+    trial.compare(graph, outputs, script, tolerance)

@@ -48,6 +48,7 @@ class Trial:
         if reason := backend.unavailable():
             raise BackendError(reason)
         self.backend = backend
+        self.reference = registry.backends.require(REFERENCE, BackendError)
         self.registry = registry
         self.rng = np.random.default_rng(0)
         self._settings = Settings(threads=threads, device=device)
@@ -73,9 +74,8 @@ class Trial:
         self, graph: Graph, outputs: Outputs, script: Script, tolerance: float, **cache_types: str
     ) -> None:
         """The reference always keeps its cache in float32."""
-        reference = self.registry.backends.require(REFERENCE, BackendError)
         exact = Settings(threads=1, key_type="f32", value_type="f32")
-        with _driving(reference, make_plan(graph, outputs, reference), exact) as driver:
+        with _driving(self.reference, make_plan(graph, outputs, self.reference), exact) as driver:
             expected = [np.array(values) for values in script(driver)]
         with self.drive(graph, outputs, **cache_types) as driver:
             # Nothing is copied, so a result that a later step overwrites is caught.
