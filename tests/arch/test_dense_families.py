@@ -1,4 +1,4 @@
-"""Granite, SmolLM3, Ministral 3 and Qwen3-VL's text, beside transformers and llama.cpp."""
+"""Granite, SmolLM3, Ministral 3, MiniCPM5 and Qwen3-VL's text, beside both references."""
 
 import json
 import shutil
@@ -82,6 +82,7 @@ IN_LLAMA_CPP = {
     "mistral small": mistral3(
         "mistral", GEOMETRY | {"sliding_window": None}, tie_word_embeddings=False
     ),
+    "minicpm5": ("LlamaForCausalLM", GEOMETRY | {"head_dim": 20}),
     "qwen3vl": qwen3vl({"rope_type": "default", "rope_theta": 500.0}, tie_word_embeddings=True),
     "qwen3vl yarn": qwen3vl(YARN),
 }
@@ -152,6 +153,11 @@ def test_what_convert_writes_matches_transformers_here_and_in_llama_cpp(variant,
     assert_logits(path, expected, "cpu")
     if variant in IN_LLAMA_CPP:
         assert_allclose(references.llama_cpp_logits(path), expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_bits_do_not_depend_on_the_batch(variant, saved):
+    references.assert_bits_do_not_depend_on_the_batch(saved[variant][0])
 
 
 @pytest.mark.parametrize("context", [16, 17, len(BYTE_IDS)])

@@ -86,6 +86,11 @@ def test_what_convert_writes_matches_transformers_here_and_in_llama_cpp(variant,
         assert_allclose(references.llama_cpp_logits(path), expected, atol=1e-3)
 
 
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_bits_do_not_depend_on_the_batch(variant, saved):
+    references.assert_bits_do_not_depend_on_the_batch(saved(variant)[0], plugins=[PLUGIN])
+
+
 def test_a_folders_mxfp4_keeps_the_bytes_that_llama_cpps_converter_gives_it(saved, llama_cpps):
     ours, theirs = (
         {name: stored for name, stored in contents(opened(source)).items() if "_exps" in name}

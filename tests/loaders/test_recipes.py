@@ -9,7 +9,7 @@ from inferloom import Tensor
 from inferloom.errors import InvalidInput
 from support import llama_cpp
 from support.gguf_files import opened, stored
-from support.tiny_models import tiny_bert, tiny_llama, tiny_t5, write_gguf
+from support.tiny_models import tiny_bert, tiny_gpt_oss, tiny_llama, tiny_t5, write_gguf
 from support.tiny_variants import tiny_gemma4, tiny_latent
 
 RECIPES = ["F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K_M", "Q5_K_M", "Q6_K"]
@@ -39,6 +39,7 @@ MODELS = {
         width=256, heads=2, kv_heads=1, feed_forward=32, experts=8, vocabulary=True
     ),
     "shared experts": with_shared_experts,
+    "biased experts": lambda: tiny_gpt_oss(width=32, feed_forward=256, vocabulary=True),
     "gemma4": lambda: tiny_gemma4(width=256, per_layer=128, feed_forward=32, vocabulary=True),
     "deepseek2": lambda: tiny_latent("deepseek2", width=32, heads=1, rank=256, vocabulary=True),
     "minicpm3": lambda: tiny_latent("minicpm3", width=32, heads=1, rank=256, vocabulary=True),

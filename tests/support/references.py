@@ -59,6 +59,15 @@ def assert_same_distributions(expected_logits, actual_logits):
     assert divergence < 1e-4
 
 
+def assert_bits_do_not_depend_on_the_batch(source, **options):
+    """On `cpu`: texts alone and whole, against all at once, cut into steps, on three threads."""
+    pairs = [(BYTE_IDS[start : start + 2], BYTE_IDS[start + 2 :]) for start in (0, 31, 60, 73)]
+    with load(source, "cpu", **options) as model:
+        alone = [model.score(*pair).token_logprobs for pair in pairs]
+    with inferloom.load(source, backend="cpu", threads=3, step_tokens=13, **options) as model:
+        assert [score.token_logprobs for score in model.score_each(pairs)] == alone
+
+
 def cosines(expected, actual):
     norms = np.linalg.norm(expected, axis=-1) * np.linalg.norm(actual, axis=-1)
     return (np.asarray(expected) * actual).sum(axis=-1) / norms
