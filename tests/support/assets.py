@@ -16,6 +16,7 @@ ROOT = Path(__file__).parents[2]
 CACHE = Path(os.environ.get("INFERLOOM_TEST_CACHE", Path.home() / ".cache" / "inferloom-tests"))
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 GPT2 = "openai-community/gpt2"
 T5_SMALL = "google-t5/t5-small"
 FLAN_T5_SMALL = "google/flan-t5-small"
