@@ -7,6 +7,7 @@ import mmap
 import os
 import re
 import resource
+import runpy
 import shutil
 import signal
 import struct
@@ -21,10 +22,10 @@ import pytest
 import inferloom
 from inferloom.errors import InferloomError
 from inferloom.registry import discover
-from inferloom.tensor import TracedRead
+from inferloom.tensor import Tensor, TracedRead
 from inferloom.testing._weight_types import random_matrix
 from inferloom_cpu import _copy_file, _limits, _mapped, _native, _weights
-from inferloom_files import SourceFile
+from inferloom_files import SourceFile, fingerprint
 from support import cli
 from support.gguf_files import folder_files, llama_arrays, opened, write_folder, write_gguf_parts
 from support.programs import evaluate, given
@@ -225,6 +226,19 @@ def test_the_key_follows_whatever_decides_the_bytes(tmp_path, folder, monkeypatc
             assert not is_new(source)  # it may not be the code that runs
             patch.setattr(_mapped, "_IMPORTED", math.inf)
             assert is_new(source)
+
+
+def test_a_view_whose_code_changed_while_the_process_ran_is_read_in_full(tmp_path, monkeypatch):
+    (code := tmp_path / "view.py").write_text("def read(start, stop): return rows[start:stop]")
+
+    def fingerprint_of(value):
+        tensor = Tensor.from_array("w", np.full((2, 32), value, np.float32))
+        read = runpy.run_path(str(code), {"rows": tensor.read(0, 2)})["read"]
+        return fingerprint([attrs.evolve(tensor, read=TracedRead(read, ("the same",)))])
+
+    assert fingerprint_of(1) != fingerprint_of(2)
+    monkeypatch.setattr("inferloom_files._fingerprint._STARTED", math.inf)
+    assert fingerprint_of(1) == fingerprint_of(2)
 
 
 def test_weights_without_files_get_a_copy_that_nothing_else_can_find(folder, caplog):
