@@ -29,6 +29,8 @@ def distinct_rows(weight_type, columns):
 
 
 def stored(tensor):
+    if tensor.name.endswith(".ssm_a"):  # rates of decay
+        return np.full(tensor.shape, -0.1, np.float32).view(np.uint8)
     if len(tensor.shape) == 1 or tensor.name.endswith(".bias"):
         return np.full(tensor.shape, tensor.name.endswith(".weight"), np.float32).view(np.uint8)
     rows = distinct_rows(tensor.type, tensor.columns)

@@ -9,6 +9,7 @@ from speed_chart import draw
 MODULES = (
     "llama_speed",
     "experts",
+    "hybrids",
     "start_up",
     "prompt_cache",
     "speculation",

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from inferloom.errors import ModelFileError, UnsupportedModel
 from support import cli, llama_cpp, references
 from support.gguf_files import tokenizer_file
-from support.references import BYTE_IDS, edit_json, load, load_exact
+from support.references import ALL_BACKENDS, BYTE_IDS, edit_json, load, load_exact
 from support.tiny_models import BYTE_VOCABULARY_SIZE
 
 pytestmark = pytest.mark.reference
@@ -130,16 +130,16 @@ def assert_logits(source, expected, backend="numpy", **options):
         assert_allclose(model.logits(BYTE_IDS[: len(expected)]), expected, atol=1e-3)
 
 
-@pytest.mark.parametrize("backend", [*references.BACKENDS, "torch"])
+@pytest.mark.parametrize("backend", ALL_BACKENDS)
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_a_folder_matches_transformers(variant, backend, saved):
+def test_a_folder_matches_transformers(variant, backend, saved, gpu):
     assert_logits(*saved[variant], backend)
 
 
-def test_llama_cpps_files_match_transformers(saved):
+def test_llama_cpps_files_match_transformers(saved, gpu):
     llama_cpp.convert_tiny(saved[variant][0] for variant in IN_LLAMA_CPP)
     for folder, expected in map(saved.get, IN_LLAMA_CPP):
-        for backend in (*references.BACKENDS, "torch"):
+        for backend in ALL_BACKENDS:
             assert_logits(folder / "model.gguf", expected, backend)
 
 

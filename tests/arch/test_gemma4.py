@@ -15,7 +15,7 @@ from inferloom.sources import build_graph, open_checkpoint
 from support import cli, gemma4, llama_cpp, references
 from support.gemma4 import FULL, IDS, VARIANTS, WINDOWED, edit_text_config
 from support.mixtures import edit_weights
-from support.references import BACKENDS, load, load_exact
+from support.references import ALL_BACKENDS, load, load_exact
 
 pytestmark = pytest.mark.reference
 
@@ -53,24 +53,24 @@ def assert_logits(source, expected, backend="numpy", **options):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_a_folder_matches_transformers_in_steps_that_cut_across_windows(variant, saved):
-    for backend in BACKENDS:
+def test_a_folder_matches_transformers_in_steps_that_cut_across_windows(variant, saved, gpu):
+    for backend in ALL_BACKENDS:
         assert_logits(*saved(variant), backend, step_tokens=23)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_llama_cpps_file_matches_transformers(variant, saved, llama_cpps):
-    for backend in BACKENDS:
+def test_llama_cpps_file_matches_transformers(variant, saved, llama_cpps, gpu):
+    for backend in ALL_BACKENDS:
         assert_logits(llama_cpps[variant], saved(variant)[1], backend)
 
 
-def test_an_answer_needs_the_sharing_layers_only_for_the_last_row_of_its_prompt(saved):
+def test_an_answer_needs_the_sharing_layers_only_for_the_last_row_of_its_prompt(saved, gpu):
     folder, _ = saved("e2b")
     reference = references.pretrained(VARIANTS["e2b"][0], folder)
     expected = references.continuation(reference, IDS, max_new_tokens=12)
     logits = references.forward(reference, IDS + expected)[len(IDS) - 1 : -1]
 
-    for backend in BACKENDS:
+    for backend in ALL_BACKENDS:
         with load_exact(folder, backend, step_tokens=23) as model:
             done = model.generate(IDS, max_tokens=12, temperature=0, logprobs=0, ignore_eos=True)
         assert done.tokens == expected

@@ -18,12 +18,11 @@ from support import cli, hybrids, llama_cpp, references
 from support.gguf_files import opened
 from support.hybrids import IN_LLAMA_CPP, LONG_IDS, VARIANTS, WIDE
 from support.mixtures import edit_weights
-from support.references import BYTE_IDS, edit_json, load, load_exact
+from support.references import ALL_BACKENDS, BACKENDS, BYTE_IDS, edit_json, load, load_exact
 from support.tiny_models import write_gguf
 
 pytestmark = pytest.mark.reference
 
-BACKENDS = ("numpy",)
 # Of weights or activations. Random models magnify it tenfold; a misplaced row costs about 1.
 EIGHT_BIT_ERROR = 0.1
 
@@ -64,14 +63,14 @@ def assert_logits(source, expected, backend="numpy"):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_a_folder_matches_transformers(variant, saved):
-    for backend in BACKENDS:
+def test_a_folder_matches_transformers(variant, saved, gpu):
+    for backend in ALL_BACKENDS:
         assert_logits(*saved(variant), backend)
 
 
 @pytest.mark.parametrize("variant", IN_LLAMA_CPP)
-def test_llama_cpps_file_matches_transformers(variant, saved, llama_cpps):
-    for backend in BACKENDS:
+def test_llama_cpps_file_matches_transformers(variant, saved, llama_cpps, gpu):
+    for backend in ALL_BACKENDS:
         assert_logits(llama_cpps[variant], saved(variant)[1], backend)
 
 
@@ -88,13 +87,13 @@ def test_what_convert_writes_matches_transformers_here_and_in_llama_cpp(variant,
 
 
 @pytest.mark.parametrize("variant", ["qwen3.5", "lfm2", "granite"])
-def test_prompts_that_share_uneven_steps_go_on_as_in_transformers(variant, saved):
+def test_prompts_that_share_uneven_steps_go_on_as_in_transformers(variant, saved, gpu):
     folder, _ = saved(variant)
     reference = references.pretrained(VARIANTS[variant][0], folder)
     prompts = [LONG_IDS[:1], LONG_IDS[5:7], LONG_IDS[:40], LONG_IDS[:33]]
     expected = [references.continuation(reference, ids, max_new_tokens=5) for ids in prompts]
 
-    for backend in BACKENDS:
+    for backend in ALL_BACKENDS:
         with load_exact(folder, backend, step_tokens=13) as model:
             done = model.generate(prompts, max_tokens=5, temperature=0)
         assert [each.tokens for each in done] == expected

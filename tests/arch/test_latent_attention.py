@@ -13,12 +13,10 @@ from inferloom.sources import build_graph, open_checkpoint
 from inferloom.tensor import F32
 from support import cli, latent_models, llama_cpp, references
 from support.latent_models import IN_LLAMA_CPP, VARIANTS
-from support.references import BYTE_IDS, edit_json, load, load_exact
+from support.references import ALL_BACKENDS, BYTE_IDS, edit_json, load, load_exact
 from support.tiny_variants import tiny_latent
 
 pytestmark = pytest.mark.reference
-
-BACKENDS = ("numpy",)
 
 
 @pytest.fixture(scope="module")
@@ -50,14 +48,14 @@ def logits(source):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_a_folder_matches_transformers_in_uneven_steps(variant, saved):
-    for backend in BACKENDS:
+def test_a_folder_matches_transformers_in_uneven_steps(variant, saved, gpu):
+    for backend in ALL_BACKENDS:
         assert_logits(*saved(variant), backend, step_tokens=25)
 
 
 @pytest.mark.parametrize("variant", IN_LLAMA_CPP)
-def test_llama_cpps_file_matches_transformers(variant, saved, llama_cpps):
-    for backend in BACKENDS:
+def test_llama_cpps_file_matches_transformers(variant, saved, llama_cpps, gpu):
+    for backend in ALL_BACKENDS:
         assert_logits(llama_cpps[variant], saved(variant)[1], backend)
 
 

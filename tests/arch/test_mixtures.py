@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 from inferloom.errors import ModelFileError, UnsupportedModel
 from inferloom.registry import discover
 from inferloom.sources import open_checkpoint
+from inferloom.testing._trial import EIGHT_BITS
 from inferloom_files import fingerprint, source_files
 from support import cli, llama_cpp, mixtures, references
 from support.gguf_files import contents
@@ -49,9 +50,24 @@ def opened(source):
     return open_checkpoint(source, discover([PLUGIN]))
 
 
-def assert_logits(source, expected, backend="numpy"):
-    with load_exact(source, backend, plugins=[PLUGIN]) as model:
-        assert_allclose(model.logits(BYTE_IDS), expected, atol=1e-3)
+def logits(source, backend, **options):
+    with load_exact(source, backend, plugins=[PLUGIN], **options) as model:
+        return model.logits(BYTE_IDS)
+
+
+def assert_logits(source, expected, backend="numpy", **options):
+    assert_allclose(logits(source, backend, **options), expected, atol=1e-3)
+
+
+def assert_logits_on_all_backends(variant, source, expected):
+    for backend in ALL_BACKENDS:
+        if "mxfp4" in variant and backend in ("cpu", "cuda"):
+            # These round the activations of a quantized matrix to eight bits.
+            errors = np.linalg.norm(logits(source, backend) - expected, axis=1)
+            assert np.median(errors / np.linalg.norm(expected, axis=1)) < 4 * EIGHT_BITS
+            assert_logits(source, expected, backend, quantize="F32")
+        else:
+            assert_logits(source, expected, backend)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -64,14 +80,12 @@ def test_stacks_are_traced_to_their_files_so_that_a_packed_copy_can_be_kept(vari
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_a_folder_matches_transformers(variant, saved, gpu):
-    for backend in ALL_BACKENDS:
-        assert_logits(*saved(variant), backend)
+    assert_logits_on_all_backends(variant, *saved(variant))
 
 
 @pytest.mark.parametrize("variant", WITH_GGUF)
 def test_llama_cpps_file_matches_transformers(variant, saved, llama_cpps, gpu):
-    for backend in ALL_BACKENDS:
-        assert_logits(llama_cpps[variant], saved(variant)[1], backend)
+    assert_logits_on_all_backends(variant, llama_cpps[variant], saved(variant)[1])
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

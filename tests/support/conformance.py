@@ -9,6 +9,13 @@ import inferloom.testing
 from inferloom import Graph, Route, Tensor
 from inferloom.registry import discover
 from support.tiny_models import tiny_bert, tiny_gpt_oss, tiny_llama, tiny_t5
+from support.tiny_variants import (
+    tiny_gemma4,
+    tiny_granite_hybrid,
+    tiny_latent,
+    tiny_lfm2,
+    tiny_qwen35,
+)
 
 
 def tiny_gemma(architecture, **settings):
@@ -71,6 +78,13 @@ MODELS = BASIC_MODELS | {
     "qwen3moe": partial(tiny_llama, architecture="qwen3moe", experts=11, feed_forward=38),
     "qwen3vlmoe": partial(tiny_llama, architecture="qwen3vlmoe", experts=3, head_size=32),
     "gpt-oss": tiny_gpt_oss,
+    "qwen35": tiny_qwen35,
+    "lfm2": tiny_lfm2,
+    "granitehybrid": tiny_granite_hybrid,
+    "gemma4": tiny_gemma4,
+    "gemma4-moe": partial(tiny_gemma4, experts=5),
+    "deepseek2": partial(tiny_latent, "deepseek2"),
+    "minicpm3": partial(tiny_latent, "minicpm3"),
 }
 QUANTIZED_MODELS = {"llama": "Q4_0", "t5-gated": "Q8_0", "jina-code": "F16", "gpt-oss": "MXFP4_MOE"}
 

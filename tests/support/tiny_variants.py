@@ -6,6 +6,16 @@ import numpy as np
 from support.tiny_models import RandomTensors, tiny_llama
 
 _WINDOWED = [True, False, True, False]
+_SCAN_HEADS, _SCAN_GROUPS, _SCAN_SIZE = 6, 2, 16
+_SCAN_VALUES = _SCAN_HEADS * _SCAN_SIZE
+_SCAN_INPUTS = _SCAN_VALUES + 2 * _SCAN_GROUPS * _SCAN_SIZE
+_SCAN_SETTINGS = {
+    "ssm.conv_kernel": 4,
+    "ssm.group_count": _SCAN_GROUPS,
+    "ssm.inner_size": _SCAN_VALUES,
+    "ssm.state_size": _SCAN_SIZE,
+    "ssm.time_step_rank": _SCAN_HEADS,
+}
 
 
 def tiny_gemma4(*, width=64, per_layer=16, feed_forward=96, experts=0, **sizes):
@@ -102,6 +112,66 @@ def tiny_latent(architecture, *, width=64, heads=2, rank=48, **sizes):
         else:
             tensors.linear(f"{block}.attn_kv_b", heads * (plain + value_size), rank)
     return _with_attention(model, tensors)
+
+
+def tiny_qwen35(*, width=64, heads=2, head_size=32, **sizes):
+    """A gated delta net with three value heads to a key head, and then gated attention."""
+    settings = {"full_attention_interval": 2, "rope.dimension_count": 8, **_SCAN_SETTINGS}
+    sizes |= {"width": width, "heads": heads, "kv_heads": 1, "head_size": head_size}
+    model = tiny_llama(architecture="qwen35", settings=settings, **sizes)
+    tensors = _scan_tensors(width, _SCAN_HEADS)
+    tensors.linear("blk.0.attn_qkv", _SCAN_INPUTS, width)
+    tensors.linear("blk.0.attn_gate", _SCAN_VALUES, width)
+    tensors.linear("blk.0.ssm_alpha", _SCAN_HEADS, width)
+    tensors.linear("blk.0.ssm_beta", _SCAN_HEADS, width)
+    tensors.norm("blk.0.ssm_norm", _SCAN_SIZE)
+    tensors.linear("blk.1.attn_q", 2 * heads * head_size, width)
+    for layer in range(2):
+        tensors.norm(f"blk.{layer}.post_attention_norm", width)
+    unused = dict.fromkeys(f"blk.{layer}.ffn_norm.weight" for layer in range(2))
+    return _with_first_mixer(model, tensors).with_tensors(unused)
+
+
+def tiny_granite_hybrid(*, width=64, **sizes):
+    """Mamba-2 with two groups, and then attention."""
+    settings = {"attention.head_count_kv": [0, 2], "logit_scale": 2.0, **_SCAN_SETTINGS}
+    model = tiny_llama(architecture="granitehybrid", width=width, settings=settings, **sizes)
+    tensors = _scan_tensors(width, (_SCAN_HEADS, 1))
+    tensors.linear("blk.0.ssm_in", _SCAN_VALUES + _SCAN_INPUTS + _SCAN_HEADS, width)
+    tensors.add("blk.0.ssm_conv1d.bias", _SCAN_INPUTS, spread=0.3)
+    tensors.add("blk.0.ssm_d", (_SCAN_HEADS, 1))
+    tensors.norm("blk.0.ssm_norm", (_SCAN_GROUPS, _SCAN_VALUES // _SCAN_GROUPS))
+    return _with_first_mixer(model, tensors)
+
+
+def tiny_lfm2(*, width=64, **sizes):
+    """A short convolution, and then attention."""
+    settings = {"attention.head_count_kv": [0, 2], "shortconv.l_cache": 3}
+    model = tiny_llama(architecture="lfm2", width=width, head_size=16, settings=settings, **sizes)
+    tensors = RandomTensors(1)
+    tensors.linear("blk.0.shortconv.in_proj", 3 * width, width)
+    tensors.linear("blk.0.shortconv.conv", width, 3)
+    tensors.linear("blk.0.shortconv.out_proj", width, width)
+    tensors.norm("blk.1.attn_q_norm", 16)
+    tensors.norm("blk.1.attn_k_norm", 16)
+    tensors.norm("token_embd_norm", width)
+    return _with_first_mixer(model, tensors).with_tensors({"output_norm.weight": None})
+
+
+def _scan_tensors(width, rates_shape):
+    tensors = RandomTensors(1)
+    tensors.linear("blk.0.ssm_conv1d", _SCAN_INPUTS, 4)
+    tensors.add("blk.0.ssm_dt.bias", _SCAN_HEADS)
+    tensors.add("blk.0.ssm_a", rates_shape, mean=-0.3, spread=0.05)
+    tensors.linear("blk.0.ssm_out", width, _SCAN_VALUES)
+    return tensors
+
+
+def _with_first_mixer(model, tensors):
+    """The first layer's attention gives way to the new tensors."""
+    attention = ("blk.0.attn_q", "blk.0.attn_k", "blk.0.attn_v", "blk.0.attn_output")
+    kept = {name: t for name, t in model.tensors.items() if not name.startswith(attention)}
+    return attrs.evolve(model, tensors=kept).with_tensors(tensors.checkpoint("", {}).tensors)
 
 
 def _add_dense_block(tensors, block, suffix, width, size):

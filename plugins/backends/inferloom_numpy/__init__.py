@@ -4,11 +4,9 @@ from inferloom import hookimpl
 from inferloom.backend import Backend, Plan, Program, Settings
 
 _FEATURES = frozenset(
-    {
-        *("attention_sinks", "clamp", "exp", "experts", "latent_attention", "mapped", "repeat"),
-        *("saved_pages", "shared_slots", "sigmoid", "softplus", "stages", "state", "value_size"),
-        *("joined_heads", "window_pages"),
-    }
+    {"clamp", "exp", "experts", "joined_heads", "repeat", "sigmoid", "softplus", "state"}
+    | {"attention_sinks", "latent_attention", "value_size", "window_pages"}
+    | {"mapped", "saved_pages", "shared_slots", "stages"}
 )
 
 

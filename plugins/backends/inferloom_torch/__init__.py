@@ -7,11 +7,9 @@ from inferloom.backend import Backend, Plan, Program, Settings
 from inferloom.errors import install_hint
 
 _FEATURES = frozenset(
-    {
-        *("attention_sinks", "clamp", "exp", "experts", "latent_attention", "repeat"),
-        *("saved_pages", "shared_slots", "sigmoid", "softplus", "state", "value_size"),
-        *("joined_heads", "window_pages"),
-    }
+    {"clamp", "exp", "experts", "joined_heads", "repeat", "sigmoid", "softplus", "state"}
+    | {"attention_sinks", "latent_attention", "value_size", "window_pages"}
+    | {"saved_pages", "shared_slots"}
 )
 
 

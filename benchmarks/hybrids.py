@@ -1,0 +1,20 @@
+"""A recurrent hybrid and a windowed model beside llama.cpp, in their shapes with random weights."""
+
+from harness import print_rows, wanted
+from llama_speed import Job, measure
+
+JOBS = [
+    Job(shape, "Q4_K_M", {"prompt": 2.5, "decode": 1.3}, depth=depth)
+    for shape in ("Qwen3.5-0.8B", "Gemma 4 E2B")
+    for depth in (0, 4096)
+]
+
+
+def rows(options):
+    for job in JOBS:
+        if wanted(options, *map(job.name, job.goals)):
+            yield from measure(job, options)
+
+
+if __name__ == "__main__":
+    print_rows(rows, __doc__)
