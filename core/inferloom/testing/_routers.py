@@ -47,8 +47,10 @@ class SharedRouters:
     def check_logits(self, tolerance: float) -> None:
         """The backend's own logits reach no result, so they are compared here."""
         for router, expected in self._expected.items():
-            actual, label = np.array(self._actual[router].logits), f"The router {router[-1]}"
-            assert_close(actual, np.array(expected.logits), tolerance, label)
+            actual, rows = np.array(self._actual[router].logits), np.array(expected.logits)
+            # A row of a few logits is short by chance at times, and its rounding is no smaller.
+            usual = float(np.median(np.linalg.norm(rows, axis=1)))
+            assert_close(actual, rows, tolerance, f"The router {router[-1]}", least_length=usual)
 
     def met_near_tie(self) -> bool:
         """Whether the backend would have chosen otherwise from its own logits."""

@@ -121,13 +121,15 @@ def as_logits(value: Value) -> Outputs:
     return Outputs(context_length=1 << 20, logits=value)
 
 
-def assert_close(actual: Floats, expected: Floats, tolerance: float, label: str) -> None:
+def assert_close(
+    actual: Floats, expected: Floats, tolerance: float, label: str, *, least_length: float = 0.0
+) -> None:
     if actual.shape != expected.shape or actual.dtype != np.float32:
         raise AssertionError(
             f"{label} is {actual.dtype} {actual.shape}; float32 {expected.shape} was expected."
         )
     errors = np.linalg.norm(actual.astype(np.float64) - expected, axis=-1)
-    lengths = np.linalg.norm(expected.astype(np.float64), axis=-1)
+    lengths = np.maximum(np.linalg.norm(expected.astype(np.float64), axis=-1), least_length)
     wrong = np.flatnonzero(~(errors <= tolerance * lengths))
     if len(wrong):
         row = wrong[0]
