@@ -161,7 +161,7 @@ def test_untied_head_that_is_missing_is_not_replaced_by_the_embeddings(tmp_path)
     [
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        (rope("proportional"), "rope_parameters.rope_type"),
+        (rope("xpos"), "rope_parameters.rope_type"),
         ({"rope_scaling": {"type": "su"}}, "rope_scaling.type"),
         ({"model_type": "mistral", "layer_types": ["chunked_attention"] * 2}, "layer_types"),
     ],

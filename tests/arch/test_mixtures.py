@@ -8,10 +8,10 @@ import pytest
 from numpy.testing import assert_allclose
 
 from inferloom.errors import ModelFileError, UnsupportedModel
+from inferloom.loader import fingerprint, source_files
 from inferloom.registry import discover
 from inferloom.sources import open_checkpoint
 from inferloom.testing._trial import EIGHT_BITS
-from inferloom_files import fingerprint, source_files
 from support import cli, llama_cpp, mixtures, references
 from support.gguf_files import contents
 from support.mixtures import CONVERTED_BY_LLAMA_CPP, IN_LLAMA_CPP, PLUGIN, VARIANTS, edit_weights

@@ -172,7 +172,8 @@ def test_info_and_the_backends_pages_agree_with_the_formulas(load, backend):
     assert model.info.cache_bytes_per_token == full
     assert model.info.cache_bytes_per_sequence == 40 * window + state
     pages = [model.program.pages_of_kind(kind).read(0) for kind in ("full", "window", "state")]
-    assert [page.nbytes for page in pages] == [32 * full, 32 * window, state]
+    padding = 2 * 64 if backend == "cpu" else 0  # a cache line after each layer's state
+    assert [page.nbytes for page in pages] == [32 * full, 32 * window, state + padding]
 
 
 @pytest.mark.parametrize(("window", "every"), [(512, 6), (1024, 6), (128, 2), (4096, 2)])

@@ -94,7 +94,8 @@ def test_a_long_text_gives_the_same_bits_in_stages(name, quantize):
     (whole, in_one), (staged, in_stages) = results(), results(step_tokens=8)
 
     assert staged == whole
-    assert in_stages.steps > in_one.steps
+    # Gemma 4's blocks share more than the residual stream, so there is no place to cut.
+    assert (in_stages.steps > in_one.steps) == (not name.startswith("gemma4"))
     assert in_stages.computed_tokens == in_one.computed_tokens
 
 

@@ -114,11 +114,11 @@ def tiny_latent(architecture, *, width=64, heads=2, rank=48, **sizes):
     return _with_attention(model, tensors)
 
 
-def tiny_qwen35(*, width=64, heads=2, head_size=32, **sizes):
+def tiny_qwen35(architecture="qwen35", *, width=64, heads=2, head_size=32, **sizes):
     """A gated delta net with three value heads to a key head, and then gated attention."""
     settings = {"full_attention_interval": 2, "rope.dimension_count": 8, **_SCAN_SETTINGS}
     sizes |= {"width": width, "heads": heads, "kv_heads": 1, "head_size": head_size}
-    model = tiny_llama(architecture="qwen35", settings=settings, **sizes)
+    model = tiny_llama(architecture=architecture, settings=settings, **sizes)
     tensors = _scan_tensors(width, _SCAN_HEADS)
     tensors.linear("blk.0.attn_qkv", _SCAN_INPUTS, width)
     tensors.linear("blk.0.attn_gate", _SCAN_VALUES, width)
@@ -144,10 +144,11 @@ def tiny_granite_hybrid(*, width=64, **sizes):
     return _with_first_mixer(model, tensors)
 
 
-def tiny_lfm2(*, width=64, **sizes):
+def tiny_lfm2(architecture="lfm2", *, width=64, **sizes):
     """A short convolution, and then attention."""
     settings = {"attention.head_count_kv": [0, 2], "shortconv.l_cache": 3}
-    model = tiny_llama(architecture="lfm2", width=width, head_size=16, settings=settings, **sizes)
+    sizes |= {"width": width, "head_size": 16}
+    model = tiny_llama(architecture=architecture, settings=settings, **sizes)
     tensors = RandomTensors(1)
     tensors.linear("blk.0.shortconv.in_proj", 3 * width, width)
     tensors.linear("blk.0.shortconv.conv", width, 3)

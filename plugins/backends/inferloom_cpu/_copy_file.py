@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 import attrs
 
-from inferloom_files import SourceFile
+from inferloom.loader import SourceFile
 
 VERSION = 1
 MAGIC = b"inferloom packed"

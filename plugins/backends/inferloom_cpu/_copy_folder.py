@@ -15,8 +15,9 @@ from typing import BinaryIO
 import attrs
 
 from inferloom.errors import InferloomError
+from inferloom.loader import SourceFile
 from inferloom_cpu._copy_file import NewerVersion, Record, read_record, write_record, write_weights
-from inferloom_files import SourceFile, write_whole
+from inferloom_files import write_whole
 
 _SUFFIX = ".packed"
 _ELSEWHERE = "Set INFERLOOM_CACHE to another folder, or load without mapped=True."

@@ -56,6 +56,7 @@ class CpuProgram(Program):
         self.threads = settings.threads or default_threads()
         noun = "thread" if self.threads == 1 else "threads"
         self.device = f"{instruction_set}, {self.threads} {noun}"
+        self._instruction_set = instruction_set
         self._plan = plan
         self._matrices = number_matrices(plan)
         self._prepared: dict[str, _Prepared] = {}
@@ -65,6 +66,10 @@ class CpuProgram(Program):
         machine = load_machine(stored, plan, settings, instruction_set, self.threads)
         self._machine = MachineHandle(machine)
         self._pages = {kind: CpuPages(self._machine, kind) for kind in get_args(PageKind)}
+
+    @property
+    def page_format(self) -> str:
+        return self._instruction_set  # the threads change no bit
 
     def run(self, routine: str, batch: Batch) -> Result:
         prepared = self._prepared.get(routine) or self._prepare(routine)

@@ -166,13 +166,6 @@ _RUNNING = (
     _count(["-np", "--parallel"], "The most sequences that run together.", automatic=-1),
     _count(["-ub", "--step-tokens", "step_tokens"], "The most tokens in one step."),
     _count(["--cache-tokens"], "The most tokens in the KV cache, over all sequences."),
-    _option("--cache-dir", metavar="FOLDER", help="Keep prompts' KV cache here, for later runs."),
-    _option(
-        "--cache-dir-size",
-        callback=_bytes,
-        metavar="BYTES",
-        help="The most that --cache-dir may take.  [default: 10G]",
-    ),
     _cache_type("k", "keys"),
     _cache_type("v", "values"),
     _option(
@@ -180,6 +173,15 @@ _RUNNING = (
         is_flag=True,
         default=None,
         help="Leave the weights on disk: a quick start, shared memory, and room for larger models.",
+    ),
+)
+_CACHE_DIR = (
+    _option("--cache-dir", metavar="FOLDER", help="Keep prompts' KV cache here, for later runs."),
+    _option(
+        "--cache-dir-size",
+        callback=_bytes,
+        metavar="BYTES",
+        help="The most that --cache-dir may take.  [default: 10G]",
     ),
 )
 
@@ -198,14 +200,19 @@ chat_template_flag: Decorator = bundle(
 running_flags: Decorator = bundle("keywords", _given, revision_flag, override_flag, *_RUNNING)
 
 
-def model_flags(*, quantize: bool = True, running: bool = True, many: bool = False) -> Decorator:
+def model_flags(
+    *, quantize: bool = True, running: bool = True, cache_dir: bool = False, many: bool = False
+) -> Decorator:
     """Add `-m` and its companions. The command gets `model_options`, a list of them if `many`.
 
     `quantize` adds `--quantize`, and `running` the flags about the backend and the KV cache.
+    `cache_dir` is for commands that generate, since only their prompts are kept on disk.
     """
     flags = list(_SOURCE)
     if quantize:
         flags.append(_QUANTIZE)
     if running:
         flags += _RUNNING
+    if cache_dir:
+        flags += _CACHE_DIR
     return bundle("model_options", _each_model if many else _one_model, *flags)

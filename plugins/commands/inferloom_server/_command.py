@@ -59,7 +59,7 @@ def build(registry: Registry) -> click.Command:
         help="How long running requests may take after SIGTERM or Ctrl-C.",
     )
     @ignored_flags
-    @model_flags(many=True)
+    @model_flags(cache_dir=True, many=True)
     @chat_template_flag
     @cluster_flags(registry)
     def serve(

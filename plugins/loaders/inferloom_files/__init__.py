@@ -1,6 +1,5 @@
 """A library for plugins that read and write files. It registers nothing."""
 
-from inferloom.loader import SourceFile, fingerprint, source_files
 from inferloom_files._json import read_json, read_json_object
 from inferloom_files._mapped_file import MappedFile
 from inferloom_files._paths import existing_path, part_names
@@ -19,16 +18,13 @@ __all__ = [
     "MAX_LINE_CHARACTERS",
     "MAX_TEXT_BYTES",
     "MappedFile",
-    "SourceFile",
     "TextReader",
     "existing_path",
-    "fingerprint",
     "open_text",
     "part_names",
     "read_json",
     "read_json_object",
     "read_text",
-    "source_files",
     "string_reader",
     "text_reader",
     "write_whole",

@@ -21,11 +21,11 @@ import pytest
 
 import inferloom
 from inferloom.errors import InferloomError
+from inferloom.loader import SourceFile, fingerprint
 from inferloom.registry import discover
 from inferloom.tensor import Tensor, TracedRead
 from inferloom.testing._weight_types import random_matrix
 from inferloom_cpu import _copy_file, _limits, _mapped, _native, _weights
-from inferloom_files import SourceFile, fingerprint
 from support import cli
 from support.gguf_files import folder_files, llama_arrays, opened, write_folder, write_gguf_parts
 from support.programs import evaluate, given
@@ -237,7 +237,7 @@ def test_a_view_whose_code_changed_while_the_process_ran_is_read_in_full(tmp_pat
         return fingerprint([attrs.evolve(tensor, read=TracedRead(read, ("the same",)))])
 
     assert fingerprint_of(1) != fingerprint_of(2)
-    monkeypatch.setattr("inferloom_files._fingerprint._STARTED", math.inf)
+    monkeypatch.setattr("inferloom._checkpoint.fingerprint._STARTED", math.inf)
     assert fingerprint_of(1) == fingerprint_of(2)
 
 

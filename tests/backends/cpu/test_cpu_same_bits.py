@@ -36,10 +36,12 @@ def test_batches_chunks_reuse_preemption_and_restarts(
         expected = [model.generate(each, **OPTIONS | choice | plainly) for each in prompts]
 
     folder = tmp_path_factory.mktemp("cache")
+    has_preempted = False
     for _ in range(2):
         with load(cache_dir=folder, **limits) as model:
             answers = model.generate(prompts, **OPTIONS | choice)
+            has_preempted |= model.stats.preemptions > 0
         assert answers == expected
-    assert [
-        each.usage.cached_tokens >= n - 40 for each, n in zip(answers, lengths, strict=True)
-    ] == [True] * len(lengths)
+    if not has_preempted:  # which may drop a snapshot before it is written
+        for answer, length in zip(answers, lengths, strict=True):
+            assert answer.usage.cached_tokens >= length - 40
