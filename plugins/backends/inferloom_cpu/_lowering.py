@@ -105,7 +105,7 @@ class _Lowering:
         )
 
     def linears(self, nodes: list[Node]) -> None:
-        """Quantize their one input first, once for each type, so that the products are a stage."""
+        """Quantize their one input first, once for each type, so that the products are a phase."""
         x = self.buffers[nodes[0].inputs[0]]
         linears = [(node.op, node.outputs[0]) for node in nodes if isinstance(node.op, ops.Linear)]
         inputs = [self._input_for(op.weight, x) for op, _ in linears]

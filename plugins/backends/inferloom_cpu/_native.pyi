@@ -75,7 +75,7 @@ def fill(machine: Machine, matrix: int, first: int, count: int, rows: NDArray[An
     """Pack stored rows, from a multiple of `PADDING`. Several threads may do so at once."""
 
 def add_section(
-    machine: Machine, on_outputs: bool, block_rows: int, stages: list[list[dict[str, Any]]], /
+    machine: Machine, on_outputs: bool, block_rows: int, phases: list[list[dict[str, Any]]], /
 ) -> int: ...
 def run(
     machine: Machine, first: int, end: int, readout: int, arrays: tuple[NDArray[Any], ...], /
@@ -93,4 +93,4 @@ def write_page(machine: Machine, kind: int, page: int, content: NDArray[Any], /)
 def read_bandwidth(machine: Machine, /) -> float: ...
 def arithmetic_rate(machine: Machine, is_int8: bool, /) -> float: ...
 def take_times(machine: Machine, keep_timing: bool, /) -> list[tuple[float, int, int, int]]:
-    """Return and clear the seconds, blocks, rows and experts read of every stage."""
+    """Return and clear the seconds, blocks, rows and experts read of every phase."""

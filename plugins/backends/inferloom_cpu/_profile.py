@@ -3,24 +3,24 @@
 from collections.abc import Sequence
 
 from inferloom.backend import OpTime
-from inferloom_cpu._schedule import Stage
+from inferloom_cpu._schedule import Phase
 
 INT8, FLOAT32 = "int8", "float32"
 
 
 def sum_times(
-    stages: Sequence[Stage], times: Sequence[tuple[float, int, int, int]]
+    phases: Sequence[Phase], times: Sequence[tuple[float, int, int, int]]
 ) -> list[OpTime]:
     totals: dict[str, OpTime] = {}
-    for stage, (seconds, calls, rows, experts_read) in zip(stages, times, strict=True):
+    for phase, (seconds, calls, rows, experts_read) in zip(phases, times, strict=True):
         if not calls:
             continue
-        matrices = [op.matrix for op in stage if op.matrix]
+        matrices = [op.matrix for op in phase if op.matrix]
         reads = calls
         if experts_read:
             matrices = [stack.expert(0) for stack in matrices]
-            reads, rows = experts_read, rows * stage[0].inputs[1].width
-        name = "+".join(dict.fromkeys(op.label for op in stage))
+            reads, rows = experts_read, rows * phase[0].inputs[1].width
+        name = "+".join(dict.fromkeys(op.label for op in phase))
         if matrices:
             types = "+".join(dict.fromkeys(matrix.type.name for matrix in matrices))
             name += f" {types} {sum(m.row_count for m in matrices)}x{matrices[0].columns}"

@@ -30,7 +30,7 @@ from inferloom_cpu._loading import load_machine
 from inferloom_cpu._lowering import Buffer, FileLookup, Instruction, lower
 from inferloom_cpu._pages import OUT_OF_MEMORY, CpuPages
 from inferloom_cpu._profile import FLOAT32, INT8, sum_times
-from inferloom_cpu._schedule import Schedule, Stage, make_schedule
+from inferloom_cpu._schedule import Schedule, Phase, make_schedule
 from inferloom_cpu._tables import look_up
 from inferloom_cpu._threads import default_threads
 from inferloom_cpu._weights import number_matrices
@@ -60,7 +60,7 @@ class CpuProgram(Program):
         self._plan = plan
         self._matrices = number_matrices(plan)
         self._prepared: dict[str, _Prepared] = {}
-        self._stages: list[Stage] = []
+        self._phases: list[Phase] = []
         self._batch_values: Floats = np.empty(0, np.float32)
         stored = [matrix for _, matrix in self._matrices.values()]
         machine = load_machine(stored, plan, settings, instruction_set, self.threads)
@@ -100,7 +100,7 @@ class CpuProgram(Program):
         try:
             yield times
         finally:
-            times += sum_times(self._stages, _native.take_times(self._machine.get(), False))
+            times += sum_times(self._phases, _native.take_times(self._machine.get(), False))
 
     def read_bandwidth(self) -> float:
         """Measure the bytes a second that these threads read. For a small model it borrows 1 GB."""
@@ -124,10 +124,10 @@ class CpuProgram(Program):
             if first.on_host is not None:
                 pieces.append(first)
                 continue
-            stages = [[schedule.describe(op) for op in stage] for stage in section]
+            phases = [[schedule.describe(op) for op in phase] for phase in section]
             block_rows = schedule.block_rows(section)
-            number = _native.add_section(self._machine.get(), first.on_outputs, block_rows, stages)
-            self._stages += section
+            number = _native.add_section(self._machine.get(), first.on_outputs, block_rows, phases)
+            self._phases += section
             if pieces and isinstance(pieces[-1], range):
                 pieces[-1] = range(pieces[-1].start, number + 1)
             else:

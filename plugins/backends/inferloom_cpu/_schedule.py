@@ -1,4 +1,4 @@
-"""Cuts instructions into stages and sections, and places every buffer in memory."""
+"""Cuts instructions into phases and sections, and places every buffer in memory."""
 
 import collections
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ _LEAST_BLOCK_ROWS = 24
 
 _INPUT_NAMES = ("x", "y", "values", "log_decays", "rates")  # only a scan has more than two
 
-Stage = list[Instruction]
+Phase = list[Instruction]
 
 
 class Operand(NamedTuple):
@@ -28,22 +28,22 @@ class Operand(NamedTuple):
 
 class _Use(NamedTuple):
     section: int
-    stage: int
+    phase: int
     instruction: int
     op: Instruction
 
 
 @attrs.frozen
 class Schedule:
-    sections: list[list[Stage]]
+    sections: list[list[Phase]]
     operands: dict[Buffer, Operand]
 
     @property
     def batch_row_bytes(self) -> int:
         return _extent(list(self.operands.values()), _native.BATCH)
 
-    def block_rows(self, section: list[Stage]) -> int:
-        used = [self.operands[b] for stage in section for op in stage for b in _buffers(op)]
+    def block_rows(self, section: list[Phase]) -> int:
+        used = [self.operands[b] for phase in section for op in phase for b in _buffers(op)]
         row_bytes = _extent(used, _native.BLOCK)
         if not row_bytes:
             return INT32_MAX
@@ -59,12 +59,12 @@ class Schedule:
 
 
 def make_schedule(instructions: list[Instruction]) -> Schedule:
-    sections: list[list[Stage]] = []
+    sections: list[list[Phase]] = []
     for op in instructions:
         previous = sections[-1][-1][-1] if sections else None
         if previous is None or not _share_section(previous, op):
             sections.append([[op]])
-        elif _joins_stage(sections[-1][-1], op):
+        elif _joins_phase(sections[-1][-1], op):
             sections[-1][-1].append(op)
         else:
             sections[-1].append([op])
@@ -92,16 +92,16 @@ def _share_section(previous: Instruction, op: Instruction) -> bool:
     return previous.on_outputs == op.on_outputs and not any(map(_stands_alone, (previous, op)))
 
 
-def _joins_stage(stage: Stage, op: Instruction) -> bool:
-    first = stage[0]
-    if any(_reads_earlier_rows(op, out) for earlier in stage for out in earlier.outputs):
+def _joins_phase(phase: Phase, op: Instruction) -> bool:
+    first = phase[0]
+    if any(_reads_earlier_rows(op, out) for earlier in phase for out in earlier.outputs):
         return False  # another thread may not have written those rows yet
     if first.matrix is None or op.matrix is None:
         return first.matrix is op.matrix  # row ops join only each other
     if first.opcode != op.opcode:
         return False
     if op.opcode == _native.LINEAR:
-        return all(op.inputs != earlier.outputs for earlier in stage)
+        return all(op.inputs != earlier.outputs for earlier in phase)
     return (op.inputs, op.matrix.type, op.matrix.columns) == (
         first.inputs,
         first.matrix.type,
@@ -109,20 +109,20 @@ def _joins_stage(stage: Stage, op: Instruction) -> bool:
     )
 
 
-def _place(sections: list[list[Stage]]) -> dict[Buffer, Operand]:
+def _place(sections: list[list[Phase]]) -> dict[Buffer, Operand]:
     """Put each buffer in the smallest space that all of its uses can reach.
 
-    One that is used in several sections needs BATCH, in several stages BLOCK, and otherwise THREAD.
-    Its lifetime is counted in the same unit: sections, stages or instructions.
+    One that is used in several sections needs BATCH, in several phases BLOCK, and otherwise THREAD.
+    Its lifetime is counted in the same unit: sections, phases or instructions.
     """
-    stages = [(number, stage) for number, section in enumerate(sections) for stage in section]
+    phases = [(number, phase) for number, section in enumerate(sections) for phase in section]
     in_order = [
-        (section, number, op) for number, (section, stage) in enumerate(stages) for op in stage
+        (section, number, op) for number, (section, phase) in enumerate(phases) for op in phase
     ]
     uses: dict[Buffer, list[_Use]] = collections.defaultdict(list)
-    for index, (section, stage, op) in enumerate(in_order):
+    for index, (section, phase, op) in enumerate(in_order):
         for buffer in _buffers(op):
-            uses[buffer].append(_Use(section, stage, index, op))
+            uses[buffer].append(_Use(section, phase, index, op))
 
     lifetimes: dict[int, dict[Buffer, Lifetime]] = collections.defaultdict(dict)
     for buffer, own in uses.items():
@@ -131,8 +131,8 @@ def _place(sections: list[list[Stage]]) -> dict[Buffer, Operand]:
             _stands_alone(use.op) or _reads_earlier_rows(use.op, buffer) for use in own
         ):
             space, start, stop = _native.BATCH, first.section, last.section
-        elif first.stage != last.stage or any(use.op.matrix for use in own):
-            space, start, stop = _native.BLOCK, first.stage, last.stage
+        elif first.phase != last.phase or any(use.op.matrix for use in own):
+            space, start, stop = _native.BLOCK, first.phase, last.phase
         else:
             space, start, stop = _native.THREAD, first.instruction, last.instruction
         lifetimes[space][buffer] = Lifetime(size=buffer.stride, first=start, last=stop)

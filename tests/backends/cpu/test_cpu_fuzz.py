@@ -169,9 +169,9 @@ def test_a_spoiled_argument_leaves_other_programs_sound(plan, name, call, place,
 def test_a_spoiled_instruction_leaves_the_weights_alone(plan, section, which, field, part, number):
     add_section, sections = _native.add_section, itertools.count()
 
-    def spoiled(machine, on_outputs, block_rows, stages):
+    def spoiled(machine, on_outputs, block_rows, phases):
         if next(sections) == section:
-            instructions = [instruction for stage in stages for instruction in stage]
+            instructions = [instruction for phase in phases for instruction in phase]
             fields = instructions[which % len(instructions)]
             name = sorted(fields)[field % len(fields)]
             if isinstance(value := fields[name], tuple):
@@ -181,7 +181,7 @@ def test_a_spoiled_instruction_leaves_the_weights_alone(plan, section, which, fi
                 fields[name] = (
                     value[: part % len(value)] if isinstance(value, np.ndarray) else number
                 )
-        return add_section(machine, on_outputs, block_rows, stages)
+        return add_section(machine, on_outputs, block_rows, phases)
 
     with driver_of(plan) as driver:
         expected = driver.values(STATES, SEQUENCES)

@@ -157,7 +157,7 @@ static void split_tiles_above(Tiling *tiling, int64_t most_work) {
 
 bool run_attention(ForwardPass *pass) {
     Machine *machine = pass->machine;
-    const Instruction *op = pass->stage->instructions;
+    const Instruction *op = pass->phase->instructions;
     const Slot *slot = &op->attend.kv.slot;
     const int heads = slot->kv_heads;
     size_t most_tiles =

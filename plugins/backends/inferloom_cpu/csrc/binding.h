@@ -19,7 +19,7 @@ int convert_kernels(PyObject *name, void *address); /* for "O&" */
 /* Reads a (type, rows, columns), and moves `end` past the bytes that it takes when packed. */
 bool append_matrix(const Kernels *kernels, PyObject *shape, Matrix *matrix, size_t *end);
 Machine *machine_new(PyObject *arguments);
-bool machine_add_section(Machine *machine, int on_outputs, int block_rows, PyObject *stages);
+bool machine_add_section(Machine *machine, int on_outputs, int block_rows, PyObject *phases);
 void machine_free(Machine *machine);
 
 static inline bool refuse(const char *message) {

@@ -22,7 +22,7 @@ typedef struct {
     int row, slot;
 } Choice;
 
-/* Some of one expert's choices, times some row groups of the stage's matrices, counted end to end.
+/* Some of one expert's choices, times some row groups of the phase's matrices, counted end to end.
  */
 typedef struct {
     int expert, first_choice, tokens, first_group, end_group;
@@ -117,8 +117,8 @@ static void run_task(void *context, int index, int thread) {
     const ExpertTask *task = &products->tasks[index];
     uint8_t *scratch = scratch_of(pass->machine, thread);
     int first = task->first_group, end = task->end_group;
-    bool is_gathered = false; /* a stage's instructions all have one input */
-    for (const Instruction *op = pass->stage->instructions; end > 0; op++) {
+    bool is_gathered = false; /* a phase's instructions all have one input */
+    for (const Instruction *op = pass->phase->instructions; end > 0; op++) {
         const int count = group_count(pass, op);
         if (first < count) {
             if (!is_gathered)
@@ -141,7 +141,7 @@ static int expert_at(const ForwardPass *pass, const Instruction *op, Choice choi
 /* A counting sort, which keeps each expert's tokens in order. */
 static void sort_choices(ExpertProducts *products) {
     const ForwardPass *pass = products->pass;
-    const Instruction *op = pass->stage->instructions;
+    const Instruction *op = pass->phase->instructions;
     const int end_row = pass->first_row + pass->row_count;
     int *starts = products->starts;
     memset(starts, 0, (op->experts.count + 1u) * sizeof(int));
@@ -160,10 +160,10 @@ static void sort_choices(ExpertProducts *products) {
 
 /* Cuts each expert's tokens into slices, and a slice's rows into parts of about equal cost. */
 static int plan_tasks(ForwardPass *pass, const ExpertProducts *products, int wanted) {
-    const int experts = pass->stage->instructions->experts.count, *starts = products->starts;
+    const int experts = pass->phase->instructions->experts.count, *starts = products->starts;
     int groups = 0, count = 0;
-    for (int i = 0; i < pass->stage->count; i++)
-        groups += group_count(pass, &pass->stage->instructions[i]);
+    for (int i = 0; i < pass->phase->count; i++)
+        groups += group_count(pass, &pass->phase->instructions[i]);
     pass->experts_read = 0;
     for (int expert = 0; expert < experts; expert++)
         pass->experts_read += starts[expert + 1] > starts[expert];
@@ -187,11 +187,11 @@ static int plan_tasks(ForwardPass *pass, const ExpertProducts *products, int wan
    and read each expert's neighbours too. */
 static void read_experts_ahead(const ExpertProducts *products) {
     const ForwardPass *pass = products->pass;
-    const Instruction *ops = pass->stage->instructions;
+    const Instruction *ops = pass->phase->instructions;
     for (int expert = 0; expert < ops->experts.count; expert++) {
         if (products->starts[expert] == products->starts[expert + 1])
             continue;
-        for (const Instruction *op = ops; op < ops + pass->stage->count; op++) {
+        for (const Instruction *op = ops; op < ops + pass->phase->count; op++) {
             const Matrix matrix = matrix_of(pass, &op->experts, expert);
             read_ahead(matrix.data, group_count(pass, op) * matrix.group_bytes);
         }
@@ -200,7 +200,7 @@ static void read_experts_ahead(const ExpertProducts *products) {
 
 bool multiply_by_experts(ForwardPass *pass, ReadPattern read_pattern) {
     Machine *machine = pass->machine;
-    const Instruction *op = pass->stage->instructions;
+    const Instruction *op = pass->phase->instructions;
     const int wanted = machine->threads *
                        (pass->row_count <= FEW_TOKENS ? TASKS_PER_THREAD : UNEVEN_TASKS_PER_THREAD);
     const size_t choices = (size_t)pass->row_count * op->y.width, experts = op->experts.count;

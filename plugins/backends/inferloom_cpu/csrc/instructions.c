@@ -1,4 +1,4 @@
-/* Reads a section from Python: a list of stages, each a list of instructions, each a dict. */
+/* Reads a section from Python: a list of phases, each a list of instructions, each a dict. */
 #include "binding.h"
 
 /* The `read_` functions each take one field of an instruction's dict. Once one has set an
@@ -255,37 +255,37 @@ static bool parse_instruction(const Machine *machine, Section *section, Instruct
            refuse("An instruction has a field that its opcode does not take.");
 }
 
-static bool parse_stage(const Machine *machine, Section *section, Stage *stage, PyObject *list) {
+static bool parse_phase(const Machine *machine, Section *section, Phase *phase, PyObject *list) {
     Py_ssize_t count = PyList_Size(list);
     if (count < 0 ||
-        !allocated((stage->instructions = calloc(count + 1, sizeof(Instruction))) != NULL))
+        !allocated((phase->instructions = calloc(count + 1, sizeof(Instruction))) != NULL))
         return false;
-    stage->count = (int)count;
+    phase->count = (int)count;
     for (int i = 0; i < count; i++)
-        if (!parse_instruction(machine, section, &stage->instructions[i], PyList_GetItem(list, i)))
+        if (!parse_instruction(machine, section, &phase->instructions[i], PyList_GetItem(list, i)))
             return false;
     return true;
 }
 
-static bool parse_section(const Machine *machine, Section *section, PyObject *stages) {
-    Py_ssize_t count = PyList_Size(stages);
-    if (count < 0 || !allocated((section->stages = calloc(count + 1, sizeof(Stage))) != NULL))
+static bool parse_section(const Machine *machine, Section *section, PyObject *phases) {
+    Py_ssize_t count = PyList_Size(phases);
+    if (count < 0 || !allocated((section->phases = calloc(count + 1, sizeof(Phase))) != NULL))
         return false;
     section->count = (int)count;
     for (int i = 0; i < count; i++)
-        if (!parse_stage(machine, section, &section->stages[i], PyList_GetItem(stages, i)))
+        if (!parse_phase(machine, section, &section->phases[i], PyList_GetItem(phases, i)))
             return false;
     const char *fault = section_check(section);
     return !fault || refuse(fault);
 }
 
-bool machine_add_section(Machine *machine, int on_outputs, int block_rows, PyObject *stages) {
+bool machine_add_section(Machine *machine, int on_outputs, int block_rows, PyObject *phases) {
     Section *sections = realloc(machine->sections, (machine->section_count + 1u) * sizeof(Section));
     if (!allocated(sections))
         return false;
     machine->sections = sections;
     Section section = {.on_outputs = on_outputs, .block_rows = block_rows};
-    if (!parse_section(machine, &section, stages)) {
+    if (!parse_section(machine, &section, phases)) {
         section_free(&section);
         return false;
     }

@@ -1,7 +1,7 @@
 /* A machine owns one model's weights, cache and threads, and runs sections of instructions.
 
-   A section is a list of stages over either all rows of a batch or its output rows, which it
-   takes a block at a time. A stage is one parallel loop: matrix products, products with experts,
+   A section is a list of phases over either all rows of a batch or its output rows, which it
+   takes a block at a time. A phase is one parallel loop: matrix products, products with experts,
    one attention, one scan, or a chain of row ops that a thread applies to one row after another. */
 #pragma once
 
@@ -168,10 +168,10 @@ typedef struct {
     /* While profiling: its time, and how many blocks, rows and experts that was for. */
     double seconds;
     long long blocks, rows, experts_read;
-} Stage;
+} Phase;
 
 typedef struct {
-    Stage *stages;
+    Phase *phases;
     int count;
     int on_outputs, block_rows;
     float **constants; /* of all its instructions, for freeing */
@@ -209,7 +209,7 @@ typedef struct {
     bool is_profiling;
     bool has_cold_experts; /* they are mapped, and not all fit in memory */
     Region weights, block, scratch, scratch_pages, tables, partials;
-    Region tiles;         /* the tasks of the running stage of attention or experts */
+    Region tiles;         /* the tasks of the running phase of attention or experts */
     size_t scratch_bytes; /* for each thread */
 } Machine;
 
@@ -234,9 +234,9 @@ typedef struct {
 
     int rows, sequences;
     PageTable tables[PAGING_COUNT];
-    const Stage *stage;
+    const Phase *phase;
     int first_row, row_count, block_rows;
-    int experts_read; /* by the last stage of EXPERTS */
+    int experts_read; /* by the last phase of EXPERTS */
 } ForwardPass;
 
 typedef enum { DONE, ABORTED, INVALID, NO_MEMORY } Outcome;
@@ -303,7 +303,7 @@ bool multiply_by_experts(ForwardPass *pass, ReadPattern read_pattern);
 
 /* recurrence.c */
 void convolve_row(const ForwardPass *pass, const Instruction *op, int row, float *out);
-/* Writes the states of the stage's convolutions, once all its rows have read the old ones. */
+/* Writes the states of the phase's convolutions, once all its rows have read the old ones. */
 void store_convolutions(ForwardPass *pass);
 void run_scan(ForwardPass *pass);
 

@@ -113,10 +113,10 @@ static PyObject *pack(PyObject *module, PyObject *arguments) {
 static PyObject *add_section(PyObject *module, PyObject *arguments) {
     Machine *machine;
     int on_outputs, block_rows;
-    PyObject *stages;
+    PyObject *phases;
     if (!PyArg_ParseTuple(arguments, "O&piO!", convert_machine, &machine, &on_outputs, &block_rows,
-                          &PyList_Type, &stages) ||
-        !machine_add_section(machine, on_outputs, block_rows, stages))
+                          &PyList_Type, &phases) ||
+        !machine_add_section(machine, on_outputs, block_rows, phases))
         return NULL;
     return PyLong_FromLong(machine->section_count - 1);
 }
@@ -258,14 +258,14 @@ static PyObject *take_times(PyObject *module, PyObject *arguments) {
     PyObject *times = PyList_New(0);
     for (int s = 0; times && s < machine->section_count; s++) {
         for (int i = 0; times && i < machine->sections[s].count; i++) {
-            Stage *stage = &machine->sections[s].stages[i];
-            PyObject *entry = Py_BuildValue("dLLL", stage->seconds, stage->blocks, stage->rows,
-                                            stage->experts_read);
+            Phase *phase = &machine->sections[s].phases[i];
+            PyObject *entry = Py_BuildValue("dLLL", phase->seconds, phase->blocks, phase->rows,
+                                            phase->experts_read);
             if (!entry || PyList_Append(times, entry) < 0)
                 Py_CLEAR(times);
             Py_XDECREF(entry);
-            stage->seconds = 0;
-            stage->blocks = stage->rows = stage->experts_read = 0;
+            phase->seconds = 0;
+            phase->blocks = phase->rows = phase->experts_read = 0;
         }
     }
     return times;

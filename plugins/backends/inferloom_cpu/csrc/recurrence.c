@@ -56,8 +56,8 @@ static void store_ring(const ForwardPass *pass, const Instruction *op, int seque
 
 static void store_task(void *context, int index, int thread) {
     const ForwardPass *pass = context;
-    const Instruction *ops = pass->stage->instructions;
-    for (const Instruction *op = ops; op < ops + pass->stage->count; op++)
+    const Instruction *ops = pass->phase->instructions;
+    for (const Instruction *op = ops; op < ops + pass->phase->count; op++)
         if (op->opcode == CONVOLVE && op->convolve.state.paging == STATE_PAGES)
             store_ring(pass, op, sequence_of(pass, pass->first_row) + index);
 }
@@ -81,7 +81,7 @@ static void copy_columns(float *to, size_t to_pitch, const float *from, size_t f
 }
 
 static Strip strip_of(const ForwardPass *pass, int sequence, int head, int column) {
-    const Instruction *op = pass->stage->instructions;
+    const Instruction *op = pass->phase->instructions;
     const Scan *scan = &op->scan;
     const int row = pass->starts.values[sequence];
     const int key_head =
@@ -100,7 +100,7 @@ static Strip strip_of(const ForwardPass *pass, int sequence, int head, int colum
 
 static void scan_columns(const ForwardPass *pass, int sequence, int head, int column,
                          float *scratch) {
-    const Scan *scan = &pass->stage->instructions->scan;
+    const Scan *scan = &pass->phase->instructions->scan;
     Strip strip = strip_of(pass, sequence, head, column);
     const size_t skip = ((size_t)head * scan->value_size + column) * scan->key_size;
     const bool is_kept = scan->state.paging == STATE_PAGES;
@@ -123,7 +123,7 @@ static void scan_columns(const ForwardPass *pass, int sequence, int head, int co
 /* Tasks go by head and then by sequence, so that a long prompt is spread over all the threads. */
 static void scan_task(void *context, int index, int thread) {
     const ForwardPass *pass = context;
-    const int value_size = pass->stage->instructions->scan.value_size;
+    const int value_size = pass->phase->instructions->scan.value_size;
     for (int column = 0; column < value_size && !*pass->abort; column += STRIP)
         scan_columns(pass, index % pass->sequences, index / pass->sequences, column,
                      (float *)scratch_of(pass->machine, thread));
@@ -131,5 +131,5 @@ static void scan_task(void *context, int index, int thread) {
 
 void run_scan(ForwardPass *pass) {
     thread_pool_run(pass->machine->thread_pool, scan_task, pass,
-                    pass->sequences * pass->stage->instructions->scan.heads);
+                    pass->sequences * pass->phase->instructions->scan.heads);
 }

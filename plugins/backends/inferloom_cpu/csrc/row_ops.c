@@ -132,9 +132,9 @@ static int rows_per_task(const ForwardPass *pass) {
     int even_share = pass->row_count / (8 * pass->machine->threads);
     /* Neighbouring positions' keys share cache lines, so tasks take 16 to avoid false sharing. */
     const bool is_prefill =
-        pass->stage->stores_kv && pass->row_count >= PAGE_TOKENS * pass->sequences;
+        pass->phase->stores_kv && pass->row_count >= PAGE_TOKENS * pass->sequences;
     int rows =
-        MAX(DIVIDE_UP(FLOATS_PER_TASK, pass->stage->row_floats), MIN(even_share, PAGE_TOKENS));
+        MAX(DIVIDE_UP(FLOATS_PER_TASK, pass->phase->row_floats), MIN(even_share, PAGE_TOKENS));
     return is_prefill ? ROUND_UP(rows, PAGE_TOKENS / 2) : rows;
 }
 
@@ -142,13 +142,13 @@ static void row_task(void *context, int index, int thread) {
     const ForwardPass *pass = context;
     int rows = rows_per_task(pass), end = MIN((index + 1) * rows, pass->row_count);
     for (int row = index * rows; row < end; row++)
-        for (int i = 0; i < pass->stage->count; i++)
-            apply(pass, &pass->stage->instructions[i], pass->first_row + row, thread);
+        for (int i = 0; i < pass->phase->count; i++)
+            apply(pass, &pass->phase->instructions[i], pass->first_row + row, thread);
 }
 
 void run_row_ops(ForwardPass *pass) {
     thread_pool_run(pass->machine->thread_pool, row_task, pass,
                     DIVIDE_UP(pass->row_count, rows_per_task(pass)));
-    if (pass->stage->stores_convolutions)
+    if (pass->phase->stores_convolutions)
         store_convolutions(pass);
 }

@@ -13,7 +13,7 @@ enum {
     TASK_GROUPS = 8,
 };
 
-/* The tokens are cut into slices. For each slice, the row groups of all the stage's matrices are
+/* The tokens are cut into slices. For each slice, the row groups of all the phase's matrices are
    cut into equal tasks. */
 typedef struct {
     const ForwardPass *pass;
@@ -32,7 +32,7 @@ static void multiply_task(void *context, int index, int thread) {
     int64_t task = index % products->tasks_per_slice;
     int first = (int)(task * products->groups / products->tasks_per_slice);
     int end = (int)((task + 1) * products->groups / products->tasks_per_slice);
-    for (const Instruction *op = pass->stage->instructions; end > 0; op++) {
+    for (const Instruction *op = pass->phase->instructions; end > 0; op++) {
         Product product = {.matrix = op->linear.matrix,
                            .bias = op->linear.bias.values,
                            .input = row_of(pass, &op->x, pass->first_row + first_token, thread),
@@ -55,8 +55,8 @@ static bool multiply_in_parallel(ForwardPass *pass, ReadPattern read_pattern) {
     const int threads = pass->machine->threads;
     Products products = {.pass = pass, .read_pattern = read_pattern};
     size_t bytes = 0;
-    for (int i = 0; i < pass->stage->count; i++) {
-        const Matrix *matrix = pass->stage->instructions[i].linear.matrix;
+    for (int i = 0; i < pass->phase->count; i++) {
+        const Matrix *matrix = pass->phase->instructions[i].linear.matrix;
         products.groups += group_count(pass, matrix);
         bytes += group_count(pass, matrix) * matrix->group_bytes;
     }
@@ -74,14 +74,14 @@ static bool multiply_in_parallel(ForwardPass *pass, ReadPattern read_pattern) {
     return true;
 }
 
-/* A stage uses the read pattern that was faster so far, and ever more rarely tries the other. */
-static bool run_products(ForwardPass *pass, Stage *stage,
+/* A phase uses the read pattern that was faster so far, and ever more rarely tries the other. */
+static bool run_products(ForwardPass *pass, Phase *phase,
                          bool (*multiply)(ForwardPass *, ReadPattern)) {
-    double *speeds = stage->best_speeds;
+    double *speeds = phase->best_speeds;
     bool is_several_faster = speeds[SEVERAL_STREAMS] > speeds[ONE_STREAM];
     if (pass->row_count > 1)
         return multiply(pass, is_several_faster ? SEVERAL_STREAMS : ONE_STREAM);
-    uint64_t earlier = stage->single_row_runs++;
+    uint64_t earlier = phase->single_row_runs++;
     bool is_trial = !(earlier & (earlier + 1)); /* the 1st, 2nd, 4th, 8th... */
     ReadPattern read_pattern = is_several_faster != is_trial ? SEVERAL_STREAMS : ONE_STREAM;
     double began = clock_seconds();
@@ -93,12 +93,12 @@ static bool run_products(ForwardPass *pass, Stage *stage,
 }
 
 /* Returns whether there was memory for it. */
-static bool compute_stage(ForwardPass *pass, Stage *stage) {
-    switch (stage->instructions[0].opcode) {
+static bool compute_phase(ForwardPass *pass, Phase *phase) {
+    switch (phase->instructions[0].opcode) {
     case LINEAR:
-        return run_products(pass, stage, multiply_in_parallel);
+        return run_products(pass, phase, multiply_in_parallel);
     case EXPERTS:
-        return run_products(pass, stage, multiply_by_experts);
+        return run_products(pass, phase, multiply_by_experts);
     case ATTEND:
         return run_attention(pass);
     case SCAN:
@@ -110,17 +110,17 @@ static bool compute_stage(ForwardPass *pass, Stage *stage) {
     }
 }
 
-static Outcome run_stage(ForwardPass *pass, Stage *stage) {
+static Outcome run_phase(ForwardPass *pass, Phase *phase) {
     double began = pass->machine->is_profiling ? clock_seconds() : 0;
-    pass->stage = stage;
+    pass->phase = phase;
     pass->experts_read = 0;
-    if (!compute_stage(pass, stage))
+    if (!compute_phase(pass, phase))
         return NO_MEMORY;
     if (pass->machine->is_profiling) {
-        stage->seconds += clock_seconds() - began;
-        stage->blocks++;
-        stage->rows += pass->row_count;
-        stage->experts_read += pass->experts_read;
+        phase->seconds += clock_seconds() - began;
+        phase->blocks++;
+        phase->rows += pass->row_count;
+        phase->experts_read += pass->experts_read;
     }
     return *pass->abort ? ABORTED : DONE;
 }
@@ -134,7 +134,7 @@ static Outcome run_section(ForwardPass *pass, const Section *section) {
     for (pass->first_row = 0; pass->first_row < rows; pass->first_row += pass->row_count) {
         pass->row_count = MIN(pass->block_rows, rows - pass->first_row);
         for (int i = 0; i < section->count; i++)
-            if ((outcome = run_stage(pass, &section->stages[i])) != DONE)
+            if ((outcome = run_phase(pass, &section->phases[i])) != DONE)
                 return outcome;
     }
     return outcome;

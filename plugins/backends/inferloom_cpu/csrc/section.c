@@ -164,7 +164,7 @@ static void note_operands(Section *section, const Operand *a, const Operand *b, 
     }
 }
 
-static void note_needs(Section *section, Stage *stage, const Instruction *op) {
+static void note_needs(Section *section, Phase *phase, const Instruction *op) {
     note_operands(section, &op->out, &op->x, &op->y);
     size_t scratch = op->opcode == LINEAR ? PANEL_BYTES : section->row_bytes[THREAD];
     if (op->opcode == EXPERTS)
@@ -182,11 +182,11 @@ static void note_needs(Section *section, Stage *stage, const Instruction *op) {
     }
     section->scratch_bytes = MAX(section->scratch_bytes, scratch);
     if (op->opcode == CONVOLVE) {
-        stage->stores_convolutions |= op->convolve.state.paging == STATE_PAGES;
+        phase->stores_convolutions |= op->convolve.state.paging == STATE_PAGES;
         section->uses[op->convolve.state.paging] = true;
     }
     if (op->opcode == STORE) {
-        stage->stores_kv = true;
+        phase->stores_kv = true;
         note_pages(section, &op->store.kv);
     }
     if (op->opcode == LOOKUP) {
@@ -195,7 +195,7 @@ static void note_needs(Section *section, Stage *stage, const Instruction *op) {
     }
     if (op->opcode == READ_OUT)
         section->result_width = MAX(section->result_width, op->x.width);
-    stage->row_floats = MIN(stage->row_floats + MAX(op->x.width, op->out.width), INT_MAX / 4);
+    phase->row_floats = MIN(phase->row_floats + MAX(op->x.width, op->out.width), INT_MAX / 4);
 }
 
 static bool takes_all_rows(Opcode opcode) {
@@ -210,14 +210,14 @@ static bool is_same(const Operand *a, const Operand *b) {
     return a->space == b->space && a->offset == b->offset && a->width == b->width;
 }
 
-/* The experts of a stage are sorted and their input is gathered once for all its instructions. */
+/* The experts of a phase are sorted and their input is gathered once for all its instructions. */
 static bool share_input(const Instruction *first, const Instruction *later) {
     const Experts *a = &first->experts, *b = &later->experts;
     return is_same(&first->x, &later->x) && is_same(&first->y, &later->y) && a->count == b->count &&
            a->stack->type == b->stack->type && a->stack->columns == b->stack->columns;
 }
 
-static bool may_share_stage(const Instruction *first, const Instruction *later) {
+static bool may_share_phase(const Instruction *first, const Instruction *later) {
     if (first->opcode == LINEAR)
         return later->opcode == LINEAR;
     if (first->opcode == EXPERTS)
@@ -230,18 +230,18 @@ const char *section_check(Section *section) {
         return "A block needs at least one row.";
     for (int column = 0; column < ID_COLUMN_COUNT; column++)
         section->id_limits[column] = INT_MAX;
-    for (Stage *stage = section->stages; stage < section->stages + section->count; stage++) {
-        const Instruction *ops = stage->instructions;
-        if (stage->count < 1)
-            return "A stage is empty.";
+    for (Phase *phase = section->phases; phase < section->phases + section->count; phase++) {
+        const Instruction *ops = phase->instructions;
+        if (phase->count < 1)
+            return "A phase is empty.";
         if (takes_all_rows(ops[0].opcode) && section->block_rows != INT_MAX)
             return "Attention and scans take all rows at once.";
-        for (int i = 0; i < stage->count; i++) {
+        for (int i = 0; i < phase->count; i++) {
             if (!is_valid(&ops[i], section->on_outputs))
                 return "An instruction's operands do not fit it.";
-            if (i && !may_share_stage(&ops[0], &ops[i]))
-                return "A stage mixes kinds of instruction.";
-            note_needs(section, stage, &ops[i]);
+            if (i && !may_share_phase(&ops[0], &ops[i]))
+                return "A phase mixes kinds of instruction.";
+            note_needs(section, phase, &ops[i]);
         }
     }
     return NULL;
@@ -259,7 +259,7 @@ void section_free(Section *section) {
     for (int i = 0; i < section->constant_count; i++)
         free(section->constants[i]);
     for (int i = 0; i < section->count; i++)
-        free(section->stages[i].instructions);
+        free(section->phases[i].instructions);
     free(section->constants);
-    free(section->stages);
+    free(section->phases);
 }
