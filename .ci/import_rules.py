@@ -50,11 +50,16 @@ def _python_imports(graph, importer):
     return [
         imported
         for imported in sorted(graph.find_modules_directly_imported_by(importer))
-        if any(
-            detail["line_contents"] != f"from {imported} import _native"
+        if not all(
+            _takes_only_modules(graph, imported, detail["line_contents"])
             for detail in graph.get_import_details(importer=importer, imported=imported)
         )
     ]
+
+
+def _takes_only_modules(graph, package, line):
+    names = line.removeprefix(f"from {package} import ").split(", ")
+    return all(name == "_native" or f"{package}.{name}" in graph.modules for name in names)
 
 
 def _broken_rule(importer, imported):

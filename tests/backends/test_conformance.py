@@ -36,12 +36,14 @@ def test_there_are_cases_for_the_common_weight_types_and_a_model_for_each_archit
     assert {make().architecture for make in MODELS.values()} == set(discover().architectures)
 
 
-def test_the_suite_imports_neither_pytest_nor_a_plugin():
-    script = "import sys, inferloom.testing; print(*sys.modules)"
+def test_the_suite_needs_neither_pytest_nor_a_plugin():
+    # NumPy 2.6 imports pytest wherever it is installed, so it is hidden rather than looked for.
+    script = "import sys; sys.modules['pytest'] = None\n"
+    script += "import inferloom.testing; print(*sys.modules)"
     done = subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True, check=True
     )
-    assert not [name for name in done.stdout.split() if name.startswith(("pytest", "inferloom_"))]
+    assert not [name for name in done.stdout.split() if name.startswith("inferloom_")]
 
 
 def test_a_backend_that_cannot_run_says_why():

@@ -15,7 +15,7 @@ from inferloom_layers import (
 _SOFTMAX, _SIGMOID = 1, 2
 _MAX_DRAFT_LAYERS = 64
 # Folders leave out whatever equals transformers' defaults.
-_V2 = {
+_V2: dict[str, Any] = {
     "kv_lora_rank": 512,
     "n_routed_experts": 64,
     "n_shared_experts": 2,

@@ -1,17 +1,17 @@
 """The feed-forward of a mixture of experts (Shazeer et al., 2017), from GGUF's keys and tensors."""
 
-from typing import Any
+from typing import Any, Literal
 
 import attrs
 
-from inferloom import Checkpoint, Config, Graph, Route, Value, Weights
+from inferloom import Checkpoint, Config, Graph, Route, Tensor, Value, Weights
 from inferloom_layers._feed_forward import Activation, Gating, gated_feed_forward, read_gating
 from inferloom_layers._layer import Layer
 from inferloom_layers._stacks import split_gate_and_up
 
 DENSE_LAYERS_KEY = "inferloom.dense_layers"
 
-_SCORES = {1: "softmax", 2: "sigmoid"}
+_SCORES: dict[int, Literal["softmax", "sigmoid"]] = {1: "softmax", 2: "sigmoid"}
 
 
 def expert_feed_forward(
@@ -96,7 +96,7 @@ def _gate_and_up(layer: Layer) -> list[Weights]:
     w = layer.weights
     if "ffn_gate_up_exps" in w:
         fused = w["ffn_gate_up_exps"]
-        parts = {}
+        parts: dict[str, Tensor] = {}
         for tensor in (fused.weight, fused.bias, fused.scale):
             parts |= split_gate_and_up(tensor) if tensor else {}
         views = Checkpoint(source=layer.config.source, metadata={}, tensors=parts)

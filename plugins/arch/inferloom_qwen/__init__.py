@@ -4,10 +4,11 @@ Qwen3-VL's text model is Qwen3 or Qwen3-MoE. Its rope has three axes, but a text
 position on each. Qwen3-Next and Qwen3.5, which have recurrent layers, are in `_hybrid`.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from inferloom import Architecture, Checkpoint, hookimpl
+from inferloom import Architecture, Checkpoint, Outputs, hookimpl
 from inferloom_layers import (
     decoder,
     expert_feed_forward,
@@ -63,6 +64,7 @@ def translate_vl_moe(checkpoint: Checkpoint, architecture: str) -> Checkpoint:
 
 @hookimpl
 def inferloom_architectures() -> list[Architecture]:
+    families: list[tuple[str, tuple[str, ...], Callable[..., Outputs], Callable[..., Checkpoint]]]
     families = [
         ("qwen2", ("qwen2",), build_dense, translate_dense),
         ("qwen3", ("qwen3",), build_dense, translate_dense),

@@ -30,7 +30,7 @@ from inferloom_cpu._loading import load_machine
 from inferloom_cpu._lowering import Buffer, FileLookup, Instruction, lower
 from inferloom_cpu._pages import OUT_OF_MEMORY, CpuPages
 from inferloom_cpu._profile import FLOAT32, INT8, sum_times
-from inferloom_cpu._schedule import Schedule, Phase, make_schedule
+from inferloom_cpu._schedule import Phase, Schedule, make_schedule
 from inferloom_cpu._tables import look_up
 from inferloom_cpu._threads import default_threads
 from inferloom_cpu._weights import number_matrices

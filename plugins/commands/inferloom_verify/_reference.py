@@ -21,6 +21,7 @@ from inferloom_verify._taps import Choice
 try:
     import torch
     import transformers
+    from transformers.utils.quantization_config import Mxfp4Config
 
     from inferloom_verify._near_ties import TieBreaker
 except ImportError as error:
@@ -145,7 +146,7 @@ def _load(folder: Path, kind: Kind) -> Any:
             auto_class = transformers.AutoModelForImageTextToText
         settings: dict[str, Any] = {"dtype": torch.float32, "attn_implementation": "eager"}
         if getattr(config, "quantization_config", None):  # the loader admits only MXFP4
-            settings["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
+            settings["quantization_config"] = Mxfp4Config(dequantize=True)
         model = auto_class.from_pretrained(folder, trust_remote_code=False, **settings)
         return model.float().eval()  # MXFP4 is unpacked to BF16, whatever the dtype
 
