@@ -63,18 +63,30 @@ static Matrix matrix_of(const ForwardPass *pass, const Experts *experts, int exp
     return matrix;
 }
 
+static const uint8_t *source_of(const ForwardPass *pass, const Instruction *op, Choice choice) {
+    const Matrix *stack = op->experts.stack;
+    const size_t slot_bytes = op->x.width == stack->columns ? 0 : input_bytes(stack);
+    return (const uint8_t *)row_of(pass, &op->x, choice.row, 0) + choice.slot * slot_bytes;
+}
+
 static void gather(const ForwardPass *pass, const Instruction *op, const Choice *choices,
                    int tokens, uint8_t *to) {
     const size_t bytes = input_bytes(op->experts.stack), pitch = input_pitch(op->experts.stack);
-    const size_t slot_bytes = op->x.width == op->experts.stack->columns ? 0 : bytes;
     for (int t = 0; t < tokens; t++) {
-        const uint8_t *row = row_of(pass, &op->x, choices[t].row, 0);
-        memcpy(to + t * pitch, row + choices[t].slot * slot_bytes, bytes);
+        /* The rows are scattered, so the hardware prefetcher cannot know the next one. */
+        const uint8_t *ahead = source_of(pass, op, choices[MIN(t + 2, tokens - 1)]);
+        for (size_t byte = 0; byte < bytes; byte += CACHE_LINE)
+            PREFETCH(ahead + byte);
+        memcpy(to + t * pitch, source_of(pass, op, choices[t]), bytes);
     }
 }
 
+static float *destination_of(const ForwardPass *pass, const Instruction *op, Choice choice) {
+    return (float *)row_of(pass, &op->out, choice.row, 0) + choice.slot * op->experts.rows;
+}
+
 /* Applies the scale and the bias to `count` of a token's results, and puts them in its row. */
-static void put_back(const ForwardPass *pass, const Instruction *op, int expert, Choice choice,
+static void put_back(const ForwardPass *pass, const Instruction *op, int expert, float *destination,
                      int first, int count, float *results) {
     const Experts *experts = &op->experts;
     for (int i = 0; experts->scale.values && i < count; i++)
@@ -82,8 +94,7 @@ static void put_back(const ForwardPass *pass, const Instruction *op, int expert,
     if (experts->bias.values)
         pass->machine->kernels->add_rows(
             results, results, experts->bias.values + (size_t)expert * experts->rows + first, count);
-    float *row = row_of(pass, &op->out, choice.row, 0);
-    memcpy(row + choice.slot * experts->rows + first, results, count * sizeof(float));
+    memcpy(destination, results, count * sizeof(float));
 }
 
 static void multiply_groups(const ExpertProducts *products, const ExpertTask *task,
@@ -93,21 +104,26 @@ static void multiply_groups(const ExpertProducts *products, const ExpertTask *ta
     const int groups_at_once = (RESULT_FLOATS / task->tokens - 16) / PADDING * PADDING / group_rows;
     const Matrix whole = matrix_of(pass, &op->experts, task->expert);
     Matrix part = whole;
+    float *destinations[TASK_TOKENS];
     Product product = {.matrix = &part,
                        .input = scratch + PANEL_BYTES + RESULT_FLOATS * sizeof(float),
                        .output = (float *)(scratch + PANEL_BYTES),
                        .input_bytes = input_pitch(&whole),
                        .output_floats = (size_t)groups_at_once * group_rows + 16,
                        .tokens = task->tokens,
-                       .read_pattern = products->read_pattern};
+                       .read_pattern = products->read_pattern,
+                       .destinations = destinations};
     for (; first < end; first += groups_at_once) {
         const int groups = MIN(groups_at_once, end - first);
         part.data = whole.data + first * whole.group_bytes;
         part.rows = MIN(groups * group_rows, whole.rows - first * group_rows);
+        for (int t = 0; t < task->tokens; t++)
+            destinations[t] = destination_of(pass, op, products->choices[task->first_choice + t]) +
+                              first * group_rows;
         pass->machine->kernels->multiply(&product, 0, groups, scratch);
         for (int t = 0; t < task->tokens; t++)
-            put_back(pass, op, task->expert, products->choices[task->first_choice + t],
-                     first * group_rows, part.rows, product.output + t * product.output_floats);
+            put_back(pass, op, task->expert, destinations[t], first * group_rows, part.rows,
+                     product.output + t * product.output_floats);
     }
 }
 

@@ -38,6 +38,8 @@ typedef struct {
     size_t input_bytes, output_floats; /* from one token to the next */
     int tokens;
     ReadPattern read_pattern; /* changes the speed only */
+    /* If not NULL, where the caller will copy each token's results. That memory is prefetched. */
+    float *const *destinations;
 } Product;
 
 /* Where one layer's keys and values lie in a page. Each head has its keys as [vector of
@@ -128,6 +130,8 @@ typedef struct {
     void (*activate)(Activation kind, float *out, const float *x, int width);
     void (*add_rows)(float *out, const float *a, const float *b, int width);
     void (*multiply_rows)(float *out, const float *a, const float *b, int width);
+    /* The sum of the `parts` rows that lie end to end in `x`, each times its weight. */
+    void (*mix)(float *out, const float *x, int width, const float *weights, int parts);
     void (*rotate)(float *out, const float *x, const float *cos_sin, int pairs, bool adjacent);
     int (*argmax)(const float *x, int width);
     float (*log_sum_exp)(const float *x, int width, float highest);

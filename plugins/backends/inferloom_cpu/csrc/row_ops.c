@@ -37,13 +37,6 @@ static void repeat(float *out, const float *x, int width, int times) {
             *out++ = x[i];
 }
 
-static void mix(float *restrict out, const float *x, int width, const float *weights, int parts) {
-    memset(out, 0, width * sizeof(float));
-    for (int part = 0; part < parts; part++, x += width)
-        for (int i = 0; i < width; i++)
-            out[i] += x[i] * weights[part];
-}
-
 static void read_out(const ForwardPass *pass, int row, const float *x, int width) {
     const Kernels *kernels = pass->machine->kernels;
     float *floats = (float *)pass->floats.data;
@@ -99,7 +92,7 @@ static void apply(const ForwardPass *pass, const Instruction *op, int row, int t
         choose_experts(&op->route, x, width, out);
         break;
     case MIX:
-        mix(out, x, op->out.width, y, op->y.width);
+        kernels->mix(out, x, op->out.width, y, op->y.width);
         break;
     case COPY:
         memcpy(out + op->copy.out_column, x + op->copy.x_column, op->copy.count * sizeof(float));

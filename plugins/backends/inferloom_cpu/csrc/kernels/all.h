@@ -31,6 +31,7 @@ const Kernels KERNELS = {
     .activate = activate,
     .add_rows = add_rows,
     .multiply_rows = multiply_rows,
+    .mix = mix,
     .rotate = rotate,
     .argmax = argmax,
     .log_sum_exp = log_sum_exp,

@@ -225,6 +225,8 @@ static void multiply_all_tokens(const Product *product, Groups groups, uint8_t *
         for (int next = token + tile_tokens; next < MIN(token + 2 * tile_tokens, product->tokens);
              next++)
             PREFETCH(product->output + next * pitch + row);
+        for (int t = token; product->destinations && t < token + tokens; t++)
+            prefetch_floats(product->destinations[t], row, GROUP_ROWS);
         for (uintptr_t end = ahead + share; from_panel && ahead < end; ahead += CACHE_LINE)
             PREFETCH(ahead);
         TILE_KERNELS[tile_type(type)](tokens, from_panel, &tile);

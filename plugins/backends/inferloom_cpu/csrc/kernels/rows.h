@@ -65,6 +65,13 @@ static void multiply_rows(float *out, const float *a, const float *b, int width)
         store(out + i, multiply(load(a + i), load(b + i)));
 }
 
+static void mix(float *restrict out, const float *x, int width, const float *weights, int parts) {
+    memset(out, 0, width * sizeof(float));
+    for (int part = 0; part < parts; part++, x += width)
+        for (int i = 0; i < width; i++)
+            out[i] += x[i] * weights[part];
+}
+
 INLINE void rotate_pairs(float *restrict out, const float *x, const float *cos_sin, int pairs,
                          int stride, int gap) {
     for (int i = 0; i < pairs; i++) {
