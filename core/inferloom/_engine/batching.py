@@ -1,5 +1,7 @@
 """Turns a step into the arrays that a backend takes, and cuts its result up again."""
 
+import functools
+
 import numpy as np
 
 from inferloom._engine.state import STATE
@@ -18,7 +20,7 @@ def make_batch(step: Step) -> Batch:
     targets: list[int] = []
     encoder_lengths: list[int] = []
     second_segments: list[slice] = []
-    readout = Readout.ARGMAX
+    readout, is_partial = Readout.ARGMAX, step.is_partial
     for sequence, start, piece_tokens, wanted in step.pieces:
         work = sequence.task.work
         row_of_position_0 = len(tokens) - start
@@ -28,7 +30,7 @@ def make_batch(step: Step) -> Batch:
         encoder_lengths.append(len(work.encoder_input))
         if work.second_segment is not None:
             second_segments.append(slice(row_of_position_0 + work.second_segment, len(tokens)))
-        if step.is_partial:
+        if is_partial:
             output_rows += range(len(tokens))
             readout = Readout.VALUES
         elif wanted:
@@ -68,9 +70,15 @@ def result_rows(result: Result, start: int, stop: int) -> Result:
 
 def _page_tables(step: Step, group: str) -> Ints:
     """Empty if the step uses no such memory."""
-    page_lists = step.page_tables.get(group, [])
-    width = max(map(len, page_lists)) if page_lists else 0
-    tables = np.zeros((len(step.pieces), width), np.int32)
-    for row, pages in enumerate(page_lists):
-        tables[row, : len(pages)] = pages
-    return tables
+    page_lists = step.page_tables.get(group)
+    if page_lists is None:
+        return _no_pages(len(step.pieces))
+    if len(page_lists) > 1:
+        width = max(map(len, page_lists))
+        page_lists = [pages + [0] * (width - len(pages)) for pages in page_lists]
+    return np.array(page_lists, np.int32)
+
+
+@functools.lru_cache(maxsize=16)
+def _no_pages(sequences: int) -> Ints:
+    return np.zeros((sequences, 0), np.int32)

@@ -11,6 +11,7 @@ from typing import Any
 
 from inferloom._engine.batching import make_batch, result_rows
 from inferloom._engine.fairness import Client
+from inferloom._engine.groups import PageCopy
 from inferloom._engine.scheduler import Scheduler
 from inferloom._engine.sequence import Sequence
 from inferloom._engine.step import Step
@@ -176,9 +177,8 @@ class Engine:
         self._current = step, batch
         if self.closed or self._has_tasks_to_drop:
             self._abort_if_unwanted()
-        for kind in dict.fromkeys(copy.kind for copy in step.copies):
-            pairs = [(copy.source, copy.destination) for copy in step.copies if copy.kind == kind]
-            self.program.pages_of_kind(kind).copy(pairs)
+        if step.copies:
+            self._copy_pages(step.copies)
         routine = step.routine
         if step.stage is not None:
             routine = stage_name(routine, step.stage.number)
@@ -189,6 +189,11 @@ class Engine:
         self._computed_tokens += 0 if step.is_partial else len(batch.tokens)
         return result
 
+    def _copy_pages(self, copies: list[PageCopy]) -> None:
+        for kind in dict.fromkeys(copy.kind for copy in copies):
+            pairs = [(copy.source, copy.destination) for copy in copies if copy.kind == kind]
+            self.program.pages_of_kind(kind).copy(pairs)
+
     def _deliver(self, step: Step, result: Result) -> None:
         scheduler = self._scheduler
         scheduler.mark_computed(step)
@@ -197,7 +202,7 @@ class Engine:
             return
         if step.stage is not None:
             del self._hidden_states[step.pieces[0].sequence]
-        row = 0
+        row, running = 0, scheduler.running_count
         for sequence, _, _, wanted in step.pieces:
             task, first_row = sequence.task, row
             row += len(wanted)
@@ -206,16 +211,12 @@ class Engine:
                 continue
             if not wanted:
                 continue
+            rows = result if len(step.pieces) == 1 else result_rows(result, first_row, row)
             output = Output(
-                branch=sequence.branch,
-                position=wanted.start,
-                rows=result_rows(result, first_row, row),
-                cached_tokens=sequence.cached_tokens or 0,
-                running=scheduler.running_count,
+                sequence.branch, wanted.start, rows, sequence.cached_tokens or 0, running
             )
             try:
-                scheduler.apply(task, task.consume(output))
-                if task not in scheduler.tasks:
+                if scheduler.apply(task, task.consume(output)):
                     task.complete()
             except (Exception, SystemExit) as error:
                 self._fail(task, error)

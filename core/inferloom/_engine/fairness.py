@@ -1,6 +1,6 @@
 """Keeps a large request from holding up a small one."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 import attrs
 
@@ -41,11 +41,12 @@ class Throttle:
     def is_much_larger(self, client: Client, than: Client) -> bool:
         return not self.is_small(client) and client.size > _MUCH_LARGER * than.size
 
-    def find_heavy(self, clients: Iterable[Client]) -> set[Client]:
+    def find_heavy(self, present: set[Client]) -> set[Client]:
         """Those of the clients with work that are heavy. The others need no credit, and lose it."""
-        present = set(clients)
-        smallest = min(present, key=lambda client: client.size)
-        heavy = {client for client in present if self.is_much_larger(client, smallest)}
+        heavy = set()
+        if len(present) > 1:
+            smallest = min(present, key=lambda client: client.size)
+            heavy = {client for client in present if self.is_much_larger(client, smallest)}
         for client in present - heavy:
             client.credit = 0
         return heavy

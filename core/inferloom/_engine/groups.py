@@ -108,7 +108,9 @@ class FullAttention(Group):
 
     def pages_needed(self, sequence: Sequence, start: int, stop: int) -> int:
         pages = self.tables[sequence]
-        return max(0, self.pool.pages_for(stop) - len(pages)) + self._must_copy(pages, start)
+        is_within = stop <= len(pages) * self.pool.page_size
+        added = 0 if is_within else self.pool.pages_for(stop) - len(pages)
+        return added + self._must_copy(pages, start)
 
     def grow(self, sequence: Sequence, start: int, stop: int) -> list[PageCopy]:
         pages, copies = self.tables[sequence], []
@@ -160,5 +162,6 @@ class EncoderOutput(Group):
         return limit
 
     def pages_needed(self, sequence: Sequence, start: int, stop: int) -> int:
-        whole = self.pool.pages_for(len(sequence.task.work.encoder_input))
-        return whole - len(self.tables[sequence])
+        if self.tables[sequence]:
+            return 0
+        return self.pool.pages_for(len(sequence.task.work.encoder_input))

@@ -1,7 +1,7 @@
 """A model's groups of memory, taken and given back together: a sequence holds all or none."""
 
 import bisect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 
 from inferloom._engine.disk import DiskCache
 from inferloom._engine.groups import Group, IsCached, PageCopy
@@ -83,10 +83,11 @@ class Memory:
     def extend(self, sequence: Sequence, count: int) -> bool:
         """Make the next `count` positions writable, or change nothing if pages are short."""
         start, stop = sequence.computed, sequence.computed + count
-        needed = dict.fromkeys(self.pools, 0)
+        needed: dict[PagePool, int] = {}
         for group in self.groups.values():
-            needed[group.pool] += group.pages_needed(sequence, start, stop)
-        if self.has_state or any(needed.values()):
+            if pages := group.pages_needed(sequence, start, stop):
+                needed[group.pool] = needed.get(group.pool, 0) + pages
+        if self.has_state or needed:
             if not self._make_available(needed, spare=0):
                 return False
             for group in self.groups.values():
@@ -101,9 +102,8 @@ class Memory:
         copies, self._copies = self._copies, []
         return copies
 
-    def page_tables(self, sequences: Iterable[Sequence]) -> dict[str, list[list[int]]]:
-        listed = list(sequences)
-        return {name: [g.tables[each] for each in listed] for name, g in self.groups.items()}
+    def page_tables(self, sequences: list[Sequence]) -> dict[str, list[list[int]]]:
+        return {name: [g.tables[each] for each in sequences] for name, g in self.groups.items()}
 
     def fork(self, parent: Sequence, child: Sequence) -> None:
         for group in self.groups.values():

@@ -45,8 +45,8 @@ class Roster:
         self.branches[task] = {FIRST_BRANCH: first}
         self._enqueue(first)
         # A long conversation is a small request if the prefix cache has most of it.
-        uncached = len(work.tokens) - self.memory.resume_point(first) + len(work.encoder_input)
-        client.size += uncached * work.branch_count
+        cached = self.memory.resume_point(first) if work.reuse_prefix else 0
+        client.size += (len(work.tokens) - cached + len(work.encoder_input)) * work.branch_count
 
     def admit(self, sequence: Sequence, spare: int) -> bool:
         """Give a waiting sequence its memory, if that leaves `spare` pages."""
@@ -92,8 +92,9 @@ class Roster:
         self.preemptions += 1
 
     def mark_computed(self, step: Step) -> None:
+        is_partial = step.is_partial
         for sequence, start, tokens, wanted in step.pieces:
-            if step.is_partial:
+            if is_partial:
                 sequence.stage += 1
             elif sequence.status is Status.ENCODING:
                 sequence.status = Status.RUNNING

@@ -48,6 +48,7 @@ class Scheduler:
     def __init__(self, memory: Memory, limits: Limits):
         self.roster = Roster(memory)
         self._limits = limits
+        self._plain_rows = min(limits.parallel, limits.output_rows, limits.step_tokens)
         self._throttle = Throttle(limits.step_tokens)
         self._admission = Admission(
             self.roster, self._throttle, step_tokens=limits.step_tokens, parallel=limits.parallel
@@ -76,9 +77,13 @@ class Scheduler:
 
     def next_step(self) -> Step | None:
         roster = self.roster
+        if not roster.branches:
+            return None
         # Only now, so that guesses which the last step proved wrong have been taken back.
         for sequence in roster.admitted:
             roster.memory.settle(sequence)
+        if self._is_plain_decode() and (step := self._plain_decode_step()):
+            return step
         while True:
             self._admission.admit_waiting()
             lanes = self._lanes()
@@ -91,11 +96,12 @@ class Scheduler:
         self.roster.mark_computed(step)
         self._suspects.discard(step.pieces[0].sequence.task)
 
-    def apply(self, task: Task[Any], changes: Iterable[Change]) -> None:
-        """Take a task's reply to its output."""
+    def apply(self, task: Task[Any], changes: Iterable[Change]) -> bool:
+        """Take a task's reply to its output. Return whether that has ended it."""
         self.roster.apply(task, changes)
-        if task not in self.tasks:
+        if has_ended := task not in self.roster.branches:
             self._admission.is_short_of_pages = False
+        return has_ended
 
     def drop_ended(self) -> None:
         """Forget the tasks that were cancelled or have failed."""
@@ -115,6 +121,34 @@ class Scheduler:
             return tasks.pop()
         self._suspects |= tasks
         return None
+
+    def _is_plain_decode(self) -> bool:
+        """Whether each sequence has one token to run and all fit, which leaves nothing to decide.
+
+        Most steps are like that, and deciding would take a tenth of a small model's time.
+        """
+        admitted = self.roster.admitted
+        if self.roster.waiting_count or self._suspects or len(admitted) > self._plain_rows:
+            return False
+        clients = set()
+        for each in admitted:
+            if (
+                each.status is not Status.RUNNING
+                or not each.computed == each.wanted_from == len(each.tokens) - 1
+                or each.task.paused
+                or each.task.work.readout is Readout.LOGPROBS
+            ):
+                return False
+            clients.add(each.client)
+        # Only a client with several sequences can be throttled, and only beside another.
+        return len(clients) in (1, len(admitted))
+
+    def _plain_decode_step(self) -> Step | None:
+        pieces: dict[Sequence, Piece] = {}
+        for sequence in list(self.roster.admitted):
+            if self._admission.make_room(sequence, 1, pieces):
+                pieces[sequence] = _next_tokens(sequence, 1)
+        return self._with_memory(DECODER, list(pieces.values())) if pieces else None
 
     def _lanes(self) -> dict[Lane, ByClient]:
         with_kv_cache: dict[Lane, dict[Client, list[Sequence]]] = {}
@@ -139,7 +173,7 @@ class Scheduler:
 
     def _step_of_next_lane(self, lanes: dict[Lane, ByClient]) -> Step | None:
         """None if a preemption has put the lanes out of date."""
-        heavy = self._throttle.find_heavy(client for lane in lanes.values() for client in lane)
+        heavy = self._throttle.find_heavy({client for lane in lanes.values() for client in lane})
         preemptions = self.roster.preemptions
         for lane in sorted(lanes, key=lambda lane: self._last_turn.get(lane, 0)):
             ready, throttled = lanes[lane], heavy
@@ -171,12 +205,15 @@ class Scheduler:
             return None
         if not pieces[0].sequence.holds_memory:
             return Step(routine=routine, pieces=pieces, stage=stage)
+        return self._with_memory(routine, pieces, stage)
+
+    def _with_memory(self, routine: str, pieces: list[Piece], stage: Stage | None = None) -> Step:
         memory = self.roster.memory
         return Step(
             routine=routine,
             pieces=pieces,
             stage=stage,
-            page_tables=memory.page_tables(piece.sequence for piece in pieces),
+            page_tables=memory.page_tables([piece.sequence for piece in pieces]),
             copies=memory.take_copies(),
         )
 

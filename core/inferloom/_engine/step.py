@@ -25,7 +25,7 @@ class Stage(NamedTuple):
     is_last: bool
 
 
-@attrs.frozen(kw_only=True)
+@attrs.define(kw_only=True)
 class Step:
     routine: str
     pieces: list[Piece]

@@ -52,6 +52,9 @@ class Detokenizer:
         return rest
 
     def _release(self, pending: str) -> str:
+        if not self._stop_strings:
+            self.text += pending
+            return pending
         # The string that is complete first wins, so the cut does not depend on token boundaries.
         matches = [
             (start + len(stop), start, stop)
@@ -67,9 +70,8 @@ class Detokenizer:
         return released
 
     def _start_of_possible_stop(self, pending: str) -> int:
-        if self._stop_strings:
-            for start in range(len(pending)):
-                tail = pending[start:]
-                if any(stop.startswith(tail) for stop in self._stop_strings):
-                    return start
+        for start in range(len(pending)):
+            tail = pending[start:]
+            if any(stop.startswith(tail) for stop in self._stop_strings):
+                return start
         return len(pending)

@@ -31,8 +31,10 @@ def log_softmax(values: Floats) -> Floats:
 
 
 def token_logprob(logprobs: Floats, token: int, top_count: int) -> TokenLogprob:
-    top = largest(logprobs, top_count)
-    pairs = tuple(zip(top.tolist(), logprobs[top].tolist(), strict=True))
+    pairs: tuple[tuple[int, float], ...] = ()
+    if top_count:
+        top = largest(logprobs, top_count)
+        pairs = tuple(zip(top.tolist(), logprobs[top].tolist(), strict=True))
     return TokenLogprob(token=token, logprob=float(logprobs[token]), top=pairs)
 
 

@@ -136,11 +136,13 @@ class Setup:
 
 def is_one_input(given: object) -> bool:
     """Tell a text or a list of ids from a list of those."""
+    if isinstance(given, str | bytes):
+        return True
     if isinstance(given, np.ndarray):
         return given.ndim == 0 or (given.ndim == 1 and given.dtype.kind not in "OUT")
     if isinstance(given, list | tuple | range):
         return len(given) > 0 and not isinstance(given[0], Iterable)
-    return isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable)
+    return isinstance(given, Mapping) or not isinstance(given, Iterable)
 
 
 def _token_id(item: object) -> int:
