@@ -111,10 +111,14 @@ class Tokenizer(abc.ABC):
         return [*opening, *second, *self.suffix_tokens], len(opening)
 
     def decode(self, ids: Iterable[int], *, show_special: bool = False) -> str:
-        encoded = b"".join(
-            self.token_bytes(self.check_token(token), show_special=show_special) for token in ids
-        )
-        text = encoded.decode(errors="replace")
+        tokens = list(ids)
+        if not set(map(type, tokens)) <= {int}:
+            tokens = list(map(self.check_token, tokens))
+        pieces = {
+            token: self.token_bytes(self.check_token(token), show_special=show_special)
+            for token in dict.fromkeys(tokens)
+        }
+        text = b"".join(map(pieces.__getitem__, tokens)).decode(errors="replace")
         return text.removeprefix(" ") if self.adds_leading_space else text
 
     def split(self, text: str, *, max_tokens: int, overlap: int = 0) -> list[str]:

@@ -10,7 +10,7 @@ import attrs
 
 from inferloom.registry import Registry
 from inferloom_command_kit import ModelOptions, note
-from inferloom_server import _listening, _models
+from inferloom_server import _listening, _models, _process
 from inferloom_server._app import create_app
 from inferloom_server._guard import is_local
 from inferloom_server._service import Service
@@ -35,6 +35,7 @@ def run(
         service = Service(for_host(settings, host))
         # The models close first, so that a request that outlasts the drain is told why it ends.
         with (
+            _process.tuned_for_serving(),
             _listening.serving(create_app(service), listener, settings.timeout),
             contextlib.ExitStack() as owner,
         ):
@@ -66,6 +67,7 @@ def until_stopped() -> Iterator[None]:
         # In short sleeps: another thread may get the signal, which would not wake this one.
         while True:
             time.sleep(10 * _POLL_SECONDS)
+            _process.return_free_memory()
 
 
 @contextlib.contextmanager
