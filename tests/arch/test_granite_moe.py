@@ -5,7 +5,7 @@ import pytest
 from support import assets, cli, llama_cpp, real_decoders
 from support.assets import GRANITE_MOE
 from support.gguf_files import opened
-from support.references import load, on_both_backends
+from support.references import assert_same_distributions, load, load_exact, on_both_backends
 
 pytestmark = [pytest.mark.reference, pytest.mark.slow]
 
@@ -13,8 +13,12 @@ pytestmark = [pytest.mark.reference, pytest.mark.slow]
 @on_both_backends
 @pytest.mark.parametrize("source", [assets.hub_folder, llama_cpp.gguf], ids=["folder", "gguf"])
 def test_logits_and_greedy_tokens_match_transformers(source, backend):
+    expected = real_decoders.expected(GRANITE_MOE)
     with load(source(GRANITE_MOE), backend) as model:
-        real_decoders.expected(GRANITE_MOE).check(model)
+        assert_same_distributions(expected.logits, model.logits(expected.ids))
+    # One of the greedy tokens leads by only 0.002, which an f16 cache may round away.
+    with load_exact(source(GRANITE_MOE), backend) as model:
+        expected.check(model)
 
 
 def test_verify_passes():
