@@ -2,7 +2,7 @@
 
 from harness import print_rows, wanted
 from llama_models import model_file
-from llama_speed import Job, measure, share_of_bandwidth
+from llama_speed import Job, measure_wanted, share_of_bandwidth
 
 GRANITE = "Granite MoE"
 QUANTIZED = ("Q4_K_M", "Q8_0")
@@ -15,9 +15,7 @@ JOBS = [
 
 
 def rows(options):
-    for job in JOBS:
-        if wanted(options, *map(job.name, job.goals)):
-            yield from measure(job, options)
+    yield from measure_wanted(JOBS, options)
     for quantization in QUANTIZED:
         if wanted(options, name := f"{GRANITE} {quantization} weights read in decode"):
             path = model_file(options, GRANITE, quantization)

@@ -1,7 +1,7 @@
 """A recurrent hybrid and a windowed model beside llama.cpp, in their shapes with random weights."""
 
-from harness import print_rows, wanted
-from llama_speed import Job, measure
+from harness import print_rows
+from llama_speed import Job, measure_wanted
 
 JOBS = [
     Job(shape, "Q4_K_M", {"prompt": 2.5, "decode": 1.3}, depth=depth)
@@ -11,9 +11,7 @@ JOBS = [
 
 
 def rows(options):
-    for job in JOBS:
-        if wanted(options, *map(job.name, job.goals)):
-            yield from measure(job, options)
+    return measure_wanted(JOBS, options)
 
 
 if __name__ == "__main__":

@@ -107,6 +107,12 @@ def measure(job, options):
         yield Row(job=name, peer="llama.cpp", unit="tokens/s", ours=ours, theirs=theirs, goal=goal)
 
 
+def measure_wanted(candidates, options):
+    for job in candidates:
+        if wanted(options, *map(job.name, job.goals)):
+            yield from measure(job, options)
+
+
 def bytes_read_for_a_token(path):
     """Of a model whose embeddings are also its head."""
     checkpoint = open_checkpoint(path, discover())
@@ -133,9 +139,7 @@ def share_of_bandwidth(name, path, options, goal=0.9):
 
 
 def rows(options):
-    for job in jobs(options):
-        if wanted(options, *map(job.name, job.goals)):
-            yield from measure(job, options)
+    yield from measure_wanted(jobs(options), options)
     for quantization in QUANTIZED:
         if wanted(options, name := f"1B {quantization} weights read in decode"):
             yield share_of_bandwidth(name, model_file(options, "1B", quantization), options)

@@ -18,7 +18,15 @@ from support import cli, hybrids, llama_cpp, references
 from support.gguf_files import opened
 from support.hybrids import IN_LLAMA_CPP, LONG_IDS, VARIANTS, WIDE
 from support.mixtures import edit_weights
-from support.references import ALL_BACKENDS, BACKENDS, BYTE_IDS, edit_json, load, load_exact
+from support.references import (
+    ALL_BACKENDS,
+    BACKENDS,
+    BYTE_IDS,
+    edit_json,
+    load,
+    load_exact,
+    typical_error,
+)
 from support.tiny_models import write_gguf
 
 pytestmark = pytest.mark.reference
@@ -112,11 +120,6 @@ def test_quantizing_chooses_llama_quantizes_types(variant, llama_cpps, tmp_path)
 
     assert ours == theirs
     assert {"Q4_K", "Q6_K"} <= set(ours.values())
-
-
-def typical_error(logits, expected):
-    """The median over tokens, since rounding sends a few to other experts."""
-    return np.median(np.linalg.norm(logits - expected, axis=1) / np.linalg.norm(expected, axis=1))
 
 
 @pytest.mark.parametrize("variant", WIDE)

@@ -63,8 +63,7 @@ def assert_logits_on_all_backends(variant, source, expected):
     for backend in ALL_BACKENDS:
         if "mxfp4" in variant and backend in ("cpu", "cuda"):
             # These round the activations of a quantized matrix to eight bits.
-            errors = np.linalg.norm(logits(source, backend) - expected, axis=1)
-            assert np.median(errors / np.linalg.norm(expected, axis=1)) < 4 * EIGHT_BITS
+            assert references.typical_error(logits(source, backend), expected) < 4 * EIGHT_BITS
             assert_logits(source, expected, backend, quantize="F32")
         else:
             assert_logits(source, expected, backend)

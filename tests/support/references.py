@@ -53,6 +53,11 @@ def mean_kl(expected_logits, actual_logits):
     return (np.exp(expected) * (expected - actual)).sum(axis=-1).mean()
 
 
+def typical_error(logits, expected):
+    """The median over tokens, since rounding sends a few to other experts."""
+    return np.median(np.linalg.norm(logits - expected, axis=1) / np.linalg.norm(expected, axis=1))
+
+
 def assert_same_distributions(expected_logits, actual_logits):
     divergence = mean_kl(expected_logits, actual_logits)
     print(f"KL divergence {divergence:.1e}")

@@ -1,10 +1,14 @@
 """Seeded random models whose caches differ from LLaMA's, made as those of `tiny_models` are."""
 
+import re
+
 import attrs
 import numpy as np
 
 from support.tiny_models import RandomTensors, tiny_llama
 
+_PROJECTIONS = r"\.attn_[qkv]\.weight$"
+_FIRST_ATTENTION = r"^blk\.0\.attn_(q|k|v|output)"
 _WINDOWED = [True, False, True, False]
 _SCAN_HEADS, _SCAN_GROUPS, _SCAN_SIZE = 6, 2, 16
 _SCAN_VALUES = _SCAN_HEADS * _SCAN_SIZE
@@ -68,7 +72,7 @@ def tiny_gemma4(*, width=64, per_layer=16, feed_forward=96, experts=0, **sizes):
             _add_dense_block(tensors, block, "", width, feed_forward)
         for name in norms:
             tensors.norm(f"{block}.{name}", width)
-    return _with_attention(model, tensors)
+    return _replacing(model, _PROJECTIONS, tensors)
 
 
 def tiny_latent(architecture, *, width=64, heads=2, rank=48, **sizes):
@@ -111,7 +115,7 @@ def tiny_latent(architecture, *, width=64, heads=2, rank=48, **sizes):
             _add_dense_block(tensors, block, "_shexp", width, feed_forward)
         else:
             tensors.linear(f"{block}.attn_kv_b", heads * (plain + value_size), rank)
-    return _with_attention(model, tensors)
+    return _replacing(model, _PROJECTIONS, tensors)
 
 
 def tiny_qwen35(architecture="qwen35", *, width=64, heads=2, head_size=32, **sizes):
@@ -129,7 +133,7 @@ def tiny_qwen35(architecture="qwen35", *, width=64, heads=2, head_size=32, **siz
     for layer in range(2):
         tensors.norm(f"blk.{layer}.post_attention_norm", width)
     unused = dict.fromkeys(f"blk.{layer}.ffn_norm.weight" for layer in range(2))
-    return _with_first_mixer(model, tensors).with_tensors(unused)
+    return _replacing(model, _FIRST_ATTENTION, tensors).with_tensors(unused)
 
 
 def tiny_granite_hybrid(*, width=64, **sizes):
@@ -141,7 +145,7 @@ def tiny_granite_hybrid(*, width=64, **sizes):
     tensors.add("blk.0.ssm_conv1d.bias", _SCAN_INPUTS, spread=0.3)
     tensors.add("blk.0.ssm_d", (_SCAN_HEADS, 1))
     tensors.norm("blk.0.ssm_norm", (_SCAN_GROUPS, _SCAN_VALUES // _SCAN_GROUPS))
-    return _with_first_mixer(model, tensors)
+    return _replacing(model, _FIRST_ATTENTION, tensors)
 
 
 def tiny_lfm2(architecture="lfm2", *, width=64, **sizes):
@@ -156,7 +160,7 @@ def tiny_lfm2(architecture="lfm2", *, width=64, **sizes):
     tensors.norm("blk.1.attn_q_norm", 16)
     tensors.norm("blk.1.attn_k_norm", 16)
     tensors.norm("token_embd_norm", width)
-    return _with_first_mixer(model, tensors).with_tensors({"output_norm.weight": None})
+    return _replacing(model, _FIRST_ATTENTION, tensors).with_tensors({"output_norm.weight": None})
 
 
 def _scan_tensors(width, rates_shape):
@@ -168,20 +172,12 @@ def _scan_tensors(width, rates_shape):
     return tensors
 
 
-def _with_first_mixer(model, tensors):
-    """The first layer's attention gives way to the new tensors."""
-    attention = ("blk.0.attn_q", "blk.0.attn_k", "blk.0.attn_v", "blk.0.attn_output")
-    kept = {name: t for name, t in model.tensors.items() if not name.startswith(attention)}
-    return attrs.evolve(model, tensors=kept).with_tensors(tensors.checkpoint("", {}).tensors)
-
-
 def _add_dense_block(tensors, block, suffix, width, size):
     for name, shape in {"gate": (size, width), "up": (size, width), "down": (width, size)}.items():
         tensors.linear(f"{block}.ffn_{name}{suffix}", *shape)
 
 
-def _with_attention(model, tensors):
-    """LLaMA's projections give way to the new tensors."""
-    projections = (".attn_q.weight", ".attn_k.weight", ".attn_v.weight")
-    kept = {name: t for name, t in model.tensors.items() if not name.endswith(projections)}
+def _replacing(model, pattern, tensors):
+    """The tensors whose names match give way to the new ones."""
+    kept = {name: t for name, t in model.tensors.items() if not re.search(pattern, name)}
     return attrs.evolve(model, tensors=kept).with_tensors(tensors.checkpoint("", {}).tensors)

@@ -53,16 +53,10 @@ def compile_on_first(
     refusals: dict[str, BackendError] = {}
     for backend in backends:
         try:
-            if settings.mapped and MAPPED not in backend.features:
-                raise BackendError(
-                    f"The backend {backend.name!r} lacks the feature {MAPPED!r}: it cannot leave "
-                    "weights in files. Choose another backend, or load without mapped=True."
-                )
-            if saves_pages and SAVED_PAGES not in backend.features:
-                raise BackendError(
-                    f"The backend {backend.name!r} lacks the feature {SAVED_PAGES!r}: it cannot "
-                    "keep its cache on disk. Choose another backend, or load without cache_dir=."
-                )
+            if settings.mapped:
+                _require(backend, MAPPED, "leave weights in files", "mapped=True")
+            if saves_pages:
+                _require(backend, SAVED_PAGES, "keep its cache on disk", "cache_dir=")
             plan = make_plan(graph, outputs, backend, registry.kernels.values())
             stages = Stages()
             staged = with_stages(plan, stages) if STAGES in backend.features else plan
@@ -91,3 +85,11 @@ def _available_by_priority(registry: Registry) -> Iterator[Backend]:
         else:
             level = logging.WARNING if backend.expected else logging.INFO
             _log.log(level, "Not using the backend %r. %s", backend.name, reason)
+
+
+def _require(backend: Backend, feature: str, ability: str, option: str) -> None:
+    if feature not in backend.features:
+        raise BackendError(
+            f"The backend {backend.name!r} lacks the feature {feature!r}: it cannot {ability}. "
+            f"Choose another backend, or load without {option}."
+        )
