@@ -71,7 +71,7 @@ def test_wrong_encoding_is_found_before_any_work(tiny, saved):
     [
         ('[{"text": "a"}, {"text": "b"}]', "holds a JSON array"),
         ('\n[\n  "a"\n]\n', "holds a JSON array"),
-        (gzip.compress(b'"a"\n'), "compressed with gzip"),
+        (gzip.compress(b'"a"\n', mtime=0), "compressed with gzip"),
     ],
 )
 def test_a_file_of_another_kind_is_named(tiny, saved, data, cause):
