@@ -18,7 +18,9 @@ _LAST_WORDS = {
     "llama-embedding": r"\]\]\s*\Z",
     "llama-perplexity": r"Final estimate: |Same top p: ",
 }
-_ATTEMPTS = 30
+_ATTEMPTS = 200  # with both cores busy, four runs in five end early
+# These print each number through that thread, which under load can also garble the middle.
+_RUN_TWICE = {"llama-embedding"}
 # The converter knows pre-tokenizers by the hashes of real vocabularies, so it is told ours.
 _CONVERT_TINY = """
 import sys
@@ -69,10 +71,13 @@ def source():
 
 def run(name, *arguments):
     """Run one of llama.cpp's programs and return the finished process, with text output."""
+    earlier = set()
     for _ in range(_ATTEMPTS):
         done = _run(program(name), *arguments)
-        if re.search(_LAST_WORDS.get(name, ""), done.stderr + done.stdout):
+        is_confirmed = name not in _RUN_TWICE or done.stdout in earlier
+        if is_confirmed and re.search(_LAST_WORDS.get(name, ""), done.stderr + done.stdout):
             return done
+        earlier.add(done.stdout)
     pytest.fail(f"{name} never printed all of its output:\n{done.stdout[-1000:]}")
 
 
