@@ -4,7 +4,6 @@ import collections
 import contextlib
 import os
 import signal
-import sys
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Any
 import click
 
 from inferloom.errors import InvalidInput
+from inferloom.loader import Progress
 from inferloom.registry import Registry
 from inferloom.sources import build_graph, open_checkpoint
 from inferloom_command_kit import (
@@ -81,8 +81,8 @@ def build(registry: Registry) -> click.Command:
             checkpoint = widen_small_tensors(checkpoint)
             build_graph(checkpoint, registry)  # a model that would not load is not worth writing
             metadata = gguf_metadata(checkpoint, registry)
-            with _exiting_on_sigterm(), write_whole(output) as stream:
-                write_gguf(stream, metadata, checkpoint.tensors, threads=threads, progress=progress)
+            with _interruptible(progress) as report, write_whole(output) as stream:
+                write_gguf(stream, metadata, checkpoint.tensors, threads=threads, progress=report)
                 size = stream.tell()
 
         types = collections.Counter(tensor.type.name for tensor in checkpoint.tensors.values())
@@ -96,16 +96,33 @@ def build(registry: Registry) -> click.Command:
 
 
 @contextlib.contextmanager
-def _exiting_on_sigterm() -> Iterator[None]:
-    """Turn SIGTERM into SystemExit, so that the partial file is removed as after Ctrl-C."""
+def _interruptible(progress: Progress) -> Iterator[Progress]:
+    """Yield a `progress` that raises after Ctrl-C or SIGTERM, so that the partial file is removed.
+
+    A handler that raised by itself could do so inside a mapped view's finalizer, where Python
+    swallows exceptions.
+    """
     if threading.current_thread() is not threading.main_thread():
-        yield
+        yield progress
         return
-    previous = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    received: list[int] = []
+
+    def report(task: str, done: int, total: int) -> None:
+        if received:
+            is_ctrl_c = received[0] == signal.SIGINT
+            raise KeyboardInterrupt if is_ctrl_c else SystemExit(128 + received[0])
+        progress(task, done, total)
+
+    previous = {
+        number: signal.signal(number, lambda number, frame: received.append(number))
+        for number in (signal.SIGINT, signal.SIGTERM)
+        if signal.getsignal(number) is not signal.SIG_IGN
+    }
     try:
-        yield
+        yield report
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        for number, handler in previous.items():
+            signal.signal(number, handler)
 
 
 def _check_output(source: str, output: Path) -> None:
