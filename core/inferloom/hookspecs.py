@@ -10,6 +10,7 @@ from inferloom.cluster import Cluster
 from inferloom.command import Command
 from inferloom.loader import Loader, Quantization
 from inferloom.ops import Kernel, Op
+from inferloom.replies import ReplyFormat
 from inferloom.sampling import SamplerKind
 from inferloom.tensor import WeightType
 from inferloom.tokenizer import TokenizerKind
@@ -21,6 +22,7 @@ __all__ = [
     "inferloom_commands",
     "inferloom_loaders",
     "inferloom_ops",
+    "inferloom_reply_formats",
     "inferloom_samplers",
     "inferloom_tokenizers",
     "inferloom_weight_types",
@@ -58,6 +60,11 @@ def inferloom_loaders() -> Iterable[Loader]:
 @hookspec
 def inferloom_ops() -> Iterable[Op | Kernel]:
     """New ops, and faster kernels for them on one backend."""
+
+
+@hookspec
+def inferloom_reply_formats() -> Iterable[ReplyFormat]:
+    """How families write their thoughts and their tool calls."""
 
 
 @hookspec

@@ -1,5 +1,8 @@
 """What a model returns."""
 
+import json
+import secrets
+import string
 from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
@@ -7,7 +10,18 @@ import attrs
 
 from inferloom.errors import InferloomError
 
-__all__ = ["Chunk", "Completion", "ModelInfo", "Ranked", "Score", "Stats", "TokenLogprob", "Usage"]
+__all__ = [
+    "CallDelta",
+    "Chunk",
+    "Completion",
+    "ModelInfo",
+    "Ranked",
+    "Score",
+    "Stats",
+    "TokenLogprob",
+    "ToolCall",
+    "Usage",
+]
 
 FinishReason: TypeAlias = Literal["stop", "length", "error"]
 
@@ -39,6 +53,35 @@ class Usage:
     decode_steps: int = 0
     """The tokens that were chosen in that time, an end token included."""
 
+    reasoning_tokens: int = 0
+
+
+def _call_id() -> str:
+    """Mistral's templates take no other kind of id."""
+    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
+
+
+@attrs.frozen(kw_only=True)
+class ToolCall:
+    name: str
+    arguments: dict[str, Any]
+    id: str = attrs.field(factory=_call_id, eq=False)
+
+
+@attrs.frozen(kw_only=True)
+class CallDelta:
+    """A piece of a call that is being written. A call's first piece has no `arguments`."""
+
+    index: int
+    name: str
+    id: str = attrs.field(factory=_call_id, eq=False)
+
+    arguments: str = ""
+    """A call's pieces join to a JSON object, unless the answer is cut."""
+
+
+_THE_TEXT: Any = attrs.Factory(lambda self: self.text, takes_self=True)
+
 
 @attrs.frozen(kw_only=True)
 class Completion:
@@ -48,6 +91,14 @@ class Completion:
     """What was generated, less the end token."""
 
     finish_reason: FinishReason
+
+    reasoning: str = ""
+
+    content: str = _THE_TEXT
+    """The answer without its thought and its calls."""
+
+    tool_calls: list[ToolCall] = attrs.field(factory=list)
+    """Only whole ones."""
 
     stop_string: str | None = None
     """The one of `stop` that ended the text, and is no part of it."""
@@ -71,12 +122,32 @@ class Completion:
     _parser: Callable[[str], Any] | None = attrs.field(default=None, eq=False, repr=False)
 
     @property
+    def message(self) -> dict[str, Any]:
+        """The answer as the next message of its conversation."""
+        calls = [
+            {
+                "id": call.id,
+                "type": "function",
+                "function": {
+                    "name": call.name,
+                    "arguments": json.dumps(call.arguments, ensure_ascii=False),
+                },
+            }
+            for call in self.tool_calls
+        ]
+        optional = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        given = {key: value for key, value in optional.items() if value}
+        return {"role": "assistant", "content": self.content, **given}
+
+    @property
     def parsed(self) -> Any:
         """The value that the text spells under `json_schema`. A cut text is never mended."""
         if self.error is not None:
             raise self.error
         if self._parser is None:
             raise InferloomError("There is no parsed value, because no json_schema was given.")
+        if self.tool_calls:
+            raise InferloomError("There is no parsed value, because the model called a tool.")
         if self.finish_reason == "length" or self.stop_string is not None:
             raise InferloomError(
                 f"The text was cut after {len(self.tokens)} tokens, so it is no whole document. "
@@ -87,11 +158,18 @@ class Completion:
 
 @attrs.frozen(kw_only=True)
 class Chunk:
-    """A piece of a streamed answer. The pieces' texts, tokens and logprobs join to the whole."""
+    """A piece of a streamed answer. Each field of the pieces joins to that of the whole."""
 
     text: str
     tokens: list[int]
     logprobs: list[TokenLogprob] | None = None
+    reasoning: str = ""
+    content: str = _THE_TEXT
+
+    tool_calls: list[ToolCall] = attrs.field(factory=list)
+    """Those that this chunk completes."""
+
+    call_deltas: list[CallDelta] = attrs.field(factory=list)
 
     index: int = 0
     """Which of `n` answers it belongs to."""

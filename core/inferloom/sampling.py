@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from inferloom._options.option import Option
 from inferloom.arrays import Floats
 from inferloom.errors import PluginError
+from inferloom.replies import Reply, ReplyFormat
 from inferloom.tokenizer import Tokenizer
 
 __all__ = ["Logits", "Sampler", "SamplerContext", "SamplerKind", "largest"]
@@ -138,6 +139,9 @@ class SamplerContext:
     random: Callable[[], float]
     """Draws from [0, 1), following the request's seed."""
 
+    reply: Reply | None = None
+    """What is expected of a chat's answer. None for a plain prompt."""
+
 
 @attrs.frozen(kw_only=True)
 class SamplerKind:
@@ -158,3 +162,6 @@ class SamplerKind:
 
     instructions: Callable[[Mapping[str, Any]], str | None] | None = None
     """Text for `chat` to add to the last user message, given the values of all options."""
+
+    holds_answer: Callable[[Mapping[str, Any], ReplyFormat], bool] | None = None
+    """Whether, with these options, it constrains a chat's content and lets a thought pass."""

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import logging
 import os
 import re
@@ -254,9 +253,7 @@ def _architecture_of_folder(checkpoint: Checkpoint, registry: Registry) -> Archi
 
 def _best_claims(config: Mapping[str, Any], known: Catalog[Architecture]) -> list[Architecture]:
     """Precedence decides first, and then `recognizes` wins over `model_types`."""
-    tiers = itertools.groupby(known.claims(), lambda each: known.claimants(each.name)[0].precedence)
-    for _, tier in tiers:
-        rivals = list(tier)
+    for rivals in known.tiers():
         claims = [each for each in rivals if each.recognizes and each.recognizes(config)]
         if claims := claims or [e for e in rivals if config.get("model_type") in e.model_types]:
             return claims

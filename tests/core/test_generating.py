@@ -289,8 +289,8 @@ def test_a_missing_ability_is_explained(load):
     hello = [{"role": "user", "content": "Hi"}]
     with pytest.raises(UnsupportedJob, match=r"has no decoder\. It can embed"):
         load(tiny_bert()).generate([1])
-    with pytest.raises(UnsupportedJob, match="chat_template="):
-        load(tiny_llama(vocabulary=True, chat_template=None)).chat(hello)
+    with pytest.raises(UnsupportedJob, match="without a tokenizer"):
+        load(tiny_llama()).chat(hello)
     with pytest.raises(UnsupportedJob, match="without a tokenizer"):
         load(tiny_llama()).generate("text")
     with pytest.raises(UnsupportedJob, match=r"It can generate, score and embed\."):
@@ -302,8 +302,7 @@ def test_nothing_of_a_conversation_is_dropped_in_silence(load):
     tools = [{"type": "function", "function": {"name": "add"}}]
     with pytest.raises(InvalidInput, match="Jinja source, not 'chatml'"):
         load(chat_template="chatml").chat(hello)
-    with pytest.raises(InvalidInput, match="template knows no tools"):
-        load().chat(hello, tools=tools)
+    assert '"name": "add"' in load().chat_text(hello, tools=tools)
     with pytest.raises(InvalidInput, match="Messages go to chat"):
         load().generate(hello)
 

@@ -13,6 +13,7 @@ from huggingface_hub import constants
 import inferloom
 from inferloom.errors import InferloomError, InvalidInput, ModelFileError, UnsupportedModel
 from inferloom_hub import _loader, _remote
+from inferloom_llama_cpp import Llama
 from support import cli, pickling_cluster, serving
 from support.gguf_files import (
     contents,
@@ -24,7 +25,7 @@ from support.gguf_files import (
     write_gguf_parts,
 )
 from support.mock_hub import MockHub
-from support.tiny_models import tiny_llama
+from support.tiny_models import tiny_llama, write_gguf
 
 TRANSFORMER = {"type": "sentence_transformers.models.Transformer", "path": ""}
 POOLING = {"type": "sentence_transformers.models.Pooling", "path": "1_Pooling"}
@@ -616,3 +617,13 @@ def test_a_run_is_not_resumed_at_another_revision(hub, old_commit, tmp_path):
 
     cli.run(*command, "--revision", "v1.0")
     assert "revision" in cli.refusal(*command)
+
+
+def test_llama_cpp_pythons_from_pretrained_takes_a_name_or_a_pattern(hub, tmp_path):
+    content = write_gguf(GGUF_MODEL, tmp_path / "a.gguf").read_bytes()
+    hub.repositories["acme/one"] = {"tiny-Q8_0.gguf": content, "tiny-F16.gguf": b""}
+
+    for name in ("*Q8_0.gguf", "tiny-Q8_0.gguf"):
+        assert Llama.from_pretrained("acme/one", name, n_ctx=32).n_ctx() == 32
+    with pytest.raises(InvalidInput, match="2 files of acme/one match"):
+        Llama.from_pretrained("acme/one", "*.gguf")

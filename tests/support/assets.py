@@ -17,6 +17,7 @@ CACHE = Path(os.environ.get("INFERLOOM_TEST_CACHE", Path.home() / ".cache" / "in
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+GRANITE_DENSE = "ibm-granite/granite-4.0-350m"
 GPT2 = "openai-community/gpt2"
 T5_SMALL = "google-t5/t5-small"
 FLAN_T5_SMALL = "google/flan-t5-small"

@@ -37,12 +37,13 @@ class Client(httpx.Client):
         return error_of(self.post(path, json=body), status)
 
     def events(self, path, **body):
-        """The events of a stream, which only under /v1 ends with [DONE]."""
+        """The events of a stream, which only for OpenAI's completions ends with [DONE]."""
         response = self.post(path, json=body | {"stream": True})
         assert response.status_code == 200, response.text
         assert response.headers["content-type"].startswith("text/event-stream")
-        lines = [line.removeprefix("data: ") for line in response.text.splitlines() if line]
-        if path.startswith("/v1"):
+        fields = (line.partition(": ") for line in response.text.splitlines())
+        lines = [value for name, _, value in fields if name == "data"]
+        if path.startswith("/v1") and path.endswith("completions"):
             assert lines.pop() == "[DONE]"
         return [json.loads(line) for line in lines]
 
@@ -67,6 +68,14 @@ class Client(httpx.Client):
             api_key=api_key,
             max_retries=0,
             http_client=make_http(trust_env=False, verify=False),
+        )
+
+    def anthropic(self):
+        import anthropic
+
+        http = anthropic.DefaultHttpxClient(trust_env=False, verify=False)
+        return anthropic.Anthropic(
+            base_url=self.url, api_key="none", max_retries=0, http_client=http
         )
 
     def begin(self, path, body, *, declared=None):

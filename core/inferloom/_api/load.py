@@ -21,6 +21,7 @@ from inferloom._graph.builder import Graph
 from inferloom._graph.planning import DECODER, ENCODER, make_plan
 from inferloom._jobs.setup import Setup
 from inferloom._options.generation import without_lost_options
+from inferloom._options.makers import makers_defaults
 from inferloom._options.option import Option, resolve
 from inferloom.backend import CACHE_TYPES, Settings
 from inferloom.errors import ContextOverflow, InvalidInput, PluginError
@@ -107,6 +108,7 @@ def load(
     graph, outputs = sources.build_graph(checkpoint, registry, context=context)
     context = _settle_context(context, graph, outputs)
     defaults = _checked_defaults(outputs, options, checkpoint.architecture or "")
+    defaults |= makers_defaults(checkpoint, options, registry.samplers)
     vocabulary = checkpoint.vocabulary
     tokenizer = None if vocabulary is None else sources.open_tokenizer(vocabulary, registry)
 
@@ -170,6 +172,7 @@ def load(
             },
             found_tokenizer=tokenizer,
             template_source=chat_template,
+            reply_formats=registry.reply_formats.tiers(),
         )
         return Model(setup, Engine(program, Scheduler(memory, limits), compiled.stages))
     except BaseException:

@@ -28,7 +28,7 @@ from inferloom._options.option import Option, resolve
 from inferloom.arrays import Floats
 from inferloom.backend import Program
 from inferloom.chat._messages import Messages
-from inferloom.errors import InferloomError, InvalidInput, UnsupportedJob
+from inferloom.errors import InferloomError, InvalidInput
 from inferloom.results import Completion, ModelInfo, Ranked, Score, Stats
 from inferloom.tokenizer import Tokenizer
 
@@ -79,11 +79,10 @@ class Model:
 
     @property
     def chat_template(self) -> ChatTemplate | None:
-        """The template that `chat` applies, if there is one."""
-        try:
-            return self._setup.template
-        except UnsupportedJob:
-            return None
+        """The model's own template, or the one that it was loaded with."""
+        setup = self._setup
+        has_one = setup.found_tokenizer is not None and setup.own_template()
+        return setup.prompter().template if has_one else None
 
     @property
     def closed(self) -> bool:
@@ -106,6 +105,11 @@ class Model:
     def options(self) -> Mapping[str, Option]:
         """The generation options that this model takes, plugins' included."""
         return self._setup.options
+
+    @property
+    def samplers(self) -> tuple[str, ...]:
+        """The names that the option `samplers` takes."""
+        return tuple(name for name, kind in self._setup.samplers.items() if kind.order >= 0)
 
     @property
     def defaults(self) -> Mapping[str, Any]:
@@ -145,6 +149,10 @@ class Model:
     def chat_tokens(self, messages: Messages, *, tools: Tools = None, **options: Any) -> list[int]:
         """The prompt that `chat` would run."""
         return Preparer(self._setup, options, tools).chat_tokens(messages)
+
+    def chat_text(self, messages: Messages, *, tools: Tools = None, **options: Any) -> str:
+        """That prompt as text, to be looked at."""
+        return Preparer(self._setup, options, tools).chat_text(messages)
 
     def stream(self, prompt: Streamed, *, tools: Tools = None, **options: Any) -> Stream:
         """Yield the answer to a prompt or a conversation in chunks, as it is made."""

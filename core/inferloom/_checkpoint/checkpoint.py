@@ -38,6 +38,9 @@ class Checkpoint:
     vocabulary: Vocabulary | None = None
     folder: Path | None = None
 
+    sampling: Mapping[str, Any] = attrs.field(factory=dict, repr=False)
+    """GGUF's `general.sampling.*` keys, if they lie apart from `metadata`, as in a folder."""
+
     unsupported: str | None = None
     """Why no architecture may run it, if its loader knows. It can still be listed and tokenize."""
 

@@ -12,7 +12,6 @@ from inferloom._jobs.answer import Answer
 from inferloom._jobs.generation import GenerationTask, Row
 from inferloom._jobs.sampler_chain import log_softmax, no_token_left, token_logprob
 from inferloom.arrays import Floats
-from inferloom.results import Chunk
 from inferloom.sampling import largest
 
 
@@ -66,7 +65,7 @@ class BeamSearch(GenerationTask):
         beam = self._live[branch]
         logprobs = log_softmax(row)
         reported = None if beam.answer.logprobs is None else logprobs.copy()
-        logits = beam.answer.chain.filter(logprobs)
+        logits = beam.answer.filter(logprobs)
         best = largest(logits.values, self._candidate_count)
         best = best[logits.values[best] > -np.inf]
         scores = beam.score + logits.values[best].astype(np.float64)
@@ -138,13 +137,5 @@ class BeamSearch(GenerationTask):
             done = self._complete_answer(index, beam.answer, beam.score)
             # No text is certain before the end, so a stream gets each answer in one piece.
             if self.on_chunk is not None and index < self.answer_count:
-                self.on_chunk(
-                    Chunk(
-                        text=done.text,
-                        tokens=done.tokens,
-                        logprobs=done.logprobs,
-                        index=index,
-                        completion=done,
-                    )
-                )
+                self.on_chunk(beam.answer.next_chunk(index, done))
         return [Finish(branch) for branch in self._live]

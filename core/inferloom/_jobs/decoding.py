@@ -12,7 +12,7 @@ from inferloom._jobs.generation import GenerationTask, Row
 from inferloom._jobs.sampler_chain import broken_logits, log_softmax, token_logprob
 from inferloom._jobs.speculation import PromptLookup
 from inferloom.backend import Readout
-from inferloom.results import Chunk, TokenLogprob
+from inferloom.results import TokenLogprob
 
 
 @attrs.define(kw_only=True)
@@ -72,33 +72,25 @@ class Decoding(GenerationTask):
     def _next_token(self, branch: _Branch, row: Row) -> int | None:
         """Add a token to the answer and stream it. None means that the answer is over."""
         answer = branch.answer
-        earlier = len(answer.tokens)
-        token, text = None, ""
+        token = None
         if answer.max_tokens > 0:
             token, logprob = self._choose(branch, row)
-            text = answer.add(token, logprob)
+            answer.add(token, logprob)
         completion = None
         if token is None or answer.finish_reason is not None:
             token, completion = None, self._complete_answer(branch.index, answer)
         elif branch.lookup is not None:
             branch.lookup.accept(token)
         if self.on_chunk is not None:
-            self.on_chunk(
-                Chunk(
-                    text=text,
-                    tokens=answer.tokens[earlier:],
-                    logprobs=None if answer.logprobs is None else answer.logprobs[earlier:],
-                    index=branch.index,
-                    completion=completion,
-                )
-            )
+            self.on_chunk(answer.next_chunk(branch.index, completion))
         return token
 
     def _choose(self, branch: _Branch, row: Row) -> tuple[int, TokenLogprob | None]:
         if isinstance(row, int):
             if row < 0:
                 raise broken_logits()
-            return row, None
+            forced = branch.answer.budget and _forced(branch)
+            return forced.popleft() if forced else row, None
         chain = branch.answer.chain
         logprobs = None if branch.answer.logprobs is None else log_softmax(row)
         forced = _forced(branch)
@@ -115,5 +107,5 @@ class Decoding(GenerationTask):
 
 def _forced(branch: _Branch) -> deque[int]:
     if not branch.forced:
-        branch.forced.extend(branch.answer.chain.forced_tokens())
+        branch.forced.extend(branch.answer.forced_tokens())
     return branch.forced

@@ -76,9 +76,14 @@ class GenerationTask(Task[Completion]):
             self._usage,
             generation_seconds=now - (self._first_token_at or now),
             decode_steps=answer.decode_steps,
+            reasoning_tokens=answer.reasoning_tokens,
         )
+        parser = answer.parser
         self._completions[index] = Completion(
-            text=answer.detokenizer.text,
+            text=answer.text,
+            reasoning=parser.reasoning if parser else "",
+            content=parser.content if parser else answer.text,
+            tool_calls=parser.calls if parser else [],
             tokens=answer.tokens,
             finish_reason=answer.finish_reason or "length",
             stop_string=answer.detokenizer.stop_string,

@@ -10,11 +10,14 @@ from inferloom._engine.pages import Keep
 from inferloom._engine.task import Work
 from inferloom._jobs.answer import Answer
 from inferloom._jobs.beams import BeamSearch
+from inferloom._jobs.chats import Chat
 from inferloom._jobs.decoding import Decoding
 from inferloom._jobs.detokenizer import Detokenizer
 from inferloom._jobs.generation import GenerationTask
 from inferloom._jobs.sampler_chain import make_chain
 from inferloom._jobs.setup import Setup
+from inferloom._jobs.thinking import ThoughtBudget
+from inferloom.replies._parser import ReplyParser
 from inferloom.sampling import SamplerContext
 
 _LONGEST_ANSWER_OPENING = 32
@@ -30,6 +33,9 @@ class Prepared:
     options: Mapping[str, Any]
     max_tokens: int
     is_chat: bool
+
+    chat: Chat | None = None
+    """None for a plain prompt, and for a chat that goes through no template."""
 
 
 def generation_task(prepared: Prepared) -> GenerationTask:
@@ -61,7 +67,10 @@ def generation_task(prepared: Prepared) -> GenerationTask:
 
 def check_samplers(prepared: Prepared) -> None:
     """A sampler checks its options as it is made: a grammar is compiled, a bias looked up."""
-    make_chain(prepared.setup.samplers, prepared.options, _context(prepared, random.Random()))
+    setup = prepared.setup
+    make_chain(
+        setup.samplers, prepared.options, setup.defaults, _context(prepared, random.Random())
+    )
 
 
 def _partings(prepared: Prepared) -> list[int]:
@@ -75,20 +84,31 @@ def _partings(prepared: Prepared) -> list[int]:
 
 
 def _new_answer(prepared: Prepared, seed: int, index: int) -> Answer:
-    setup, options = prepared.setup, prepared.options
+    setup, options, chat = prepared.setup, prepared.options, prepared.chat
     context = _context(prepared, random.Random(f"{seed:x}/{index}"))
-    return Answer(
-        chain=make_chain(setup.samplers, options, context),
+    answer = Answer(
+        chain=make_chain(setup.samplers, options, setup.defaults, context),
         detokenizer=Detokenizer(
             setup.tokenizer,
-            options["stop"],
+            options["stop"] + (chat.stop if chat else ()),
             drop_leading_space=context.drops_leading_space,
             show_special=options["show_special"],
+            markers=chat.reply.markers.values() if chat else (),
         ),
         end_tokens=setup.tokenizer.end_tokens,
         max_tokens=prepared.max_tokens,
         logprobs=None if options["logprobs"] is None else [],
     )
+    if chat is not None:
+        reply = chat.reply
+        answer.parser = ReplyParser(reply, inline=chat.thinks_inline, apart=chat.thinks_apart)
+        answer.is_held = reply.is_held or reply.must_call
+        if chat.thought_tokens is not None:
+            answer.budget = ThoughtBudget.of(
+                reply, chat.thought_tokens, prepared.max_tokens, chat.prompter.tokens_of
+            )
+            answer.budget.update(answer.parser, 0, 0)
+    return answer
 
 
 def _context(prepared: Prepared, generator: random.Random) -> SamplerContext:
@@ -101,4 +121,5 @@ def _context(prepared: Prepared, generator: random.Random) -> SamplerContext:
         max_tokens=prepared.max_tokens,
         drops_leading_space=starts_new_text and tokenizer.adds_leading_space,
         random=generator.random,
+        reply=prepared.chat.reply if prepared.chat else None,
     )

@@ -1,18 +1,24 @@
 """Checks a prompt or a conversation with its options, and lays it out and tokenizes it once."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 import attrs
 
+from inferloom._jobs.chats import Chat
 from inferloom._jobs.generation_tasks import Prepared, check_samplers
 from inferloom._jobs.guarded_sampler import guarded
+from inferloom._jobs.infill import infill_tokens
 from inferloom._jobs.setup import Prompt, Setup
-from inferloom._options.option import resolve
+from inferloom._options.option import Option, resolve
+from inferloom._options.replies import CHAT_OPTIONS, INFILL_OPTIONS, own_values
 from inferloom.chat._messages import Conversation, Messages
+from inferloom.chat._prompter import Rendered
+from inferloom.chat._tools import GivenTools, read_tools
 from inferloom.errors import ContextOverflow, InvalidInput
+from inferloom.tokenizer import check_text
 
-Tools: TypeAlias = list[Mapping[str, Any]] | None
+Tools: TypeAlias = GivenTools | None
 
 
 @attrs.frozen(eq=False, repr=False)
@@ -44,20 +50,20 @@ class Preparer:
         if isinstance(given.get("logprobs"), bool):
             given = {**given, "logprobs": 0 if given["logprobs"] else None}
         self._setup = setup
-        self._tools = tools
+        self._tools = read_tools(tools)
         self._options = resolve(setup.options, given, setup.defaults)
         self._given = {name: self._options[name] for name in names}
+        self._own = own_values(self._options, setup.options)
 
     def check_options(self, *, chat: bool) -> None:
         """Raise what would fail every input, such as a grammar that is wrong."""
-        if chat:
-            self._check_chat()
-        else:
+        if not chat:
             self._check_plain()
+        checked = self._checked_chat() if chat else None
         self._check_combination(self._options)
         longest = self._max_tokens(self._options, prompt_length=1)
         # A sampler may count on a prompt's last token, so it is shown the shortest that there is.
-        check_samplers(self._prepared([0], self._options, longest, is_chat=chat))
+        check_samplers(self._prepared([0], self._options, longest, chat, checked))
 
     def prompt_or_chat(self, given: Prompt | Messages | Request) -> Prepared:
         if isinstance(given, list | tuple) and given and isinstance(given[0], Mapping):
@@ -68,52 +74,86 @@ class Preparer:
         if isinstance(prompt, Request):
             return self._with_new_options(prompt._prepared)
         self._check_plain()
-        tokens = self._setup.prompt_tokens(prompt, parse_special=self._options["parse_special"])
+        setup, suffix = self._setup, self._own["suffix"]
+        if suffix is not None:
+            tokens = infill_tokens(setup, prompt, suffix, self._own["other_files"] or ())
+        else:
+            tokens = setup.prompt_tokens(prompt, parse_special=self._options["parse_special"])
+            if isinstance(prompt, str) and "parse_special" not in self._given:
+                setup.notice_spelled_control_token(prompt)
         return self._checked(tokens, self._options, is_chat=False)
 
     def chat(self, messages: Messages | Request) -> Prepared:
         if isinstance(messages, Request):
             return self._with_new_options(messages._prepared)
-        tokens = self.chat_tokens(messages, limit=self._setup.info.context)
-        return self._checked(tokens, self._options, is_chat=True)
+        tokens, chat = self._laid_out(messages, self._setup.info.context)
+        return self._checked(tokens, self._options, is_chat=True, chat=chat)
 
-    def chat_tokens(self, messages: Messages, limit: int | None = None) -> list[int]:
+    def chat_tokens(self, messages: Messages) -> list[int]:
+        return self._laid_out(messages, None)[0]
+
+    def chat_text(self, messages: Messages) -> str:
+        return check_text(self._rendered(messages, self._checked_chat(), None).text)
+
+    def _laid_out(self, messages: Messages, limit: int | None) -> tuple[list[int], Chat | None]:
         """A prompt that is far longer than `limit` is refused before all of it is tokenized."""
-        setup = self._setup
-        self._check_chat()
+        chat = self._checked_chat()
+        rendered = self._rendered(messages, chat, limit)
+        if chat is None:
+            return self._setup.prompt_tokens(rendered.text, must_fit=limit is not None), None
+        tokens = self._setup.prompt_tokens(chat.prompter.encode(rendered, limit))
+        return tokens, attrs.evolve(chat, start=rendered.start)
+
+    def _rendered(self, messages: Messages, chat: Chat | None, limit: int | None) -> Rendered:
         conversation = Conversation(messages)
         for instruction in self._instructions(self._options).values():
             _last_user_message(conversation)["content"] += f"\n\n{instruction}"
-        if setup.template is None:
-            text = _last_user_message(conversation)["content"]
-            return setup.prompt_tokens(text, must_fit=limit is not None)
-        variables = self._options["template_variables"]
-        return setup.prompt_tokens(
-            setup.template.encode(conversation, tools=self._tools, variables=variables, limit=limit)
-        )
+        if chat is None:
+            return Rendered(_last_user_message(conversation)["content"], "start")
+        return chat.render(conversation, limit)
 
     def _with_new_options(self, earlier: Prepared) -> Prepared:
         """Options given beside a request replace its own, unless they shaped its tokens."""
         if earlier.setup is not self._setup:
             raise InvalidInput("This request was prepared by another model.")
         options = {**earlier.options, **self._given}
-        if self._tools or self._prompt_settings(options) != self._prompt_settings(earlier.options):
+        chat = earlier.chat and attrs.evolve(earlier.chat, options=options)
+        settings = self._prompt_settings(earlier.options, earlier.chat)
+        if self._tools or self._prompt_settings(options, chat) != settings:
             raise InvalidInput(
                 "A request's prompt is fixed. Give tools, and options that shape the prompt such "
                 "as template_variables, to prepare()."
             )
-        return self._checked(earlier.tokens, options, is_chat=earlier.is_chat)
+        return self._checked(earlier.tokens, options, is_chat=earlier.is_chat, chat=chat)
 
-    def _prompt_settings(self, options: Mapping[str, Any]) -> object:
-        return options["parse_special"], options["template_variables"], self._instructions(options)
+    def _prompt_settings(self, options: Mapping[str, Any], chat: Chat | None) -> object:
+        own = own_values(options, self._setup.options)
+        return (
+            [options["parse_special"], options["template_variables"], self._instructions(options)],
+            [own[each.name] for each in INFILL_OPTIONS],
+            chat.prompt_settings if chat else [own[each.name] for each in CHAT_OPTIONS],
+        )
 
-    def _checked(self, tokens: list[int], options: Mapping[str, Any], *, is_chat: bool) -> Prepared:
+    def _checked(
+        self,
+        tokens: list[int],
+        options: Mapping[str, Any],
+        *,
+        is_chat: bool,
+        chat: Chat | None = None,
+    ) -> Prepared:
         self._check_combination(options)
-        max_tokens = self._max_tokens(options, len(tokens))
-        return self._prepared(tokens, options, max_tokens, is_chat=is_chat)
+        return self._prepared(
+            tokens, options, self._max_tokens(options, len(tokens)), is_chat, chat
+        )
 
     def _prepared(
-        self, tokens: list[int], options: Mapping[str, Any], max_tokens: int, *, is_chat: bool
+        self,
+        tokens: list[int],
+        options: Mapping[str, Any],
+        max_tokens: int,
+        is_chat: bool,
+        chat: Chat | None,
     ) -> Prepared:
         if options["prompt_logprobs"] and options["logprobs"] is None:
             options = {**options, "logprobs": 0}
@@ -123,11 +163,16 @@ class Preparer:
             options=options,
             max_tokens=max_tokens,
             is_chat=is_chat,
+            chat=chat,
         )
 
     def _check_plain(self) -> None:
         if self._tools or self._options["template_variables"]:
             raise InvalidInput("tools and template_variables need messages, not a plain prompt.")
+        if name := self._first_set(CHAT_OPTIONS):
+            raise InvalidInput(f"{name} needs messages, not a plain prompt.")
+        if self._own["other_files"] and self._own["suffix"] is None:
+            raise InvalidInput("other_files needs a suffix, which may be empty.")
         if name := next(iter(self._instructions(self._options)), None):
             own = [each.name for each in self._setup.samplers[name].options]
             raise InvalidInput(
@@ -135,18 +180,22 @@ class Preparer:
                 f"{name!r} adds instructions to the last message, which needs chat."
             )
 
-    def _check_chat(self) -> None:
+    def _checked_chat(self) -> Chat | None:
         if self._options["parse_special"]:
             raise InvalidInput("parse_special is for plain prompts: a message always stays text.")
-        if self._setup.template is None and (self._tools or self._options["template_variables"]):
+        if name := self._first_set(INFILL_OPTIONS):
+            raise InvalidInput(f"{name} is for plain prompts, not for messages.")
+        if self._setup.takes_templates:
+            return Chat(setup=self._setup, options=self._options, offered=self._tools)
+        if self._tools or self._options["template_variables"] or self._first_set(CHAT_OPTIONS):
             raise InvalidInput(
-                "tools and template_variables need a chat template, which this model does not use."
+                f"{self._first_set(CHAT_OPTIONS) or 'tools and template_variables'} can act only "
+                "through a chat template, which this model does not use."
             )
-        if self._tools and self._setup.template and "tools" not in self._setup.template.source:
-            raise InvalidInput(
-                "This model's chat template knows no tools, so the model would never see them. "
-                "Describe them in a message, or give a template that lays them out."
-            )
+        return None
+
+    def _first_set(self, options: Iterable[Option]) -> str | None:
+        return next((each.name for each in options if self._own[each.name] != each.default), None)
 
     def _instructions(self, options: Mapping[str, Any]) -> dict[str, str]:
         """What each sampler wants added to the last user message."""

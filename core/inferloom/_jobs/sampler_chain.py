@@ -103,7 +103,10 @@ def no_token_left() -> InferloomError:
 
 
 def make_chain(
-    kinds: Mapping[str, SamplerKind], options: Mapping[str, Any], context: SamplerContext
+    kinds: Mapping[str, SamplerKind],
+    options: Mapping[str, Any],
+    defaults: Mapping[str, Any],
+    context: SamplerContext,
 ) -> SamplerChain:
     created = {
         kind.name: guarded(kind.name, kind.create, options, context) for kind in kinds.values()
@@ -113,7 +116,7 @@ def make_chain(
     if greedy:
         active = {name: sampler for name, sampler in active.items() if not kinds[name].shapes_draw}
     replaced = {other for name in active for other in kinds[name].replaces}
-    names = [name for name in _order(kinds, options, active) if name in active]
+    names = [name for name in _order(kinds, options, defaults, active) if name in active]
     names = [name for name in names if name not in replaced]
     ends = sorted(context.tokenizer.end_tokens) if options["ignore_eos"] else []
     return SamplerChain(
@@ -125,7 +128,10 @@ def make_chain(
 
 
 def _order(
-    kinds: Mapping[str, SamplerKind], options: Mapping[str, Any], active: Mapping[str, Sampler]
+    kinds: Mapping[str, SamplerKind],
+    options: Mapping[str, Any],
+    defaults: Mapping[str, Any],
+    active: Mapping[str, Sampler],
 ) -> list[str]:
     usual = sorted(kinds, key=lambda name: (kinds[name].order, name))
     chosen = options["samplers"]
@@ -143,7 +149,8 @@ def _order(
     in_use = {option.name for name in chosen for option in kinds[name].options}
     for name in left_out:
         own = [option for option in kinds[name].options if option.name not in in_use]
-        changed = [option.name for option in own if options[option.name] != option.default]
+        unset = {option.name: (option.default, defaults.get(option.name)) for option in own}
+        changed = [each for each, values in unset.items() if options[each] not in values]
         if changed and name not in last:
             raise InvalidInput(f"{changed[0]} is set, but samplers= leaves out {name!r}.")
     return [name for name in usual if name not in movable] + list(chosen) + last

@@ -1,23 +1,30 @@
 """What every job needs to know of a model, and the checks of input that they share."""
 
-import functools
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, TypeAlias, cast
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias, cast
 
 import attrs
 import numpy as np
 
 from inferloom._graph.architecture import Pooling
 from inferloom._options.option import Option
+from inferloom.chat import CHATML, ChatTemplate
+from inferloom.chat._prompter import Prompter
 from inferloom.errors import ContextOverflow, InvalidInput, PluginError, UnsupportedJob
+from inferloom.replies import ReplyFormat
 from inferloom.results import ModelInfo
 from inferloom.sampling import SamplerKind
 from inferloom.tokenizer import Tokenizer, refuse_far_too_long
 
-if TYPE_CHECKING:
-    from inferloom.chat import ChatTemplate
-
 Prompt: TypeAlias = str | Iterable[int]
+
+_SPELLED_CONTROL_TOKEN = (
+    "A prompt spells a control token, which stays plain text. With parse_special=True it becomes "
+    "that token, and parse_special=False says that text is meant."
+)
+
+_log = logging.getLogger("inferloom.chat")
 
 
 class _NoTokenizer:
@@ -49,25 +56,52 @@ class Setup:
     found_tokenizer: Tokenizer | None
     template_source: str | None
 
+    reply_formats: Sequence[Sequence[ReplyFormat]] = ()
+    """In tiers, those of the highest precedence first."""
+
+    _prompters: dict[str, Prompter] = attrs.field(factory=dict, init=False)
+    _notices: dict[str, object] = attrs.field(factory=dict, init=False)
+
     @property
     def tokenizer(self) -> Tokenizer:
         found = self.found_tokenizer
         return cast(Tokenizer, _NoTokenizer()) if found is None else found
 
-    @functools.cached_property
-    def template(self) -> "ChatTemplate | None":
-        """None for an encoder-decoder, which takes the last user message as it is."""
-        from inferloom.chat import ChatTemplate
+    @property
+    def takes_templates(self) -> bool:
+        """An encoder-decoder takes the last user message as it is, unless it is given one."""
+        return not self.info.is_encoder_decoder or self.template_source is not None
 
-        if self.info.is_encoder_decoder and self.template_source is None:
-            return None
-        source = self.template_source or self.tokenizer.chat_template
-        if not source:
-            raise UnsupportedJob(
-                f"{self.info.source} has no chat template. Give one with chat_template=, "
-                "or use generate, which continues plain text."
+    def own_template(self, *, has_tools: bool = False) -> str | None:
+        if self.template_source or not self.takes_templates:
+            return self.template_source
+        for_tools = has_tools and self.tokenizer.chat_template_for_tools
+        return for_tools or self.tokenizer.chat_template
+
+    def prompter(self, *, has_tools: bool = False) -> Prompter:
+        if not (source := self.own_template(has_tools=has_tools)):
+            source = CHATML
+            self.notice(
+                f"{self.info.source} has no chat template, so chats are laid out as ChatML, which "
+                "it may not know. Another can be given with chat_template=."
             )
-        return ChatTemplate(source, self.tokenizer)
+        if not isinstance(source, str) or source not in self._prompters:
+            template = ChatTemplate(source, self.tokenizer)
+            self._prompters[source] = Prompter(
+                template, self.tokenizer, self.reply_formats, self.notice
+            )
+        return self._prompters[source]
+
+    def notice(self, message: str) -> None:
+        """Warn once for each model."""
+        if self._notices.setdefault(message, mark := object()) is mark:
+            _log.warning("%s", message)
+
+    def notice_spelled_control_token(self, prompt: str) -> None:
+        if _SPELLED_CONTROL_TOKEN not in self._notices:
+            parts = self.tokenizer.markers.cut(prompt, lambda start, end: True)
+            if not self.tokenizer.control_tokens.isdisjoint(parts):
+                self.notice(_SPELLED_CONTROL_TOKEN)
 
     @property
     def start_token(self) -> int:

@@ -7,6 +7,7 @@ from typing import Any
 import attrs
 
 from inferloom._options.option import Option
+from inferloom._options.replies import CHAT_OPTIONS, INFILL_OPTIONS
 from inferloom.errors import PluginError
 from inferloom.sampling import SamplerKind
 
@@ -103,6 +104,7 @@ CORE_OPTIONS = (
         type=dict,
         convert=_variables,
         from_text=json.loads,
+        flags=("--chat-template-kwargs",),
         help='Extra variables for the chat template, such as {"enable_thinking": false}.',
     ),
     _flag("parse_special", "Let the prompt's text spell control tokens."),
@@ -126,6 +128,9 @@ def declared_options(samplers: Iterable[tuple[int, SamplerKind]]) -> Mapping[str
                     f"The sampler {kind.name!r} declares the option {option.name!r}, "
                     "which is already taken."
                 )
+    # These came after the first release, so a plugin that has one of their names keeps it.
+    for option in (*CHAT_OPTIONS, *INFILL_OPTIONS):
+        options.setdefault(option.name, option)
     return options
 
 
@@ -134,10 +139,11 @@ def without_lost_options(kind: SamplerKind, declared: Mapping[str, Option]) -> S
     lost = {each.name: each.default for each in kind.options if declared[each.name] is not each}
     if not lost:
         return kind
-    instructions = kind.instructions
+    instructions, holds_answer = kind.instructions, kind.holds_answer
     return attrs.evolve(
         kind,
         options=tuple(each for each in kind.options if each.name not in lost),
         create=lambda values, context: kind.create({**values, **lost}, context),
         instructions=instructions and (lambda values: instructions({**values, **lost})),
+        holds_answer=holds_answer and (lambda values, form: holds_answer({**values, **lost}, form)),
     )

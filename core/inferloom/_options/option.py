@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import attrs
 import numpy as np
@@ -34,6 +34,9 @@ class Option:
 
     from_text: Callable[[str], Any] | None = None
     """Parses a command-line value. An option of type `list` gets one item from each use."""
+
+    only_for: Literal["chat", "generate"] | None = None
+    """The server passes it on only to such calls."""
 
     def checked(self, value: Any) -> Any:
         try:

@@ -1,6 +1,7 @@
 """What the plugins have registered, by kind and name."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -14,6 +15,7 @@ from inferloom.cluster import Cluster
 from inferloom.errors import InferloomError, PluginError, suggest
 from inferloom.loader import Loader, Quantization
 from inferloom.ops import Kernel, Op
+from inferloom.replies import ReplyFormat
 from inferloom.sampling import SamplerKind
 from inferloom.tensor import WeightType
 from inferloom.tokenizer import TokenizerKind
@@ -86,6 +88,12 @@ class Catalog(Mapping[str, Record]):
         """Every record that no other replaces, those with a disputed name included."""
         return [record for name in self for _, record in self._best_claims(name)]
 
+    def tiers(self) -> list[list[Record]]:
+        """`claims`, in one list for each precedence."""
+        ranked = [claim for name in self for claim in self._best_claims(name)]
+        groups = itertools.groupby(ranked, lambda claim: claim[0].precedence)
+        return [[record for _, record in group] for _, group in groups]
+
     def claimants(self, name: str) -> list[Plugin]:
         """The plugins that claim a name, the winner first."""
         return [plugin for plugin, _ in self._claims[name]]
@@ -122,6 +130,7 @@ class Registry:
         self.loaders = Catalog("loader", Loader, self.plugins)
         self.ops = Catalog("op", Op, self.plugins)
         self.quantizations = Catalog("quantization", Quantization, self.plugins)
+        self.reply_formats = Catalog("reply format", ReplyFormat, self.plugins)
         self.samplers = Catalog("sampler", SamplerKind, self.plugins)
         self.tokenizers = Catalog("tokenizer", TokenizerKind, self.plugins)
         self.weight_types = Catalog("weight type", WeightType, self.plugins)

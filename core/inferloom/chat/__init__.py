@@ -1,6 +1,6 @@
 """Conversations: their messages, and the template that lays them out as a prompt."""
 
 from inferloom.chat._messages import Conversation
-from inferloom.chat._template import ChatTemplate
+from inferloom.chat._template import CHATML, ChatTemplate
 
-__all__ = ["ChatTemplate", "Conversation"]
+__all__ = ["CHATML", "ChatTemplate", "Conversation"]

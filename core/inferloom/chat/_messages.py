@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from inferloom.errors import InvalidInput, suggest
+from inferloom.results import ToolCall
 from inferloom.tokenizer import check_text
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -43,7 +44,8 @@ def _check_messages(messages: Messages) -> list[dict[str, Any]]:
             listed = plain_objects(calls, f"{where}.tool_calls")
             message["tool_calls"] = [_with_parsed_arguments(call, where) for call in listed]
         content = message.get("content")
-        message["content"] = "" if content is None and calls else _text_of(content, where)
+        may_be_null = calls or role in ("assistant", "tool")
+        message["content"] = "" if content is None and may_be_null else _text_of(content, where)
     return checked
 
 
@@ -111,6 +113,9 @@ def plain_copy(value: Any, where: str, depth: int = 0) -> Any:
         return value
     if isinstance(value, list | tuple):
         return [plain_copy(item, where, depth + 1) for item in value]
+    if isinstance(value, ToolCall):
+        function = {"name": value.name, "arguments": value.arguments}
+        value = {"id": value.id, "type": "function", "function": function}
     if isinstance(value, Mapping) and all(isinstance(key, str | int) for key in value):
         return {
             plain_copy(key, where): plain_copy(item, where, depth + 1)

@@ -14,6 +14,14 @@ from inferloom.tokenizer import Tokenizer, check_text, refuse_far_too_long
 MAX_TEMPLATE_CHARACTERS = 1 << 17
 _OUTPUTS_BEFORE_A_CHECK = 1024
 
+CHATML_END = "<|im_end|>"
+CHATML = (
+    "{% for message in messages %}"
+    "<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
 
 class ChatTemplate:
     """Safe to use from several threads. Only the template's own text can spell a control token."""
@@ -66,6 +74,9 @@ class ChatTemplate:
         A prompt of far more than `limit` tokens is refused before it is all rendered or tokenized.
         """
         text = self._render(messages, tools, add_generation_prompt, variables, limit)
+        return self._tokens(text, limit)
+
+    def _tokens(self, text: str, limit: int | None) -> list[int]:
         if limit is not None:
             refuse_far_too_long(self._tokenizer, text, limit, parse_special=True)
         ids = self._tokenizer.encode_marked(text, functools.partial(own_text.is_own, text))

@@ -3,6 +3,7 @@
 import abc
 import functools
 import operator
+import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self, SupportsIndex
 
@@ -39,6 +40,10 @@ class Tokenizer(abc.ABC):
     """Whether `encode` puts a space before a text, which `decode` takes off again."""
 
     chat_template: str | None = None
+    chat_template_for_tools: str | None = None
+
+    infill_tokens: Mapping[str, int] = types.MappingProxyType({})
+    """Those that it has of "prefix", "suffix", "middle", "repository" and "file"."""
 
     tokens_in_doubt: int = 1024
     """How many of a text's last tokens may change when more text follows."""

@@ -20,7 +20,9 @@ _ALIASES = {
     "stop": ("-r", "--reverse-prompt"),
     "show_special": ("-sp", "--special"),
 }
-_NOT_SET = {"max_tokens": (-1, -2), "seed": (-1,)}
+_NOT_SET = {"max_tokens": (-1, -2), "seed": (-1,), "reasoning_budget": (-1,)}
+# No command takes tools.
+_WITHOUT_FLAGS = ("tool_choice", "parallel_tool_calls")
 
 _METAVARS = {int: "N", float: "X"}
 _PARSERS: dict[type, Callable[[str], Any]] = {dict: json.loads, int: int, float: float}
@@ -33,7 +35,12 @@ def generation_flags(registry: Registry) -> Decorator:
 
     Put this above the command's other flags, which then keep their names in a clash.
     """
-    declared = registry.options
+    of_samplers = {each.name for kind in registry.samplers.values() for each in kind.options}
+    declared = {
+        name: option
+        for name, option in registry.options.items()
+        if name not in _WITHOUT_FLAGS or name in of_samplers
+    }
 
     def decorate(function: Callback) -> Callback:
         taken = {"-h", "--help"}

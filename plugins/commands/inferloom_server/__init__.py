@@ -1,4 +1,4 @@
-"""The `serve` command: OpenAI's and llama-server's HTTP interfaces, and a page."""
+"""The `serve` command: OpenAI's, Anthropic's and llama-server's HTTP interfaces, and a page."""
 
 from typing import TYPE_CHECKING
 

@@ -8,13 +8,24 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from inferloom import Option
-from inferloom_server import _chat, _completions, _page, _status, _tokenizing, _vectors
+from inferloom.errors import suggest
+from inferloom_server import (
+    _chat,
+    _completions,
+    _messages,
+    _page,
+    _responses,
+    _status,
+    _tokenizing,
+    _vectors,
+)
 from inferloom_server._bodies import GenerationBody, JsonObject
-from inferloom_server._errors import refusal_for
+from inferloom_server._errors import Refusal, refusal_for
 from inferloom_server._guard import Guard
 from inferloom_server._options import request_options
 from inferloom_server._service import Service
 
+_PROTOCOLS = (_chat, _responses, _messages, _completions, _vectors, _tokenizing, _status)
 _JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string"}
 
 
@@ -22,11 +33,12 @@ class _App(FastAPI):
     def openapi(self) -> dict[str, Any]:
         """Add the generation options, which are known only once a model is loaded."""
         service: Service = self.state.service
-        options = request_options(service.pick(None, "generate").model)
+        model = service.pick(None, "generate").model
         document = super().openapi()
         for body in GenerationBody.__subclasses__():
             fields = document["components"]["schemas"][body.__name__]["properties"]
-            fields |= {name: _field_schema(option) for name, option in options.items()}
+            for name, option in request_options(model, body.CALL).items():
+                fields.setdefault(name, _field_schema(option))
         return document
 
 
@@ -41,7 +53,7 @@ def create_app(service: Service) -> FastAPI:
         exception_handlers={HTTPException: _refuse, RequestValidationError: _refuse},
     )
     app.state.service = service
-    for routes in (_chat, _completions, _vectors, _tokenizing, _status):
+    for routes in _PROTOCOLS:
         app.include_router(routes.router)
     if settings.page:
         app.include_router(_page.make_router())
@@ -58,7 +70,25 @@ def create_app(service: Service) -> FastAPI:
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
-    return refusal_for(error).response()
+    path = request.scope["path"]
+    if type(error) is HTTPException and error.status_code == 404:
+        error = _no_such_route(request.method, path)
+    return refusal_for(error).response(path)
+
+
+def _no_such_route(method: str, path: str) -> Refusal:
+    routes = [route for module in _PROTOCOLS for route in module.router.routes]
+    listed = {
+        route.path_format: f"{min(route.methods)} {route.path_format}"
+        for route in routes
+        if route.include_in_schema
+    }
+    return Refusal(
+        404,
+        f"There is no route {method} {path[:200]}.{suggest(path[:200], listed)} "
+        f"The routes are: {', '.join(listed.values())}.",
+        code="route_not_found",
+    )
 
 
 def _field_schema(option: Option) -> JsonObject:

@@ -1,16 +1,15 @@
-"""The fields of each route. Generation options are not among them: the model declares those."""
+"""Requests' fields. Generation options are not among them: the model declares those."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import pydantic
 from pydantic import Field, StrictInt
 
 MAX_INPUTS = 2048
 MAX_TOP_LOGPROBS = 100
-MAX_TOOLS = 128
 
 
-def _described(expected: str) -> pydantic.WrapValidator:
+def described(expected: str) -> pydantic.WrapValidator:
     """One plain message for a union, in place of one for each of its members."""
 
     def validate(value: Any, check: pydantic.ValidatorFunctionWrapHandler) -> Any:
@@ -23,11 +22,11 @@ def _described(expected: str) -> pydantic.WrapValidator:
 
 
 # Without fail_fast, a long list of wrong items would make as long a list of errors.
-_FailFast = Field(fail_fast=True)
-Mixed = Annotated[list[StrictInt | str], _FailFast]
+FailFast = Field(fail_fast=True)
+Mixed = Annotated[list[StrictInt | str], FailFast]
 Texts = Annotated[
-    str | Mixed | Annotated[list[str | Mixed], _FailFast],
-    _described("a text, a list of token ids, or a list of those"),
+    str | Mixed | Annotated[list[str | Mixed], FailFast],
+    described("a text, a list of token ids, or a list of those"),
 ]
 TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 JsonObject = dict[str, Any]
@@ -52,23 +51,17 @@ class Body(Fields, extra="allow"):
         return self.model_extra or {}
 
 
-class NamedSchema(Fields):
-    schema_: JsonObject | None = Field(None, alias="schema")
-
-
-class ResponseFormat(NamedSchema):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: NamedSchema | None = None
-
-
 class StreamOptions(Fields):
     include_usage: bool = False
 
 
 class GenerationBody(Body):
+    CALL: ClassVar[str] = "generate"
+    """The library's call that answers it."""
+
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    response_format: ResponseFormat | None = None
+    response_format: JsonObject | None = None
     n_probs: TopCount = 0
 
     @property
@@ -82,6 +75,19 @@ class NativeCompletionBody(GenerationBody):
     return_tokens: bool = False
 
 
+class OtherFile(Fields):
+    text: str
+    filename: str = "tmp"
+
+
+class InfillBody(GenerationBody):
+    input_prefix: str
+    input_suffix: str
+    input_extra: Annotated[list[OtherFile], FailFast] = Field([], max_length=MAX_INPUTS)
+    prompt: str = ""
+    return_tokens: bool = False
+
+
 class CompletionBody(GenerationBody):
     prompt: Texts
     echo: bool = False
@@ -92,44 +98,15 @@ class CompletionBody(GenerationBody):
         return super().top_count if self.logprobs is None else self.logprobs
 
 
-class Function(Fields):
-    name: str = Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")
-    description: str = ""
-    parameters: JsonObject = {"type": "object", "properties": {}}
-
-
-class Tool(Fields):
-    type: Literal["function"] = "function"
-    function: Function
-
-
-class ChatBody(GenerationBody):
-    messages: Annotated[list[JsonObject], _FailFast] = Field(
-        examples=[[{"role": "user", "content": "Hello"}]]
-    )
-    tools: Annotated[list[Tool], _FailFast] = Field([], max_length=MAX_TOOLS)
-    tool_choice: Annotated[
-        Literal["auto", "none", "required"] | Tool,
-        _described('"auto", "none", "required" or {"function": {"name": ...}}'),
-    ] = "auto"
-    parallel_tool_calls: bool = True
-    logprobs: bool = False
-    top_logprobs: TopCount = 0
-
-    @property
-    def top_count(self) -> int | None:
-        return self.top_logprobs if self.logprobs or self.top_logprobs else super().top_count
-
-
 class TokenizeBody(Body):
-    content: Annotated[str | Mixed, _described("a text, or a list of texts and token ids")] = ""
+    content: Annotated[str | Mixed, described("a text, or a list of texts and token ids")] = ""
     add_special: bool = False
     parse_special: bool = True
     with_pieces: bool = False
 
 
 class DetokenizeBody(Body):
-    tokens: Annotated[list[StrictInt], _FailFast] = []
+    tokens: Annotated[list[StrictInt], FailFast] = []
 
 
 class EmbeddingBody(Body):
@@ -147,7 +124,7 @@ class Document(Fields):
 class RerankBody(Body):
     query: str
     documents: Annotated[
-        list[Annotated[str | Document, _described('a text or {"text": ...}')]], _FailFast
+        list[Annotated[str | Document, described('a text or {"text": ...}')]], FailFast
     ] = Field(min_length=1, max_length=MAX_INPUTS)
     top_n: int | None = Field(None, ge=0)
     truncate: bool = False

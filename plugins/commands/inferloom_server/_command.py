@@ -8,6 +8,7 @@ import attrs
 import click
 
 from inferloom import InferloomError
+from inferloom.chat import CHATML
 from inferloom.errors import install_hint
 from inferloom.registry import Registry
 from inferloom_command_kit import (
@@ -20,7 +21,7 @@ from inferloom_command_kit import (
     model_flags,
 )
 from inferloom_server._flags import settings_flags
-from inferloom_server._ignored_flags import ignored_flags
+from inferloom_server._llama_server import accept_llama_servers_set_up
 from inferloom_server._settings import ROUTE_OPTIONS, Settings
 
 _NEEDED = ("fastapi", "uvicorn", "prometheus_client")
@@ -58,7 +59,15 @@ def build(registry: Registry) -> click.Command:
         metavar="SECONDS",
         help="How long running requests may take after SIGTERM or Ctrl-C.",
     )
-    @ignored_flags
+    @click.option(
+        "-rea",
+        "--reasoning",
+        type=click.Choice(["on", "off", "auto"]),
+        help="Whether models think, unless a request says.  [default: as their templates do]",
+    )
+    @click.option(
+        "--chat-template", "template_text", metavar="JINJA", help="A template, or chatml."
+    )
     @model_flags(cache_dir=True, many=True)
     @chat_template_flag
     @cluster_flags(registry)
@@ -66,6 +75,8 @@ def build(registry: Registry) -> click.Command:
         model_options: list[ModelOptions],
         aliases: tuple[str, ...],
         chat_template: str | None,
+        template_text: str | None,
+        reasoning: str | None,
         options: dict[str, Any],
         settings: Settings,
         cluster: ClusterOptions | None,
@@ -73,16 +84,23 @@ def build(registry: Registry) -> click.Command:
         port: int,
         drain_timeout: int,
     ) -> None:
-        """Serve models with OpenAI's and llama-server's routes, and a page at /.
+        """Serve models with OpenAI's, Anthropic's and llama-server's routes, and a page at /.
 
         Generation flags set the defaults of requests.
         """
         if unused := [name.replace("_", "-") for name in ROUTE_OPTIONS if name in options]:
             raise click.UsageError(f"--{unused[0]} sets no default: each request asks for its own.")
+        if unused := [name for name in options if registry.options[name].only_for == "generate"]:
+            raise click.UsageError(f"{unused[0]} has no default: each request brings its own.")
         if missing := [name for name in _NEEDED if importlib.util.find_spec(name) is None]:
             raise InferloomError(f"The server needs {missing[0]}. {install_hint('server')}")
         from inferloom_server import _models, _on_cluster, _running
 
+        if template_text is not None:
+            chat_template = _named_template(template_text, chat_template)
+        if reasoning in ("on", "off"):
+            switch = {"enable_thinking": reasoning == "on"}
+            options["template_variables"] = options.get("template_variables", {}) | switch
         with_template = [
             attrs.evolve(each, keywords={**each.keywords, "chat_template": chat_template})
             for each in model_options
@@ -92,4 +110,15 @@ def build(registry: Registry) -> click.Command:
         run = _running.run if cluster is None else functools.partial(_on_cluster.run, cluster)
         run(models, settings, registry, host=host, port=port, drain_timeout=drain_timeout)
 
-    return serve
+    return accept_llama_servers_set_up(serve)
+
+
+def _named_template(text: str, from_file: str | None) -> str:
+    if from_file is not None:
+        raise click.UsageError("Give either --chat-template or --chat-template-file, not both.")
+    if text != "chatml" and "{{" not in text:
+        raise click.UsageError(
+            f"--chat-template takes Jinja source or chatml, not {text!r:.40}. Leave it out to use "
+            "the model's own, or give that template's file to --chat-template-file."
+        )
+    return CHATML if text == "chatml" else text

@@ -1,16 +1,17 @@
-"""Continuing plain prompts: OpenAI's `/v1/completions` and llama-server's `/completion`."""
+"""Plain prompts: OpenAI's `/v1/completions`, llama-server's `/completion` and `/infill`."""
 
 import asyncio
 from collections.abc import AsyncIterator
-from typing import Any, ClassVar
+from typing import Any, NamedTuple
 
-import attrs
 from fastapi import APIRouter, Response
 
 from inferloom import Chunk, Completion, Model
-from inferloom_server import _inputs, _tokens
-from inferloom_server._answers import Answers, as_one_chunk, timings
-from inferloom_server._bodies import CompletionBody, JsonObject, NativeCompletionBody
+from inferloom_openai import Responder, logprob_entries, spelled, timings
+from inferloom_server import _inputs
+from inferloom_server._answers import Answers
+from inferloom_server._bodies import CompletionBody, InfillBody, JsonObject, NativeCompletionBody
+from inferloom_server._errors import Refusal
 from inferloom_server._events import EventStream
 from inferloom_server._openai import openai_response
 from inferloom_server._options import generation_options, settings_in_force
@@ -20,8 +21,7 @@ from inferloom_server._service import Service, TheService
 router = APIRouter(route_class=JsonRoute)
 
 
-@attrs.frozen(kw_only=True)
-class _Prompt:
+class _Prompt(NamedTuple):
     given: _inputs.Input
     ids: list[int]
 
@@ -35,7 +35,11 @@ def _prepare(
 
     def encode(given: _inputs.Input) -> _Prompt:
         ids = _inputs.encode(
-            model.tokenizer, given, parse_special=parse_special, context=model.info.context
+            model.tokenizer,
+            given,
+            add_special="suffix" not in options,  # the library puts those before its markers
+            parse_special=parse_special,
+            context=model.info.context,
         )
         return _Prompt(given=given, ids=ids if given else [])
 
@@ -47,97 +51,64 @@ async def completions(body: CompletionBody, service: TheService) -> Response:
     served = service.pick(body.model, "generate")
     options, prompts = await asyncio.to_thread(_prepare, service, served.model, body)
     options["prompt_logprobs"] = body.echo and options["logprobs"] is not None
+    if body.echo and "suffix" in options:
+        raise Refusal(400, "Give echo or suffix, not both.", param="echo")
     answers = await Answers.start(service, served, [prompt.ids for prompt in prompts], options)
-    choices = [
-        _Choice(served.model, options, prompt if body.echo else None)
-        for prompt in prompts
-        for _ in range(answers.per_prompt)
-    ]
-    return await openai_response(answers, body, choices)
-
-
-class _Choice:
-    ID_PREFIX: ClassVar[str] = "cmpl"
-    WHOLE_OBJECT: ClassVar[str] = "text_completion"
-    EVENT_OBJECT: ClassVar[str] = "text_completion"
-
-    def __init__(self, model: Model, options: JsonObject, echoed: _Prompt | None):
-        self._tokenizer = model.tokenizer
-        self._echoed = echoed
-        self._columns = None
-        if options["logprobs"] is not None:
-            self._columns = _tokens.LogprobColumns(
-                model.tokenizer,
-                starts_text=model.info.is_encoder_decoder,
-                show_special=options.get("show_special", False),
-            )
-
-    def deltas(self, chunk: Chunk) -> list[JsonObject]:
-        done = chunk.completion
-        if self._echoed and self._columns:
-            # The prompt's log-probabilities come first here, but only with the whole answer.
-            return [self.render(as_one_chunk(chunk.index, done))] if done else []
-        return [self.render(chunk)] if chunk.text or chunk.logprobs or done else []
-
-    def render(self, chunk: Chunk) -> JsonObject:
-        opening = self._take_echo(chunk.completion)
-        if self._columns:
-            self._columns.add(chunk.logprobs or ())
-        return {
-            "index": chunk.index,
-            "text": opening + chunk.text,
-            "logprobs": self._columns and self._columns.take(),
-            "finish_reason": chunk.finish_reason,
-        }
-
-    def _take_echo(self, done: Completion | None) -> str:
-        prompt, self._echoed = self._echoed, None
-        if prompt is None:
-            return ""
-        text = prompt.given
-        if not isinstance(text, str):
-            text = _tokens.spelled(self._tokenizer, prompt.ids, show_special=False)
-        if self._columns and done:
-            self._columns.add_prompt(text, prompt.ids, done.prompt_logprobs or ())
-        return text
+    responder = Responder.for_prompts(served.model, served.name, prompts, options, echo=body.echo)
+    return await openai_response(answers, body, responder)
 
 
 @router.post("/completion")
 @router.post("/completions", include_in_schema=False)
 async def native_completion(body: NativeCompletionBody, service: TheService) -> Response:
     served = service.pick(body.model, "generate")
-    model = served.model
-    options, prompts = await asyncio.to_thread(_prepare, service, model, body)
+    options, prompts = await asyncio.to_thread(_prepare, service, served.model, body)
     answers = await Answers.start(service, served, [prompt.ids for prompt in prompts], options)
+    return await _native_response(answers, body, options)
 
-    def content(chunk: Chunk) -> JsonObject:
+
+@router.post("/infill")
+async def infill(body: InfillBody, service: TheService) -> Response:
+    served = service.pick(body.model, "generate")
+    files = [(each.filename, each.text) for each in body.input_extra]
+    fields = {"suffix": body.input_suffix, "other_files": files}
+    options = await asyncio.to_thread(generation_options, service, served.model, body, fields)
+    answers = await Answers.start(service, served, [body.input_prefix + body.prompt], options)
+    return await _native_response(answers, body, options)
+
+
+async def _native_response(
+    answers: Answers, body: NativeCompletionBody | InfillBody, options: JsonObject
+) -> Response:
+    model = answers.served.model
+
+    def content(index: int, part: Chunk | Completion) -> JsonObject:
         result = {
-            "index": chunk.index,
-            "content": chunk.text,
-            "tokens": chunk.tokens if body.stream or body.return_tokens else [],
+            "index": index,
+            "content": part.text,
+            "tokens": part.tokens if body.stream or body.return_tokens else [],
             "stop": False,
         }
-        if chunk.logprobs:
-            entries = _tokens.logprob_entries(model.tokenizer, chunk.logprobs)
-            result["completion_probabilities"] = entries
+        if part.logprobs:
+            result["completion_probabilities"] = logprob_entries(model.tokenizer, part.logprobs)
         return result
 
     def summary(index: int) -> JsonObject:
-        ids = prompts[index // answers.per_prompt].ids
+        ids = answers.requests[index // answers.per_prompt].tokens
         return _ending(model, answers.done[index]) | {
-            "model": served.name,
-            "prompt": _tokens.spelled(model.tokenizer, ids, show_special=True),
+            "model": answers.served.name,
+            "prompt": spelled(model.tokenizer, ids, show_special=True),
             "generation_settings": settings_in_force(model, options),
         }
 
-    def whole(chunks: list[Chunk]) -> Any:
-        results = [content(chunk) | summary(chunk.index) for chunk in chunks]
+    def whole() -> Any:
+        results = [content(*each) | summary(each[0]) for each in sorted(answers.done.items())]
         return results[0] if len(results) == 1 else results
 
     async def events() -> AsyncIterator[JsonObject]:
         async for chunk in answers:
             if chunk.text or chunk.tokens:
-                yield content(chunk)
+                yield content(chunk.index, chunk)
             if chunk.completion:
                 yield {"index": chunk.index, "content": "", "tokens": []} | summary(chunk.index)
 

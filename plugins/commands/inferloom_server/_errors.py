@@ -1,4 +1,4 @@
-"""Every failure as a status and a body in OpenAI's shape."""
+"""Every failure as a status and a body in OpenAI's shape, or in Anthropic's."""
 
 import logging
 from collections.abc import Mapping
@@ -20,6 +20,7 @@ _TYPES = {
     500: "server_error",
     503: "unavailable_error",
 }
+_ANTHROPIC_TYPES = {413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
 
 # Options of `load` that the library's messages advise. No request can set them, but a flag can.
 _FLAGS = {
@@ -52,8 +53,16 @@ class Refusal(HTTPException):
         error = {"message": self.detail, "type": kind, "param": self.param, "code": self.code}
         return {"error": error}
 
-    def response(self) -> JsonResponse:
-        return JsonResponse(self.body(), self.status_code, self.headers)
+    def anthropic_body(self) -> dict[str, Any]:
+        error = self.body()["error"]
+        error["type"] = _ANTHROPIC_TYPES.get(self.status_code, error["type"])
+        if self.code == "context_length_exceeded":  # on these words its agents shorten the chat
+            error["message"] = f"prompt is too long: {self.detail}"
+        return {"type": "error", "error": error}
+
+    def response(self, path: str) -> JsonResponse:
+        body = self.anthropic_body() if path.startswith("/v1/messages") else self.body()
+        return JsonResponse(body, self.status_code, self.headers)
 
 
 def refusal_for(error: Exception) -> Refusal:

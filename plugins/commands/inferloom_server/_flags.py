@@ -91,6 +91,21 @@ settings_flags = bundle(
         metavar="SECONDS",
         help="How long a client may take to send its headers or its body, or stop reading.",
     ),
+    click.option(
+        "--sse-ping-interval",
+        "keep_alive_seconds",
+        type=click.IntRange(-1, 86_400),
+        default=_settings.DEFAULT_KEEP_ALIVE,
+        callback=lambda context, flag, seconds: max(seconds, 0),
+        show_default=True,
+        metavar="SECONDS",
+        help="Send a keep-alive when a stream has been silent for so long; -1 is never.",
+    ),
+    click.option(
+        "--prefill-assistant/--no-prefill-assistant",
+        "prefills",
+        help="In chat completions, continue a last message that is the assistant's.",
+    ),
     click.option("--webui/--no-webui", "page", default=True, help="Serve the page at /."),
     click.option(
         "--pooling",

@@ -47,7 +47,7 @@ class Guard:
             refusal = refusal_for(error)
             if reply.status is None:
                 with contextlib.suppress(_ClientLeft):
-                    await refusal.response()(scope, receive, reply)
+                    await refusal.response(scope["path"])(scope, receive, reply)
         seconds = time.perf_counter() - started
         route = getattr(scope.get("route"), "path", "none")
         self._service.metrics.count_request(route, reply.status or _CLIENT_LEFT, seconds)

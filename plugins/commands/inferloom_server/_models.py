@@ -6,13 +6,15 @@ import inspect
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+
+import attrs
 
 import inferloom
 from inferloom import Model, sources
 from inferloom.errors import InvalidInput
 from inferloom.registry import Registry
 from inferloom_command_kit import ModelOptions, download_bar
+from inferloom_server._options import default_options
 from inferloom_server._service import Served
 from inferloom_server._settings import Settings
 
@@ -44,7 +46,10 @@ def load_all(
         # Which type `-hf ID` means is known only now.
         is_untyped = name == options.source and name.upper().endswith(":GGUF")
         is_renamed = is_untyped and model.info.source not in models
-        served.append(Served(name=model.info.source if is_renamed else name, model=model))
+        # As in llama-server, an alias may list several names.
+        first, *others = name.split(",") if name not in options.source else [name]
+        first = model.info.source if is_renamed else first.strip()
+        served.append(Served(name=first, model=model, other_names=(name, *map(str.strip, others))))
     return served
 
 
@@ -53,8 +58,14 @@ def _load(options: ModelOptions, registry: Registry) -> Model:
     # What opening takes is in the checkpoint then, and must not be applied twice.
     taken = keywords.keys() & inspect.signature(sources.open_checkpoint).parameters
     opening = {name: keywords.pop(name) for name in taken}
+    overrides = opening.pop("overrides", {})
+    # llama-server's flags for rope leave out the architecture, which is known only once it is open.
+    of_rope = {key: value for key, value in overrides.items() if key.startswith("rope.")}
+    opening["overrides"] = {key: overrides[key] for key in overrides if key not in of_rope}
     with download_bar() as progress:
         checkpoint = sources.open_checkpoint(options.source, registry, progress=progress, **opening)
+    settings = {f"{checkpoint.architecture}.{key}": value for key, value in of_rope.items()}
+    checkpoint = attrs.evolve(checkpoint, metadata={**checkpoint.metadata, **settings})
     if context := keywords.get("context"):
         # One -c stands for all models, and an embedder's positions are usually fewer.
         graph, _ = sources.build_graph(checkpoint, registry, context=context)
@@ -69,5 +80,5 @@ def _check(model: Model, settings: Settings) -> None:
     """Raise at the start what would otherwise fail every request."""
     _ = model.chat_template
     if "generate" in model.info.jobs:
-        options: dict[str, Any] = settings.defaults_for(has_template=False) | {"max_tokens": None}
+        options = default_options(settings, model, "generate") | {"max_tokens": None}
         model.check_options("generate", **options)

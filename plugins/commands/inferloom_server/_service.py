@@ -18,7 +18,7 @@ from inferloom_server._metrics import Metrics
 from inferloom_server._settings import Settings
 from inferloom_server._threads import Threads
 
-_MAX_REPORTED_FIELDS = 256
+_MAX_REPORTS = 256
 
 _log = logging.getLogger("inferloom.server")
 
@@ -27,6 +27,7 @@ _log = logging.getLogger("inferloom.server")
 class Served:
     name: str
     model: Model
+    other_names: tuple[str, ...] = ()
     created: int = attrs.field(factory=lambda: int(time.time()))
 
 
@@ -41,7 +42,7 @@ class Service:
         self.metrics = Metrics(lambda: {each.name: each.model.stats for each in self.served})
         self.threads = Threads(settings.max_requests)
         self.reading_large_body = asyncio.Lock()
-        self._reported_fields: set[str] = set()
+        self._reported: set[tuple[str, str]] = set()
         self._reporting = threading.Lock()
 
     def open(self, served: Iterable[Served]) -> None:
@@ -86,8 +87,12 @@ class Service:
             # A decoder can embed too, but hardly as well as a model that was made for it.
             return min(able, key=lambda each: job == "embed" and "generate" in each.model.info.jobs)
         by_name = {each.name: each for each in self.served}
-        by_source = {each.model.info.source: each for each in self.served}
-        if found := by_name.get(name) or by_source.get(name):
+        by_other = {
+            other: each
+            for each in self.served
+            for other in (each.model.info.source, *each.other_names)
+        }
+        if found := by_name.get(name) or by_other.get(name):
             return found
         raise Refusal(
             404,
@@ -98,12 +103,18 @@ class Service:
         )
 
     def report_unknown(self, fields: Iterable[str]) -> None:
-        reported = self._reported_fields
-        for field in (field[:80] for field in fields):
+        self._report_once("Ignoring the unknown request field %r from now on.", fields)
+
+    def report_unusable_tools(self, types: Iterable[str]) -> None:
+        """Agents offer their maker's hosted tools, such as web search, beside their own."""
+        self._report_once("Leaving out tools of the type %r: only functions are called.", types)
+
+    def _report_once(self, message: str, names: Iterable[str]) -> None:
+        for name in (name[:80] for name in names):
             with self._reporting:
-                if field not in reported and len(reported) < _MAX_REPORTED_FIELDS:
-                    reported.add(field)
-                    _log.warning("Ignoring the unknown request field %r from now on.", field)
+                if (message, name) not in self._reported and len(self._reported) < _MAX_REPORTS:
+                    self._reported.add((message, name))
+                    _log.warning(message, name)
 
 
 async def _of_request(request: Request) -> Service:

@@ -10,6 +10,7 @@ from inferloom import Pooling
 DEFAULT_MAX_REQUESTS = 256
 DEFAULT_MAX_BODY_BYTES = 8 << 20
 DEFAULT_TIMEOUT = 60
+DEFAULT_KEEP_ALIVE = 15
 EUCLIDEAN = 2
 
 # Each route has fields of its own for these, and its own way to report them.
@@ -36,15 +37,16 @@ class Settings:
     timeout: float = DEFAULT_TIMEOUT
     """Seconds that a client may take over its headers, its body, or a piece of the answer."""
 
+    keep_alive_seconds: float = DEFAULT_KEEP_ALIVE
+    """The longest that a stream stays silent; 0 is without limit."""
+
     page: bool = True
+
+    prefills: bool = False
+    """Whether chat completions continue a last message from the assistant unasked."""
 
     defaults: Mapping[str, Any] = attrs.field(factory=dict)
     """Generation options for requests that do not give them."""
 
     pooling: ServedPooling | None = None
     embd_normalize: int = EUCLIDEAN
-
-    def defaults_for(self, *, has_template: bool) -> dict[str, Any]:
-        """A template's variables would fail every prompt that goes through none."""
-        left_out = () if has_template else ("template_variables",)
-        return {name: value for name, value in self.defaults.items() if name not in left_out}

@@ -5,7 +5,8 @@ from typing import Any
 from fastapi import APIRouter, Response
 
 from inferloom import Tokenizer
-from inferloom_server import _inputs, _tokens
+from inferloom_openai import piece
+from inferloom_server import _inputs
 from inferloom_server._bodies import DetokenizeBody, JsonObject, TokenizeBody
 from inferloom_server._json import respond_off_the_loop
 from inferloom_server._reading import JsonRoute
@@ -30,7 +31,7 @@ def _tokenized(tokenizer: Tokenizer, body: TokenizeBody) -> list[Any]:
 
 
 def _with_piece(tokenizer: Tokenizer, token: int) -> JsonObject:
-    data = _tokens.piece(tokenizer, token)
+    data = piece(tokenizer, token)
     try:
         return {"id": token, "piece": data.decode()}
     except UnicodeDecodeError:

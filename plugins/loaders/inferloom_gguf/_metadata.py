@@ -27,6 +27,7 @@ def gguf_metadata(checkpoint: Checkpoint, registry: Registry) -> dict[str, Any]:
         "general.architecture": checkpoint.architecture,
         "general.name": source.absolute().name if checkpoint.folder else source.stem,
         **_tokenizer_keys(checkpoint, registry),
+        **checkpoint.sampling,
         **checkpoint.metadata,
         "general.quantization_version": _QUANTIZATION_VERSION,
         FORMAT_VERSION_KEY: FORMAT_VERSION,

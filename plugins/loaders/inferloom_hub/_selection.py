@@ -21,7 +21,8 @@ Check: TypeAlias = Callable[[Path, Collection[str]], None]
 _SETTINGS = re.compile(
     r"(config|generation_config|modules|sentence_\w+_config|config_sentence_transformers"
     r"|\d+_\w+/config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab"
-    r"|chat_template)\.json|(vocab|merges)\.txt|chat_template\.jinja|[^/]+\.(model|tiktoken)"
+    r"|chat_template)\.json|(vocab|merges)\.txt|[^/]+\.(model|tiktoken)"
+    r"|(chat_template|additional_chat_templates/(default|tool_use))\.jinja"
 )
 
 

@@ -13,6 +13,7 @@ from inferloom_files import existing_path, part_names, read_json_object
 from inferloom_safetensors._layout import CONFIG, INDEX, choose_weights, index_shards, read_config
 from inferloom_safetensors._mxfp4 import join_blocks_and_scales
 from inferloom_safetensors._reader import read_tensors
+from inferloom_safetensors._sampling import sampling_keys
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.txt", "vocab.json")
 _TOKENIZER_SUFFIXES = (".model", ".tiktoken")
@@ -51,7 +52,7 @@ def load(request: LoadRequest) -> Checkpoint:
             f"{folder} has no {CONFIG}, which says what model the weights belong to. "
             "Put the model's own beside them."
         )
-    return attrs.evolve(empty, metadata=config, tensors=tensors)
+    return attrs.evolve(empty, metadata=config, tensors=tensors, sampling=sampling_keys(folder))
 
 
 def _weight_files(path: Path, folder: Path, names: set[str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Holds generation to a GBNF grammar, a regex, a JSON Schema or a list of choices."""
+"""Holds generation to a GBNF grammar, a regex, a JSON Schema, a list of choices, or tools."""
 
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -8,6 +8,7 @@ from inferloom import Option
 from inferloom.command import Command
 from inferloom.errors import InvalidInput
 from inferloom.registry import Registry
+from inferloom.replies import ReplyFormat
 from inferloom.sampling import Sampler, SamplerContext, SamplerKind
 from inferloom.tokenizer import Tokenizer
 
@@ -78,8 +79,19 @@ _SWITCHES = {
 }
 
 
+def _has_constraint(options: Mapping[str, Any]) -> bool:
+    return any(options[each.name] is not None for each in _CONSTRAINTS)
+
+
+def _holds_answer(options: Mapping[str, Any], form: ReplyFormat) -> bool:
+    """A grammar or a regex that spells the end of a thought covers the thought itself."""
+    own_text = options["grammar"] or options["regex"] or ""
+    return _has_constraint(options) and form.thought[1] not in own_text.replace("\\", "")
+
+
 def _create(options: Mapping[str, Any], context: SamplerContext) -> Sampler | None:
-    if not options["finish_json"] and all(options[each.name] is None for each in _CONSTRAINTS):
+    has_tools = context.reply is not None and context.reply.tools
+    if not (has_tools or options["finish_json"] or _has_constraint(options)):
         return None
     from inferloom_grammar._sampler import create
 
@@ -112,6 +124,7 @@ def inferloom_samplers() -> list[SamplerKind]:
             create=_create,
             order=-100,
             instructions=_instructions,
+            holds_answer=_holds_answer,
         )
     ]
 

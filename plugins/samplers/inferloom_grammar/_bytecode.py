@@ -123,6 +123,8 @@ class _Assembler:
         if op == Op.REPEAT:
             low, high = expr.value
             return self.emit(op, result, low, high, depths[result] + 1)
+        if op == Op.AFTER:
+            return self.emit(op, result, expr.value, 0, depths[result])
         if op == Op.NON_ASCII:
             return self.emit(op, result)
         may_inline = expr.value

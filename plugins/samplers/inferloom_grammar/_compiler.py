@@ -5,6 +5,7 @@ import weakref
 
 import attrs
 
+from inferloom.replies import Reply
 from inferloom.tokenizer import Tokenizer
 from inferloom_grammar import _limits
 from inferloom_grammar._automaton import DEAD, Recognizer, shortest_ending
@@ -13,6 +14,7 @@ from inferloom_grammar._constraints import KINDS, Constraint
 from inferloom_grammar._expressions import Expr
 from inferloom_grammar._grammar import Grammar
 from inferloom_grammar._limits import GrammarError
+from inferloom_grammar._replies import reply_expression
 from inferloom_grammar._sharing import OnceCache, Tiers
 from inferloom_grammar._token_index import TokenIndex
 
@@ -44,20 +46,32 @@ def _cache_of(tokenizer: Tokenizer) -> _TokenizerCache:
         return _caches[key]
 
 
-def compile_constraint(tokenizer: Tokenizer, constraint: Constraint) -> Grammar:
+def compile_constraint(
+    tokenizer: Tokenizer, constraint: Constraint | None, reply: Reply | None = None
+) -> Grammar:
+    """With a `reply`, the constraint holds only its content, and may be missing."""
     cache = _cache_of(tokenizer)
-    key = (constraint.kind, constraint.text)
-    return cache.grammars.get(key, lambda: _compile(tokenizer, constraint, cache))
+    key = (constraint and (constraint.kind, constraint.text), reply)
+    return cache.grammars.get(key, lambda: _compile(tokenizer, constraint, reply, cache))
 
 
-def _compile(tokenizer: Tokenizer, constraint: Constraint, cache: _TokenizerCache) -> Grammar:
+def _compile(
+    tokenizer: Tokenizer, constraint: Constraint | None, reply: Reply | None, cache: _TokenizerCache
+) -> Grammar:
     token_index = cache.token_index.get(None, lambda: TokenIndex(tokenizer))
     with _limits.compiling(cache.tiers):
-        expr = constraint.expression(tokenizer)
+        content = constraint.expression(tokenizer) if constraint else None
+        expr = content if reply is None else reply_expression(reply, content)
+        assert expr is not None
         grammar = Grammar(assemble(expr, token_index.alphabet), token_index)
-        if grammar._cache.automaton.start(False) == DEAD:
-            recognizer = recognizer_of(expr, constraint)
-            raise _missing_characters_error(recognizer, constraint, token_index)
+        is_dead = grammar._cache.automaton.start(False) == DEAD
+        # Calls could be left, which would hide a constraint that allows nothing.
+        if constraint and content and (is_dead or (reply and reply.tools)):
+            recognizer = recognizer_of(content, constraint)
+            if is_dead:
+                raise _missing_characters_error(recognizer, constraint, token_index)
+        if is_dead:
+            raise GrammarError("This model's vocabulary lacks characters that a call needs.")
     return grammar
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import attrs
 
 from inferloom.errors import InferloomError
+from inferloom.replies import pydantic_schema
 from inferloom.tokenizer import Tokenizer
 from inferloom_grammar._expressions import Expr, any_of, text
 from inferloom_grammar._gbnf import parse_gbnf
@@ -91,40 +92,15 @@ def _choices(value: Any) -> list[str]:
 def _schema_constraint(value: Any) -> Constraint:
     if isinstance(value, str):
         return Constraint("json_schema", value, json.loads)
-    if hasattr(value, "model_json_schema") and isinstance(value, type):
-        return _pydantic_constraint(value.model_json_schema, value.model_validate_json)  # type: ignore[attr-defined]
-    if hasattr(value, "validate_json"):  # a TypeAdapter
-        return _pydantic_constraint(value.json_schema, value.validate_json)
+    is_model = hasattr(value, "model_json_schema") and isinstance(value, type)
+    if is_model or hasattr(value, "validate_json"):  # the second is a TypeAdapter
+        validate = value.model_validate_json if is_model else value.validate_json
+        return Constraint("json_schema", _dumped(pydantic_schema(value)), validate)
     if not isinstance(value, dict | bool):
         raise GrammarError(
             f"json_schema= takes a dict, JSON text or a Pydantic class, not {type(value).__name__}."
         )
     return Constraint("json_schema", _dumped(value), json.loads)
-
-
-def _pydantic_constraint(
-    make_schema: Callable[[], Any], validate: Callable[[str], Any]
-) -> Constraint:
-    try:
-        schema = make_schema()
-    except (TypeError, RuntimeError, NameError) as error:  # the bases of Pydantic's own
-        raise GrammarError(f"Pydantic gives no schema for this class: {error}") from error
-    for model in (schema, *schema.get("$defs", {}).values()):
-        if "properties" in model:  # Pydantic would drop other keys, so they only waste tokens
-            model.setdefault("additionalProperties", False)
-    _require_tags(schema)
-    return Constraint("json_schema", _dumped(schema), validate)
-
-
-def _require_tags(part: Any) -> None:
-    """Pydantic needs the tag of a discriminated union even where the tag has a default."""
-    if isinstance(part, dict):
-        if "oneOf" in part and "propertyName" in part.get("discriminator", ()):
-            part["required"] = [part["discriminator"]["propertyName"]]
-        part = list(part.values())
-    if isinstance(part, list):
-        for inner in part:
-            _require_tags(inner)
 
 
 def _dumped(schema: Any) -> str:

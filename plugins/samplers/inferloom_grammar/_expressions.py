@@ -1,7 +1,7 @@
 """The one form that GBNF, regexes and schemas are turned into: expressions and rules."""
 
 import enum
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from inferloom_grammar._limits import check_time
@@ -24,8 +24,10 @@ class Op(enum.IntEnum):
     SIZED = enum.auto()
     WITHOUT = enum.auto()
     MULTIPLE = enum.auto()
+    ANY_ORDER = enum.auto()
     TEXT = enum.auto()
     NON_ASCII = enum.auto()
+    AFTER = enum.auto()
     DEFINE = enum.auto()
     EXTERNAL = enum.auto()
     CHARACTERS = enum.auto()
@@ -120,6 +122,19 @@ def repeat(body: Expr, low: int = 0, high: int = UNBOUNDED) -> Expr:
 
 def optional(body: Expr) -> Expr:
     return either(EMPTY, body)
+
+
+def any_order(parts: Sequence[Expr]) -> Expr:
+    """Each part once. The tree is balanced, since taking a part out rebuilds the path to it."""
+    if len(parts) < 2:
+        return parts[0] if parts else EMPTY
+    halves = any_order(parts[: len(parts) // 2]), any_order(parts[len(parts) // 2 :])
+    return Expr(Op.ANY_ORDER, halves, None, all(half.nullable for half in halves))
+
+
+def after(sign: str, whole: Expr) -> Expr:
+    """The rest of those matches that start with an ASCII sign. That rest is never empty."""
+    return whole if whole is NOTHING else Expr(Op.AFTER, (whole,), ord(sign))
 
 
 # The parts of an intersection or a difference must not call rules.

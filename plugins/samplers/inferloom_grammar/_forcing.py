@@ -4,7 +4,7 @@ import codecs
 
 from inferloom.tokenizer import Tokenizer
 from inferloom_grammar._automaton import Automaton
-from inferloom_grammar._token_index import TokenIndex
+from inferloom_grammar._token_index import CONTROL_BYTE, TokenIndex
 
 _MAX_FORCED_BYTES = 256
 _TOKENS_TO_RECHECK = 4
@@ -35,7 +35,7 @@ def _forced_text(automaton: Automaton, state: int) -> str:
     forced = b""
     while len(forced) < _MAX_FORCED_BYTES and not automaton.is_complete(state):
         choices = automaton.next_bytes(state)
-        if len(choices) != 1:
+        if len(choices) != 1 or choices == CONTROL_BYTE:
             break
         forced, state = forced + choices, automaton.step(state, choices)
     try:

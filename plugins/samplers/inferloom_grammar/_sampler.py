@@ -4,15 +4,18 @@ import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
+import attrs
 import numpy as np
 
 from inferloom.errors import InvalidInput
+from inferloom.replies import Reply
 from inferloom.sampling import Logits, Sampler, SamplerContext
 from inferloom_grammar._automaton import shortest_ending
 from inferloom_grammar._compiler import compile_constraint
 from inferloom_grammar._constraints import Constraint, constraint_of
 from inferloom_grammar._expressions import UNBOUNDED
 from inferloom_grammar._forcing import forced_tokens
+from inferloom_grammar._grammar import Grammar
 from inferloom_grammar._limits import GrammarError, limit_errors
 from inferloom_grammar._token_index import Mask
 
@@ -23,10 +26,38 @@ _CEILINGS = np.where(_BITS, np.inf, -np.inf).astype(np.float32)
 
 
 def create(options: Mapping[str, Any], context: SamplerContext) -> Sampler | None:
-    constraint = constraint_of(options)
-    if constraint is None:
-        raise InvalidInput("finish_json needs json_schema, or another constraint to finish.")
-    return GrammarSampler(constraint, context, options["finish_json"], options["fast_forward"])
+    constraint, reply = constraint_of(options), context.reply
+    if constraint is None and not (reply and reply.tools):
+        raise InvalidInput("finish_json needs json_schema, tools, or another constraint to finish.")
+    if constraint and reply:
+        if reply.must_call:
+            _check_beside_required_call(constraint)
+            constraint = None
+        else:
+            reply = _around(constraint, reply)
+    grammar = compile_constraint(context.tokenizer, constraint, reply)
+    return GrammarSampler(
+        grammar, constraint, context, options["finish_json"], options["fast_forward"]
+    )
+
+
+def _check_beside_required_call(constraint: Constraint) -> None:
+    """Clients send their schema with every turn, and it holds the turn that has no calls."""
+    if constraint.kind != "json_schema":
+        raise InvalidInput(
+            f"A required call has a grammar of its own, so leave out {constraint.kind}."
+        )
+
+
+def _around(constraint: Constraint, reply: Reply) -> Reply | None:
+    """What the grammar needs besides the constraint. Only a schema lets calls pass."""
+    if not reply.is_held:
+        return None
+    if constraint.kind != "json_schema":
+        reply = attrs.evolve(reply, tools=())
+    is_wrapped = reply.format.always_wrapped and reply.start != "content"
+    thinks = reply.may_think or reply.start == "thought"
+    return reply if reply.tools or thinks or is_wrapped else None
 
 
 def describe_schema(options: Mapping[str, Any]) -> str:
@@ -38,9 +69,13 @@ def describe_schema(options: Mapping[str, Any]) -> str:
 
 class GrammarSampler(Sampler):
     def __init__(
-        self, constraint: Constraint, context: SamplerContext, finish_json: bool, fast_forward: bool
+        self,
+        grammar: Grammar,
+        constraint: Constraint | None,
+        context: SamplerContext,
+        finish_json: bool,
+        fast_forward: bool,
     ):
-        grammar = compile_constraint(context.tokenizer, constraint)
         if grammar._token_items and (finish_json or fast_forward):
             raise InvalidInput("finish_json and fast_forward do not work with GBNF's token items.")
         self._constraint = constraint
@@ -80,9 +115,10 @@ class GrammarSampler(Sampler):
         mask = matcher.mask()
         with limit_errors():
             if self._finish_json:
-                over_budget = matcher._cache.endings.tokens_over_budget(
-                    matcher._state, self._tokens_left - 1
-                )
+                endings, left = matcher._cache.endings, self._tokens_left
+                if not endings.fits(matcher._state, left):  # after tokens that others forced
+                    left = endings.tokens_needed(matcher._state)
+                over_budget = endings.tokens_over_budget(matcher._state, left - 1)
                 if over_budget is not None:
                     mask &= ~self._token_index.pack(over_budget)
             if mask.any() or matcher.is_complete():
@@ -117,4 +153,4 @@ class GrammarSampler(Sampler):
         return tokens
 
     def parser(self) -> Callable[[str], Any] | None:
-        return self._constraint.parse if self._constraint.load else None
+        return self._constraint.parse if self._constraint and self._constraint.load else None

@@ -20,6 +20,7 @@ from inferloom_tokenizer_kit._end_tokens import END_PIECES
 
 KEY_PREFIX = "tokenizer.ggml."
 TEMPLATE_KEY = "tokenizer.chat_template"
+TOOL_TEMPLATE_KEY = f"{TEMPLATE_KEY}.tool_use"
 MAX_TOKENS = 1 << 22
 NO_TOKEN = 0xFFFFFFFF  # how some converters write -1
 _GEMMA_QUOTE = '<|"|>'  # without which the strings of a tool call could not be read
@@ -59,7 +60,7 @@ class TokenTable:
     named_tokens: Mapping[str, Any] = attrs.field(factory=dict, repr=False)
 
     end_tokens: frozenset[int] | None = None
-    """In addition to those that have keys. If None, they are recognized by their text."""
+    """In addition to those that have keys, or are recognized by their text."""
 
     has_segments: bool = False
     """Whether the second text of a pair is in segment 1."""

@@ -1,6 +1,7 @@
 """The base class of tokenizers that are built from a `TokenTable`."""
 
 import functools
+import itertools
 import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,11 +9,12 @@ from typing import Any
 import attrs
 
 from inferloom.tokenizer import Marker, Markers, Tokenizer, check_text
-from inferloom_tokenizer_kit._end_tokens import known_ends
+from inferloom_tokenizer_kit._end_tokens import ENDING_ROLES, INFILL_KEYS, INFILL_PIECES, known_ends
 from inferloom_tokenizer_kit._table import (
     KEY_PREFIX,
     ROLES,
     TEMPLATE_KEY,
+    TOOL_TEMPLATE_KEY,
     TokenTable,
     TokenType,
     raw_bytes,
@@ -42,9 +44,12 @@ class TableTokenizer(Tokenizer):
             self._added_special("bos"),
             self._added_special("eos"),
         )
+        self.infill_tokens = self._find_infill_tokens()
         self.end_tokens = self._find_end_tokens()
-        if table.metadata.get(TEMPLATE_KEY):
-            self.chat_template = attrs.evolve(table.config, prefix="").text(TEMPLATE_KEY)
+        self.chat_template, self.chat_template_for_tools = (
+            attrs.evolve(table.config, prefix="").text(key) if table.metadata.get(key) else None
+            for key in (TEMPLATE_KEY, TOOL_TEMPLATE_KEY)
+        )
 
     def encode_plain(self, text: str, *, leading_space: bool) -> list[int]:
         """Encode text without markers. Add the tokenizer's leading space only if asked to."""
@@ -99,7 +104,8 @@ class TableTokenizer(Tokenizer):
         free = [role for role in ("eot", "eom") if self.table.token_id(role) is None]
         # If the keys run out, those that are recognized by their text can do without one.
         known = self._known_end_tokens()
-        others = sorted(self.end_tokens - keyed, key=lambda token: (token in known, token))
+        unkeyed = (self.table.end_tokens or known) - keyed
+        others = sorted(unkeyed, key=lambda token: (token in known, token))
         metadata |= {
             f"{KEY_PREFIX}{role}_token_id": t for role, t in zip(free, others, strict=False)
         }
@@ -145,12 +151,24 @@ class TableTokenizer(Tokenizer):
             raise self.table.invalid(f"{role}_token_id", f"set, since add_{role}_token is true")
         return (token,)
 
+    def _find_infill_tokens(self) -> dict[str, int]:
+        # CodeLlama's are ordinary tokens in its files, so more than the control tokens count.
+        wanted = {piece for pieces in INFILL_PIECES.values() for piece in pieces}
+        present = wanted.intersection(self._pieces)
+        found = {}
+        for role, pieces in INFILL_PIECES.items():
+            keyed = (self.table.token_id(key) for key in INFILL_KEYS[role])
+            spelled = (self._pieces.index(piece) for piece in pieces if piece in present)
+            tokens = (token for token in itertools.chain(keyed, spelled) if token is not None)
+            if (token := next(tokens, None)) is not None:
+                found[role] = token
+        return found
+
     def _find_end_tokens(self) -> frozenset[int]:
-        others = self.table.end_tokens
-        if others is None:
-            others = self._known_end_tokens()
-        keyed = (self.table.token_id(role) for role in ("eos", "eot", "eom"))
-        return others | {token for token in keyed if token is not None}
+        keyed = [self.table.token_id(role) for role in ("eos", "eot", "eom")]
+        keyed += map(self.infill_tokens.get, ENDING_ROLES)
+        listed = self.table.end_tokens or frozenset()
+        return listed | self._known_end_tokens() | {token for token in keyed if token is not None}
 
     def _known_end_tokens(self) -> frozenset[int]:
         ends = known_ends({self._pieces[token] for token in self.control_tokens})

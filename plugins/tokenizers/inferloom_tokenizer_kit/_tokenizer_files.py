@@ -18,7 +18,14 @@ from inferloom_tokenizer_kit._added_tokens import (
 )
 from inferloom_tokenizer_kit._components import Component, flatten
 from inferloom_tokenizer_kit._post_processor import find_post_processor
-from inferloom_tokenizer_kit._table import KEY_PREFIX, ROLES, TEMPLATE_KEY, TokenTable, TokenType
+from inferloom_tokenizer_kit._table import (
+    KEY_PREFIX,
+    ROLES,
+    TEMPLATE_KEY,
+    TOOL_TEMPLATE_KEY,
+    TokenTable,
+    TokenType,
+)
 
 
 @attrs.frozen(kw_only=True, slots=False)
@@ -108,7 +115,10 @@ class TokenizerFiles:
             end_tokens |= {values["eos_token_id"]}
         special_keys, has_segments = self._special_token_keys()
         metadata = {KEY_PREFIX + key: value for key, value in (values | special_keys).items()}
-        metadata[TEMPLATE_KEY] = self._chat_template()
+        templates = self._chat_templates()
+        metadata[TEMPLATE_KEY] = templates.get("default")
+        if "tool_use" in templates:
+            metadata[TOOL_TEMPLATE_KEY] = templates["tool_use"]
         overridden = {
             name for name, role in ROLES.items() if self.is_overridden(f"{role}_token_id")
         }
@@ -154,10 +164,22 @@ class TokenizerFiles:
         flags = () if self.tokenizer_json else ("add_bos_token", "add_eos_token")
         return {flag: self.settings[flag] for flag in flags if flag in self.settings}, False
 
-    def _chat_template(self) -> Any:
-        if (path := self.path.with_name("chat_template.jinja")).is_file():
-            return read_text(path, ModelFileError)
-        template = self.settings.get("chat_template")
-        if isinstance(template, list):
-            return {entry["name"]: entry["template"] for entry in template}.get("default")
-        return template
+    def _chat_templates(self) -> dict[str, Any]:
+        """By name. As in transformers, files of their own win over those in the settings."""
+        paths = {
+            name: self.path.with_name("additional_chat_templates") / f"{name}.jinja"
+            for name in ("default", "tool_use")
+        }
+        if (main := self.path.with_name("chat_template.jinja")).is_file():
+            paths["default"] = main
+        in_files = {
+            name: read_text(path, ModelFileError) for name, path in paths.items() if path.is_file()
+        }
+        if "default" in in_files:
+            return in_files
+        # A multimodal model keeps its template in its processor's file.
+        key = "chat_template"
+        stored = self.settings.get(key) or self.read_json(f"{key}.json").get(key)
+        if isinstance(stored, list):
+            stored = {entry["name"]: entry["template"] for entry in stored}
+        return (stored if isinstance(stored, dict) else {"default": stored}) | in_files

@@ -71,9 +71,12 @@ def test_template_variables_reach_the_template():
         assert server.ok(CHAT, **body, max_tokens=0)["usage"]["prompt_tokens"] == 14
 
 
-def test_a_missing_template_is_explained_by_the_servers_flag():
-    with serving.scripted_llama(chat_template=None) as model, serving.serve({"m": model}) as server:
-        assert "--chat-template-file," in server.refusal("/v1/chat/completions", messages=HELLO)
+def test_a_failing_template_is_explained_by_the_servers_flag():
+    with (
+        serving.scripted_llama(chat_template="{{ nothing.here }}") as model,
+        serving.serve({"m": model}) as server,
+    ):
+        assert "--chat-template-file." in server.refusal("/v1/chat/completions", messages=HELLO)
 
 
 def test_default_template_variables_leave_plain_prompts_alone(models):

@@ -15,7 +15,11 @@ EXAMPLES = int(os.environ.get("INFERLOOM_FUZZ_EXAMPLES", "12"))
 PATHS = {
     "/v1/chat/completions": "llama",
     "/v1/completions": "llama",
+    "/v1/responses": "llama",
+    "/v1/messages": "llama",
+    "/v1/messages/count_tokens": "llama",
     "/completion": "t5",
+    "/infill": "llama",
     "/apply-template": "llama",
     "/v1/embeddings": "bert",
     "/embedding": "bert",
@@ -80,6 +84,8 @@ def test_an_odd_value_for_one_field_of_a_sound_request_gets_no_500(server, docum
                 ("/v1/chat/completions", {"messages": serving.HELLO, "tools": tools}, "ChatBody"),
                 ("/v1/completions", {"prompt": "x", "echo": True}, "CompletionBody"),
                 ("/completion", {"prompt": "x"}, "NativeCompletionBody"),
+                ("/v1/responses", {"input": "x"}, "ResponsesBody"),
+                ("/v1/messages", {"messages": serving.HELLO}, "MessagesBody"),
             ]
         )
     )

@@ -2,13 +2,8 @@ import json
 
 import jsonschema
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import inferloom
-import inferloom_grammar
-from inferloom_server._tool_calls import CallReader, joined
-from inferloom_server._tool_formats import _text_without
 from support import serving
 from support.counting import counting_preparation
 from support.scripted import ScriptPlugin
@@ -25,6 +20,7 @@ def tool(name, **properties):
 
 DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}
 TOOLS = [tool("add", a=DIGIT, b=DIGIT), tool("neg", a=DIGIT)]
+AWKWARD = tool("f", x={"type": "array", "uniqueItems": True})
 ADD = '{"name": "add", "arguments": {"a":1,"b":2}}'
 NEG = '{"name": "neg", "arguments": {"a":3}}'
 BOTH = [("add", {"a": 1, "b": 2}), ("neg", {"a": 3})]
@@ -173,7 +169,7 @@ def test_a_template_with_tools_gets_calls_in_its_own_format(source, said, calls)
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        ({"tools": [tool("f", x={"type": "array", "uniqueItems": True})]}, "uniqueItems"),
+        ({"tools": [{"function": AWKWARD["function"] | {"strict": True}}]}, "uniqueItems"),
         ({"tools": [tool('say "hi"')]}, "tools.0.function.name"),
         ({"tools": [tool("f"), tool("f")]}, "same name"),
         ({"tools": [{"function": {"name": "f", "parameters": {"type": "null"}}}]}, "an object"),
@@ -186,34 +182,6 @@ def test_a_template_with_tools_gets_calls_in_its_own_format(source, said, calls)
 )
 def test_bad_requests(server, fields, words):
     assert words in server.refusal(CHAT, **{"messages": HELLO, "tools": TOOLS} | fields)
-
-
-NEAR_MISSES = st.lists(st.sampled_from(["<", "<tool", "_call", ">", "t", "é"]), max_size=8)
-TRICKY = st.text('{}"\\:, <name>', max_size=12)
-
-
-@given(NEAR_MISSES, st.lists(st.dictionaries(TRICKY, TRICKY), max_size=3), st.integers(1, 9))
-def test_calls_are_read_alike_however_the_text_is_cut(pieces, arguments, size):
-    content = "".join(pieces).replace("<tool_call>", "<tool_call")
-    text = content + tagged(*(json.dumps({"name": "f", "arguments": each}) for each in arguments))
-    reader = CallReader("<tool_call>")
-    deltas = []
-    for start in range(0, len(text), size):
-        deltas += reader.read(text[start : start + size], last=start + size >= len(text))
-
-    message = joined(deltas)
-
-    assert (message["content"] or "") == content
-    assert calls_of({"choices": [{"message": message}]}) == [("f", each) for each in arguments]
-
-
-@given(NEAR_MISSES)
-def test_the_grammar_of_content_takes_any_text_without_the_opener(llama, pieces):
-    grammar = f"root ::= {_text_without('<tool_call>')}"
-    for text in ("".join(pieces), "<tool_call>".join(pieces)):
-        matcher = inferloom_grammar.compile(llama.tokenizer, grammar=grammar).matcher()
-        accepted = all(map(matcher.accept, text.encode())) and matcher.is_complete()
-        assert accepted == ("<tool_call>" not in text)
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,7 @@ export async function* events(path, body, signal) {
     const lines = (unfinished + piece.value).split("\n\n");
     unfinished = lines.pop();
     for (const line of lines) {
+      if (line.startsWith(":")) continue; // a keep-alive
       const data = line.slice("data: ".length);
       if (data === "[DONE]") return;
       const event = JSON.parse(data);

@@ -73,6 +73,10 @@ class Lexer:
                 return self._sequence(results[a], results[b])
             case Op.EITHER:
                 return self._either(results[a], results[b])
+            case Op.ANY_ORDER:
+                return self._any_order(results[a], results[b])
+            case Op.AFTER:
+                return self.derive(results[a], b)
             case Op.TEXT:
                 node = EMPTY
                 for byte in reversed(data[a : a + b]):
@@ -128,6 +132,14 @@ class Lexer:
         length = min(left.length, right.length)
         return self._node(Op.EITHER, left, right, (), left.first | right.first, length)
 
+    def _any_order(self, left: Node, right: Node) -> Node:
+        if left is NOTHING or right is NOTHING:
+            return NOTHING
+        if left is EMPTY or right is EMPTY:
+            return right if left is EMPTY else left
+        first = left.first | right.first
+        return self._node(Op.ANY_ORDER, left, right, (), first, left.length + right.length)
+
     def _repeat(self, body: Node, low: int, high: int) -> Node:
         if body is NOTHING:
             return NOTHING if low else EMPTY
@@ -169,6 +181,9 @@ class Lexer:
             low, high = node.value
             rest = self._repeat(node.left, max(low - 1, 0), high - (high != UNBOUNDED))
             return self._sequence(self.derive(node.left, symbol), rest)
+        if node.op == Op.ANY_ORDER:
+            picks = (self._sequence(*pick) for pick in self._first_leaves(node, symbol))
+            return self._join([pick for pick in picks if pick is not NOTHING])
         if node.op == Op.MULTIPLE:
             remainder, divisor = node.value
             digit = symbol - ord("0")
@@ -190,6 +205,16 @@ class Lexer:
                 parts.append(self.derive(node, symbol))
                 break
         return self._join([part for part in parts if part is not NOTHING])
+
+    def _first_leaves(self, tree: Node, symbol: int) -> Iterator[tuple[Node, Node]]:
+        """For each leaf that can come first, its derivative and the tree without it."""
+        if tree.op != Op.ANY_ORDER:
+            yield self.derive(tree, symbol), EMPTY
+        elif tree.first >> symbol & 1:
+            for derivative, rest in self._first_leaves(tree.left, symbol):
+                yield derivative, self._any_order(rest, tree.right)
+            for derivative, rest in self._first_leaves(tree.right, symbol):
+                yield derivative, self._any_order(tree.left, rest)
 
     def _join(self, parts: list[Node]) -> Node:
         """Sort the alternatives and drop duplicates, which keeps the derivatives finite."""

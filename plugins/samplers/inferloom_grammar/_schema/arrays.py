@@ -14,7 +14,8 @@ from inferloom_grammar._expressions import (
     sequence,
     text,
 )
-from inferloom_grammar._schema.json_text import COMMA, WHITESPACE, constant
+from inferloom_grammar._schema.json_text import COMMA, WHITESPACE
+from inferloom_grammar._schema.notation import Notation
 from inferloom_grammar._schema.reader import Reader
 from inferloom_grammar._schema.shapes import (
     Array,
@@ -31,9 +32,9 @@ MAX_COUNTING_STATES = 2000
 _OPEN, _CLOSE = sequence(text("["), WHITESPACE), text("]")
 
 
-def array(shape: Array, value: Callable[[Term], Expr], reader: Reader) -> Expr:
+def array(shape: Array, value: Callable[[Term], Expr], reader: Reader, notation: Notation) -> Expr:
     if shape.unique and shape.high > 1:
-        return _distinct(shape, reader)
+        return _distinct(shape, reader, notation)
     if shape.contains:
         return _counting(shape, value)
     count = min(len(shape.prefix), shape.high)
@@ -53,14 +54,16 @@ def _close_if(condition: bool) -> Expr:
     return _CLOSE if condition else NOTHING
 
 
-def _distinct(shape: Array, reader: Reader) -> Expr:
+def _distinct(shape: Array, reader: Reader, notation: Notation) -> Expr:
     """Items from a short list can be kept apart by remembering which were used."""
     assert shape.unique
     values: dict[Hashable, Expr] = {}
     for option in reader.shapes(shape.rest):
         if not isinstance(option, Constants) or shape.prefix or shape.contains:
             raise shape.unique.refusal("only items from one short 'enum' can be kept distinct")
-        values |= {equality_key(v): sequence(constant(v), WHITESPACE) for v in option.certain()}
+        values |= {
+            equality_key(v): sequence(notation.constant(v), WHITESPACE) for v in option.certain()
+        }
     if len(values) > MAX_UNIQUE_VALUES:
         raise shape.unique.refusal(f"the items have more than {MAX_UNIQUE_VALUES} values")
 

@@ -22,6 +22,9 @@ _ROOT_URI = "file:///schema"  # only a base for relative ids; nothing is ever op
 class UnsupportedSchema(GrammarError):
     """A keyword is malformed or cannot be enforced."""
 
+    keyword: "Keyword | None" = None
+    problem = ""
+
 
 class SchemaNode:
     """A subschema. Each exists once, so nodes are compared by identity."""
@@ -55,16 +58,18 @@ class Keyword(NamedTuple):
     node: SchemaNode
     name: str
 
-    def _error(self, problem: str) -> UnsupportedSchema:
+    def _error(self, problem: str, advice: str = "") -> UnsupportedSchema:
         path = repr(self.node.path[-300:])[1:-1]
-        return UnsupportedSchema(f"{self.name!r} at {path} {problem}.")
+        error = UnsupportedSchema(f"{self.name!r} at {path} {problem}.{advice}")
+        error.keyword, error.problem = self, f"{self.name!r} at {path} {problem}"
+        return error
 
     def malformed(self, expectation: str) -> UnsupportedSchema:
         return self._error(f"must be {expectation}")
 
     def refusal(self, reason: str) -> UnsupportedSchema:
-        advice = "Remove it and check the finished output instead"
-        return self._error(f"cannot be enforced while generating: {reason}. {advice}")
+        advice = " Remove it and check the finished output instead."
+        return self._error(f"cannot be enforced while generating: {reason}", advice)
 
 
 class Document:

@@ -1,13 +1,9 @@
-"""How JSON writes characters, strings and constants."""
+"""How JSON writes whitespace, and the characters of a string."""
 
 import functools
-import json
-import re
 from collections.abc import Iterator
-from typing import Any
 
 from inferloom_grammar._expressions import (
-    NOTHING,
     Expr,
     any_of,
     characters,
@@ -34,9 +30,8 @@ COMMA = sequence(text(","), WHITESPACE)
 COLON = sequence(WHITESPACE, text(":"), WHITESPACE)
 
 _UNESCAPED = complement(union([(0, 0x1F), *of_characters('"\\')]))
-_NOT_PRINTABLE_ASCII = intersection(ANY, complement(((0x20, 0x7E),)))
+NOT_PRINTABLE_ASCII = intersection(ANY, complement(((0x20, 0x7E),)))
 _SHORT_ESCAPES = dict(zip('"\\\b\f\n\r\t', '"\\bfnrt', strict=True))
-_PLAIN_RUN_OR_ONE = re.compile(r"([ !#-\[\]-~]+)|(.)", re.DOTALL)
 
 
 @functools.cache
@@ -45,18 +40,18 @@ def _hex_digit(low: int, high: int) -> Expr:
     return characters(of_characters(digits + digits.upper()))
 
 
-def _four_hex_digits(low: int, high: int) -> Expr:
-    blocks = digit_ranges(low, high, 16, 4)
+def hex_digits(low: int, high: int, count: int = 4) -> Expr:
+    blocks = digit_ranges(low, high, 16, count)
     return any_of(sequence(*(_hex_digit(*digit) for digit in block)) for block in blocks)
 
 
 def _after_backslash_u(ranges: Ranges) -> Iterator[Expr]:
     for low, high in intersection(ranges, ((0, 0xFFFF),)):
-        yield _four_hex_digits(low, high)
+        yield hex_digits(low, high)
     for low, high in intersection(ranges, ((0x10000, 0x10FFFF),)):
         for (a, b), (c, d) in digit_ranges(low - 0x10000, high - 0x10000, 1024, 2):
-            leading = _four_hex_digits(0xD800 + a, 0xD800 + b)
-            yield sequence(leading, text("\\u"), _four_hex_digits(0xDC00 + c, 0xDC00 + d))
+            leading = hex_digits(0xD800 + a, 0xD800 + b)
+            yield sequence(leading, text("\\u"), hex_digits(0xDC00 + c, 0xDC00 + d))
 
 
 def _literal_or_escaped(ranges: Ranges, by_number: Ranges, short: dict[str, str]) -> Expr:
@@ -69,47 +64,8 @@ def _literal_or_escaped(ranges: Ranges, by_number: Ranges, short: dict[str, str]
 @functools.lru_cache(maxsize=1024)
 def string_character(ranges: Ranges) -> Expr:
     """One of these characters inside a string. Printable ASCII is never a `\\u` escape."""
-    return _literal_or_escaped(ranges, _NOT_PRINTABLE_ASCII, _SHORT_ESCAPES)
+    return _literal_or_escaped(ranges, NOT_PRINTABLE_ASCII, _SHORT_ESCAPES)
 
 
 ANY_CHARACTER = _literal_or_escaped(ANY, ANY, {**_SHORT_ESCAPES, "/": "/"})
 """Literal or escaped in any way that JSON allows, but never half of a surrogate pair."""
-
-ANY_STRING = sequence(QUOTE, repeat(ANY_CHARACTER), QUOTE)
-
-ANY_CONTENT = repeat(string_character(ANY))
-"""Escaped only as in `string_character`, so that subtracting a string removes all its forms."""
-
-
-@functools.lru_cache(maxsize=8192)  # the characters that a list of Chinese words is made of
-def _one_character(character: str) -> Expr:
-    return string_character(of_characters(character))
-
-
-def content(string: str) -> Expr:
-    """What stands between the quotes."""
-    parts = _PLAIN_RUN_OR_ONE.findall(string)
-    return sequence(*(text(run) if run else _one_character(one) for run, one in parts))
-
-
-def quoted(string: str) -> Expr:
-    if string.isascii() and string.isprintable():
-        return text(json.dumps(string))
-    return sequence(QUOTE, content(string), QUOTE)
-
-
-def constant(value: Any) -> Expr:
-    if isinstance(value, str):
-        return quoted(value)
-    if isinstance(value, list):
-        return _bracketed("[", [constant(item) for item in value], "]")
-    if isinstance(value, dict):
-        members = [sequence(quoted(key), COLON, constant(item)) for key, item in value.items()]
-        return _bracketed("{", members, "}")
-    is_whole = isinstance(value, float) and value.is_integer()
-    return either(text(json.dumps(value)), text(str(int(value))) if is_whole else NOTHING)
-
-
-def _bracketed(opening: str, items: list[Expr], closing: str) -> Expr:
-    parts = [part for item in items for part in (COMMA, item, WHITESPACE)]
-    return sequence(text(opening), WHITESPACE, *parts[1:], text(closing))

@@ -1,4 +1,4 @@
-"""The expression for an object shape: the named members in their order, and then any others."""
+"""The expression for an object shape: its named members, and any others."""
 
 from collections.abc import Callable, Iterator
 
@@ -9,24 +9,17 @@ from inferloom_grammar._expressions import (
     NOTHING,
     UNBOUNDED,
     Expr,
+    after,
     any_of,
+    any_order,
     both,
     either,
+    optional,
     repeat,
     sequence,
-    text,
     without,
 )
-from inferloom_grammar._schema.json_text import (
-    ANY_CONTENT,
-    ANY_STRING,
-    COLON,
-    COMMA,
-    QUOTE,
-    WHITESPACE,
-    content,
-    quoted,
-)
+from inferloom_grammar._schema.notation import Members, Quoting
 from inferloom_grammar._schema.patterns import Pattern, Verdict
 from inferloom_grammar._schema.reader import MAX_ALTERNATIVES, Reader
 from inferloom_grammar._schema.shapes import (
@@ -42,13 +35,15 @@ from inferloom_grammar._schema.strings import string_content
 MAX_KEY_CLASSES = 64
 MAX_COUNTING_STATES = 20_000
 
-_OPEN, _CLOSE = sequence(text("{"), WHITESPACE), text("}")
-
 
 @attrs.frozen
 class ObjectWriter:
-    value: Callable[[Term], Expr]
+    value: Callable[[Term, str | None], Expr]
+    """Also takes the member's key, or None for one that is not named."""
+
     reader: Reader
+    layout: Members
+    has_any_order: bool
 
     def write(self, shape: Object) -> Expr:
         return any_of(map(self._members, self._with_witnesses_placed(shape)))
@@ -77,6 +72,8 @@ class ObjectWriter:
         if others[0] is not NOTHING and low > len(members) - members.count(NOTHING) + 1:
             assert shape.low_cause
             raise shape.low_cause.refusal("keys that are not declared could repeat")
+        if self.has_any_order and (low, high) == (0, UNBOUNDED) and not shape.witnesses:
+            return self._in_any_order(dict(zip(names, members, strict=True)), required, others[0])
 
         # Members are counted only as far as a bound needs it.
         top = min(len(names), low if high == UNBOUNDED else high)
@@ -85,65 +82,101 @@ class ObjectWriter:
             assert cause
             raise cause.refusal("there are too many members to count")
         counts = range(top + 1)
-        closings = [_CLOSE if count >= low and not shape.witnesses else NOTHING for count in counts]
-        onward = [_trailing_members(*others, low - count, high, count) for count in counts]
+        layout = self.layout
+        closings = [
+            layout.closing if count >= low and not shape.witnesses else NOTHING for count in counts
+        ]
+        onward = [_trailing_members(layout, *others, low - count, high, count) for count in counts]
         for name, member in zip(reversed(names), reversed(members), strict=True):
-            after = [either(a, sequence(COMMA, b)) for a, b in zip(closings, onward, strict=True)]
+            rests = [
+                either(a, sequence(layout.separator, b))
+                for a, b in zip(closings, onward, strict=True)
+            ]
             taken = [
-                sequence(member, after[min(count + 1, top)]) if count < high else NOTHING
+                sequence(member, rests[min(count + 1, top)]) if count < high else NOTHING
                 for count in counts
             ]
             if name in required:
                 closings, onward = [NOTHING] * len(counts), taken
             else:
                 onward = list(map(either, taken, onward))
-        return sequence(_OPEN, either(closings[0], onward[0]))
+        return sequence(layout.opening, either(closings[0], onward[0]))
+
+    def _in_any_order(self, named: dict[str, Expr], required: set[str], other: Expr) -> Expr:
+        """Every member gets the separator in front, and the first one's sign is then taken off."""
+        layout = self.layout
+        items = [sequence(layout.separator, member) for member in named.values()]
+        items = [
+            item if name in required else optional(item)
+            for name, item in zip(named, items, strict=True)
+        ]
+        members = any_order([*items, repeat(sequence(layout.separator, other))])
+        if layout.sign:
+            members = (
+                after(layout.sign, members) if required else optional(after(layout.sign, members))
+            )
+        return sequence(layout.opening, members, layout.closing)
 
     def _named_member(self, shape: Object, name: str) -> Expr:
         if shape.keys and self.reader.validator.satisfies(shape.keys, name) != Verdict.YES:
             return NOTHING
-        return sequence(quoted(name), COLON, self.value(shape.member(name)), WHITESPACE)
+        return self.layout.member(self.layout.key(name), self.value(shape.member(name), name))
 
     def _other_members(self, shape: Object, names: list[str]) -> tuple[Expr, Expr | None]:
         """The expressions for any unnamed member, and for the one that satisfies the witnesses."""
         members, lasts = [], []
-        for keys, matched in self._key_classes(shape, names):
-            key = ANY_STRING if keys is ANY_CONTENT else sequence(QUOTE, keys, QUOTE)
+        classes = (
+            (quoting.any_string if keys is quoting.any_content else quoting.around(keys), matched)
+            for quoting in self.layout.keys
+            for keys, matched in self._key_classes(shape, names, quoting)
+        )
+        for key, matched in classes:
             term = conjunction(*(rule.term for rule in shape.rules if _covers(rule, matched)))
-            members.append(sequence(key, COLON, self.value(term), WHITESPACE))
+            members.append(self.layout.member(key, self.value(term, None)))
             if shape.witnesses and all(_covers(witness, matched) for witness in shape.witnesses):
                 term = conjunction(term, *(witness.term for witness in shape.witnesses))
-                lasts.append(sequence(key, COLON, self.value(term), WHITESPACE))
+                lasts.append(self.layout.member(key, self.value(term, None)))
         return any_of(members), any_of(lasts) if shape.witnesses else None
 
-    def _key_classes(self, shape: Object, names: list[str]) -> list[tuple[Expr, set[Pattern]]]:
+    def _key_classes(
+        self, shape: Object, names: list[str], quoting: Quoting
+    ) -> list[tuple[Expr, set[Pattern]]]:
         """Split the other keys by the patterns that they match."""
         if shape.is_closed():
             return []
         rules = shape.rules + shape.witnesses
         causes = {p: r.cause for r in rules for p in (r.pattern, *r.except_patterns) if p}
-        classes: list[tuple[Expr, set[Pattern]]] = [(self._allowed_keys(shape.keys), set())]
+        classes: list[tuple[Expr, set[Pattern]]] = [
+            (self._allowed_keys(shape.keys, quoting), set())
+        ]
         for pattern, cause in causes.items():
+            strict, lenient = pattern.strict(quoting.character), pattern.lenient(quoting.character)
             split = []
             for keys, matched in classes:
-                inside = pattern.strict if keys is ANY_CONTENT else both(keys, pattern.strict)
-                split += [(inside, {*matched, pattern}), (without(keys, pattern.lenient), matched)]
+                inside = (
+                    strict
+                    if keys is quoting.any_content and not quoting.allowed
+                    else both(keys, strict)
+                )
+                split += [(inside, {*matched, pattern}), (without(keys, lenient), matched)]
             classes = split if len(split) <= 2 else [c for c in split if _matches_something(c[0])]
             if len(classes) > MAX_KEY_CLASSES:
                 raise cause.refusal(f"patterns of keys overlap in over {MAX_KEY_CLASSES} ways")
-        named = any_of(map(content, names))
+        named = any_of(map(quoting.content, names))
         return [(without(keys, named), matched) for keys, matched in classes]
 
-    def _allowed_keys(self, term: Term) -> Expr:
+    def _allowed_keys(self, term: Term, quoting: Quoting) -> Expr:
         if not term:
-            return ANY_CONTENT
+            return quoting.any_content
         found = []
         for shape in self.reader.shapes(term):
             if isinstance(shape, String):
-                found.append(string_content(shape))
+                found.append(string_content(shape, quoting))
             elif isinstance(shape, Constants):
-                found += [content(value) for value in shape.certain() if isinstance(value, str)]
-        return both(ANY_CONTENT, any_of(found))
+                found += [
+                    quoting.content(value) for value in shape.certain() if isinstance(value, str)
+                ]
+        return both(quoting.any_content, any_of(found))
 
 
 def _matches_something(expr: Expr) -> bool:
@@ -170,7 +203,7 @@ def _placements(shape: Object, witness: KeyRule) -> Iterator[Object]:
 
 
 def _trailing_members(
-    member: Expr, last: Expr | None, missing: int, high: int, before: int
+    layout: Members, member: Expr, last: Expr | None, missing: int, high: int, before: int
 ) -> Expr:
     """One or more of the other members, and the closing brace.
 
@@ -180,5 +213,5 @@ def _trailing_members(
         return NOTHING
     more = UNBOUNDED if high == UNBOUNDED else high - before - 1
     if last is None:
-        return sequence(member, repeat(sequence(COMMA, member), 0, more), _CLOSE)
-    return sequence(repeat(sequence(member, COMMA), 0, more), last, _CLOSE)
+        return sequence(member, repeat(sequence(layout.separator, member), 0, more), layout.closing)
+    return sequence(repeat(sequence(member, layout.separator), 0, more), last, layout.closing)

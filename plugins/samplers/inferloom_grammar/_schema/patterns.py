@@ -7,12 +7,17 @@ strings are generated from the strict one, and count as not matching only outsid
 import enum
 import functools
 import json
+from collections.abc import Callable
+from typing import TypeAlias
 
 from inferloom_grammar._automaton import Recognizer
 from inferloom_grammar._expressions import Expr
+from inferloom_grammar._ranges import Ranges
 from inferloom_grammar._regex import parse_regex
 from inferloom_grammar._schema.formats import FORMATS
 from inferloom_grammar._schema.json_text import string_character
+
+Encode: TypeAlias = Callable[[Ranges], Expr]
 
 
 class Verdict(enum.IntEnum):
@@ -31,17 +36,23 @@ class Verdict(enum.IntEnum):
 
 
 class Pattern:
-    def __init__(self, strict: Expr, lenient_source: str):
-        self.strict = strict
-        self._lenient_source = lenient_source
+    """Its languages take the function that spells a character, which is JSON's by default."""
 
-    @functools.cached_property
-    def lenient(self) -> Expr:
-        return parse_regex(self._lenient_source, encode=string_character, search=True, lenient=True)
+    def __init__(self, strict: Callable[[Encode], Expr], lenient_source: str):
+        self._strict = functools.cache(strict)
+        self._lenient = functools.cache(
+            lambda encode: parse_regex(lenient_source, encode=encode, search=True, lenient=True)
+        )
+
+    def strict(self, encode: Encode = string_character) -> Expr:
+        return self._strict(encode)
+
+    def lenient(self, encode: Encode = string_character) -> Expr:
+        return self._lenient(encode)
 
     @functools.cached_property
     def _recognizers(self) -> tuple[Recognizer, Recognizer]:
-        return Recognizer(self.strict), Recognizer(self.lenient)
+        return Recognizer(self.strict()), Recognizer(self.lenient())
 
     def matches(self, string: str) -> Verdict:
         written = json.dumps(string, ensure_ascii=False)[1:-1].encode(errors="backslashreplace")
@@ -49,13 +60,15 @@ class Pattern:
 
 
 def regex_pattern(source: str) -> Pattern:
-    return Pattern(parse_regex(source, encode=string_character, search=True), source)
+    pattern = Pattern(lambda encode: parse_regex(source, encode=encode, search=True), source)
+    pattern.strict()  # a wrong regex is refused here, where its keyword is known
+    return pattern
 
 
 @functools.cache
-def _format_expression(name: str) -> Expr:
-    return parse_regex(FORMATS[name].generated, encode=string_character)
+def _format_expression(name: str, encode: Encode) -> Expr:
+    return parse_regex(FORMATS[name].generated, encode=encode)
 
 
 def format_pattern(name: str) -> Pattern:
-    return Pattern(_format_expression(name), FORMATS[name].necessary)
+    return Pattern(functools.partial(_format_expression, name), FORMATS[name].necessary)

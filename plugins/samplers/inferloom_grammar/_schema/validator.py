@@ -138,7 +138,7 @@ class Validator:
 
 
 def _are_disjoint(a: Pattern, b: Pattern) -> bool:
-    return Recognizer(both(a.lenient, b.lenient)).matches_nothing()
+    return Recognizer(both(a.lenient(), b.lenient())).matches_nothing()
 
 
 def _admits_number(shape: Number, value: int | float) -> bool:

@@ -19,6 +19,7 @@ static bool is_valid_instruction(const Bytecode *bytecode, int32_t index) {
         return in.a >= 0 && in.b >= 0 && (int64_t)in.a + in.b <= bytecode->data_size;
     case OP_SEQUENCE:
     case OP_EITHER:
+    case OP_ANY_ORDER:
     case OP_BOTH:
     case OP_SIZED:
     case OP_WITHOUT:
@@ -27,6 +28,8 @@ static bool is_valid_instruction(const Bytecode *bytecode, int32_t index) {
         return within(in.a, index) && within(in.b, UNBOUNDED) && in.b <= in.c;
     case OP_NON_ASCII:
         return within(in.a, index);
+    case OP_AFTER:
+        return within(in.a, index) && within(in.b, FIRST_RULE);
     case OP_MULTIPLE:
         return in.a > 0;
     case OP_CALL:
@@ -77,6 +80,10 @@ static Expr run(Lexer *lexer, const Bytecode *bytecode, Instruction in, bool *ch
         return sequence(lexer, results[in.a], results[in.b]);
     case OP_EITHER:
         return either(lexer, results[in.a], results[in.b]);
+    case OP_ANY_ORDER:
+        return any_order(lexer, results[in.a], results[in.b]);
+    case OP_AFTER:
+        return derive(lexer, results[in.a], in.b);
     case OP_REPEAT:
         return repeat(lexer, results[in.a], in.b, in.c);
     case OP_BOTH:

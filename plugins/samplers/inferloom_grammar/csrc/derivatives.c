@@ -89,6 +89,43 @@ static Expr derive_list(Lexer *lexer, Expr expr, int32_t symbol) {
     return pop_alternatives(lexer, base);
 }
 
+/* For each leaf that can come first, pushes its derivative and then the tree without it. */
+static void push_first_leaves(Lexer *lexer, Expr tree, int32_t symbol) {
+    Node node = *node_of(lexer, tree);
+    if (!may_start_with(&node, symbol))
+        return;
+    if (node.op != OP_ANY_ORDER) {
+        Expr derivative = derive(lexer, tree, symbol);
+        PUSH(lexer->budget, lexer->stack, derivative);
+        PUSH(lexer->budget, lexer->stack, EMPTY);
+        return;
+    }
+    descend(lexer);
+    int32_t base = lexer->stack.count;
+    push_first_leaves(lexer, node.left, symbol);
+    int32_t from_right = lexer->stack.count;
+    push_first_leaves(lexer, node.right, symbol);
+    for (int32_t i = base + 1; i < lexer->stack.count; i += 2) {
+        Expr rest = lexer->stack.at[i];
+        lexer->stack.at[i] =
+            i < from_right ? any_order(lexer, rest, node.right) : any_order(lexer, node.left, rest);
+    }
+    lexer->depth--;
+}
+
+/* The 2^n subsets of n leaves become states only as a text reaches them. */
+static Expr derive_any_order(Lexer *lexer, Expr tree, int32_t symbol) {
+    int32_t base = lexer->stack.count, kept = base;
+    push_first_leaves(lexer, tree, symbol);
+    for (int32_t i = base; i < lexer->stack.count; i += 2) {
+        Expr part = sequence(lexer, lexer->stack.at[i], lexer->stack.at[i + 1]);
+        if (part != NOTHING)
+            lexer->stack.at[kept++] = part;
+    }
+    lexer->stack.count = kept;
+    return pop_alternatives(lexer, base);
+}
+
 static Expr derive_combination(Lexer *lexer, Expr expr, int32_t byte) {
     Node node = *node_of(lexer, expr);
     Expr left = derive(lexer, node.left, byte);
@@ -101,6 +138,8 @@ static Expr derive_uncached(Lexer *lexer, Expr expr, int32_t symbol) {
     case OP_SEQUENCE:
     case OP_EITHER:
         return derive_list(lexer, expr, symbol);
+    case OP_ANY_ORDER:
+        return derive_any_order(lexer, expr, symbol);
     case OP_REPEAT: {
         int32_t high = node.high == UNBOUNDED ? UNBOUNDED : node.high - 1;
         Expr rest = repeat(lexer, node.left, max_int(node.low - 1, 0), high);

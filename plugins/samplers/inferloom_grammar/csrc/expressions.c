@@ -97,6 +97,23 @@ Expr either(Lexer *lexer, Expr left, Expr right) {
     return expr;
 }
 
+Expr any_order(Lexer *lexer, Expr left, Expr right) {
+    if (left == NOTHING || right == NOTHING)
+        return NOTHING;
+    if (left == EMPTY || right == EMPTY)
+        return left == EMPTY ? right : left;
+    Node *node;
+    Expr expr = make(lexer, OP_ANY_ORDER, left, right, 0, 0, &node);
+    if (node) {
+        const Node *one = node_of(lexer, left), *other = node_of(lexer, right);
+        node->length = capped((int64_t)one->length + other->length);
+        node->is_infinite = one->is_infinite || other->is_infinite;
+        may_start_like(node, one);
+        may_start_like(node, other);
+    }
+    return expr;
+}
+
 static bool is_far(const Lexer *lexer, int32_t low, int32_t high) {
     return high == UNBOUNDED ? low > lexer->longest_token + 1 : high > lexer->longest_token;
 }

@@ -28,14 +28,16 @@ typedef enum {
     OP_SEQUENCE,
     OP_EITHER,
     OP_REPEAT,
-    OP_CALL,     /* a rule, which the parser matches */
-    OP_BOTH,     /* intersection */
-    OP_SIZED,    /* BOTH, where `right` only counts the characters that `left` is made of */
-    OP_WITHOUT,  /* difference */
-    OP_MULTIPLE, /* digits that make a multiple of a number */
+    OP_CALL,      /* a rule, which the parser matches */
+    OP_BOTH,      /* intersection */
+    OP_SIZED,     /* BOTH, where `right` only counts the characters that `left` is made of */
+    OP_WITHOUT,   /* difference */
+    OP_MULTIPLE,  /* digits that make a multiple of a number */
+    OP_ANY_ORDER, /* each leaf of a tree of these once, in any order */
     /* The rest are instructions only, never nodes. */
     OP_TEXT,      /* a literal */
     OP_NON_ASCII, /* marks its operand as matching every character beyond ASCII */
+    OP_AFTER,     /* what may follow a given first byte */
     OP_DEFINE,    /* gives a rule its body, and calls it */
     OP_EXTERNAL,  /* calls a rule without a body, which only `resume` completes: a token item */
 } Op;
@@ -116,6 +118,7 @@ void free_lexer(Lexer *lexer);
 Expr one_of(Lexer *lexer, const ByteSet *bytes);
 Expr sequence(Lexer *lexer, Expr left, Expr right);
 Expr either(Lexer *lexer, Expr left, Expr right);
+Expr any_order(Lexer *lexer, Expr left, Expr right);
 Expr repeat(Lexer *lexer, Expr body, int32_t low, int32_t high);
 Expr call(Lexer *lexer, int32_t rule);
 Expr multiple(Lexer *lexer, int32_t divisor, int32_t remainder);

@@ -117,7 +117,7 @@ static Reach reach_of(Analysis *analysis, Expr expr, const Alphabet *alphabet) {
         return (Reach){0, node->length == 0};
     if (node->op == OP_BYTES) /* after a lead byte, the count of characters is lost */
         return (Reach){starts.bits[3] ? MAX_LENGTH : 1, true};
-    if (node->op == OP_MULTIPLE)
+    if (node->op == OP_MULTIPLE || node->op == OP_ANY_ORDER)
         return (Reach){MAX_LENGTH, true};
 
     Reach left = reach_of(analysis, node->left, alphabet);

@@ -2,10 +2,12 @@
 
 import codecs
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from inferloom import Tokenizer
 from inferloom.results import TokenLogprob
-from inferloom_server._bodies import JsonObject
+
+JsonObject = dict[str, Any]
 
 
 def piece(tokenizer: Tokenizer, token: int, *, show_special: bool = True) -> bytes:
