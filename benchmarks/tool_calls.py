@@ -57,8 +57,9 @@ def report_readiness(model, tools):
     again = [milliseconds(lambda c=c: model.check_options("chat", tools=c)) for c in copies]
     whole = [milliseconds(lambda c=c: model.prepare(messages, tools=c)) for c in copies]
     print(
-        f"grammar of {len(tools)} tools: {first:.0f} ms at first, {statistics.median(again):.1f} ms "
-        f"when they repeat; with rendering and tokenizing {statistics.median(whole):.1f} ms"
+        f"grammar of {len(tools)} tools: {first:.0f} ms at first, "
+        f"{statistics.median(again):.1f} ms when they repeat; "
+        f"with rendering and tokenizing {statistics.median(whole):.1f} ms"
     )
 
 
@@ -76,7 +77,8 @@ def report_speed(model, tools, choice, options):
     shares = (average(free) / average(held) for average in (statistics.median, statistics.mean))
     print(
         f"tool_choice={choice}: {next(shares):.1%} of the free speed by the median step and "
-        f"{next(shares):.1%} by the mean ({1 / statistics.median(free):.0f} tokens/s, {len(held)} steps)"
+        f"{next(shares):.1%} by the mean "
+        f"({1 / statistics.median(free):.0f} tokens/s, {len(held)} steps)"
     )
 
 

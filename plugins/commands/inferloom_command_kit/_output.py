@@ -52,8 +52,10 @@ def table(rows: Iterable[Sequence[str]]) -> str:
     return "".join("  ".join(map(str.ljust, row, widths)).rstrip() + "\n" for row in cells)
 
 
-def note(text: str) -> None:
-    click.echo(text, err=True)
+def note(text: str, *, end: str = "\n") -> None:
+    if sys.stderr is not None and sys.stderr.isatty():
+        text = _UNSAFE_ON_TERMINAL.sub(_escaped, text)
+    click.echo(text + end, nl=False, err=True)
 
 
 def json_line(value: Any) -> str:

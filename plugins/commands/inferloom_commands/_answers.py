@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 import click
 
-from inferloom import Completion, InferloomError, Model
+from inferloom import Chunk, Completion, InferloomError, Model
 from inferloom.chat import Conversation
 from inferloom.registry import Registry
 from inferloom_command_kit import (
@@ -112,32 +112,49 @@ class Answerer:
         has_system = any(isinstance(one, dict) and one.get("role") == "system" for one in messages)
         return messages if has_system else [*self.opening, *messages]
 
-    def answer(self, model: Model, prompt: Any, pieces: list[str]) -> None:
-        """Print one prompt's answer. `pieces` keeps its text, even if it is interrupted."""
+    def answer(self, model: Model, prompt: Any, parts: list[Chunk | Completion]) -> None:
+        """Print one prompt's answer. `parts` keeps it, even if it is interrupted."""
         if self.as_json or self.options.get("n", 1) > 1 or "beams" in self.options:
             (done,) = self._completions(model, [prompt])
             if done.error is not None:
                 raise done.error
-            pieces.append(done.text)
-            record = {"index": 0, **_record(done)}
+            parts.append(done)
+            record = {"index": 0, **self._record(done)}
             print_line(json_line(record) if self.as_json else self._plain_text(record))
             _note_timings(done)
         else:
-            self._stream(model, prompt, pieces)
+            self._stream(model, prompt, parts)
 
-    def _stream(self, model: Model, prompt: Any, pieces: list[str]) -> None:
-        done = None
+    def _stream(self, model: Model, prompt: Any, parts: list[Chunk | Completion]) -> None:
+        done, is_thinking = None, False
+        options = self._options_for(model)
         try:
-            with model.stream(self._with_tokens_noted(model, prompt), **self.options) as chunks:
+            with model.stream(self._with_tokens_noted(model, prompt), **options) as chunks:
                 for chunk in chunks:
-                    pieces.append(chunk.text)
-                    print_line(chunk.text, end="")
+                    parts.append(chunk)
+                    if chunk.reasoning:
+                        note(chunk.reasoning, end="")
+                        is_thinking = True
+                    if is_thinking and (self._text_of(chunk) or chunk.completion):
+                        note("")
+                        is_thinking = False
+                    print_line(self._text_of(chunk), end="")
                     done = chunk.completion
         finally:
-            if pieces:
+            if parts:
                 print_line()
         if done is not None:
             _note_timings(done)
+
+    def _options_for(self, model: Model) -> Mapping[str, Any]:
+        """As on the server, a <think> thought is part of the answer unless it is asked apart."""
+        is_known = model.options["reasoning_format"].only_for == "chat"
+        if self.opening is None or not is_known or model.info.is_encoder_decoder:
+            return self.options
+        return {"reasoning_format": "none", **self.options}
+
+    def _text_of(self, part: Chunk | Completion) -> str:
+        return part.text if self.options.get("show_special") else part.content
 
     def _plain_text(self, record: dict[str, Any]) -> str:
         """Each of `n` answers, or the best beam."""
@@ -148,12 +165,12 @@ class Answerer:
         self, model: Model, items: Iterable[Item]
     ) -> Iterator[dict[str, Any] | InferloomError]:
         for done in self._completions(model, map(self.prompt, items)):
-            yield done.error or _record(done)
+            yield done.error or self._record(done)
 
     def _completions(self, model: Model, prompts: Iterable[Any]) -> Iterator[Completion]:
         each = model.generate_each if self.opening is None else model.chat_each
         noted = (self._with_tokens_noted(model, prompt) for prompt in prompts)
-        return each(noted, errors="return", **self.options)
+        return each(noted, errors="return", **self._options_for(model))
 
     def _with_tokens_noted(self, model: Model, prompt: Any) -> Any:
         if self.verbose_prompt:
@@ -165,24 +182,24 @@ class Answerer:
                 note_tokens(model.tokenizer, prompt.tokens)
         return prompt
 
-
-def _record(done: Completion) -> dict[str, Any]:
-    """A completion without its timings, so that the same run gives the same bytes."""
-    record: dict[str, Any] = {
-        "text": done.text,
-        "tokens": done.tokens,
-        "finish_reason": done.finish_reason,
-    }
-    optional = {
-        "prompt_tokens": done.usage.prompt_tokens,
-        "stop_string": done.stop_string,
-        "score": done.score,
-        "alternatives": list(map(_record, done.alternatives)) or None,
-    }
-    for key, entries in (("logprobs", done.logprobs), ("prompt_logprobs", done.prompt_logprobs)):
-        if entries is not None:
-            optional[key] = [attrs.asdict(entry) for entry in entries]
-    return record | {key: value for key, value in optional.items() if value is not None}
+    def _record(self, done: Completion) -> dict[str, Any]:
+        """A completion without its timings, so that the same run gives the same bytes."""
+        record: dict[str, Any] = {
+            "text": self._text_of(done),
+            "tokens": done.tokens,
+            "finish_reason": done.finish_reason,
+        }
+        optional = {
+            "reasoning": done.reasoning or None,
+            "prompt_tokens": done.usage.prompt_tokens,
+            "stop_string": done.stop_string,
+            "score": done.score,
+            "alternatives": list(map(self._record, done.alternatives)) or None,
+        }
+        for key in ("logprobs", "prompt_logprobs"):
+            if (entries := getattr(done, key)) is not None:
+                optional[key] = [attrs.asdict(entry) for entry in entries]
+        return record | {key: value for key, value in optional.items() if value is not None}
 
 
 def _note_timings(done: Completion) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 import click
 
-from inferloom import Model
+from inferloom import Chunk, Completion, Model
 from inferloom.errors import InvalidInput
 from inferloom_command_kit import note, standard_input, with_flag_names
 from inferloom_commands._answers import Answerer
@@ -50,16 +50,19 @@ class InteractiveChat:
 
     def _take_turn(self, text: str, *, can_interrupt: bool) -> None:
         question = {"role": "user", "content": text}
-        pieces: list[str] = []
+        parts: list[Chunk | Completion] = []
         try:
             self._make_room(question)
-            self.answerer.answer(self.model, self._prompt([*self._history, question]), pieces)
+            self.answerer.answer(self.model, self._prompt([*self._history, question]), parts)
         except KeyboardInterrupt:
             if not can_interrupt:
                 raise
             note("Stopped.")
-        if pieces:
-            self._history += [question, {"role": "assistant", "content": "".join(pieces)}]
+        if parts:
+            answer = {"role": "assistant", "content": "".join(each.content for each in parts)}
+            if thought := "".join(each.reasoning for each in parts):
+                answer["reasoning_content"] = thought
+            self._history += [question, answer]
 
     def _prompt(self, messages: list[dict[str, str]]) -> Any:
         return self.answerer.prompt(Item(index=0, messages=messages))
