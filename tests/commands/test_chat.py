@@ -48,6 +48,12 @@ def test_chat_template_file(tiny, saved):
     assert "is empty" in cli.refusal("chat", "-m", tiny.llama, "--chat-template-file", saved(""))
 
 
+def test_a_model_without_a_template_chats_in_chatml_and_says_so(tiny):
+    outcome = chat(tiny.base_llama, "-p", "Hi")
+    assert prompts_shown(outcome.err) == ["[user\nHi]\n[assistant\n"]
+    assert outcome.err.count("laid out as ChatML") == 1
+
+
 def test_piped_conversation_keeps_its_history(tiny):
     outcome = chat(tiny.llama, "--system", "S", stdin="a\n\nb\\\nc\n/clear\nd\n/exit\ne\n")
     assert outcome.out == "ZZ\n" * 3

@@ -28,8 +28,6 @@ def split(line, tiny):
         ("generate -m {llama} -p ''", "prompt is empty"),
         ("generate -m {llama} -p a -l 262+1", "token 262.*261"),
         ("tokenize -m {llama} --decode -p '1 262'", "'262' is not a token id.*261"),
-        ("chat -m {base_llama}", "no chat template.*--chat-template-file"),
-        ("chat -m {base_llama} -p a", "no chat template.*--chat-template-file"),
         ("generate -m {bert} -p a", "cannot generate.*It can embed"),
         ("generate -m {bert} --lines -", "cannot generate.*It can embed"),
         ("chat -m {bert} -p a", "cannot generate.*It can embed"),

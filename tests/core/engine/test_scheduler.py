@@ -10,7 +10,7 @@ import random
 from collections import Counter
 
 import pytest
-from hypothesis import settings
+from hypothesis import seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -345,7 +345,13 @@ def test_every_task_gets_its_own_rows_and_finishes(kinds, own_events, monkeypatc
     monkeypatch.setattr(scheduler_module, "_LEAST_PREFILL_ROWS", 4)
     machine = type("Machine", (Scheduling,), {"kinds": kinds, "seen": Counter()})
 
-    run_state_machine_as_test(machine, settings=settings(max_examples=100, stateful_step_count=30))
+    # Runs without these events prove little, and Hypothesis does not promise to draw them.
+    wanted = {"copies", "preemptions", "refusals", "cached tokens", *own_events}
 
-    # Otherwise the runs prove little.
-    assert set(+machine.seen) >= {"copies", "preemptions", "refusals", "cached tokens", *own_events}
+    for number in range(5):
+        rounds = settings(max_examples=100, stateful_step_count=30)
+        run_state_machine_as_test(seed(number)(machine), settings=rounds)
+        if set(+machine.seen) >= wanted:
+            break
+
+    assert set(+machine.seen) >= wanted
