@@ -6,7 +6,14 @@ from inferloom import _former_paths  # noqa: F401
 from inferloom._checkpoint.checkpoint import Checkpoint, Vocabulary
 from inferloom._checkpoint.config import Config
 from inferloom._checkpoint.weights import Weights
-from inferloom._graph.architecture import Architecture, Outputs, Pooling
+from inferloom._graph.architecture import (
+    Architecture,
+    Classifier,
+    Outputs,
+    PairPrompt,
+    Pooling,
+    SentenceSettings,
+)
 from inferloom._graph.builder import Graph, Routing, Value
 from inferloom._options.option import Option
 from inferloom.errors import InferloomError, UnsupportedModel
@@ -40,6 +47,7 @@ __all__ = [
     "Attention",
     "Checkpoint",
     "Chunk",
+    "Classifier",
     "Completion",
     "Config",
     "Graph",
@@ -50,6 +58,7 @@ __all__ = [
     "Op",
     "Option",
     "Outputs",
+    "PairPrompt",
     "Pooling",
     "Request",
     "Rope",
@@ -59,6 +68,7 @@ __all__ = [
     "SamplerContext",
     "SamplerKind",
     "Scan",
+    "SentenceSettings",
     "Tensor",
     "Tokenizer",
     "TokenizerKind",

@@ -38,6 +38,10 @@ class LoadRequest:
     vocabulary_only: bool = False
     """Only the tokenizer is wanted, so weights need not be fetched or present."""
 
+    adapter_only: bool = False
+    """A LoRA adapter is wanted. Its checkpoint has GGUF's keys for one, and `X.lora_a` and
+    `X.lora_b` for each matrix `X`. Without `general.architecture`, those are a folder's names."""
+
     revision: str | None = None
     """The commit, branch or tag to take. Only a loader that `has_revisions` is given one."""
 

@@ -14,6 +14,8 @@ __all__ = [
     "CallDelta",
     "Chunk",
     "Completion",
+    "Entity",
+    "Label",
     "ModelInfo",
     "Ranked",
     "Score",
@@ -207,6 +209,27 @@ class Ranked:
     prompt_tokens: int = attrs.field(default=0, eq=False)
     """The length of the query and the document together, as the model ran them."""
 
+    tokens: list[int] = attrs.field(factory=list, eq=False, repr=False)
+
+
+@attrs.frozen(kw_only=True)
+class Label:
+    label: str
+    score: float
+
+
+@attrs.frozen(kw_only=True)
+class Entity:
+    """A run of words with one label. `text` is the input's `[start:end]`."""
+
+    label: str
+    start: int
+    end: int
+    text: str
+
+    score: float
+    """The mean over its words."""
+
 
 @attrs.frozen(kw_only=True)
 class ModelInfo:
@@ -216,7 +239,7 @@ class ModelInfo:
     device: str
 
     jobs: tuple[str, ...]
-    """Those of `generate`, `score`, `embed` and `rerank` that the model can do."""
+    """Some of `generate`, `score`, `embed`, `rerank`, `classify` and `tag`."""
 
     context: int
     parallel: int
@@ -233,6 +256,13 @@ class ModelInfo:
 
     cache_bytes_per_sequence: int = 0
     """For the others: a full window, and recurrent state."""
+
+    decoder_context: int | None = None
+    """Of an encoder-decoder, whose `context` is its encoder's."""
+
+    labels: tuple[str, ...] = ()
+    prompt_names: tuple[str, ...] = ()
+    adapters: tuple[str, ...] = ()
 
 
 @attrs.frozen(kw_only=True)

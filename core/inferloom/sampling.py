@@ -128,7 +128,7 @@ class SamplerContext:
     """The number of logits, which padding rows can make larger than the tokenizer's size."""
 
     prompt: Sequence[int]
-    """The tokens that the answer continues. Empty for an encoder-decoder."""
+    """The tokens that the answer continues. For an encoder-decoder, those after its start token."""
 
     max_tokens: int
     """The most that can be generated, an end token included."""

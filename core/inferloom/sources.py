@@ -5,12 +5,15 @@ import functools
 import logging
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import attrs
 
+from inferloom._adapters.low_rank import EMBEDDING, HEAD, LowRank, is_adapter
+from inferloom._adapters.naming import changes_for
+from inferloom._adapters.placing import merged
 from inferloom._checkpoint.absent import AbsentTensors
 from inferloom._checkpoint.checkpoint import Checkpoint, Vocabulary
 from inferloom._checkpoint.weights import Weights
@@ -19,10 +22,18 @@ from inferloom._graph.builder import Graph
 from inferloom.errors import InvalidInput, ModelFileError, PluginError, UnsupportedModel
 from inferloom.loader import LoadRequest, Progress
 from inferloom.registry import Catalog, Registry
+from inferloom.tensor import F32, WeightType
 from inferloom.tokenizer import Tokenizer
 from inferloom.tokenizer._base import load_picklable
 
-__all__ = ["Source", "build_graph", "open_checkpoint", "open_tokenizer", "open_untranslated"]
+__all__ = [
+    "Source",
+    "build_graph",
+    "open_adapter",
+    "open_checkpoint",
+    "open_tokenizer",
+    "open_untranslated",
+]
 
 Source: TypeAlias = str | os.PathLike[str] | Checkpoint
 
@@ -37,18 +48,58 @@ def open_checkpoint(
     quantize: str | None = None,
     overrides: Mapping[str, Any] | None = None,
     progress: Progress | None = None,
+    merge: Iterable[Source] = (),
 ) -> Checkpoint:
-    """Open a source as a lazy view under GGUF's keys and tensor names."""
+    """Open a source as a lazy view under GGUF's keys and tensor names, with adapters merged in."""
     recipe = None
     if quantize is not None:
         recipe = registry.quantizations.require(str(quantize).upper(), InvalidInput)
     check = functools.partial(_check_model, registry=registry, overrides=overrides or {})
     checkpoint = _open(source, registry, revision=revision, progress=progress, check=check)
+    if is_adapter(checkpoint):
+        raise UnsupportedModel(
+            f"{checkpoint.source} is an adapter, not a whole model. Load its base model, and give "
+            "this one to adapters=."
+        )
     if checkpoint.architecture is None:
         checkpoint = _translate(checkpoint, registry)
     _check_overrides(checkpoint, overrides or {})
     checkpoint = _overridden(checkpoint, overrides or {})
+    for each in filter(None, [checkpoint.fixed_adapter, *merge]):
+        checkpoint = _merged(checkpoint, open_adapter(each, registry, progress=progress), registry)
     return checkpoint if recipe is None else recipe.apply(checkpoint)
+
+
+def open_adapter(
+    source: Source, registry: Registry, *, progress: Progress | None = None
+) -> Checkpoint:
+    """Open a LoRA adapter under its own tensor names."""
+    return _open(source, registry, progress=progress, adapter_only=True)
+
+
+def adapter_changes(
+    base: Checkpoint, adapter: Checkpoint, registry: Registry
+) -> dict[str, LowRank]:
+    open_settings = functools.partial(_open, registry=registry, vocabulary_only=True)
+    return changes_for(base, adapter, _supported_architecture(base, registry), open_settings)
+
+
+def half_type(registry: Registry) -> WeightType:
+    return registry.weight_types.get("F16", F32)
+
+
+def _merged(base: Checkpoint, adapter: Checkpoint, registry: Registry) -> Checkpoint:
+    changes = adapter_changes(base, adapter, registry)
+    if HEAD not in base.tensors and changes.keys() & {EMBEDDING, HEAD}:
+        outputs = build_graph(base, registry)[1]
+        if outputs.logits is not None and outputs.decoder_start_token is None:
+            base = base.with_tensors({HEAD: base.tensors[EMBEDDING]})
+        elif outputs.logits is not None or HEAD in changes:
+            raise UnsupportedModel(
+                f"{adapter.source} changes one use of a table that {base.source} shares, so it "
+                "cannot be merged. Give it to adapters=."
+            )
+    return attrs.evolve(merged(base, changes, half_type(registry)), fixed_adapter=None)
 
 
 def open_untranslated(
@@ -103,7 +154,7 @@ def build_graph(
     if not (isinstance(outputs, Outputs) and outputs.jobs and outputs.context_length > 0):
         raise PluginError(
             f"The build function of {name!r} must return Outputs with a context_length and one of "
-            f"logits, states and relevance, not {outputs!r:.80}."
+            f"logits, states, relevance and classifier, not {outputs!r:.80}."
         )
     unused = [
         tensor
@@ -127,6 +178,7 @@ def _open(
     revision: str | None = None,
     progress: Progress | None = None,
     vocabulary_only: bool = False,
+    adapter_only: bool = False,
     check: Callable[[Checkpoint], None] | None = None,
 ) -> Checkpoint:
     """`check` is given the model without its weights, if a loader asks before it fetches them."""
@@ -142,8 +194,9 @@ def _open(
     if not name or "\0" in name:
         raise InvalidInput(f"A model's source is a path or a hub id, not {name!r:.80}.")
     loaders = sorted(registry.loaders.values(), key=lambda loader: -loader.priority)
+    wanted: dict[str, Any] = {"vocabulary_only": vocabulary_only, "adapter_only": adapter_only}
     open_other = functools.partial(
-        _open, registry=registry, progress=progress, vocabulary_only=vocabulary_only, check=check
+        _open, registry=registry, progress=progress, check=check, **wanted
     )
 
     def check_small_files(path: str) -> None:
@@ -168,7 +221,7 @@ def _open(
                     check=check_small_files,
                     revision=revision,
                     progress=progress,
-                    vocabulary_only=vocabulary_only,
+                    **wanted,
                 )
                 return loader.load(request)
         problem = "is no model that can be read" if Path(name).exists() else "does not exist"
@@ -232,7 +285,7 @@ def _translate(checkpoint: Checkpoint, registry: Registry) -> Checkpoint:
         raise PluginError(
             f"from_huggingface of {architecture.name!r} must return what translate(...) gives."
         )
-    return view
+    return attrs.evolve(view, untranslated=checkpoint, fixed_adapter=checkpoint.fixed_adapter)
 
 
 def _architecture_of_folder(checkpoint: Checkpoint, registry: Registry) -> Architecture:

@@ -3,13 +3,10 @@
 import itertools
 import json
 
-import attrs
 import pytest
 from numpy.testing import assert_allclose
 
 from inferloom.errors import ContextOverflow, UnsupportedJob, UnsupportedModel
-from inferloom.registry import discover
-from inferloom.sources import open_checkpoint
 from support import references
 from support.references import (
     BACKENDS,
@@ -19,8 +16,9 @@ from support.references import (
     forward,
     load,
     random_bert,
+    with_its_gguf,
 )
-from support.tiny_models import BOS, EOS, tiny_bert, write_gguf
+from support.tiny_models import BOS, EOS, tiny_bert
 
 pytestmark = pytest.mark.reference
 
@@ -44,14 +42,6 @@ def sentence_folder(folder, *modules, pooling={"pooling_mode_mean_tokens": True}
     (folder / "1_Pooling").mkdir()
     edit_json(folder / "1_Pooling" / "config.json", word_embedding_dimension=48, **pooling)
     edit_json(folder / "sentence_bert_config.json", **transformer)
-
-
-def with_its_gguf(folder):
-    """The folder, and a GGUF file of it with the folder's own tokenizer."""
-    view = open_checkpoint(folder, discover())
-    with load(folder) as model:
-        vocabulary = attrs.evolve(view.vocabulary, metadata=model.tokenizer.gguf_metadata())
-    return folder, write_gguf(attrs.evolve(view, vocabulary=vocabulary), folder / "model.gguf")
 
 
 @pytest.mark.parametrize(
@@ -99,6 +89,17 @@ def test_tensorflows_names_for_the_norms_are_understood(tmp_path):
         (["Normalize"], {"pooling": {"pooling_mode_cls_token": True}}),
         ([], {"pooling": {"pooling_mode_max_tokens": True, "pooling_mode_mean_tokens": False}}),
         ([], {"pooling": {"pooling_mode": "lasttoken"}}),
+        ([], {"pooling": {"pooling_mode": "weightedmean"}}),
+        (
+            [],
+            {
+                "pooling": {
+                    "pooling_mode_mean_sqrt_len_tokens": True,
+                    "pooling_mode_cls_token": True,
+                }
+            },
+        ),
+        (["Normalize"], {"pooling": {"pooling_mode": ["lasttoken", "max", "mean"]}}),
         ([], {"max_seq_length": 12}),
         ([], {"do_lower_case": True}),
     ],
@@ -129,19 +130,12 @@ def test_context_may_exceed_the_folders_length_but_not_the_learned_positions(tmp
 @pytest.mark.parametrize(
     ("modules", "file", "changes", "named"),
     [
-        (["Dense", "Normalize"], "config.json", {}, "Dense"),
-        ([], "1_Pooling/config.json", {"pooling_mode_cls_token": True}, "pooling"),
-        ([], "1_Pooling/config.json", {"pooling_mode": "weightedmean"}, "weightedmean"),
+        (["LSTM", "Normalize"], "config.json", {}, "LSTM"),
+        ([], "1_Pooling/config.json", {"pooling_mode": "median"}, "median"),
         ([], "config.json", {"position_embedding_type": "relative_key"}, "position_embedding_type"),
         ([], "config.json", {"hidden_act": "mish"}, "hidden_act"),
         ([], "sentence_bert_config.json", {"query_length": 8}, "query_length"),
-        ([], "config_sentence_transformers.json", {"truncate_dim": 16}, "truncate_dim"),
-        (
-            [],
-            "config_sentence_transformers.json",
-            {"default_prompt_name": "query", "prompts": {"query": "query: "}},
-            "default_prompt_name",
-        ),
+        ([], "config_sentence_transformers.json", {"default_prompt_name": "a"}, "default_prompt"),
     ],
 )
 def test_what_cannot_be_applied_is_refused_by_name(modules, file, changes, named, tmp_path):
@@ -180,12 +174,6 @@ def test_roberta_cross_encoder_has_one_segment_and_its_own_head(tmp_path):
         ids, _ = model.tokenizer.encode_pair(list(b"tea"), list(b"plum tart"))
         (ranked,) = model.rerank("tea", ["plum tart"])
     assert_allclose(ranked.score, forward(reference, ids), atol=1e-4)
-
-
-def test_classifier_with_several_labels_is_refused(tmp_path):
-    random_bert(tmp_path, "BertForSequenceClassification", num_labels=3)
-    with pytest.raises(UnsupportedModel, match="3 labels"):
-        load(tmp_path)
 
 
 def test_reranker_that_lost_its_pooler_in_conversion_is_refused():

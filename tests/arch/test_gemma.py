@@ -88,7 +88,6 @@ def test_text_model_of_a_multimodal_folder_from_transformers_4(tmp_path):
 @pytest.mark.parametrize(
     "changes",
     [
-        {"use_bidirectional_attention": True},
         {"hidden_activation": "gelu"},
         {"layer_types": [LOCAL, GLOBAL, GLOBAL, LOCAL, LOCAL, LOCAL, GLOBAL]},
     ],

@@ -154,7 +154,7 @@ def test_the_blocks_serve_a_pre_norm_encoder_like_modernbert(tmp_path):
             x = x + gated_feed_forward(g, layer.norm(x, "mlp_norm"), layer, activation="gelu_erf")
         states = g.layer_norm(x, w["output_norm"], eps)
         outputs = Outputs(context_length=c.integer("context_length"), states=states)
-        return with_embedding_settings(outputs, c)
+        return with_embedding_settings(outputs, w, c)
 
     def translate(checkpoint):
         c = checkpoint.config

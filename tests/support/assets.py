@@ -23,6 +23,13 @@ T5_SMALL = "google-t5/t5-small"
 FLAN_T5_SMALL = "google/flan-t5-small"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL_MINILM = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+MPNET = "sentence-transformers/all-mpnet-base-v2"
+E5 = "intfloat/e5-small-v2"
+MODERNBERT = "answerdotai/ModernBERT-base"
+SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+NER = "dslim/bert-base-NER"
+BART_MNLI = "facebook/bart-large-mnli"
+BART_CNN = "facebook/bart-large-cnn"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 

@@ -8,6 +8,7 @@ import pytest
 import inferloom.testing
 from inferloom import Graph, Route, Tensor
 from inferloom.registry import discover
+from support import tiny_encoders
 from support.tiny_models import tiny_bert, tiny_gpt_oss, tiny_llama, tiny_t5
 from support.tiny_variants import (
     tiny_gemma4,
@@ -70,6 +71,17 @@ BASIC_MODELS = {
     "bert-reranker": partial(tiny_bert, reranker=True),
     "jina-en": partial(tiny_bert, jina="en"),
     "jina-code": partial(tiny_bert, jina="code"),
+    "bert-classifier": tiny_encoders.tiny_classifier,
+    "mpnet": tiny_encoders.tiny_mpnet,
+    "nomic-bert": tiny_encoders.tiny_nomic,
+    "jina-v3": tiny_encoders.tiny_jina_v3,
+    "eurobert": tiny_encoders.tiny_eurobert,
+    "modern-bert": tiny_encoders.tiny_modernbert,
+    "modern-bert-classifier": partial(tiny_encoders.tiny_modernbert, labels=3),
+    "gemma-embedding": tiny_encoders.tiny_embedding_gemma,
+    "t5gemma": tiny_encoders.tiny_t5gemma,
+    "bart": tiny_encoders.tiny_bart,
+    "bart-classifier": partial(tiny_encoders.tiny_bart, labels=3),
 }
 MODELS = BASIC_MODELS | {
     "granitemoe": partial(

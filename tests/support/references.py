@@ -13,7 +13,7 @@ import inferloom
 from inferloom import Vocabulary
 from inferloom.registry import discover
 from inferloom.sources import open_checkpoint
-from support import assets, llama_cpp, tiny_models
+from support import assets, cli, llama_cpp, tiny_models
 
 BACKENDS = ("numpy", "cpu")
 on_both_backends = pytest.mark.parametrize("backend", BACKENDS)
@@ -114,13 +114,17 @@ def random_model(class_name, folder, **settings):
 
 def random_bert(folder, class_name="BertModel", **settings):
     """Save an encoder with a cased vocabulary of single letters."""
+    save_letter_vocabulary(folder)
+    return random_model(class_name, folder, **BERT_GEOMETRY | settings)
+
+
+def save_letter_vocabulary(folder):
     from transformers import BertTokenizer
 
     pieces = [prefix + letter for prefix in ("", "##") for letter in string.ascii_letters]
     tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *pieces]
     vocabulary = {token: index for index, token in enumerate(tokens)}
     BertTokenizer(vocab=vocabulary, do_lower_case=False).save_pretrained(folder)
-    return random_model(class_name, folder, **BERT_GEOMETRY | settings)
 
 
 def forward(model, ids, **inputs):
@@ -155,6 +159,12 @@ def converted(folder, path, plugins=(), **vocabulary_options):
     view = open_checkpoint(folder, discover(plugins))
     vocabulary = Vocabulary(source=view.source, metadata=keys)
     return tiny_models.write_gguf(attrs.evolve(view, vocabulary=vocabulary), path)
+
+
+def with_its_gguf(folder, *flags):
+    """The folder, and what `inferloom convert` makes of it, with the folder's own tokenizer."""
+    cli.run("convert", folder, folder / "model.gguf", *flags)
+    return folder, folder / "model.gguf"
 
 
 def check_decoder(reference, folder):

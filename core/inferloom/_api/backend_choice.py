@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import attrs
 
+from inferloom._graph.adapted import Adapters
 from inferloom._graph.architecture import Outputs
 from inferloom._graph.builder import Graph
 from inferloom._graph.planning import make_plan
@@ -48,6 +49,7 @@ def compile_on_first(
     registry: Registry,
     *,
     saves_pages: bool = False,
+    adapters: Adapters | None = None,
 ) -> Compiled:
     """If every backend refuses the model, the error is that of the one that was preferred."""
     refusals: dict[str, BackendError] = {}
@@ -60,7 +62,8 @@ def compile_on_first(
             plan = make_plan(graph, outputs, backend, registry.kernels.values())
             stages = Stages()
             staged = with_stages(plan, stages) if STAGES in backend.features else plan
-            program = backend.compile(staged, settings)
+            whole = staged if adapters is None else adapters.added_to(staged, backend)
+            program = backend.compile(whole, settings)
         except ModelTooLarge:
             raise  # the next backend would take the same memory, or be many times slower
         except BackendError as refusal:

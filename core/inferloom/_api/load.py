@@ -8,6 +8,7 @@ from typing import Any
 
 from inferloom import sources
 from inferloom._api import backend_choice
+from inferloom._api.adapters import check_names, load_adapters
 from inferloom._api.model import Model
 from inferloom._cache_dir.folder import Folder
 from inferloom._cache_dir.identity import Unidentifiable, program_identity
@@ -21,7 +22,7 @@ from inferloom._graph.builder import Graph
 from inferloom._graph.planning import DECODER, ENCODER, make_plan
 from inferloom._jobs.setup import Setup
 from inferloom._options.generation import without_lost_options
-from inferloom._options.makers import makers_defaults
+from inferloom._options.makers import makers_defaults, makers_rules
 from inferloom._options.option import Option, resolve
 from inferloom.backend import CACHE_TYPES, Settings
 from inferloom.errors import ContextOverflow, InvalidInput, PluginError
@@ -71,6 +72,7 @@ def load(
     mapped: bool = False,
     cache_dir: str | os.PathLike[str] | None = None,
     cache_dir_size: int | None = None,
+    adapters: Mapping[str, sources.Source] | None = None,
 ) -> Model:
     """Load a GGUF file, a Hugging Face folder, a hub id, or `hub-id:Q4_K_M`."""
     given = {
@@ -94,6 +96,7 @@ def load(
     if cache_dir is None and cache_dir_size is not None:
         raise InvalidInput("cache_dir_size= bounds a cache on disk, so it needs cache_dir=.")
     folder = None if cache_dir is None else Folder(cache_dir, checked["cache_dir_size"])
+    check_names({} if adapters is None else adapters)
     registry = discover(plugins)
     options = registry.options
     backends = backend_choice.candidates(backend, registry)
@@ -106,21 +109,31 @@ def load(
         progress=progress,
     )
     graph, outputs = sources.build_graph(checkpoint, registry, context=context)
+    changes, by_name = load_adapters(adapters or {}, checkpoint, graph, registry, progress)
+    decoder_context = context or outputs.decoder_context_length
     context = _settle_context(context, graph, outputs)
+    decoder_context = min(decoder_context or context, MAX_CONTEXT)
+    longest = max(context, decoder_context)
     defaults = _checked_defaults(outputs, options, checkpoint.architecture or "")
     defaults |= makers_defaults(checkpoint, options, registry.samplers)
     vocabulary = checkpoint.vocabulary
     tokenizer = None if vocabulary is None else sources.open_tokenizer(vocabulary, registry)
 
     if cache_tokens is not None:  # before any backend spends time on the weights
-        sizing.check_cache_tokens(make_plan(graph, outputs), context, cache_tokens)
+        sizing.check_cache_tokens(make_plan(graph, outputs), longest, cache_tokens)
     compiled = backend_choice.compile_on_first(
-        backends, graph, outputs, settings, registry, saves_pages=folder is not None
+        backends,
+        graph,
+        outputs,
+        settings,
+        registry,
+        saves_pages=folder is not None,
+        adapters=changes,
     )
     plan, program = compiled.plan, compiled.program
     try:
         token_limit = graph.table_rows(graph.tokens) or 1
-        sizes = sizing.CacheSizes.of(plan, settings, context)
+        sizes = sizing.CacheSizes.of(plan, settings, longest)
         info = ModelInfo(
             source=checkpoint.source,
             architecture=checkpoint.architecture or "",
@@ -130,7 +143,7 @@ def load(
             parallel=checked["parallel"],
             context=context,
             vocabulary_size=token_limit if outputs.logits is None else outputs.logits.width,
-            embedding_width=None if outputs.states is None else outputs.states.width,
+            embedding_width=outputs.embedding_width,
             is_encoder_decoder=ENCODER in plan.routines,
             parameters=sum(t.row_count * t.columns for t in checkpoint.tensors.values()),
             weight_bytes=sum(tensor.nbytes for tensor in checkpoint.tensors.values()),
@@ -138,6 +151,10 @@ def load(
             cache_type_v=settings.value_type,
             cache_bytes_per_token=sizes.full_per_token,
             cache_bytes_per_sequence=sizes.per_sequence,
+            decoder_context=decoder_context if ENCODER in plan.routines else None,
+            labels=outputs.classifier.labels if outputs.classifier else (),
+            prompt_names=tuple(outputs.sentences.prompts),
+            adapters=tuple(by_name),
         )
         limits = sizing.make_limits(
             plan,
@@ -151,7 +168,7 @@ def load(
             program,
             sizes,
             limits,
-            context=context,
+            context=longest,
             cache_tokens=cache_tokens,
             mapped_bytes=info.weight_bytes if settings.mapped else 0,
         )
@@ -164,6 +181,12 @@ def load(
             decoder_start_token=outputs.decoder_start_token,
             pooling=outputs.pooling,
             normalize=outputs.normalize,
+            sentences=outputs.sentences,
+            classifier=outputs.classifier,
+            pair_prompt=outputs.pair_prompt,
+            encodes_chats=outputs.encodes_chats,
+            decoder_rules=makers_rules(checkpoint),
+            adapters=by_name,
             options=options,
             defaults=defaults,
             samplers={

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import functools
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,19 +18,21 @@ from inferloom._engine.engine import Engine
 from inferloom._engine.task import Task
 from inferloom._engine.waiting import Errors
 from inferloom._graph.architecture import Pooling
+from inferloom._jobs.classifying import Classified, Labeller
 from inferloom._jobs.embedding import Embedder
 from inferloom._jobs.generation import GenerationTask
 from inferloom._jobs.generation_tasks import Prepared, check_samplers, generation_task
 from inferloom._jobs.requests import Preparer, Request, Tools
-from inferloom._jobs.reranking import ranking, relevance_tasks
+from inferloom._jobs.reranking import Reranking
 from inferloom._jobs.scoring import LogitSlices, Scoring
 from inferloom._jobs.setup import Prompt, Setup, is_one_input
+from inferloom._jobs.tagging import Tagger
 from inferloom._options.option import Option, resolve
 from inferloom.arrays import Floats
 from inferloom.backend import Program
 from inferloom.chat._messages import Messages
 from inferloom.errors import InferloomError, InvalidInput
-from inferloom.results import Completion, ModelInfo, Ranked, Score, Stats
+from inferloom.results import Completion, Entity, Label, ModelInfo, Ranked, Score, Stats
 from inferloom.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -187,6 +190,11 @@ class Model:
         truncate: bool = False,
         instruction: str | None = None,
         bidirectional: bool = False,
+        prompt: str | None = None,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+        parse_special: bool = False,
+        adapter: str | None = None,
     ) -> Floats:
         """Return `[texts, width]` for a list, or one vector for one text."""
         embedder = Embedder(
@@ -196,9 +204,18 @@ class Model:
             truncate=truncate,
             instruction=instruction,
             bidirectional=bidirectional,
+            prompt=prompt,
+            prompt_name=prompt_name,
+            dimensions=dimensions,
+            parse_special=parse_special,
+            adapter=adapter,
         )
         vectors = waiting.wait(self._engine, _tasks(embedder.for_embedding, texts))
-        return self._stacked(vectors, texts)
+        return _stacked(vectors, texts, embedder.width)
+
+    def embed_tokens(self, text: Prompt, **options: Any) -> list[int]:
+        """The ids that `embed` would run, its prompt included. They can stand in for the text."""
+        return Embedder(self._setup, **options).tokens(text)
 
     @overload
     def embed_each(
@@ -216,23 +233,56 @@ class Model:
         return self._each(make, texts, _TEXTS_AHEAD, errors)
 
     def token_states(
-        self, text: Prompt, *, truncate: bool = False, bidirectional: bool = False
+        self, text: Prompt, *, truncate: bool = False, bidirectional: bool = False, **options: Any
     ) -> Floats:
-        """Return the last layer's output, `[tokens, width]`."""
-        embedder = Embedder(self._setup, truncate=truncate, bidirectional=bidirectional)
+        """Return the last layer's output, `[tokens, width]`. It takes `embed`'s prompts too."""
+        if unused := sorted(options.keys() & {"normalize", "pooling", "dimensions"}):
+            raise InvalidInput(f"{unused[0]}= is for pooled vectors, not for token states.")
+        embedder = Embedder(self._setup, truncate=truncate, bidirectional=bidirectional, **options)
         return self._run(embedder.for_states(text))
 
     def rerank(
-        self, query: str, documents: Iterable[str], *, truncate: bool = False
+        self, query: str, documents: Iterable[str], *, truncate: bool = False, **options: Any
     ) -> list[Ranked]:
-        """Score each document against the query, best first."""
-        tasks = relevance_tasks(self._setup, query, documents, truncate)
-        waiting.wait(self._engine, tasks)
-        return ranking(tasks)
+        """Score each document against the query, best first. It takes `prompt` and `adapter`."""
+        reranking = Reranking(self._setup, query, documents, truncate=truncate, **options)
+        for tasks in reranking.rounds:
+            waiting.wait(self._engine, tasks)
+        return reranking.ranking()
 
-    def logits(self, ids: Prompt, *, source: Prompt | None = None) -> Floats:
+    @overload
+    def classify(self, texts: str, **options: Any) -> list[Label]: ...
+    @overload
+    def classify(self, texts: Iterable[Classified], **options: Any) -> list[list[Label]]: ...
+    def classify(self, texts: Any, **options: Any) -> Any:
+        """Give a text its labels, best first. A list of texts or of pairs gives a list."""
+        done = waiting.wait(self._engine, _tasks(Labeller(self._setup, **options).task, texts))
+        return done[0] if is_one_input(texts) else done
+
+    def classify_each(
+        self, texts: Iterable[Classified], *, errors: Errors = "raise", **options: Any
+    ) -> Iterator[list[Label] | InferloomError]:
+        return self._each(Labeller(self._setup, **options).task, texts, _TEXTS_AHEAD, errors)
+
+    @overload
+    def tag(self, texts: str, **options: Any) -> list[Entity]: ...
+    @overload
+    def tag(self, texts: Iterable[str], **options: Any) -> list[list[Entity]]: ...
+    def tag(self, texts: Any, **options: Any) -> Any:
+        """Find a text's entities, in order. A list of texts gives a list."""
+        done = waiting.wait(self._engine, _tasks(Tagger(self._setup, **options).task, texts))
+        return done[0] if is_one_input(texts) else done
+
+    def tag_each(
+        self, texts: Iterable[str], *, errors: Errors = "raise", **options: Any
+    ) -> Iterator[list[Entity] | InferloomError]:
+        return self._each(Tagger(self._setup, **options).task, texts, _TEXTS_AHEAD, errors)
+
+    def logits(
+        self, ids: Prompt, *, source: Prompt | None = None, adapter: str | None = None
+    ) -> Floats:
         """Return `[tokens, vocabulary]`. `source` is an encoder-decoder's input."""
-        task = LogitSlices(self._setup, ids, 0, source)
+        task = LogitSlices(self._setup, ids, 0, source, adapter)
         logits = np.empty((task.row_count, self.info.vocabulary_size), np.float32)
         filled = 0
         for rows in self._slices(task):
@@ -241,21 +291,28 @@ class Model:
         return logits
 
     def logit_slices(
-        self, ids: Prompt, *, start: int = 0, source: Prompt | None = None
+        self,
+        ids: Prompt,
+        *,
+        start: int = 0,
+        source: Prompt | None = None,
+        adapter: str | None = None,
     ) -> Iterator[Floats]:
         """Yield the rows of `logits` from `start` on, a bounded number at a time."""
-        return self._slices(LogitSlices(self._setup, ids, start, source))
+        return self._slices(LogitSlices(self._setup, ids, start, source, adapter))
 
-    def score(self, context: Prompt, continuation: Prompt) -> Score:
+    def score(self, context: Prompt, continuation: Prompt, *, adapter: str | None = None) -> Score:
         """How likely `continuation` is after `context`, or as an encoder-decoder's answer to it."""
         self._setup.require("score")
-        return self._run(Scoring(self._setup, context, continuation))
+        return self._run(Scoring(self._setup, context, continuation, adapter))
 
-    def score_each(self, pairs: Iterable[tuple[Prompt, Prompt]]) -> Iterator[Score]:
+    def score_each(
+        self, pairs: Iterable[tuple[Prompt, Prompt]], *, adapter: str | None = None
+    ) -> Iterator[Score]:
         """A lazy, batched `score` over (context, continuation) pairs."""
         self._setup.require("score")
-        scores = self._each(self._scoring_task, pairs, _SCORES_AHEAD, "raise")
-        return cast("Iterator[Score]", scores)
+        make = functools.partial(self._scoring_task, adapter=adapter)
+        return cast("Iterator[Score]", self._each(make, pairs, _SCORES_AHEAD, "raise"))
 
     async def agenerate(self, prompt: Any, **options: Any) -> Any:
         """`generate` for asyncio. Cancelling any of the asynchronous forms cancels its work."""
@@ -276,17 +333,27 @@ class Model:
         return AsyncStream(self._engine, tasks, self)
 
     async def aembed(self, texts: Prompt | Iterable[Prompt], **options: Any) -> Floats:
-        make = Embedder(self._setup, **options).for_embedding
-        return self._stacked(await self._await(lambda: _tasks(make, texts)), texts)
+        embedder = Embedder(self._setup, **options)
+        vectors = await self._await(lambda: _tasks(embedder.for_embedding, texts))
+        return _stacked(vectors, texts, embedder.width)
 
     async def arerank(
-        self, query: str, documents: Iterable[str], *, truncate: bool = False
+        self, query: str, documents: Iterable[str], *, truncate: bool = False, **options: Any
     ) -> list[Ranked]:
-        tasks = await self._off_the_loop(
-            lambda: relevance_tasks(self._setup, query, documents, truncate)
+        reranking = await self._off_the_loop(
+            lambda: Reranking(self._setup, query, documents, truncate=truncate, **options)
         )
-        await waiting.wait_async(self._engine, tasks)
-        return ranking(tasks)
+        for tasks in reranking.rounds:
+            await waiting.wait_async(self._engine, tasks)
+        return reranking.ranking()
+
+    async def aclassify(self, texts: Any, **options: Any) -> Any:
+        done = await self._await(lambda: _tasks(Labeller(self._setup, **options).task, texts))
+        return done[0] if is_one_input(texts) else done
+
+    async def atag(self, texts: Any, **options: Any) -> Any:
+        done = await self._await(lambda: _tasks(Tagger(self._setup, **options).task, texts))
+        return done[0] if is_one_input(texts) else done
 
     def _run(self, task: Task[Outcome]) -> Outcome:
         return waiting.wait(self._engine, [task])[0]
@@ -339,15 +406,16 @@ class Model:
         with waiting.running(self._engine, [task]):
             yield from task.read(self._engine.wake)
 
-    def _scoring_task(self, pair: tuple[Prompt, Prompt]) -> Scoring:
+    def _scoring_task(self, pair: tuple[Prompt, Prompt], adapter: str | None) -> Scoring:
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise InvalidInput(f"Expected a (context, continuation) pair, not {pair!r:.80}.")
-        return Scoring(self._setup, *pair)
+        return Scoring(self._setup, *pair, adapter)
 
-    def _stacked(self, vectors: list[Floats], texts: object) -> Floats:
-        if is_one_input(texts):
-            return vectors[0]
-        return np.array(vectors, np.float32).reshape(len(vectors), self.info.embedding_width or 0)
+
+def _stacked(vectors: list[Floats], texts: object, width: int) -> Floats:
+    if is_one_input(texts):
+        return vectors[0]
+    return np.array(vectors, np.float32).reshape(len(vectors), width)
 
 
 def _is_list_of_requests(given: object) -> bool:

@@ -44,6 +44,18 @@ class Checkpoint:
     unsupported: str | None = None
     """Why no architecture may run it, if its loader knows. It can still be listed and tokenize."""
 
+    module_tensors: Mapping[str, Tensor] = attrs.field(factory=dict, repr=False)
+    """Those of a sentence-transformers folder's later modules, such as `2_Dense/linear.weight`."""
+
+    adapters: Mapping[str, "Checkpoint"] = attrs.field(factory=dict, repr=False)
+    """LoRA adapters that come with the model, for requests to choose by name."""
+
+    fixed_adapter: "Checkpoint | None" = attrs.field(default=None, repr=False)
+    """One that is part of the model. Opening merges it."""
+
+    untranslated: "Checkpoint | None" = attrs.field(default=None, repr=False)
+    """The folder of which this is a view."""
+
     @property
     def architecture(self) -> str | None:
         """GGUF's name for the architecture; None until a folder is translated."""

@@ -58,6 +58,13 @@ class Config:
             raise self.wrong(key, "a list of numbers")
         return [float(x) for x in values]
 
+    def texts(self, key: str) -> list[str]:
+        """A list of strings, which may be absent."""
+        values = self.get(key, [])
+        if not isinstance(values, list | tuple) or not all(isinstance(x, str) for x in values):
+            raise self.wrong(key, "a list of strings")
+        return list(values)
+
     def text(self, key: str, default: str | None = None) -> str:
         value = self._required(key, default)
         if not isinstance(value, str):

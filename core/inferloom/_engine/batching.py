@@ -7,6 +7,7 @@ import numpy as np
 from inferloom._engine.state import STATE
 from inferloom._engine.step import Step
 from inferloom._engine.window import WINDOW
+from inferloom._graph.adapted import SEGMENTS
 from inferloom._graph.planning import DECODER, ENCODER
 from inferloom.arrays import Ints
 from inferloom.backend import Batch, Readout, Result
@@ -20,6 +21,7 @@ def make_batch(step: Step) -> Batch:
     targets: list[int] = []
     encoder_lengths: list[int] = []
     second_segments: list[slice] = []
+    adapted: list[tuple[slice, int]] = []
     readout, is_partial = Readout.ARGMAX, step.is_partial
     for sequence, start, piece_tokens, wanted in step.pieces:
         work = sequence.task.work
@@ -30,6 +32,8 @@ def make_batch(step: Step) -> Batch:
         encoder_lengths.append(len(work.encoder_input))
         if work.second_segment is not None:
             second_segments.append(slice(row_of_position_0 + work.second_segment, len(tokens)))
+        if work.adapter:
+            adapted.append((slice(starts[-2], len(tokens)), work.adapter))
         if is_partial:
             output_rows += range(len(tokens))
             readout = Readout.VALUES
@@ -43,6 +47,8 @@ def make_batch(step: Step) -> Batch:
     segments = np.zeros(len(tokens), np.int32)
     for rows in second_segments:
         segments[rows] = 1
+    for rows, adapter in adapted:
+        segments[rows] += SEGMENTS * adapter
     return Batch(
         tokens=np.array(tokens, np.int32),
         positions=np.array(positions, np.int32),

@@ -16,6 +16,7 @@ from inferloom._engine.scheduler import Scheduler
 from inferloom._engine.sequence import Sequence
 from inferloom._engine.step import Step
 from inferloom._engine.task import Output, Task
+from inferloom._graph.adapted import variant_name
 from inferloom._graph.stages import Stages, stage_name
 from inferloom.arrays import Floats
 from inferloom.backend import Aborted, Batch, Program, Result
@@ -183,6 +184,8 @@ class Engine:
         if step.stage is not None:
             routine = stage_name(routine, step.stage.number)
             self._stages.hidden_states = self._hidden_states.get(step.pieces[0].sequence)
+        if rank := max(piece.sequence.task.work.adapter_rank for piece in step.pieces):
+            routine = variant_name(routine, rank)
         result = self.program.run(routine, batch)
         self._steps += 1
         self._sequence_steps += len(step.pieces)

@@ -47,6 +47,12 @@ class Work:
     encoder_input: list[int] = attrs.field(factory=list)
     reuse_prefix: bool = False
 
+    adapter: int = 0
+    """The adapter's number, where 0 is the base model."""
+
+    adapter_rank: int = 0
+    """Which variant of a routine is the least that holds the adapter."""
+
     salt: bytes = b""
     """Whatever decides the KV cache's content besides the tokens and the encoder's input."""
 

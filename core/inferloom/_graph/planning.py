@@ -6,7 +6,7 @@ from typing import Any
 import attrs
 
 from inferloom import ops
-from inferloom._graph.architecture import Outputs
+from inferloom._graph.architecture import Classifier, Outputs
 from inferloom._graph.builder import Graph, Node, Value
 from inferloom._graph.cache_layout import CacheLayout
 from inferloom._graph.features import restrict_to
@@ -20,6 +20,8 @@ ENCODER = "encoder"
 STATES = "states"
 BIDIRECTIONAL_STATES = "bidirectional_states"
 RELEVANCE = "relevance"
+CLASSES = "classes"
+"""A classifier that is no decoder. One that is runs as `DECODER`."""
 
 
 def make_plan(
@@ -36,9 +38,11 @@ def make_plan(
         nodes = restrict_to(backend.features, nodes, backend.name)
     routines: dict[str, Routine] = {}
     cache = CacheLayout(None if backend is None else backend.features)
-    if outputs.logits is not None:
-        decoder, encoder_stores = cache.place(_needed(nodes, [outputs.logits]))
-        routines[DECODER] = _routine(decoder, outputs.logits)
+    head = outputs.classifier
+    is_decoder_head = outputs.logits is None and head is not None and _is_decoder(nodes, head)
+    if (logits := head.logits if head and is_decoder_head else outputs.logits) is not None:
+        decoder, encoder_stores = cache.place(_needed(nodes, [logits]))
+        routines[DECODER] = _routine(decoder, logits)
         if cache.has_shared_slots:
             routines[PREFILL] = Routine(nodes=tuple(_needed(decoder, [])), output=None)
         if encoder_stores:
@@ -55,7 +59,14 @@ def make_plan(
     if outputs.relevance is not None:
         relevance = _uncached(_needed(nodes, [outputs.relevance]))
         routines[RELEVANCE] = _routine(relevance, outputs.relevance)
+    if head is not None and not is_decoder_head:
+        routines[CLASSES] = _routine(_uncached(_needed(nodes, [head.logits])), head.logits)
     return Plan(routines=routines, slots=tuple(cache.slots), states=tuple(cache.states))
+
+
+def _is_decoder(nodes: Sequence[Node], head: Classifier) -> bool:
+    own = _needed(nodes, [head.logits])
+    return head.reads == "last" and not any(_is_attention(node, "bidirectional") for node in own)
 
 
 def _is_attention(node: Node, kind: str) -> bool:

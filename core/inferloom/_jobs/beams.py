@@ -11,6 +11,7 @@ from inferloom._engine.task import FIRST_BRANCH, Change, Continue, Finish, Fork,
 from inferloom._jobs.answer import Answer
 from inferloom._jobs.generation import GenerationTask, Row
 from inferloom._jobs.sampler_chain import log_softmax, no_token_left, token_logprob
+from inferloom._options.makers import DecoderRules
 from inferloom.arrays import Floats
 from inferloom.sampling import largest
 
@@ -37,13 +38,23 @@ class _Candidate(NamedTuple):
 
 
 class BeamSearch(GenerationTask):
-    def __init__(self, work: Work, options: Mapping[str, Any], answer: Answer):
+    """The last `forced` tokens of the prompt count towards each beam's length."""
+
+    def __init__(
+        self,
+        work: Work,
+        options: Mapping[str, Any],
+        answer: Answer,
+        rules: DecoderRules,
+        forced: int,
+    ):
         super().__init__(work, options)
+        self._rules = rules
         self._width: int = options["beams"]
         # Enough that a full set of beams goes on even if every end token is among the best.
         self._candidate_count = self._width * max(2, 1 + len(answer.end_tokens))
-        self._max_tokens = answer.max_tokens
-        self._length = 0
+        self._max_length = forced + answer.max_tokens + rules.ends_at_limit
+        self._length = forced
         self._live = {FIRST_BRANCH: _Beam(answer=answer, score=0.0)}
         self._new_branches = itertools.count(FIRST_BRANCH + 1)
         self._reported: dict[int, _Candidates] = {}
@@ -58,7 +69,10 @@ class BeamSearch(GenerationTask):
         self._length += 1
         survivors = self._select()
         if survivors and self._may_improve(survivors[0][0].score):
-            return self._extend_beams(survivors, position + 1)
+            if survivors[0][1].finish_reason is None:
+                return self._extend_beams(survivors, position + 1)
+            for candidate, answer in survivors:  # an end token is forced, at no cost
+                self._keep(answer, candidate.score, self._max_length)
         return self._end_search()
 
     def _candidates(self, branch: int, row: Floats) -> _Candidates:
@@ -66,6 +80,8 @@ class BeamSearch(GenerationTask):
         logprobs = log_softmax(row)
         reported = None if beam.answer.logprobs is None else logprobs.copy()
         logits = beam.answer.filter(logprobs)
+        if self._rules.renormalizes and len(logits) and logits.values.max() > -np.inf:
+            logits.values = log_softmax(logits.values)
         best = largest(logits.values, self._candidate_count)
         best = best[logits.values[best] > -np.inf]
         scores = beam.score + logits.values[best].astype(np.float64)
@@ -92,14 +108,17 @@ class BeamSearch(GenerationTask):
             answer = self._live[candidate.parent].answer.fork()
             token, row = candidate.token, candidate.logprobs
             answer.add(token, None if row is None else token_logprob(row, token, self._top_count))
-            if answer.finish_reason is None:
+            awaits_end = answer.finish_reason == "length" and self._rules.ends_at_limit
+            if answer.finish_reason is None or awaits_end:
                 survivors.append((candidate, answer))
             elif rank < self._width:
-                score = self._normalized(candidate.score, self._length)
-                self._finished.append(_Beam(answer=answer, score=score))
+                self._keep(answer, candidate.score, self._length)
+        return survivors
+
+    def _keep(self, answer: Answer, score: float, length: int) -> None:
+        self._finished.append(_Beam(answer=answer, score=self._normalized(score, length)))
         self._finished.sort(key=lambda beam: -beam.score)
         del self._finished[self._width :]
-        return survivors
 
     def _may_improve(self, best_live_score: float) -> bool:
         if len(self._finished) < self._width:
@@ -108,7 +127,7 @@ class BeamSearch(GenerationTask):
         if stopping is True:
             return False
         to_the_end = stopping == "never" and self._options["length_penalty"] > 0
-        length = self._max_tokens if to_the_end else self._length
+        length = self._max_length if to_the_end else self._length
         return self._normalized(best_live_score, length) > self._finished[-1].score
 
     def _normalized(self, score: float, length: int) -> float:

@@ -8,7 +8,7 @@ import attrs
 
 from inferloom._jobs.guarded_sampler import guarded
 from inferloom._jobs.setup import Setup
-from inferloom._options.replies import own_values
+from inferloom._options.later import own_values
 from inferloom.chat._messages import Conversation
 from inferloom.chat._prompter import TAUGHT, Prompter, Rendered
 from inferloom.chat._template import CHATML, CHATML_END

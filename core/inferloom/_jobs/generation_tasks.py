@@ -15,8 +15,9 @@ from inferloom._jobs.decoding import Decoding
 from inferloom._jobs.detokenizer import Detokenizer
 from inferloom._jobs.generation import GenerationTask
 from inferloom._jobs.sampler_chain import make_chain
-from inferloom._jobs.setup import Setup
+from inferloom._jobs.setup import Adapter, Setup
 from inferloom._jobs.thinking import ThoughtBudget
+from inferloom._jobs.translation import DecoderStart
 from inferloom.replies._parser import ReplyParser
 from inferloom.sampling import SamplerContext
 
@@ -37,16 +38,25 @@ class Prepared:
     chat: Chat | None = None
     """None for a plain prompt, and for a chat that goes through no template."""
 
+    decoder_start: DecoderStart | None = None
+    """Of an encoder-decoder, whose `tokens` go to the encoder."""
+
+    adapter: Adapter = attrs.field(factory=Adapter)
+
+    @property
+    def decoder_tokens(self) -> list[int]:
+        return self.decoder_start.tokens if self.decoder_start else self.tokens
+
 
 def generation_task(prepared: Prepared) -> GenerationTask:
     setup, options = prepared.setup, prepared.options
     branch_count = options["beams"] or options["n"] or 1
-    if setup.info.is_encoder_decoder:
-        # The decoder's prompt is one token, so there is no prefix worth keeping.
+    if start := prepared.decoder_start:
+        # The decoder's prompt is short, so there is no prefix worth keeping.
         work = Work(
-            tokens=[setup.start_token],
+            tokens=start.tokens,
             encoder_input=prepared.tokens,
-            wanted_from=0,
+            wanted_from=len(start.tokens) - 1,
             branch_count=branch_count,
         )
     else:
@@ -58,9 +68,11 @@ def generation_task(prepared: Prepared) -> GenerationTask:
             partings=_partings(prepared) if setup.info.cache_bytes_per_sequence else [],
             branch_count=branch_count,
         )
+    work = prepared.adapter.on(work)
     seed = random.SystemRandom().getrandbits(64) if options["seed"] is None else options["seed"]
     if (options["beams"] or 1) > 1:
-        return BeamSearch(work, options, _new_answer(prepared, seed, 0))
+        first = _new_answer(prepared, seed, 0)
+        return BeamSearch(work, options, first, setup.decoder_rules, start.forced if start else 0)
     answers = [_new_answer(prepared, seed, index) for index in range(options["n"] or 1)]
     return Decoding(work, options, answers)
 
@@ -86,8 +98,9 @@ def _partings(prepared: Prepared) -> list[int]:
 def _new_answer(prepared: Prepared, seed: int, index: int) -> Answer:
     setup, options, chat = prepared.setup, prepared.options, prepared.chat
     context = _context(prepared, random.Random(f"{seed:x}/{index}"))
+    banned = setup.decoder_rules.banned
     answer = Answer(
-        chain=make_chain(setup.samplers, options, setup.defaults, context),
+        chain=make_chain(setup.samplers, options, setup.defaults, context, banned),
         detokenizer=Detokenizer(
             setup.tokenizer,
             options["stop"] + (chat.stop if chat else ()),
@@ -113,11 +126,13 @@ def _new_answer(prepared: Prepared, seed: int, index: int) -> Answer:
 
 def _context(prepared: Prepared, generator: random.Random) -> SamplerContext:
     tokenizer, info = prepared.setup.tokenizer, prepared.setup.info
-    starts_new_text = prepared.is_chat or info.is_encoder_decoder
+    prompt, starts_new_text = prepared.tokens, prepared.is_chat
+    if start := prepared.decoder_start:
+        prompt, starts_new_text = start.tokens[1:], len(start.tokens) == 1 + start.forced
     return SamplerContext(
         tokenizer=tokenizer,
         vocabulary_size=info.vocabulary_size,
-        prompt=() if info.is_encoder_decoder else prepared.tokens,
+        prompt=prompt,
         max_tokens=prepared.max_tokens,
         drops_leading_space=starts_new_text and tokenizer.adds_leading_space,
         random=generator.random,

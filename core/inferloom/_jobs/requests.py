@@ -10,8 +10,10 @@ from inferloom._jobs.generation_tasks import Prepared, check_samplers
 from inferloom._jobs.guarded_sampler import guarded
 from inferloom._jobs.infill import infill_tokens
 from inferloom._jobs.setup import Prompt, Setup
+from inferloom._jobs.translation import decoder_start, source_tokens
+from inferloom._options.later import own_values
 from inferloom._options.option import Option, resolve
-from inferloom._options.replies import CHAT_OPTIONS, INFILL_OPTIONS, own_values
+from inferloom._options.replies import CHAT_OPTIONS, INFILL_OPTIONS
 from inferloom.chat._messages import Conversation, Messages
 from inferloom.chat._prompter import Rendered
 from inferloom.chat._tools import GivenTools, read_tools
@@ -38,7 +40,7 @@ class Request:
     @property
     def room(self) -> int:
         """The most tokens that the context leaves for an answer."""
-        return self._prepared.setup.room_after(len(self._prepared.tokens))
+        return self._prepared.setup.room_after(len(self._prepared.decoder_tokens))
 
 
 class Preparer:
@@ -52,6 +54,8 @@ class Preparer:
         self._setup = setup
         self._tools = read_tools(tools)
         self._options = resolve(setup.options, given, setup.defaults)
+        if "beams" not in names and "temperature" in names and self._options["temperature"] > 0:
+            self._options["beams"] = None  # a caller who asks for draws gets no maker's beams
         self._given = {name: self._options[name] for name in names}
         self._own = own_values(self._options, setup.options)
 
@@ -60,10 +64,8 @@ class Preparer:
         if not chat:
             self._check_plain()
         checked = self._checked_chat() if chat else None
-        self._check_combination(self._options)
-        longest = self._max_tokens(self._options, prompt_length=1)
         # A sampler may count on a prompt's last token, so it is shown the shortest that there is.
-        check_samplers(self._prepared([0], self._options, longest, chat, checked))
+        check_samplers(self._checked([0], self._options, is_chat=chat, chat=checked))
 
     def prompt_or_chat(self, given: Prompt | Messages | Request) -> Prepared:
         if isinstance(given, list | tuple) and given and isinstance(given[0], Mapping):
@@ -81,6 +83,7 @@ class Preparer:
             tokens = setup.prompt_tokens(prompt, parse_special=self._options["parse_special"])
             if isinstance(prompt, str) and "parse_special" not in self._given:
                 setup.notice_spelled_control_token(prompt)
+            tokens = source_tokens(setup, self._own, prompt, tokens)
         return self._checked(tokens, self._options, is_chat=False)
 
     def chat(self, messages: Messages | Request) -> Prepared:
@@ -100,7 +103,8 @@ class Preparer:
         chat = self._checked_chat()
         rendered = self._rendered(messages, chat, limit)
         if chat is None:
-            return self._setup.prompt_tokens(rendered.text, must_fit=limit is not None), None
+            tokens = self._setup.prompt_tokens(rendered.text, must_fit=limit is not None)
+            return source_tokens(self._setup, self._own, rendered.text, tokens), None
         tokens = self._setup.prompt_tokens(chat.prompter.encode(rendered, limit))
         return tokens, attrs.evolve(chat, start=rendered.start)
 
@@ -131,6 +135,7 @@ class Preparer:
         return (
             [options["parse_special"], options["template_variables"], self._instructions(options)],
             [own[each.name] for each in INFILL_OPTIONS],
+            [own["source_language"], own["target_language"]],
             chat.prompt_settings if chat else [own[each.name] for each in CHAT_OPTIONS],
         )
 
@@ -143,18 +148,10 @@ class Preparer:
         chat: Chat | None = None,
     ) -> Prepared:
         self._check_combination(options)
-        return self._prepared(
-            tokens, options, self._max_tokens(options, len(tokens)), is_chat, chat
-        )
-
-    def _prepared(
-        self,
-        tokens: list[int],
-        options: Mapping[str, Any],
-        max_tokens: int,
-        is_chat: bool,
-        chat: Chat | None,
-    ) -> Prepared:
+        setup, own = self._setup, own_values(options, self._setup.options)
+        setup.check_fits(len(tokens), "Shorten the prompt, or load with a larger context.")
+        start = decoder_start(setup, own)
+        max_tokens = self._max_tokens(options, len(start.tokens if start else tokens))
         if options["prompt_logprobs"] and options["logprobs"] is None:
             options = {**options, "logprobs": 0}
         return Prepared(
@@ -164,6 +161,8 @@ class Preparer:
             max_tokens=max_tokens,
             is_chat=is_chat,
             chat=chat,
+            decoder_start=start,
+            adapter=setup.adapter(own["adapter"]),
         )
 
     def _check_plain(self) -> None:
@@ -219,10 +218,11 @@ class Preparer:
             raise InvalidInput("An encoder gives no prompt_logprobs. Use score() for a target.")
 
     def _max_tokens(self, options: Mapping[str, Any], prompt_length: int) -> int:
-        context = self._setup.info.context
+        context = self._setup.info.decoder_context or self._setup.info.context
         asked: int | None = options["max_tokens"]
-        self._setup.check_fits(prompt_length, "Shorten the prompt, or load with a larger context.")
         room = self._setup.room_after(prompt_length)
+        if asked is not None and asked > room and asked == self._setup.defaults.get("max_tokens"):
+            asked = None  # the maker's limit is no promise of so much room
         if room == 0 and asked != 0:
             raise ContextOverflow(
                 f"{prompt_length} prompt tokens fill the context of {context}, which leaves no "

@@ -1,85 +1,95 @@
-"""Scores documents against a query with a cross-encoder."""
+"""Scores documents against a query, with a cross-encoder or with a decoder that is asked."""
 
-import functools
 from collections.abc import Callable, Iterable
+from typing import Any
 
 from inferloom._engine import waiting
 from inferloom._engine.task import Task, Work
-from inferloom._graph.planning import RELEVANCE
+from inferloom._graph.planning import DECODER, RELEVANCE
+from inferloom._jobs.classifying import HEAD_OPTIONS, head_work, label_scores, sigmoid
+from inferloom._jobs.pairs import JoinedPairs, PromptedPairs
 from inferloom._jobs.setup import Setup, is_one_input
-from inferloom._jobs.single_pass import TOO_LONG, SinglePass
-from inferloom.errors import InvalidInput
+from inferloom._jobs.single_pass import SinglePass
+from inferloom._options.option import Option, resolve
+from inferloom.arrays import Floats
+from inferloom.errors import InvalidInput, ModelFileError
 from inferloom.results import Ranked
 
-_Starts = Callable[[int], list[int]]
-"""Gives the first so many ids of a text."""
+_OPTIONS = HEAD_OPTIONS | {
+    "prompt": Option(name="prompt", type=str, help="What a relevant document is to do.")
+}
 
 
-def relevance_tasks(
-    setup: Setup, query: str, documents: Iterable[str], truncate: bool
-) -> list[Task[float]]:
-    setup.require("rerank")
-    if is_one_input(documents):
-        raise InvalidInput(f"documents must be a list of strings, not {documents!r:.80}.")
-    if truncate:
-        query_start = _starts_of(setup, query)
-        room = max(0, setup.info.context - len(setup.tokenizer.encode_pair([], [])[0]))
-        query_start(room)  # a bad query is no document's fault
-        return waiting.prepare_all(
-            lambda text: _pair_task(setup, *_truncated(query_start, _starts_of(setup, text), room)),
-            documents,
+class Reranking:
+    """The tasks of one query."""
+
+    def __init__(self, setup: Setup, query: str, documents: Iterable[str], **given: Any):
+        setup.require("rerank")
+        if is_one_input(documents):
+            raise InvalidInput(f"documents must be a list of strings, not {documents!r:.80}.")
+        options = resolve(_OPTIONS, given)
+        self._setup, self._adapter = setup, setup.adapter(options["adapter"])
+        self._pairs = _pairs(setup, query, options["prompt"], options["truncate"])
+        self._score = _scorer(setup)
+        self.tasks = waiting.prepare_all(self._task, documents)
+
+    @property
+    def rounds(self) -> list[list[Task[float]]]:
+        """A decoder's first pair runs alone, and leaves the query in the cache for the others."""
+        shares_query = len(self.tasks) > 1 and self.tasks[0].work.reuse_prefix
+        return [self.tasks[:1], self.tasks[1:]] if shares_query else [self.tasks]
+
+    def ranking(self) -> list[Ranked]:
+        """The results of the finished tasks, best first."""
+        entries = (
+            Ranked(index=index, score=task.outcome(), prompt_tokens=len(tokens), tokens=tokens)
+            for index, task in enumerate(self.tasks)
+            for tokens in [task.work.encoder_input or task.work.tokens]
         )
-    first = _encode(setup, query)
-    return waiting.prepare_all(
-        lambda text: _pair_task(setup, first, _encode(setup, text)), documents
-    )
+        return sorted(entries, key=lambda entry: -entry.score)
+
+    def _task(self, document: str) -> Task[float]:
+        tokens, second_segment = self._pairs.tokens(document)
+        if RELEVANCE in self._setup.routines:
+            work = Work(
+                routine=RELEVANCE,
+                tokens=tokens,
+                wanted_from=0,
+                wanted_to=1,
+                second_segment=second_segment,
+            )
+        elif self._setup.classifier is not None:
+            work = head_work(self._setup, tokens, second_segment)
+        else:
+            last = len(tokens) - 1
+            work = Work(routine=DECODER, tokens=tokens, wanted_from=last, reuse_prefix=True)
+        return SinglePass(self._adapter.on(work), self._score)
 
 
-def ranking(tasks: list[Task[float]]) -> list[Ranked]:
-    """The results of finished tasks, best first."""
-    entries = (
-        Ranked(index=index, score=task.outcome(), prompt_tokens=len(task.work.tokens))
-        for index, task in enumerate(tasks)
-    )
-    return sorted(entries, key=lambda entry: -entry.score)
+def _pairs(
+    setup: Setup, query: str, instruction: str | None, truncate: bool
+) -> JoinedPairs | PromptedPairs:
+    prompt = setup.pair_prompt
+    if instruction is not None and not (prompt and "{instruction}" in prompt.template):
+        raise InvalidInput("This reranker takes no prompt=. Put the text before the query.")
+    if prompt is None:
+        return JoinedPairs(setup, query, truncate=truncate)
+    instruction = prompt.instruction if instruction is None else instruction
+    return PromptedPairs(setup, prompt, query, instruction, truncate=truncate)
 
 
-def _checked(text: str) -> str:
-    if not isinstance(text, str):
-        raise InvalidInput("A query and its documents are strings.")
-    return text
+def _scorer(setup: Setup) -> Callable[[Floats], float]:
+    if RELEVANCE in setup.routines:
+        return lambda rows: float(rows[0, 0])
+    if head := setup.classifier:
+        return lambda rows: float(label_scores(head, rows)[0, 0])
+    assert setup.pair_prompt is not None
+    yes, *no = (_answer_token(setup, answer) for answer in setup.pair_prompt.answers)
+    return lambda rows: float(sigmoid(rows[0, yes] - rows[0, no].sum()))
 
 
-def _encode(setup: Setup, text: str) -> list[int]:
-    setup.refuse_far_too_long(_checked(text))
-    return setup.tokenizer.encode(text, add_special=False)
-
-
-def _starts_of(setup: Setup, text: str) -> _Starts:
-    encode = functools.partial(setup.tokenizer.encode_start, _checked(text), add_special=False)
-    return functools.cache(encode)
-
-
-def _truncated(query: _Starts, document: _Starts, room: int) -> tuple[list[int], list[int]]:
-    """As transformers does it: the longer text loses tokens until the two are level."""
-    count = room
-    # An odd token goes to the longer text, so then the shorter one has to be read to its end.
-    while room % 2 and len(query(count)) == len(document(count)) == count:
-        count *= 4
-    first, second = query(count), document(count)
-    share = room // 2 if len(first) <= len(second) else room - room // 2
-    first = first[: max(share, room - len(second))]
-    return first, second[: room - len(first)]
-
-
-def _pair_task(setup: Setup, first: list[int], second: list[int]) -> Task[float]:
-    tokens, second_segment = setup.tokenizer.encode_pair(first, second)
-    setup.check_fits(len(tokens), TOO_LONG)
-    work = Work(
-        routine=RELEVANCE,
-        tokens=setup.prompt_tokens(tokens),
-        wanted_from=0,
-        wanted_to=1,
-        second_segment=second_segment,
-    )
-    return SinglePass(work, lambda rows: float(rows[0, 0]))
+def _answer_token(setup: Setup, answer: str | int) -> int:
+    ids = setup.tokenizer.encode_continuation(answer) if isinstance(answer, str) else [answer]
+    if len(ids) != 1:
+        raise ModelFileError(f"{setup.info.source} reranks by {answer!r}, which is not one token.")
+    return setup.ids(ids)[0]

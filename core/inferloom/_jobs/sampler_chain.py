@@ -107,6 +107,7 @@ def make_chain(
     options: Mapping[str, Any],
     defaults: Mapping[str, Any],
     context: SamplerContext,
+    banned: Sequence[int] = (),
 ) -> SamplerChain:
     created = {
         kind.name: guarded(kind.name, kind.create, options, context) for kind in kinds.values()
@@ -122,7 +123,7 @@ def make_chain(
     return SamplerChain(
         samplers=tuple(GuardedSampler(n, active[n], context.vocabulary_size) for n in names),
         greedy=greedy,
-        banned=[token for token in ends if token < context.vocabulary_size],
+        banned=[token for token in (*banned, *ends) if token < context.vocabulary_size],
         random=context.random,
     )
 

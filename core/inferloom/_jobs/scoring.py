@@ -16,7 +16,9 @@ from inferloom.results import Score
 class LogitSlices(Task[None]):
     """Delivers logits a step at a time, and never runs more than a slice ahead of its reader."""
 
-    def __init__(self, setup: Setup, ids: Prompt, start: int, source: Prompt | None):
+    def __init__(
+        self, setup: Setup, ids: Prompt, start: int, source: Prompt | None, adapter: str | None
+    ):
         setup.require("score")
         if setup.info.is_encoder_decoder != (source is not None):
             raise InvalidInput(
@@ -24,12 +26,14 @@ class LogitSlices(Task[None]):
             )
         tokens = setup.prompt_tokens(ids)
         encoder_input = [] if source is None else setup.prompt_tokens(source)
-        setup.check_fits(max(len(tokens), len(encoder_input)))
+        setup.check_fits(len(encoder_input))
+        setup.check_decoder_fits(len(tokens))
         if not isinstance(start, int) or not 0 <= start < len(tokens):
             raise InvalidInput(f"start={start!r} is not a position among {len(tokens)} tokens.")
-        super().__init__(
-            Work(tokens=tokens, encoder_input=encoder_input, wanted_from=start, reuse_prefix=True)
+        work = Work(
+            tokens=tokens, encoder_input=encoder_input, wanted_from=start, reuse_prefix=True
         )
+        super().__init__(setup.adapter(adapter).on(work))
         self.row_count = len(tokens) - start
         self._slices: queue.SimpleQueue[Floats | None] = queue.SimpleQueue()
         slices = self._slices
@@ -57,35 +61,37 @@ class LogitSlices(Task[None]):
 
 
 class Scoring(Task[Score]):
-    def __init__(self, setup: Setup, context: Prompt, continuation: Prompt):
+    def __init__(self, setup: Setup, context: Prompt, continuation: Prompt, adapter: str | None):
         if isinstance(continuation, str):
             setup.refuse_far_too_long(continuation)
         if setup.info.is_encoder_decoder:
             encoder_input = setup.prompt_tokens(context)
+            before = [setup.start_token]
             if isinstance(continuation, str):
-                continuation = setup.tokenizer.encode(continuation, add_special=False)
-            before, self._scored = [setup.start_token], setup.ids(continuation)
+                continuation = setup.tokenizer.encode_target(continuation)
+                if (first := setup.decoder_rules.first_token) is not None:
+                    before += setup.ids([first])
+            self._scored = setup.ids(continuation)
         else:
             encoder_input = []
             before, self._scored = _decoder_pair(setup, context, continuation)
         if not self._scored:
             raise InvalidInput("The continuation is empty, so there is nothing to score.")
         tokens = before + self._scored
-        setup.check_fits(
-            max(len(tokens) - 1, len(encoder_input)), "Shorten the context or continuation."
-        )
+        advice = "Shorten the context or continuation."
+        setup.check_fits(len(encoder_input), advice)
+        setup.check_decoder_fits(len(tokens) - 1, advice)
         self._logprobs: list[float] = []
         self._best: list[int] = []
-        super().__init__(
-            Work(
-                tokens=tokens[:-1],
-                targets=tokens[1:],
-                encoder_input=encoder_input,
-                wanted_from=len(before) - 1,
-                readout=Readout.LOGPROBS,
-                reuse_prefix=not encoder_input,
-            )
+        work = Work(
+            tokens=tokens[:-1],
+            targets=tokens[1:],
+            encoder_input=encoder_input,
+            wanted_from=len(before) - 1,
+            readout=Readout.LOGPROBS,
+            reuse_prefix=not encoder_input,
         )
+        super().__init__(setup.adapter(adapter).on(work))
 
     def consume(self, output: Output) -> Iterable[Change]:
         rows = output.rows

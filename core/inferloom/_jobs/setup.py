@@ -7,11 +7,13 @@ from typing import Any, TypeAlias, cast
 import attrs
 import numpy as np
 
-from inferloom._graph.architecture import Pooling
+from inferloom._engine.task import Work
+from inferloom._graph.architecture import Classifier, PairPrompt, Pooling, SentenceSettings
+from inferloom._options.makers import DecoderRules
 from inferloom._options.option import Option
 from inferloom.chat import CHATML, ChatTemplate
 from inferloom.chat._prompter import Prompter
-from inferloom.errors import ContextOverflow, InvalidInput, PluginError, UnsupportedJob
+from inferloom.errors import ContextOverflow, InvalidInput, PluginError, UnsupportedJob, suggest
 from inferloom.replies import ReplyFormat
 from inferloom.results import ModelInfo
 from inferloom.sampling import SamplerKind
@@ -23,6 +25,13 @@ _SPELLED_CONTROL_TOKEN = (
     "A prompt spells a control token, which stays plain text. With parse_special=True it becomes "
     "that token, and parse_special=False says that text is meant."
 )
+
+_LACKS = {
+    "embed": "gives no token states",
+    "rerank": "has no relevance head",
+    "classify": "has no head that labels a text",
+    "tag": "has no head that labels tokens",
+}
 
 _log = logging.getLogger("inferloom.chat")
 
@@ -42,6 +51,23 @@ class _NoTokenizer:
         raise UnsupportedJob("This model came without a tokenizer, so it takes only token ids.")
 
 
+@attrs.frozen(kw_only=True)
+class Adapter:
+    """What a job needs of a loaded adapter. With the defaults, the base model."""
+
+    number: int = 0
+    rank: int = 0
+    digest: bytes = b""
+
+    prompt: str | None = None
+    """What it expects before a text that is embedded."""
+
+    def on(self, work: Work) -> Work:
+        if not self.number:
+            return work
+        return attrs.evolve(work, adapter=self.number, adapter_rank=self.rank, salt=self.digest)
+
+
 @attrs.frozen(kw_only=True, slots=False)
 class Setup:
     info: ModelInfo
@@ -56,6 +82,13 @@ class Setup:
     found_tokenizer: Tokenizer | None
     template_source: str | None
 
+    sentences: SentenceSettings = attrs.field(factory=SentenceSettings)
+    classifier: Classifier | None = None
+    pair_prompt: PairPrompt | None = None
+    encodes_chats: bool = False
+    decoder_rules: DecoderRules = attrs.field(factory=DecoderRules)
+    adapters: Mapping[str, Adapter] = attrs.field(factory=dict)
+
     reply_formats: Sequence[Sequence[ReplyFormat]] = ()
     """In tiers, those of the highest precedence first."""
 
@@ -69,8 +102,10 @@ class Setup:
 
     @property
     def takes_templates(self) -> bool:
-        """An encoder-decoder takes the last user message as it is, unless it is given one."""
-        return not self.info.is_encoder_decoder or self.template_source is not None
+        """Most encoder-decoders take the last user message as it is, unless given a template."""
+        if not self.info.is_encoder_decoder or self.template_source is not None:
+            return True
+        return self.encodes_chats and bool(self.found_tokenizer and self.tokenizer.chat_template)
 
     def own_template(self, *, has_tools: bool = False) -> str | None:
         if self.template_source or not self.takes_templates:
@@ -111,17 +146,29 @@ class Setup:
 
     def require(self, job: str) -> None:
         if job not in self.info.jobs:
-            lack = {"embed": "gives no token states", "rerank": "has no relevance head"}
             *others, last = self.info.jobs
             jobs = f"{', '.join(others)} and {last}" if others else last
             raise UnsupportedJob(
                 f"{self.info.source} ({self.info.architecture}) cannot {job}: it "
-                f"{lack.get(job, 'has no decoder')}. It can {jobs}."
+                f"{_LACKS.get(job, 'has no decoder')}. It can {jobs}."
             )
 
+    def adapter(self, name: object) -> Adapter:
+        if name is None:
+            return Adapter()
+        if not isinstance(name, str) or name not in self.adapters:
+            loaded = ", ".join(self.adapters) or "none; load() takes them as adapters="
+            raise InvalidInput(
+                f"No adapter is named {name!r:.80}.{suggest(str(name)[:80], self.adapters)} "
+                f"Loaded: {loaded}."
+            )
+        return self.adapters[name]
+
     def room_after(self, prompt_length: int) -> int:
-        """The longest answer that fits. An encoder-decoder has a context for each stack."""
-        return self.info.context - (0 if self.info.is_encoder_decoder else prompt_length)
+        """The longest answer that fits after the decoder's prompt."""
+        if self.info.decoder_context is None:
+            return self.info.context - prompt_length
+        return self.info.decoder_context - (prompt_length - 1)  # the last token is never run
 
     def tokens(
         self, prompt: Prompt, *, parse_special: bool = False, must_fit: bool = True
@@ -166,6 +213,10 @@ class Setup:
             raise ContextOverflow(
                 f"{count} tokens exceed the context of {self.info.context}. {advice}"
             )
+
+    def check_decoder_fits(self, count: int, advice: str = "Shorten it.") -> None:
+        if count > (context := self.info.decoder_context or self.info.context):
+            raise ContextOverflow(f"{count} tokens exceed the context of {context}. {advice}")
 
 
 def is_one_input(given: object) -> bool:

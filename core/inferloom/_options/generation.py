@@ -6,8 +6,8 @@ from typing import Any
 
 import attrs
 
+from inferloom._options.later import LATER_OPTIONS
 from inferloom._options.option import Option
-from inferloom._options.replies import CHAT_OPTIONS, INFILL_OPTIONS
 from inferloom.errors import PluginError
 from inferloom.sampling import SamplerKind
 
@@ -128,8 +128,7 @@ def declared_options(samplers: Iterable[tuple[int, SamplerKind]]) -> Mapping[str
                     f"The sampler {kind.name!r} declares the option {option.name!r}, "
                     "which is already taken."
                 )
-    # These came after the first release, so a plugin that has one of their names keeps it.
-    for option in (*CHAT_OPTIONS, *INFILL_OPTIONS):
+    for option in LATER_OPTIONS:
         options.setdefault(option.name, option)
     return options
 

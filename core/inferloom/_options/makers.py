@@ -1,12 +1,14 @@
-"""The sampling settings that a model's maker gives under GGUF's keys."""
+"""The generation settings that a model's maker gives under GGUF's keys."""
 
 import logging
 from collections.abc import Mapping
 from typing import Any
 
+import attrs
 import numpy as np
 
 from inferloom._checkpoint.checkpoint import Checkpoint
+from inferloom._checkpoint.config import Config
 from inferloom._options.option import Option
 from inferloom.errors import InvalidInput
 
@@ -21,9 +23,37 @@ _KNOWN = {
     *_OPTION_NAMES.values(),
     *("top_k", "top_p", "min_p", "xtc_probability", "xtc_threshold"),
     *("mirostat", "mirostat_tau", "mirostat_eta"),
+    *("beams", "length_penalty", "early_stopping", "no_repeat_ngram_size"),
+    *("min_tokens", "max_tokens"),
 }
+_RULES = "decoder."
 
 _log = logging.getLogger("inferloom.loading")
+
+
+@attrs.frozen(kw_only=True)
+class DecoderRules:
+    """What an encoder-decoder's maker fixes for every answer."""
+
+    first_token: int | None = None
+    banned: tuple[int, ...] = ()
+
+    ends_at_limit: bool = False
+    """Whether a beam that reaches `max_tokens` is scored as if an end token followed."""
+
+    renormalizes: bool = False
+    """Whether beams' log-probabilities are taken again after the samplers."""
+
+
+def makers_rules(checkpoint: Checkpoint) -> DecoderRules:
+    values = {**checkpoint.sampling, **checkpoint.metadata}
+    c = Config(source=checkpoint.source, values=values, prefix=_PREFIX + _RULES)
+    return DecoderRules(
+        first_token=c.integer("first_token", minimum=0) if "first_token" in c else None,
+        banned=tuple(map(int, c.numbers("banned_tokens"))) if "banned_tokens" in c else (),
+        ends_at_limit=c.flag("ends_at_limit", False),
+        renormalizes=c.flag("renormalizes", False),
+    )
 
 
 def makers_defaults(
@@ -31,7 +61,7 @@ def makers_defaults(
 ) -> dict[str, Any]:
     defaults = {}
     for key, value in {**checkpoint.sampling, **checkpoint.metadata}.items():
-        if not key.startswith(_PREFIX):
+        if not key.startswith(_PREFIX) or key.startswith(_PREFIX + _RULES):
             continue
         name = _OPTION_NAMES.get(short := key.removeprefix(_PREFIX), short)
         if isinstance(value, float | np.floating):

@@ -101,11 +101,3 @@ INFILL_OPTIONS = (
         help='With suffix, files that the model sees first, such as {"a.py": "x = 1"}.',
     ),
 )
-
-
-def own_values(values: Mapping[str, Any], declared: Mapping[str, Option]) -> dict[str, Any]:
-    """These options' values. Where a plugin has one of their names, that is the default."""
-    return {
-        option.name: values[option.name] if declared[option.name] is option else option.default
-        for option in (*CHAT_OPTIONS, *INFILL_OPTIONS)
-    }

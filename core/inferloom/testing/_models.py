@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from inferloom import ops
-from inferloom._graph.planning import DECODER, ENCODER, PREFILL, RELEVANCE, make_plan
+from inferloom._graph.planning import CLASSES, DECODER, ENCODER, PREFILL, RELEVANCE, make_plan
 from inferloom.arrays import Floats
 from inferloom.sources import Source, build_graph, open_checkpoint
 from inferloom.testing._driver import Driver
@@ -31,14 +33,16 @@ def check_source(trial: Trial, source: Source, quantize: str | None) -> None:
 
     def script(driver: Driver) -> Iterator[Floats]:
         for name in routines:
-            if name == RELEVANCE:
+            if name in (RELEVANCE, CLASSES):
                 # A score near zero has no length to measure its error by, so they form one row.
-                yield driver.values(name, whole, segments=segments).T
+                yield driver.values(name, whole, segments=segments).reshape(1, -1)
             elif name not in (DECODER, ENCODER, PREFILL):
                 yield driver.values(name, whole, segments=segments)
         if ENCODER in routines:
             driver.step(ENCODER, whole)
-        if DECODER in routines:
+        if DECODER in routines and outputs.logits is None:  # a classifier's scores, as above
+            yield np.concatenate([driver.values(DECODER, step) for step in steps]).reshape(1, -1)
+        elif DECODER in routines:
             yield from (driver.values(DECODER, step) for step in steps)
 
     matrices = [n.op.weight for n in graph.nodes if isinstance(n.op, ops.Linear | ops.ExpertLinear)]

@@ -3,9 +3,10 @@
 import abc
 import functools
 import operator
+import re
 import types
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Self, SupportsIndex
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self, SupportsIndex
 
 import attrs
 
@@ -14,6 +15,30 @@ from inferloom.errors import ContextOverflow, InvalidInput, UnsupportedModel
 from inferloom.tokenizer._length import first_tokens, long_starts
 from inferloom.tokenizer._markers import Marker, Markers, SpanTest
 from inferloom.tokenizer._splitting import split_text
+
+_SPACES_AND_WORD = re.compile(r"\s*\S+|\s+")
+
+
+class Word(NamedTuple):
+    """The tokens of a text's `[start:end]`."""
+
+    start: int
+    end: int
+    tokens: list[int]
+
+
+class LanguageTokens(NamedTuple):
+    """How a translator is told its languages."""
+
+    before: tuple[int, ...]
+    after: tuple[int, ...]
+    """In place of `prefix_tokens` and `suffix_tokens`."""
+
+    first: int | None = None
+    """The first token of the answer."""
+
+    start: int | None = None
+    """In place of the decoder's start token."""
 
 
 class Tokenizer(abc.ABC):
@@ -114,6 +139,27 @@ class Tokenizer(abc.ABC):
         """
         opening = [*self.prefix_tokens, *first, *self.suffix_tokens]
         return [*opening, *second, *self.suffix_tokens], len(opening)
+
+    def encode_target(self, text: str) -> list[int]:
+        """Encode text as an encoder-decoder would write it, without special tokens."""
+        return self.encode(text, add_special=False)
+
+    def language_tokens(self, source: str | None, target: str | None) -> LanguageTokens:
+        """For translating between two of the tokenizer's language codes. None is its default."""
+        if (code := source or target) is not None:
+            raise InvalidInput(
+                f"This model has no language codes, so it cannot be told {code!r:.40}. "
+                "It either has one direction, or takes its task in the text."
+            )
+        return LanguageTokens(self.prefix_tokens, self.suffix_tokens)
+
+    def words(self, text: str) -> Iterator[Word]:
+        """Encode a text word by word, without special tokens."""
+        for found in _SPACES_AND_WORD.finditer(check_text(text)):
+            if found.start() == 0:
+                yield Word(*found.span(), self.encode(found[0], add_special=False))
+            else:
+                yield Word(*found.span(), self.encode_continuation(found[0]))
 
     def decode(self, ids: Iterable[int], *, show_special: bool = False) -> str:
         tokens = list(ids)

@@ -48,6 +48,12 @@ class Markers:
 
     def cut(self, text: str, is_control: SpanTest | None = None) -> Iterator[str | int]:
         """Yield markers' tokens and the text between them, which is never empty."""
+        return (part for _, _, part in self.spans(text, is_control))
+
+    def spans(
+        self, text: str, is_control: SpanTest | None = None
+    ) -> Iterator[tuple[int, int, str | int]]:
+        """The parts of `cut`, each after its start and its end in the text."""
         first_characters = self._any_first if is_control else self._added_first
         done = position = 0
         while first_characters and (found := first_characters.search(text, position)):
@@ -60,14 +66,14 @@ class Markers:
             if marker.strips_left:
                 before = before.rstrip(_SPACES)
             if before:
-                yield before
-            yield marker.token
+                yield done, done + len(before), before
             position = start + len(marker.text)
+            yield start, position, marker.token
             if marker.strips_right and (spaces := _SPACE_RUN.match(text, position)):
                 position = spaces.end()
             done = position
         if done < len(text):
-            yield text[done:]
+            yield done, len(text), text[done:]
 
     def _marker_at(self, text: str, start: int, is_control: SpanTest | None) -> Marker | None:
         for length in self._lengths[text[start]]:

@@ -1,5 +1,7 @@
 """A Gemma folder under GGUF's keys and names. Gemma 3's vision tower is left out."""
 
+from collections.abc import Mapping
+
 from inferloom import Checkpoint, Tensor
 from inferloom_layers import select_text_model, translate_decoder, translate_window
 
@@ -27,6 +29,16 @@ _DEFAULTS: dict[str, dict[str, float]] = {
 
 
 def from_huggingface(checkpoint: Checkpoint, *, architecture: str) -> Checkpoint:
+    text_config = checkpoint.config.section("text_config")
+    for c in (checkpoint.config, text_config):
+        c.choice("use_bidirectional_attention", [False], False)
+    return translate_stack(checkpoint, architecture, architecture)
+
+
+def translate_stack(
+    checkpoint: Checkpoint, architecture: str, name: str, layer_names: Mapping[str, str] = {}
+) -> Checkpoint:
+    """Layers like those of `architecture`, for a model that GGUF knows by `name`."""
     text_model = select_text_model(
         checkpoint,
         towers=("vision_tower", "multi_modal_projector"),
@@ -34,7 +46,6 @@ def from_huggingface(checkpoint: Checkpoint, *, architecture: str) -> Checkpoint
     )
     c = text_model.config
     c.choice("hidden_activation", ["gelu_pytorch_tanh"], "gelu_pytorch_tanh")
-    c.choice("use_bidirectional_attention", [False], False)
     if architecture == "gemma2":
         period, window_base = 2, None
     else:
@@ -43,7 +54,7 @@ def from_huggingface(checkpoint: Checkpoint, *, architecture: str) -> Checkpoint
 
     view = translate_decoder(
         text_model,
-        architecture,
+        name,
         defaults={"tie_word_embeddings": True},
         settings={
             "attention.scale": c.positive("query_pre_attn_scalar") ** -0.5,
@@ -51,11 +62,11 @@ def from_huggingface(checkpoint: Checkpoint, *, architecture: str) -> Checkpoint
             "attn_logit_softcapping": c.number("attn_logit_softcapping", 0.0),
             "final_logit_softcapping": c.number("final_logit_softcapping", 0.0),
         },
-        layer_names=_LAYER_NAMES,
+        layer_names={**_LAYER_NAMES, **layer_names},
         activations=None,  # Gemma reads `hidden_activation`, not `hidden_act`.
         interleave=False,
         window_base=window_base,
     )
     # Gemma's norms multiply by 1 + weight, and GGUF stores that sum.
-    norms = (tensor for name, tensor in view.tensors.items() if name.endswith("norm.weight"))
+    norms = (tensor for tensor in view.tensors.values() if tensor.name.endswith("norm.weight"))
     return view.with_tensors({t.name: Tensor.from_array(t.name, t.to_numpy() + 1) for t in norms})

@@ -1,9 +1,10 @@
-"""Jina-BERT v2 (Günther et al., 2023): BERT with symmetric ALiBi and a gated feed-forward."""
+"""Jina-BERT v2 (Günther et al., 2023): BERT with ALiBi and a gated feed-forward. And v3."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from inferloom import Architecture, hookimpl
+from inferloom_jina import _v3
 from inferloom_jina._huggingface import from_huggingface
 from inferloom_jina._model import build
 
@@ -20,5 +21,12 @@ def inferloom_architectures() -> list[Architecture]:
             recognizes=_recognizes,
             build=build,
             from_huggingface=from_huggingface,
-        )
+        ),
+        Architecture(
+            name=_v3.NAME,
+            model_types=("jina_embeddings_v3",),
+            recognizes=_v3.recognizes,
+            build=_v3.build,
+            from_huggingface=_v3.from_huggingface,
+        ),
     ]

@@ -18,6 +18,7 @@ def build(g: Graph, w: Weights, c: Config) -> Outputs:
         feed_forward=feed_forward,
         norm_names=("attn_norm_2" if is_code_variant else "attn_output_norm", "layer_output_norm"),
         position_table=False,
+        needs_pooler=False,  # llama.cpp runs Jina's rerankers without it
     )
 
 

@@ -34,6 +34,15 @@ def self_attention(
     return g.linear(g.attention(q, k, v, attention), layer.weights["attn_output"])
 
 
+def cross_attention(g: Graph, x: Value, encoded: Value, layer: Layer, **changes: Any) -> Value:
+    """Attend to an encoder's states. `changes` replace fields of the layer's `Attention`."""
+    w = layer.weights
+    attention = attrs.evolve(read_attention(layer), kind="cross", window=None, **changes)
+    q = g.linear(x, w["cross_attn_q"])
+    k, v = g.linear(encoded, w["cross_attn_k"]), g.linear(encoded, w["cross_attn_v"])
+    return g.linear(g.attention(q, k, v, attention), w["cross_attn_o"])
+
+
 def read_attention(layer: Layer) -> Attention:
     """A layer's heads, mask and window, from GGUF's keys."""
     c = layer.config

@@ -6,6 +6,7 @@ from inferloom import Config, Graph, Outputs, Value, Weights
 from inferloom_layers._attention import is_causal, self_attention
 from inferloom_layers._embedding import with_embedding_settings
 from inferloom_layers._feed_forward import gated_feed_forward
+from inferloom_layers._head import has_head, with_head
 from inferloom_layers._layer import Block, NormKind, apply_norm, read_draft_blocks, read_layers
 
 
@@ -15,6 +16,7 @@ def decoder(
     c: Config,
     *,
     mixer: Block = self_attention,
+    cross: Block | None = None,
     feed_forward: Block = gated_feed_forward,
     norm: NormKind = "rms",
     norm_names: tuple[str, str] = ("attn_norm", "ffn_norm"),
@@ -24,7 +26,10 @@ def decoder(
     logit_scale: float = 1.0,
     logit_cap: float | None = None,
 ) -> Outputs:
-    """Build a whole decoder; with the defaults, LLaMA. Each scale is a multiplier."""
+    """Build a whole decoder; with the defaults, LLaMA. Each scale is a multiplier.
+
+    `cross` is an encoder-decoder's block between the mixer and the feed-forward.
+    """
     if feed_forward is gated_feed_forward and c.integer("expert_count", 0, minimum=0):
         raise c.unsupported("expert_count", "this architecture has no experts")
     mixer_norm, feed_forward_norm = norm_names
@@ -32,6 +37,8 @@ def decoder(
     x = g.lookup(g.tokens, w["token_embd"]) * embedding_scale
     for layer in read_layers(w, c, norm=norm):
         x = x + mixer(g, layer.norm(x, mixer_norm), layer) * residual_scale
+        if cross is not None:
+            x = x + cross(g, layer.norm(x, "cross_attn_norm"), layer) * residual_scale
         x = x + feed_forward(g, layer.norm(x, feed_forward_norm), layer) * residual_scale
     states = apply_norm(norm, x, w[final_norm], c)
     return decoder_outputs(g, states, w, c, logit_scale=logit_scale, logit_cap=logit_cap)
@@ -46,9 +53,9 @@ def decoder_outputs(
     logit_scale: float = 1.0,
     logit_cap: float | None = None,
 ) -> Outputs:
-    """Offer the final norm's result for embeddings, and logits if the model has a head."""
+    """Offer the final norm's result for embeddings, and logits or classes if there is a head."""
     logits = None
-    if is_causal(c) and c.flag("inferloom.has_head", True):
+    if is_causal(c) and c.flag("inferloom.has_head", True) and not has_head(w, c):
         # Scaling the states instead of the logits saves a pass over the vocabulary.
         logits = g.linear(states * logit_scale, w["output" if "output" in w else "token_embd"])
         if logit_cap:
@@ -60,7 +67,7 @@ def decoder_outputs(
         pooling="last",
         ignorable=(*_draft_tensors(w, c), *(() if logits else [r"output\.weight"])),
     )
-    return with_embedding_settings(outputs, c)
+    return with_embedding_settings(with_head(outputs, w, c, pooling="last"), w, c)
 
 
 def _draft_tensors(w: Weights, c: Config) -> list[str]:

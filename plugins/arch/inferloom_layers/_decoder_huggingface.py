@@ -8,7 +8,8 @@ import numpy as np
 
 from inferloom import Checkpoint, Config, Tensor
 from inferloom.errors import ModelFileError, PluginError
-from inferloom_layers._embedding import translate_embedding_settings
+from inferloom_layers._embedding_huggingface import read_modules, translate_embedding_settings
+from inferloom_layers._head_huggingface import translate_head
 from inferloom_layers._huggingface import ignore_rules, name_rules, translate_sizes
 from inferloom_layers._rope_huggingface import translate_rope
 
@@ -18,6 +19,7 @@ _NAMES = {
     r"(?:model\.)?embed_tokens": "token_embd",
     r"(?:model\.)?norm": "output_norm",
     "lm_head": "output",
+    "score": "cls.output",
 }
 _LAYER_NAMES = {
     "input_layernorm": "attn_norm",
@@ -48,13 +50,15 @@ def translate_decoder(
     interleave: bool = True,
     partial_rotary: bool = False,
     window_base: float | None = None,
+    own_modules: tuple[str, ...] = (),
 ) -> Checkpoint:
     """Translate what LLaMA's descendants share. The family's own settings and names win.
 
     `defaults` stand in for keys that `config.json` lacks. `activations` are the values of
     `hidden_act` that the family implements, or None if it does not read that key. `interleave`
     reorders query and key rows from rope's "halves" pairing to "adjacent", as llama.cpp does for
-    LLaMA. The last two are those of `translate_rope`.
+    LLaMA. The next two are those of `translate_rope`, and `own_modules` that of
+    `translate_embedding_settings`.
     """
     c = checkpoint.config.with_defaults(defaults)
     if activations is not None and "hidden_act" in c:
@@ -64,7 +68,12 @@ def translate_decoder(
     rope_settings, rope_tensors = translate_rope(
         c, head_size, partial_rotary=partial_rotary, window_base=window_base
     )
-    embedding_settings = translate_embedding_settings(checkpoint)  # may refuse, without tensors
+    # This may refuse, so it comes before any look at the tensors.
+    embedding_settings, embedding_tensors = translate_embedding_settings(
+        checkpoint, own_modules=own_modules
+    )
+    if head := translate_head(checkpoint):
+        head["inferloom.padding_token"] = c.get("pad_token_id")
     keys = {
         **translate_sizes(c),
         "attention.head_count_kv": c.integer("num_key_value_heads", heads),
@@ -75,6 +84,7 @@ def translate_decoder(
         "inferloom.has_head": None if _has_head(checkpoint, c) else False,
         **rope_settings,
         **embedding_settings,
+        **head,
         **settings,
     }
     view = checkpoint.translate(
@@ -82,7 +92,7 @@ def translate_decoder(
         settings=keys,
         names=name_rules(names, _NAMES, LAYER, {**_LAYER_NAMES, **layer_names}),
         ignore=ignore_rules(ignore, [_ROPE_BUFFERS]),
-    ).with_tensors(rope_tensors)
+    ).with_tensors(rope_tensors | embedding_tensors)
     if not interleave:
         return view
     if any(".attn_qkv." in name for name in view.tensors):
@@ -116,7 +126,9 @@ def _has_head(checkpoint: Checkpoint, c: Config) -> bool:
     """Tell a tied head from none at all, which GGUF's tensors alone cannot."""
     if "lm_head.weight" in checkpoint.tensors or c.flag("tie_word_embeddings", False):
         return True
-    if "ForCausalLM" in str(c.get("architectures")):
+    # An embedder may keep its base model's class, but is saved without that class's prefix.
+    is_whole = any(name.startswith("model.") for name in checkpoint.tensors)
+    if "ForCausalLM" in str(c.get("architectures")) and is_whole and not read_modules(checkpoint):
         raise ModelFileError(
             f"{c.source} lacks the tensor 'lm_head.weight', though 'tie_word_embeddings' is not "
             "true. If the embeddings are also the head, say so in config.json."

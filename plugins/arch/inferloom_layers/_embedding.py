@@ -1,111 +1,128 @@
-"""Pooling and its neighbours: from a sentence-transformers folder to keys, and on to `Outputs`."""
+"""Pooling, the layers after it, and prompts: from GGUF's keys and tensors to `Outputs`."""
 
-from pathlib import Path
-from typing import Any
+import functools
+import itertools
+import math
+import typing
+from collections.abc import Callable
 
 import attrs
+import numpy as np
 
-from inferloom import Checkpoint, Config, Outputs, Pooling
-from inferloom.errors import ModelFileError, UnsupportedModel
-from inferloom_files import read_json
-from inferloom_layers._huggingface import folder_config, read_config
+from inferloom import Config, Outputs, Pooling, SentenceSettings, Weights
+from inferloom.arrays import Floats
+from inferloom.errors import ModelFileError
+from inferloom_layers._projection import expect_shape
 
-_POOLING_TYPES: dict[int, Pooling] = {1: "mean", 2: "cls", 3: "last"}
-_NO_POOLING_TYPES = (0, 4)  # "none" and "rank"
-_MODES = {"mean": "mean", "cls": "cls", "lasttoken": "last", "max": "max"}
-_MODE_FLAGS = {
-    "pooling_mode_mean_tokens": "mean",
-    "pooling_mode_cls_token": "cls",
-    "pooling_mode_lasttoken": "lasttoken",
-    "pooling_mode_max_tokens": "max",
+Step = Callable[[Floats], Floats]
+
+POOLING_TYPES: dict[int, Pooling] = {1: "mean", 2: "cls", 3: "last"}
+RANK_POOLING = 4
+STEPS_KEY = "inferloom.pooled_steps"
+"""What follows the pooling: "dense ACTIVATION", with " residual" or not, "norm" or "normalize"."""
+
+_NORM_EPSILON = 1e-5
+_erf = np.vectorize(math.erf, otypes=[np.float32])
+ACTIVATIONS: dict[str, Step] = {
+    "identity": lambda x: x,
+    "tanh": np.tanh,
+    "relu": lambda x: np.maximum(x, 0),
+    "sigmoid": lambda x: np.exp(-np.logaddexp(0, -x)),
+    "silu": lambda x: x * np.exp(-np.logaddexp(0, -x)),
+    "gelu": lambda x: x * (1 + _erf(x * 0.5**0.5)) / 2,
 }
-_PIPELINE = ["Transformer", "Pooling", "Normalize"]
 
 
-def with_embedding_settings(outputs: Outputs, c: Config) -> Outputs:
+def step_name(index: int) -> str:
+    """llama.cpp names them after their folders, which follow the transformer and the pooling."""
+    return f"dense_{index + 2}"
+
+
+def with_embedding_settings(outputs: Outputs, w: Weights, c: Config) -> Outputs:
     """Replace an architecture's own pooling, normalisation and length by those of the file."""
-    pooling_type = c.choice("pooling_type", [*_POOLING_TYPES, *_NO_POOLING_TYPES], 0)
-    pooling = _POOLING_TYPES.get(pooling_type, outputs.pooling)
+    poolings = typing.get_args(Pooling)
+    pooling_type = c.choice("pooling_type", [0, *POOLING_TYPES, RANK_POOLING], 0)
+    pooling = POOLING_TYPES.get(pooling_type, outputs.pooling)
     length = c.integer("inferloom.max_length", outputs.context_length)
-    return attrs.evolve(
+    outputs = attrs.evolve(
         outputs,
-        pooling=c.choice("inferloom.pooling", [*_POOLING_TYPES.values(), "max"], pooling),
+        pooling=c.choice("inferloom.pooling", poolings, pooling),
         normalize=c.flag("inferloom.normalize", outputs.normalize),
         context_length=min(length, outputs.context_length),
     )
+    if outputs.states is None:
+        return outputs
+    more = c.texts("inferloom.more_pooling")
+    names, prompts = c.texts("inferloom.prompt_names"), c.texts("inferloom.prompts")
+    if not set(more) <= set(poolings):
+        raise c.wrong("inferloom.more_pooling", f"some of {', '.join(poolings)}")
+    if len(names) != len(prompts):
+        raise c.wrong("inferloom.prompts", "a prompt for each name")
+    settings = SentenceSettings(
+        more_pooling=typing.cast("tuple[Pooling, ...]", tuple(more)),
+        project=read_projection(w, c, outputs.states.width * (1 + len(more)))[0],
+        prompts=dict(zip(names, prompts, strict=True)),
+        default_prompt=c.text("inferloom.default_prompt", ""),
+        pools_prompt=c.flag("inferloom.pools_prompt", True),
+        dimensions=c.integer("inferloom.dimensions", 0, minimum=0) or None,
+    )
+    return attrs.evolve(outputs, sentences=settings)
 
 
-def translate_embedding_settings(checkpoint: Checkpoint) -> dict[str, Any]:
-    """Read the files that sentence-transformers adds to a folder, if they are there."""
-    folder = checkpoint.folder
-    if folder is None or not (folder / "modules.json").exists():
-        return {}
-    kinds, paths = _modules(folder / "modules.json")
-    if kinds != _PIPELINE[: len(kinds)]:
-        raise UnsupportedModel(
-            f"{folder / 'modules.json'} lists the modules {', '.join(kinds)}, but only "
-            f"{', '.join(_PIPELINE)} can be applied. Without that file, the folder loads as a "
-            "bare transformer, whose vectors are not the model's."
+def read_projection(w: Weights, c: Config, width: int) -> tuple[Step | None, int]:
+    """The steps as one function of a vector, or of rows of them, and the width of its result."""
+    stored = itertools.takewhile(w.__contains__, map(step_name, itertools.count()))
+    steps: list[Step] = []
+    for index, kind in enumerate(c.texts(STEPS_KEY) or ["dense identity" for _ in stored]):
+        own = w[step_name(index)]
+        match kind.split():
+            case ["normalize"]:
+                steps.append(_normalized)
+            case ["norm"]:
+                steps.append(_layer_norm(own, width))
+            case ["dense", name] | ["dense", name, "residual"] if name in ACTIVATIONS:
+                steps.append(_dense(own, width, ACTIVATIONS[name], kind.endswith("residual")))
+                width = own.weight.row_count
+            case _:
+                raise ModelFileError(f"{c.source} has the unknown step {kind!r:.80} after pooling.")
+
+    def project(x: Floats) -> Floats:
+        return functools.reduce(lambda x, step: step(x), steps, x)
+
+    return project if steps else None, width
+
+
+def _normalized(x: Floats) -> Floats:
+    unit: Floats = x / np.maximum(np.linalg.norm(x, axis=-1, keepdims=True), 1e-12)
+    return unit
+
+
+def _layer_norm(w: Weights, width: int) -> Step:
+    gains = expect_shape(w.weight, width).to_numpy()
+    shifts = expect_shape(w.bias, width).to_numpy() if w.bias else 0
+
+    def norm(x: Floats) -> Floats:
+        centred = x - x.mean(-1, keepdims=True)
+        result: Floats = (
+            centred / np.sqrt(x.var(-1, keepdims=True) + _NORM_EPSILON) * gains + shifts
         )
-    _refuse_other_steps(checkpoint)
-    settings: dict[str, Any] = {"inferloom.max_length": _max_length(checkpoint)}
-    if "Pooling" in kinds:
-        pooling = _pooling(read_config(folder / paths[1] / "config.json"))
-        types = {name: number for number, name in _POOLING_TYPES.items()}
-        settings |= {
-            "pooling_type": types.get(pooling),
-            "inferloom.pooling": None if pooling in types else pooling,
-            "inferloom.normalize": "Normalize" in kinds,
-        }
-    return settings
+        return result
+
+    return norm
 
 
-def _refuse_other_steps(checkpoint: Checkpoint) -> None:
-    transformer = folder_config(checkpoint, "sentence_bert_config.json")
-    for key in ("processing_kwargs", "query_length", "document_length", "query_expansion"):
-        if transformer.get(key):
-            raise transformer.unsupported(key, "every text is tokenized in the same way")
-    model = folder_config(checkpoint, "config_sentence_transformers.json")
-    if "default_prompt_name" in model:
-        prompts = model.get("prompts")
-        if not isinstance(prompts, dict) or prompts.get(model.text("default_prompt_name")):
-            why = "remove it, and put the prompt before each text"
-            raise model.unsupported("default_prompt_name", why)
-    if "truncate_dim" in model:
-        raise model.unsupported("truncate_dim", "remove it, and cut the vectors yourself")
+def _dense(w: Weights, width: int, activate: Step, is_residual: bool) -> Step:
+    product = _product(w, width)
+    if not is_residual:
+        return lambda x: activate(product(x))
+    keeps_width = w.weight.row_count == width
+    bypass = ACTIVATIONS["identity"] if keeps_width else _product(w["residual"], width)
+    return lambda x: activate(product(x)) + bypass(x)
 
 
-def _modules(path: Path) -> tuple[list[str], list[str]]:
-    """Return each module's kind and folder. A class from outside the library keeps its path."""
-    modules = read_json(path, ModelFileError)
-    if not isinstance(modules, list) or not all(isinstance(entry, dict) for entry in modules):
-        raise ModelFileError(f"{path} must hold a list of objects.")
-    entries = [Config(source=str(path), values=entry) for entry in modules]
-    kinds = [
-        name.rpartition(".")[2] if name.startswith("sentence_transformers.") else name
-        for name in (entry.text("type") for entry in entries)
-    ]
-    return kinds, [entry.text("path", "") for entry in entries]
-
-
-def _pooling(c: Config) -> Any:
-    flagged = [key for key in c.values if key.startswith("pooling_mode_") and c.flag(key, False)]
-    modes = c.get("pooling_mode") or [_MODE_FLAGS.get(key, key) for key in flagged] or "mean"
-    mode = modes[0] if isinstance(modes, list) and len(modes) == 1 else modes
-    if not isinstance(mode, str) or mode not in _MODES:
-        raise UnsupportedModel(
-            f"{c.source} asks for the pooling {mode!r:.80}, but only one of "
-            f"{', '.join(_MODES)} can be applied."
-        )
-    return _MODES[mode]
-
-
-def _max_length(checkpoint: Checkpoint) -> int | None:
-    transformer = folder_config(checkpoint, "sentence_bert_config.json")
-    if "max_seq_length" in transformer:
-        return transformer.integer("max_seq_length")
-    # Newer folders keep it with the tokenizer, where a huge number stands for no limit.
-    tokenizer = folder_config(checkpoint, "tokenizer_config.json")
-    if tokenizer.number("model_max_length", 2**31) < 2**31:
-        return tokenizer.integer("model_max_length")
-    return None
+def _product(w: Weights, width: int) -> Step:
+    weight = expect_shape(w.weight, w.weight.row_count, width)
+    bias = expect_shape(w.bias, weight.row_count).to_numpy() if w.bias else 0
+    matrix = functools.cache(weight.to_numpy)
+    # Not `@`, for which BLAS would wake threads of its own beside the backend's.
+    return lambda x: np.vecdot(matrix(), x[..., None, :]) + bias

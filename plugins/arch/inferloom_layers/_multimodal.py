@@ -7,6 +7,7 @@ from typing import Any
 import attrs
 
 from inferloom import Checkpoint, Tensor
+from inferloom_layers._head_huggingface import HEAD_SETTINGS
 
 
 def select_text_model(
@@ -25,6 +26,8 @@ def select_text_model(
     c = checkpoint.config
     c.section("text_config")  # which checks that it is an object
     config = {**defaults, **c.get("text_config", c.values)}
+    if "Classification" in str(c.get("architectures")):
+        config |= {key: c.get(key) for key in HEAD_SETTINGS}
     if c.flag("tie_word_embeddings", tied):
         config["tie_word_embeddings"] = True
     tensors = _TextTensors(checkpoint.tensors, towers)

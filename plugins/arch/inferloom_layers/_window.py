@@ -17,7 +17,10 @@ _MAX_LAYERS = 1 << 16  # so that a damaged layer count cannot make a huge list
 
 def read_window(c: Config, index: int) -> int | None:
     size = c.integer(_SIZE_KEY, 0, minimum=0)
-    return size if size and _is_windowed(c, index) else None
+    if not (size and _is_windowed(c, index)):
+        return None
+    # An encoder's size counts both sides of a token. A window counts one, and the token itself.
+    return size // 2 + 1 if c.flag("inferloom.window_spans_both_sides", False) else size
 
 
 def translate_window(
@@ -54,9 +57,10 @@ def _is_windowed(c: Config, index: int) -> bool:
         return index in c.numbers(_LAYERS_KEY)
     if _PATTERN_KEY not in c:
         return True
-    # The pattern is a period whose last layer has full attention, or a flag for each layer.
+    # The pattern is a period in which one layer has full attention, or a flag for each layer.
     if isinstance(c.get(_PATTERN_KEY), int):
-        return (index + 1) % c.integer(_PATTERN_KEY) != 0
+        full = 0 if c.flag("inferloom.period_starts_full", False) else -1
+        return (index - full) % c.integer(_PATTERN_KEY) != 0
     flags = c.numbers(_PATTERN_KEY)
     if index >= len(flags):
         raise c.wrong(_PATTERN_KEY, "a period, or a flag for each layer")

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from inferloom import Architecture, Checkpoint, Outputs, hookimpl
+from inferloom import Architecture, Checkpoint, Config, Graph, Outputs, Weights, hookimpl
 from inferloom_layers import (
     decoder,
     expert_feed_forward,
@@ -19,6 +19,7 @@ from inferloom_layers import (
     translate_window,
 )
 from inferloom_qwen._hybrid import build_hybrid, translate_next, translate_qwen35
+from inferloom_qwen._reranker import reranker_settings, with_pair_prompt
 from inferloom_qwen._sections import translate_sections
 
 _MOE_DEFAULTS = {"num_key_value_heads": 4, "num_experts": 128, "num_experts_per_tok": 8}
@@ -31,13 +32,24 @@ build_dense = partial(decoder, mixer=partial(self_attention, rope="halves"))
 build_moe = partial(build_dense, feed_forward=expert_feed_forward)
 
 
+def build_qwen3(g: Graph, w: Weights, c: Config) -> Outputs:
+    return with_pair_prompt(build_dense(g, w, c), c)
+
+
 def translate_dense(checkpoint: Checkpoint, architecture: str) -> Checkpoint:
     c = checkpoint.config
     window = {}
     if c.flag("use_sliding_window", False):
         first_layer = c.integer("max_window_layers", 28, minimum=0)
         window = translate_window(c, default=4096, first_layer=first_layer)
-    return translate_decoder(checkpoint, architecture, settings=window, interleave=False)
+    reranker = reranker_settings(checkpoint) if architecture == "qwen3" else {}
+    return translate_decoder(
+        checkpoint,
+        architecture,
+        settings=window | reranker,
+        interleave=False,
+        own_modules=("LogitScore",) if reranker else (),
+    )
 
 
 def translate_moe(checkpoint: Checkpoint, architecture: str) -> Checkpoint:
@@ -67,9 +79,9 @@ def inferloom_architectures() -> list[Architecture]:
     families: list[tuple[str, tuple[str, ...], Callable[..., Outputs], Callable[..., Checkpoint]]]
     families = [
         ("qwen2", ("qwen2",), build_dense, translate_dense),
-        ("qwen3", ("qwen3",), build_dense, translate_dense),
+        ("qwen3", ("qwen3",), build_qwen3, translate_dense),
         ("qwen3moe", ("qwen3_moe",), build_moe, translate_moe),
-        ("qwen3vl", ("qwen3_vl", "qwen3_vl_text"), build_dense, translate_vl),
+        ("qwen3vl", ("qwen3_vl", "qwen3_vl_text"), build_qwen3, translate_vl),
         ("qwen3vlmoe", ("qwen3_vl_moe", "qwen3_vl_moe_text"), build_moe, translate_vl_moe),
         ("qwen3next", ("qwen3_next",), partial(build_hybrid, is_tiled=False), translate_next),
         ("qwen35", ("qwen3_5", "qwen3_5_text"), build_hybrid, translate_qwen35),

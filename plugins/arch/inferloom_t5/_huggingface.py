@@ -36,6 +36,7 @@ def from_huggingface(checkpoint: Checkpoint) -> Checkpoint:
     usual = "relu" if c.get("model_type") == "t5" else "gated-gelu"
     activation = c.choice("feed_forward_proj", _FEED_FORWARDS, usual)
     eps = c.number("layer_norm_epsilon", 1e-6)
+    sentence_settings, sentence_tensors = translate_embedding_settings(checkpoint)
     settings = {
         "context_length": c.integer("n_positions", 512),
         "embedding_length": c.integer("d_model"),
@@ -49,7 +50,7 @@ def from_huggingface(checkpoint: Checkpoint) -> Checkpoint:
         "attention.relative_buckets_count": c.integer("relative_attention_num_buckets", 32),
         "inferloom.relative_max_distance": c.integer("relative_attention_max_distance", 128),
         **translate_activation(c, "dense_act_fn", activation),
-        **translate_embedding_settings(checkpoint),
+        **sentence_settings,
     }
     # The three embedding tables are one, and a folder may hold it under any or all of its names.
     copies = [name for name in _EMBEDDINGS if name in checkpoint.tensors][1:]
@@ -57,13 +58,15 @@ def from_huggingface(checkpoint: Checkpoint) -> Checkpoint:
     if not any(name.startswith("decoder.block.") for name in checkpoint.tensors):
         ignore.append("lm_head")
         settings["attention.causal"] = False  # Without this, llama.cpp masks an encoder's future.
-        return checkpoint.translate("t5encoder", settings=settings, names=_NAMES, ignore=ignore)
+        view = checkpoint.translate("t5encoder", settings=settings, names=_NAMES, ignore=ignore)
+        return view.with_tensors(sentence_tensors)
     if not c.flag("tie_word_embeddings", True) and "lm_head.weight" not in checkpoint.tensors:
         raise ModelFileError(
             f"{c.source} lacks the tensor 'lm_head.weight', though 'tie_word_embeddings' is false."
         )
     settings |= _decoder_settings(c)
-    return checkpoint.translate("t5", settings=settings, names=_NAMES, ignore=ignore)
+    view = checkpoint.translate("t5", settings=settings, names=_NAMES, ignore=ignore)
+    return view.with_tensors(sentence_tensors)
 
 
 def _decoder_settings(c: Config) -> dict[str, Any]:

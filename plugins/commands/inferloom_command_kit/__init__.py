@@ -12,6 +12,7 @@ from inferloom_command_kit._journal import Journal, open_journal, read_journal
 from inferloom_command_kit._loading import ModelOptions, download_bar, load_model, portable_plugins
 from inferloom_command_kit._messages import with_flag_names
 from inferloom_command_kit._model_flags import (
+    adapter_flag,
     chat_template_flag,
     model_flags,
     override_flag,
@@ -37,6 +38,7 @@ __all__ = [
     "LocalRunner",
     "ModelOptions",
     "Runner",
+    "adapter_flag",
     "append_bytes",
     "bundle",
     "chat_template_flag",

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import attrs
+import click
 
 import inferloom
 from inferloom.cluster import Workers
@@ -24,14 +25,25 @@ class ModelOptions:
     source: str
     keywords: Mapping[str, Any]
 
+    def adapter(self, chosen: str | None) -> str | None:
+        """The adapter for a command that runs one: that of `--adapter`, or else a single one."""
+        loaded = list(self.keywords.get("adapters", ()))
+        if chosen is None and len(loaded) > 1:
+            raise click.UsageError(
+                f"Choose one of the adapters with --adapter: {', '.join(loaded)}."
+            )
+        return chosen or next(iter(loaded), None)
+
     def on_workers(self, workers: Workers) -> Self:
         """The same model for a cluster's workers, which have their own folder and threads."""
-        path = Path(self.source)
-        return attrs.evolve(
-            self,
-            source=str(path.absolute()) if path.exists() else self.source,
-            keywords={**self.keywords, "threads": workers.threads},
-        )
+        keywords = {**self.keywords, "threads": workers.threads}
+        if adapters := keywords.get("adapters"):
+            keywords["adapters"] = {name: _absolute(each) for name, each in adapters.items()}
+        return attrs.evolve(self, source=_absolute(self.source), keywords=keywords)
+
+
+def _absolute(source: str) -> str:
+    return str(Path(source).absolute()) if Path(source).exists() else source
 
 
 def load_model(options: ModelOptions, registry: Registry) -> "inferloom.Model":

@@ -23,7 +23,7 @@ _OVERRIDE_TYPES: dict[str, Callable[[str], Any]] = {
 
 
 def _each_model(
-    model: Sequence[str], hf_repo: Sequence[str], **keywords: Any
+    model: Sequence[str], hf_repo: Sequence[str], adapters: Any = None, **keywords: Any
 ) -> list[ModelOptions]:
     sources = [
         *model,
@@ -34,7 +34,10 @@ def _each_model(
             "There is no model. Give -m a GGUF file, a folder, or a hub id such as "
             "HuggingFaceTB/SmolLM2-135M-Instruct."
         )
-    return [ModelOptions(source=source, keywords=_given(**keywords)) for source in sources]
+    if adapters and len(sources) > 1:
+        raise click.UsageError("--lora needs a single model, so that its base is certain.")
+    given = _given(adapters=adapters, **keywords)
+    return [ModelOptions(source=source, keywords=given) for source in sources]
 
 
 def _given(**keywords: Any) -> dict[str, Any]:
@@ -64,6 +67,21 @@ def _overrides(
                 "such as tokenizer.ggml.add_bos_token=bool:false."
             ) from None
     return overrides or None
+
+
+def _adapters(
+    context: click.Context, flag: click.Parameter, texts: Sequence[str]
+) -> dict[str, str] | None:
+    adapters: dict[str, str] = {}
+    for text in texts:
+        name, equals, source = text.partition("=")
+        if is_path := files.existing_path(text):
+            name, source = is_path.absolute().name.removesuffix(".gguf"), text
+        elif not equals:
+            source = text
+        if adapters.setdefault(name, source) is not source:
+            raise click.BadParameter(f"Two adapters are named {name!r}. Use NAME=SOURCE.")
+    return adapters or None
 
 
 def _template(chat_template_file: str | None) -> str | None:
@@ -185,6 +203,18 @@ _CACHE_DIR = (
     ),
 )
 
+_LORA = _option(
+    "--lora",
+    "adapters",
+    multiple=True,
+    callback=_adapters,
+    metavar="[NAME=]SOURCE",
+    help="A LoRA adapter: a peft folder, a GGUF file or a hub id. May be repeated.",
+)
+adapter_flag: Decorator = _option(
+    "--adapter", metavar="NAME", help="Which adapter to apply.  [default: a single --lora]"
+)
+
 chat_template_flag: Decorator = bundle(
     "chat_template",
     _template,
@@ -201,12 +231,18 @@ running_flags: Decorator = bundle("keywords", _given, revision_flag, override_fl
 
 
 def model_flags(
-    *, quantize: bool = True, running: bool = True, cache_dir: bool = False, many: bool = False
+    *,
+    quantize: bool = True,
+    running: bool = True,
+    cache_dir: bool = False,
+    lora: bool = False,
+    many: bool = False,
 ) -> Decorator:
     """Add `-m` and its companions. The command gets `model_options`, a list of them if `many`.
 
     `quantize` adds `--quantize`, and `running` the flags about the backend and the KV cache.
     `cache_dir` is for commands that generate, since only their prompts are kept on disk.
+    `lora` is for those that pass on `model_options.adapter(...)`.
     """
     flags = list(_SOURCE)
     if quantize:
@@ -215,4 +251,6 @@ def model_flags(
         flags += _RUNNING
     if cache_dir:
         flags += _CACHE_DIR
+    if lora:
+        flags.append(_LORA)
     return bundle("model_options", _each_model if many else _one_model, *flags)

@@ -12,10 +12,11 @@ if TYPE_CHECKING:
     import click
 
 _SUMMARIES = {
-    "generate": "Continue a prompt, or translate with T5.",
+    "generate": "Continue a prompt, or translate or summarize it.",
     "chat": "Talk to a model through its chat template.",
     "embed": "Turn texts into vectors.",
     "rerank": "Order documents by how well they answer a query.",
+    "classify": "Label texts, or find the entities in them.",
     "tokenize": "Show the tokens of a text, or the text of tokens.",
     "info": "Describe a model without loading its weights.",
     "plugins": "List the plugins and what each provides.",

@@ -16,7 +16,7 @@ from inferloom import InferloomError
 from inferloom.errors import InvalidInput
 from inferloom.registry import Registry
 from inferloom.results import ModelInfo
-from inferloom.sources import open_checkpoint
+from inferloom.sources import open_adapter, open_checkpoint
 from inferloom_command_kit import (
     ModelOptions,
     Runner,
@@ -33,7 +33,8 @@ from inferloom_commands._job import Job, Record
 from inferloom_commands._output_file import VERSION, OutputFile, journal_path, version_to_resume
 
 MAX_FAILURES_SHOWN = 10
-
+# Folders that the first release ran have gained these since, and their runs must still resume.
+_LATER_KEYS = (".inferloom.pools_prompt",)
 _CHANGED = "The input file changed while it was being read. Run again once it is complete."
 
 
@@ -48,11 +49,13 @@ def run_bulk(
     settings: Mapping[str, Any],
     format: FormatName = "json",
     columns: Mapping[str, str] | None = None,
+    width: int | None = None,
 ) -> None:
     """Write every input's record. If some of them failed, raise once all are written.
 
     `settings` are the job's own. A resumed run must have the same, and the same model and inputs.
-    With `columns`, which map names to the records' keys, the output is a table.
+    With `columns`, which map names to the records' keys, the output is a table. `width` is
+    that of a matrix whose rows are not the model's whole vectors.
     """
     version = version_to_resume(bulk.output) if bulk.output and bulk.resume else VERSION
     inputs = attrs.evolve(inputs, keeps_blank_json=version == 1)
@@ -60,7 +63,7 @@ def run_bulk(
         if bulk.output is not None:
             inputs = stack.enter_context(rereadable(inputs))
         if columns is None or version == 1:
-            encoder = format_named(format, runner.info)
+            encoder = format_named(format, width or runner.info.embedding_width or 0)
         else:
             encoder = CsvRows.of(inputs, {**columns, "error": "error"})
 
@@ -138,6 +141,7 @@ def _all_settings(
         "jsonl": inputs.kind == "jsonl",
         "csv": inputs.kind == "csv" or None,
         "field": inputs.field,
+        "pair_field": inputs.pair_field,
         "template": inputs.template,
         "format": format,
         **own,
@@ -155,8 +159,13 @@ def _fingerprint(options: ModelOptions, registry: Registry) -> str:
         for row in (0, tensor.row_count // 2, tensor.row_count - 1):
             digest.update(tensor.read(row, row + 1).tobytes())
     for key, value in sorted(checkpoint.metadata.items()):
-        if isinstance(value, str | int | float):
+        if isinstance(value, str | int | float) and not key.endswith(_LATER_KEYS):
             digest.update(f"{key} {value!a}".encode())
+    for name, source in sorted(options.keywords.get("adapters", {}).items()):
+        adapter = open_adapter(source, registry)
+        digest.update(f"{name!a} {adapter.metadata.get('adapter.lora.alpha')}".encode())
+        for tensor in adapter.tensors.values():
+            digest.update(tensor.read(0, tensor.row_count).tobytes())
     return digest.hexdigest()
 
 

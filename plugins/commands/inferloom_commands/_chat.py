@@ -54,7 +54,7 @@ def build(registry: Registry) -> click.Command:
     @json_flag
     @verbose_prompt_flag
     @bulk_flags()
-    @model_flags(cache_dir=True)
+    @model_flags(cache_dir=True, lora=True)
     @cluster_flags(registry)
     def chat(
         model_options: ModelOptions,
@@ -81,6 +81,8 @@ def build(registry: Registry) -> click.Command:
         inputs = bulk.inputs(texts, takes_messages=True) if texts or bulk.path else None
         if inputs is None and bulk.output is not None:
             raise click.UsageError("-o needs -p, -f, --lines, --jsonl or --csv.")
+        if adapter := model_options.adapter(options.get("adapter")):
+            options["adapter"] = adapter
         answerer = Answerer(
             options=options,
             as_json=as_json or bulk.implies_json,

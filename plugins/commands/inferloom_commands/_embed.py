@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import typing
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -9,7 +10,7 @@ import attrs
 import click
 import numpy as np
 
-from inferloom import InferloomError, Model
+from inferloom import InferloomError, Model, Pooling
 from inferloom.arrays import Floats
 from inferloom.errors import InvalidInput
 from inferloom.registry import Registry
@@ -17,6 +18,7 @@ from inferloom_command_kit import (
     ClusterOptions,
     ModelOptions,
     Runner,
+    adapter_flag,
     bundle,
     cluster_flags,
     command,
@@ -53,6 +55,26 @@ class Embedding:
     truncate: bool
     verbose_prompt: bool
 
+    # None where not given, since the journal of an earlier run has no such settings.
+    prompt: str | None = None
+    prompt_name: str | None = None
+    dimensions: int | None = None
+    parse_special: bool | None = None
+    adapter: str | None = None
+
+    @property
+    def _of_tokens(self) -> dict[str, Any]:
+        names = ("instruction", "prompt", "prompt_name", "parse_special", "adapter")
+        return {name: getattr(self, name) for name in names}
+
+    def check(self, model: Model) -> None:
+        """Raise what would fail every text."""
+        model.embed([], pooling=self._pooled, dimensions=self.dimensions, **self._of_tokens)
+
+    @property
+    def _pooled(self) -> Any:
+        return None if self.pooling == "none" else self.pooling
+
     def records(
         self, model: Model, items: Iterable[Item]
     ) -> Iterator[dict[str, Any] | InferloomError]:
@@ -68,13 +90,12 @@ class Embedding:
     def _with_tokens_noted(self, model: Model, text: str) -> str:
         if self.verbose_prompt:
             with contextlib.suppress(InferloomError):  # reported when the text is run
-                note_tokens(
-                    model.tokenizer, model.tokenizer.encode((self.instruction or "") + text)
-                )
+                tokens = model.embed_tokens(text, truncate=self.truncate, **self._of_tokens)
+                note_tokens(model.tokenizer, tokens)
         return text
 
     def _vectors(self, model: Model, texts: Iterable[str]) -> Iterator[Floats | InferloomError]:
-        shared = {"truncate": self.truncate, "bidirectional": self.bidirectional}
+        shared = {"truncate": self.truncate, "bidirectional": self.bidirectional, **self._of_tokens}
         if self.pooling == "none":
             for text in texts:
                 try:
@@ -87,7 +108,7 @@ class Embedding:
                 errors="return",
                 normalize=None if self.norm is None else self.norm == _EUCLIDEAN,
                 pooling=self.pooling,
-                instruction=self.instruction,
+                dimensions=self.dimensions,
                 **shared,
             )
 
@@ -103,7 +124,7 @@ _embedding_flags = bundle(
     Embedding,
     click.option(
         "--pooling",
-        type=click.Choice(["mean", "cls", "last", "max", "none"]),
+        type=click.Choice([*typing.get_args(Pooling), "none"]),
         help="How tokens become one vector; none gives one per token.  [default: the model's]",
     ),
     click.option(
@@ -123,6 +144,24 @@ _embedding_flags = bundle(
     click.option(
         "--bidirectional", is_flag=True, help="Let a decoder's tokens see those after them."
     ),
+    click.option(
+        "--prefix",
+        "prompt",
+        type=escaped_text,
+        metavar="TEXT",
+        help="sentence-transformers' prompt, such as 'query: '.  [default: the model's]",
+    ),
+    click.option("--prompt-name", metavar="NAME", help="Use one of the model's own prompts."),
+    click.option(
+        "--dimensions",
+        type=click.IntRange(min=1),
+        metavar="N",
+        help="Keep a vector's first N values.",
+    ),
+    click.option(
+        "--parse-special", is_flag=True, default=None, help="Let a text spell control tokens."
+    ),
+    adapter_flag,
     truncate_flag,
     verbose_prompt_flag,
 )
@@ -139,7 +178,7 @@ def build(registry: Registry) -> click.Command:
     @click.option("--similarity", is_flag=True, help="Print each pair's cosine, not the vectors.")
     @click.option("--json", "as_json", is_flag=True, help="Print JSON, as vectors are anyway.")
     @bulk_flags()
-    @model_flags()
+    @model_flags(lora=True)
     @cluster_flags(registry)
     def embed(
         model_options: ModelOptions,
@@ -155,16 +194,20 @@ def build(registry: Registry) -> click.Command:
         inputs = bulk.inputs(texts)
         as_matrix = bulk.suffix == ".npy"
         as_table = bulk.wants_table(json_flag=as_json)
-        if embedding.pooling == "none" and (as_matrix or similarity or embedding.instruction):
+        embedding = attrs.evolve(embedding, adapter=model_options.adapter(embedding.adapter))
+        needs_pooling = as_matrix or similarity or embedding.instruction or embedding.dimensions
+        if embedding.pooling == "none" and needs_pooling:
             raise click.UsageError(
                 "--pooling none gives a vector for each token, which does not go with "
-                "a .npy file, --similarity or --instruction."
+                "a .npy file, --similarity, --instruction or --dimensions."
             )
         if similarity and (as_matrix or bulk.resume):
             raise click.UsageError("--similarity does not go with a .npy file or --resume.")
 
         job = Job(compute=embedding.records, failed={"embedding": None})
         with open_runner(model_options, registry, cluster) as runner:
+            if cluster is None:
+                runner.call(embedding.check)
             if similarity:
                 with rereadable(inputs) as saved:
                     write_output(bulk, _similarities(job, runner, saved, bulk, json_flag=as_json))
@@ -179,6 +222,7 @@ def build(registry: Registry) -> click.Command:
                 settings={"command": "embed", **attrs.asdict(embedding), "verbose_prompt": None},
                 format="npy" if as_matrix else "json",
                 columns={"embedding": "embedding"} if as_table else None,
+                width=embedding.dimensions,
             )
 
     return embed

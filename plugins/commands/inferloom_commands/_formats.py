@@ -10,7 +10,6 @@ from typing import Any, BinaryIO, Literal, Protocol, Self, TypeAlias
 import attrs
 import numpy as np
 
-from inferloom.results import ModelInfo
 from inferloom_command_kit import json_line, one_line
 from inferloom_commands._inputs import Inputs, Item
 
@@ -135,6 +134,6 @@ def _cell(value: Any) -> str:
     return f"'{text}" if _FORMULA.match(text) else text
 
 
-def format_named(name: FormatName, info: ModelInfo) -> Format:
-    formats: list[Format] = [JsonLines(), TextLines(), NpyRows(info.embedding_width or 0)]
+def format_named(name: FormatName, width: int) -> Format:
+    formats: list[Format] = [JsonLines(), TextLines(), NpyRows(width)]
     return {each.name: each for each in formats}[name]

@@ -32,7 +32,7 @@ def build(registry: Registry) -> click.Command:
     @json_flag
     @verbose_prompt_flag
     @bulk_flags()
-    @model_flags(cache_dir=True)
+    @model_flags(cache_dir=True, lora=True)
     @cluster_flags(registry)
     def generate(
         model_options: ModelOptions,
@@ -46,6 +46,8 @@ def build(registry: Registry) -> click.Command:
         """Continue a prompt as it is, with no chat template, and print what follows it."""
         check_cluster(cluster, bulk, verbose_prompt=verbose_prompt)
         inputs = bulk.inputs(texts)
+        if adapter := model_options.adapter(options.get("adapter")):
+            options["adapter"] = adapter
         answerer = Answerer(
             options=options,
             as_json=as_json or bulk.implies_json,

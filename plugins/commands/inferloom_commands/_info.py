@@ -82,6 +82,11 @@ def _summary(checkpoint: Checkpoint, registry: Registry) -> dict[str, Any]:
     vocabulary = checkpoint.vocabulary
     tokenizer = None if vocabulary is None else sources.open_tokenizer(vocabulary, registry)
     tensors = checkpoint.tensors.values()
+    listed = {
+        "labels": outputs.classifier.labels if outputs.classifier else (),
+        "prompt_names": outputs.sentences.prompts,
+        "adapters": checkpoint.adapters,
+    }
     return {
         "source": checkpoint.source,
         "architecture": checkpoint.architecture,
@@ -90,12 +95,12 @@ def _summary(checkpoint: Checkpoint, registry: Registry) -> dict[str, Any]:
         "parameters": sum(math.prod(tensor.shape) for tensor in tensors),
         "weight_bytes": sum(tensor.nbytes for tensor in tensors),
         "weight_types": dict(collections.Counter(each.type.name for each in tensors).most_common()),
-        "embedding_width": outputs.states and outputs.states.width,
+        "embedding_width": outputs.embedding_width,
         "pooling": outputs.states and outputs.pooling,
         "tokenizer_size": None if tokenizer is None else len(tokenizer),
         "has_chat_template": tokenizer is not None and bool(tokenizer.chat_template),
         "defaults": dict(outputs.defaults),
-    }
+    } | {key: list(names) for key, names in listed.items() if names}
 
 
 def _brief(value: Any) -> Any:

@@ -44,6 +44,9 @@ class Item:
     bare_text: str = ""
     """Its text without the template."""
 
+    pair: str | None = None
+    """The second text, from `Inputs.pair_field`."""
+
     cells: Sequence[str] = ()
     """Its row of a table, as wide as the header."""
 
@@ -59,6 +62,7 @@ class Inputs:
 
     kind: Kind = "lines"
     field: str | None = None
+    pair_field: str | None = None
     template: str = "{}"
     takes_messages: bool = False
 
@@ -97,12 +101,14 @@ class Inputs:
         if table.has_title:
             tell(f"The header is on line {table.header_line}. What is above it is left out.")
         width, ids, blanks = len(table.header), places_of(["id"], table.header), 0
+        pairs = self._pair_columns(table)
         for index, (line, row) in enumerate(table.rows()):
             cells = row[:width] + [""] * (width - len(row))
             blanks += not cells[table.column].strip()
             if not wanted(index):
                 continue
             known: dict[str, Any] = {"index": index, "line": line, "cells": cells}
+            known["pair"] = cells[pairs[0]] if pairs else None
             try:
                 known["passed"] = _id_of({"id": cells[ids[0]]} if ids else {})
                 if any(map(str.strip, row[width:])):
@@ -118,6 +124,15 @@ class Inputs:
             column = table.header[table.column]
             tell(f"Some rows ({blanks:,}) are blank under {column!r}, and each gets a result.")
 
+    def _pair_columns(self, table: Table) -> list[int]:
+        places = places_of([self.pair_field], table.header) if self.pair_field else []
+        if self.pair_field and len(places) != 1:
+            raise InvalidInput(
+                f"{self.name} needs one column named {self.pair_field!r:.80}, and has "
+                f"{', '.join(map(repr, table.header)):.200}."
+            )
+        return places
+
     def _from_text(self, text: str, /, **known: Any) -> Item:
         is_blank = self.path is not None and not text.strip()
         templated = self.template.replace("{}", text)
@@ -128,7 +143,11 @@ class Inputs:
             content = _decoded(text)
             if isinstance(content, dict):
                 known["passed"] = _id_of(content)
+                if self.pair_field:
+                    known["pair"] = attrs.evolve(self, field=self.pair_field)._content_of(content)
                 content = self._content_of(content)
+            elif self.pair_field:
+                raise InvalidInput("The line must be a JSON object, with both texts of a pair.")
             elif not isinstance(content, str):
                 raise InvalidInput("The line must be a JSON object or string.")
         except InvalidInput as error:

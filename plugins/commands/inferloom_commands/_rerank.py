@@ -6,6 +6,7 @@ from inferloom.errors import InvalidInput
 from inferloom.registry import Registry
 from inferloom_command_kit import (
     ModelOptions,
+    adapter_flag,
     command,
     escaped_text,
     json_flag,
@@ -31,11 +32,19 @@ def build(registry: Registry) -> click.Command:
     @prompt_flags("document")
     @click.argument("documents", nargs=-1, type=escaped_text)
     @click.option("--top", type=click.IntRange(min=1), metavar="N", help="Print only the best N.")
+    @click.option(
+        "--instruction",
+        "prompt",
+        type=escaped_text,
+        metavar="TEXT",
+        help="For Qwen3-Reranker: what makes a document relevant.",
+    )
+    @adapter_flag
     @truncate_flag
     @json_flag
     @verbose_prompt_flag
     @bulk_flags(output=False)
-    @model_flags()
+    @model_flags(lora=True)
     def rerank(
         model_options: ModelOptions,
         query: str,
@@ -43,11 +52,13 @@ def build(registry: Registry) -> click.Command:
         documents: tuple[str, ...],
         bulk: BulkOptions,
         top: int | None,
+        prompt: str | None,
+        adapter: str | None,
         truncate: bool,
         as_json: bool,
         verbose_prompt: bool,
     ) -> None:
-        """Score documents against a query with a cross-encoder, and print them best first.
+        """Score documents against a query, and print them best first.
 
         Each line has the score, the document's index and its text.
         """
@@ -56,15 +67,13 @@ def build(registry: Registry) -> click.Command:
             if item.error is not None:
                 raise InvalidInput(f"{bulk.path}, line {item.line}: {item.error}")
 
+        options = {"prompt": prompt, "adapter": model_options.adapter(adapter)}
         with load_model(model_options, registry) as model:
-            if verbose_prompt:
-                tokenizer = model.tokenizer
-                for item in items:
-                    pair = (
-                        tokenizer.encode(text, add_special=False) for text in (query, item.text)
-                    )
-                    note_tokens(tokenizer, tokenizer.encode_pair(*pair)[0])
-            ranking = model.rerank(query, [item.text for item in items], truncate=truncate)
+            ranking = model.rerank(
+                query, [item.text for item in items], truncate=truncate, **options
+            )
+            for ranked in sorted(ranking, key=lambda each: each.index) if verbose_prompt else ():
+                note_tokens(model.tokenizer, ranked.tokens)
 
         best = [(items[ranked.index], ranked.score) for ranked in ranking[:top]]
         if as_json or bulk.implies_json:

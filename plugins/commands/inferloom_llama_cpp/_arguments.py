@@ -9,6 +9,9 @@ from inferloom_llama_cpp import _callbacks
 from inferloom_llama_cpp._callbacks import LogitsProcessorList, StoppingCriteriaList
 from inferloom_llama_cpp._grammar import LlamaGrammar
 
+ADAPTER = "lora_path"
+"""The name under which that argument's adapter is loaded."""
+
 # These change only speed, memory or logs there.
 _HARMLESS = frozenset(
     {
@@ -18,7 +21,7 @@ _HARMLESS = frozenset(
     }
 )
 _ONLY_DEFAULTS = {
-    **dict.fromkeys(("lora_base", "lora_path", "chat_handler", "tokenizer")),
+    **dict.fromkeys(("lora_base", "chat_handler", "tokenizer")),
     **dict.fromkeys(("vocab_only", "spm_infill"), False),
     **dict.fromkeys(("rope_scaling_type", "attention_type", "yarn_ext_factor"), -1),
     **dict.fromkeys(("rope_freq_base", "rope_freq_scale", "yarn_orig_ctx"), 0),
@@ -60,6 +63,7 @@ def load_keywords(given: Mapping[str, Any]) -> dict[str, Any]:
         "cache_type_k": chosen("type_k", rest.pop("type_k", None), _CACHE_TYPES),
         "cache_type_v": chosen("type_v", rest.pop("type_v", None), _CACHE_TYPES),
         "chat_template": chosen("chat_format", rest.pop("chat_format", None), _CHAT_FORMATS),
+        "adapters": {ADAPTER: path} if (path := rest.pop("lora_path", None)) else {},
         "overrides": rest.pop("kv_overrides", None),
     }
     threads = rest.pop("n_threads", None)

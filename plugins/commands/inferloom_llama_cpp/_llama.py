@@ -13,7 +13,13 @@ from inferloom.chat import Conversation
 from inferloom.errors import InvalidInput
 from inferloom.registry import discover
 from inferloom_llama_cpp import _callbacks
-from inferloom_llama_cpp._arguments import chosen, generation_options, lacking, load_keywords
+from inferloom_llama_cpp._arguments import (
+    ADAPTER,
+    chosen,
+    generation_options,
+    lacking,
+    load_keywords,
+)
 from inferloom_openai import Responder, piece, prepare_to_fit, response_schema
 
 JsonObject = dict[str, Any]
@@ -36,6 +42,7 @@ class Llama:
     ):
         self.model_path = os.fspath(model_path)
         keywords = load_keywords(others)
+        self._adapter = ADAPTER if keywords["adapters"] else None
         self._pooling = chosen("pooling_type", pooling_type, _POOLING)
         self._last_n_tokens = last_n_tokens_size
         self.set_seed(seed)
@@ -182,13 +189,19 @@ class Llama:
     ) -> Any:
         model, texts = self._model, [input] if isinstance(input, str) else list(input)
         if self._pooling == "none":
-            states = [model.token_states(text, truncate=truncate) for text in texts]
+            states = [
+                model.token_states(text, truncate=truncate, adapter=self._adapter) for text in texts
+            ]
             if normalize:
                 states = [each / (each * each).sum(axis=1, keepdims=True) ** 0.5 for each in states]
             vectors = [each.tolist() for each in states]
         else:
             pooled = model.embed(
-                texts, normalize=normalize, pooling=self._pooling, truncate=truncate
+                texts,
+                normalize=normalize,
+                pooling=self._pooling,
+                truncate=truncate,
+                adapter=self._adapter,
             )
             vectors = pooled.tolist()
         found = vectors[0] if isinstance(input, str) else vectors
@@ -221,6 +234,7 @@ class Llama:
             "max_tokens": max_tokens if max_tokens and max_tokens > 0 else None,
             "temperature": temperature,
             "seed": seed,
+            "adapter": self._adapter,
             "repeat_last_n": self._last_n_tokens,
         }
 

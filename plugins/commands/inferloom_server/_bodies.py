@@ -109,22 +109,48 @@ class DetokenizeBody(Body):
     tokens: Annotated[list[StrictInt], FailFast] = []
 
 
-class EmbeddingBody(Body):
+class EncodingBody(Body):
+    """A request that runs texts once, and generates nothing."""
+
+    truncate: bool | None = None
+    adapter: str | None = None
+
+
+class EmbeddingBody(EncodingBody):
     input: Texts = Field(validation_alias=pydantic.AliasChoices("input", "content"))
     encoding_format: Literal["float", "base64"] = "float"
-    dimensions: int | None = None
+    dimensions: int | None = Field(None, ge=1)
     embd_normalize: int | None = Field(None, ge=-1, le=100)
-    truncate: bool = False
+    prompt: str | None = None
+    prompt_name: str | None = None
+    parse_special: bool = False
 
 
 class Document(Fields):
     text: str
 
 
-class RerankBody(Body):
+class RerankBody(EncodingBody):
     query: str
     documents: Annotated[
         list[Annotated[str | Document, described('a text or {"text": ...}')]], FailFast
-    ] = Field(min_length=1, max_length=MAX_INPUTS)
+    ] = Field(
+        min_length=1,
+        max_length=MAX_INPUTS,
+        validation_alias=pydantic.AliasChoices("documents", "texts"),
+    )
     top_n: int | None = Field(None, ge=0)
-    truncate: bool = False
+    prompt: str | None = Field(
+        None, validation_alias=pydantic.AliasChoices("prompt", "instruction")
+    )
+
+
+class ClassifyBody(EncodingBody):
+    input: Annotated[
+        str
+        | Annotated[
+            list[str | tuple[str, str]], FailFast, Field(min_length=1, max_length=MAX_INPUTS)
+        ],
+        described(f"a text, or a list of 1 to {MAX_INPUTS} texts or pairs of texts"),
+    ] = Field(validation_alias=pydantic.AliasChoices("input", "inputs"))
+    top_n: int | None = Field(None, ge=0)

@@ -25,6 +25,11 @@ class _Prompt(NamedTuple):
     given: _inputs.Input
     ids: list[int]
 
+    def for_library(self, options: JsonObject) -> str | list[int]:
+        """Language codes go around a text, which only the library knows how to do."""
+        has_languages = options.keys() & {"source_language", "target_language"}
+        return self.given if has_languages and isinstance(self.given, str) else self.ids
+
 
 def _prepare(
     service: Service, model: Model, body: CompletionBody | NativeCompletionBody
@@ -53,7 +58,9 @@ async def completions(body: CompletionBody, service: TheService) -> Response:
     options["prompt_logprobs"] = body.echo and options["logprobs"] is not None
     if body.echo and "suffix" in options:
         raise Refusal(400, "Give echo or suffix, not both.", param="echo")
-    answers = await Answers.start(service, served, [prompt.ids for prompt in prompts], options)
+    answers = await Answers.start(
+        service, served, [each.for_library(options) for each in prompts], options
+    )
     responder = Responder.for_prompts(served.model, served.name, prompts, options, echo=body.echo)
     return await openai_response(answers, body, responder)
 
@@ -63,7 +70,9 @@ async def completions(body: CompletionBody, service: TheService) -> Response:
 async def native_completion(body: NativeCompletionBody, service: TheService) -> Response:
     served = service.pick(body.model, "generate")
     options, prompts = await asyncio.to_thread(_prepare, service, served.model, body)
-    answers = await Answers.start(service, served, [prompt.ids for prompt in prompts], options)
+    answers = await Answers.start(
+        service, served, [each.for_library(options) for each in prompts], options
+    )
     return await _native_response(answers, body, options)
 
 
@@ -123,7 +132,7 @@ def _ending(model: Model, done: Completion) -> JsonObject:
         "stop": True,
         "stop_type": "limit" if at_limit else "eos" if done.stop_string is None else "word",
         "stopping_word": done.stop_string or "",
-        "truncated": at_limit and held >= model.info.context,
+        "truncated": at_limit and held >= (model.info.decoder_context or model.info.context),
         "tokens_predicted": made,
         "tokens_evaluated": given,
         "tokens_cached": done.usage.cached_tokens,

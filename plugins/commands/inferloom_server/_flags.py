@@ -108,6 +108,11 @@ settings_flags = bundle(
     ),
     click.option("--webui/--no-webui", "page", default=True, help="Serve the page at /."),
     click.option(
+        "--truncate",
+        is_flag=True,
+        help="Cut a text to embed, rerank or classify that is too long, unless a request says.",
+    ),
+    click.option(
         "--pooling",
         type=click.Choice([*typing.get_args(Pooling), "none", "rank"]),
         help="How tokens become one embedding.  [default: the model's]",

@@ -49,18 +49,19 @@ def encode(
     return _with_special(tokenizer, parts, ids) if add_special else ids
 
 
-def encode_truncated(tokenizer: Tokenizer, given: Input, context: int) -> list[int]:
-    """The ids that an embedding model keeps: a text keeps its closing token, a list does not."""
-    if isinstance(given, str):
-        ids = tokenizer.encode_start(given, context + 1)
-        ending = list(tokenizer.suffix_tokens)
-        return ids[: max(0, context - len(ending))] + ending if len(ids) > context else ids
-    ids = []
+def encode_start(
+    tokenizer: Tokenizer, given: Mixed, context: int, parse_special: bool
+) -> list[int]:
+    """At least the ids that fit the context, for a model that cuts off the others."""
+    ids: list[int] = []
     for part in given:
         if isinstance(part, int):
             ids.append(part)  # also past the context, so that the model checks its range
         else:
-            ids += tokenizer.encode_start(part, max(0, context - len(ids)), add_special=False)
+            room = max(0, context - len(ids))
+            ids += tokenizer.encode_start(
+                part, room, add_special=False, parse_special=parse_special
+            )
     return _with_special(tokenizer, given, ids)
 
 

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import inspect
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import attrs
@@ -49,8 +49,17 @@ def load_all(
         # As in llama-server, an alias may list several names.
         first, *others = name.split(",") if name not in options.source else [name]
         first = model.info.source if is_renamed else first.strip()
-        served.append(Served(name=first, model=model, other_names=(name, *map(str.strip, others))))
+        base = Served(name=first, model=model, other_names=(name, *map(str.strip, others)))
+        served += _with_adapters(base, options.keywords.get("adapters", ()))
     return served
+
+
+def _with_adapters(base: Served, names: Collection[str]) -> list[Served]:
+    """As in llama-server, a single adapter applies to a request that names no model."""
+    if taken := {base.name, *base.other_names}.intersection(names):
+        raise InvalidInput(f"An adapter and its model are named {min(taken)!r}. Use NAME=SOURCE.")
+    adapted = [Served(name=name, model=base.model, adapter=name) for name in names]
+    return [*adapted, base] if len(adapted) == 1 else [base, *adapted]
 
 
 def _load(options: ModelOptions, registry: Registry) -> Model:
@@ -73,7 +82,8 @@ def _load(options: ModelOptions, registry: Registry) -> Model:
             message = "%s has only %d positions, so that is its context, not %d."
             _log.warning(message, options.source, positions, context)
             del keywords["context"]
-    return inferloom.load(checkpoint, plugins=registry.extras, **keywords)
+    with download_bar() as progress:
+        return inferloom.load(checkpoint, progress=progress, plugins=registry.extras, **keywords)
 
 
 def _check(model: Model, settings: Settings) -> None:

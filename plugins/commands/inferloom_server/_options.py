@@ -69,10 +69,14 @@ def generation_options(
     """Call it off the event loop: the texts of a `logit_bias` are tokenized."""
     declared = request_options(model, body.CALL)
     fields = _respelled(body, declared)
+    if "lora" in fields and "lora" not in declared:
+        fields["adapter"] = _adapter_of_scales(model, fields.pop("lora"))
     service.report_unknown(name for name in fields if name not in declared)
     fields = {name: value for name, value in fields.items() if value not in _NOT_SET.get(name, ())}
     layers = (fields, {name: value for name, value in own_fields.items() if value is not None})
     options = default_options(service.settings, model, body.CALL)
+    if adapter := service.pick(body.model, "generate").adapter:
+        options["adapter"] = adapter
     for layer in layers:
         given = {
             name: _adapted(model, declared[name], value)
@@ -81,6 +85,19 @@ def generation_options(
         }
         options = _merged(options, given)
     return options | {"logprobs": body.top_count}
+
+
+def _adapter_of_scales(model: Model, scales: Any) -> str | None:
+    """llama-server's field, in which an adapter's id is its place among those loaded."""
+    names = model.info.adapters
+    if isinstance(scales, list) and all(isinstance(each, dict) for each in scales):
+        match [each for each in scales if each.get("scale") != 0]:
+            case []:
+                return None
+            case [{"id": int(place), "scale": 1}] if 0 <= place < len(names):
+                return names[place]
+    reason = f"lora may give one of the {len(names)} loaded adapters a scale of 1, and others 0."
+    raise Refusal(400, reason, param="lora")
 
 
 def _respelled(body: GenerationBody, declared: Mapping[str, Option]) -> JsonObject:

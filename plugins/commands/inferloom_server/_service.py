@@ -28,6 +28,10 @@ class Served:
     name: str
     model: Model
     other_names: tuple[str, ...] = ()
+
+    adapter: str | None = None
+    """The model's adapter that this name stands for."""
+
     created: int = attrs.field(factory=lambda: int(time.time()))
 
 
@@ -39,11 +43,15 @@ class Service:
         self.served: Sequence[Served] = ()
         self.in_progress = 0
         self.draining = False
-        self.metrics = Metrics(lambda: {each.name: each.model.stats for each in self.served})
+        self.metrics = Metrics(lambda: {each.name: each.model.stats for each in self.bases})
         self.threads = Threads(settings.max_requests)
         self.reading_large_body = asyncio.Lock()
         self._reported: set[tuple[str, str]] = set()
         self._reporting = threading.Lock()
+
+    @property
+    def bases(self) -> list[Served]:
+        return [each for each in self.served if each.adapter is None]
 
     def open(self, served: Iterable[Served]) -> None:
         self.served = tuple(served)
@@ -79,17 +87,20 @@ class Service:
         finally:
             self.in_progress -= 1
 
-    def pick(self, name: str | None, job: str | None = None) -> Served:
-        """The model of that name; with no name, the first that can do the job."""
+    def pick(self, name: str | None, *jobs: str) -> Served:
+        """The model of that name; with no name, the first that can do one of the jobs."""
         self.check_loaded()
         if len(self.served) == 1 or not name:
-            able = [each for each in self.served if job in each.model.info.jobs] or self.served
+            able = [each for each in self.served if set(jobs) & set(each.model.info.jobs)]
             # A decoder can embed too, but hardly as well as a model that was made for it.
-            return min(able, key=lambda each: job == "embed" and "generate" in each.model.info.jobs)
+            return min(
+                able or self.served,
+                key=lambda each: "embed" in jobs and "generate" in each.model.info.jobs,
+            )
         by_name = {each.name: each for each in self.served}
         by_other = {
             other: each
-            for each in self.served
+            for each in self.bases
             for other in (each.model.info.source, *each.other_names)
         }
         if found := by_name.get(name) or by_other.get(name):

@@ -48,5 +48,8 @@ class Settings:
     defaults: Mapping[str, Any] = attrs.field(factory=dict)
     """Generation options for requests that do not give them."""
 
+    truncate: bool = False
+    """Whether texts to embed, rerank or classify are cut, unless a request says."""
+
     pooling: ServedPooling | None = None
     embd_normalize: int = EUCLIDEAN

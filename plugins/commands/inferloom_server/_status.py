@@ -42,6 +42,7 @@ def _described(served: Served) -> JsonObject:
         "object": "model",
         "created": served.created,
         "owned_by": "inferloom",
+        **({} if served.adapter is None else {"parent": info.source}),
         "meta": {
             "n_vocab": info.vocabulary_size,
             "n_ctx": info.context,

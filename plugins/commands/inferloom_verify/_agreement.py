@@ -22,6 +22,7 @@ _OUTPUT_NAMES = {
     "encoder-decoder": "logits",
     "decoder": "logits",
     "reranker": "relevance scores",
+    **dict.fromkeys(("classifier", "last-token classifier", "tagger"), "labels' logits"),
     "encoder": "states",
 }
 
@@ -48,12 +49,12 @@ def findings(checkpoint: Checkpoint, folder: Path, registry: Registry) -> list[F
         cache_type_v="f32",
         plugins=[*registry.extras, recorder],
     ) as model:
-        kind = _samples.kind_of(model.info)
+        kind = _samples.kind_of(model.info, outputs.classifier)
         reference = Reference(folder, kind, checkpoint)
 
         def run(length: int, known_intermediates: Collection[Tap] = ()) -> _Run:
             results = recorder.start(_samples.compared_rows(kind))
-            sample = _samples.run(model, length, outputs.decoder_start_token)
+            sample = _samples.run(model, kind, length, outputs.decoder_start_token)
             return _beside(
                 reference, kind, sample, results, recorder.choices(), known_intermediates
             )
@@ -90,14 +91,16 @@ def _beside(
         sigmoid = (np.tanh(trace.output / 2) / 2 + 0.5).astype(np.float32)
         observations = [*observations, Observation("the sigmoid of its logit", sigmoid)]
         expected.append(sigmoid)
-    length = sample.length
+    length, output = sample.length, sample.output
+    if output is None:
+        output, expected = [*results.values()][-1], [trace.output[_samples.compared_rows(kind)]]
     return _Run(
         length=length,
         taps=list(results),
         verdict=judge(
             results, observations, length=length, known_intermediates=known_intermediates
         ),
-        output_error=min(relative_error(sample.output, each) for each in expected),
+        output_error=min(relative_error(output, each) for each in expected),
         mask_windows=trace.mask_windows,
         near_ties=trace.near_ties,
     )

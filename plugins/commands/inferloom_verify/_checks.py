@@ -90,7 +90,13 @@ def _batching(checkpoint: Checkpoint, registry: Registry, threads: int | None) -
                 return np.array([score.token_logprobs for score in scores], np.float32)
             if "embed" in model.info.jobs:
                 return model.embed(batch)
+            if "classify" in model.info.jobs:
+                labels = [sorted((x.label, x.score) for x in own) for own in model.classify(batch)]
+                return np.array([[score for _, score in own] for own in labels], np.float32)
             documents = [model.tokenizer.decode(each) for each in batch]
+            if "tag" in model.info.jobs:
+                totals = [1 + sum(each.score for each in own) for own in model.tag(documents)]
+                return np.array(totals, np.float32)
             ranked = sorted(model.rerank(_samples.QUERY, documents), key=lambda entry: entry.index)
             return np.array([entry.score for entry in ranked], np.float32)
 

@@ -32,6 +32,9 @@ _AUTO_CLASSES = {
     "encoder-decoder": "AutoModelForSeq2SeqLM",
     "decoder": "AutoModelForCausalLM",
     "reranker": "AutoModelForSequenceClassification",
+    "classifier": "AutoModelForSequenceClassification",
+    "last-token classifier": "AutoModelForSequenceClassification",
+    "tagger": "AutoModelForTokenClassification",
     "encoder": "AutoModel",
 }
 # What transformers' text models call a window. Some count one side of a token and some both, but

@@ -2,13 +2,13 @@
 
 import bisect
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Literal, TypeAlias
 
 import attrs
 import numpy as np
 
-from inferloom import Model
+from inferloom import Classifier, Model
 from inferloom.arrays import Floats
 from inferloom.results import ModelInfo
 
@@ -27,7 +27,21 @@ TEXTS = (
     "UPPER lower MiXeD!!! (brackets) [and] {braces}...",
 )
 
-Kind: TypeAlias = Literal["encoder-decoder", "decoder", "reranker", "encoder"]
+Kind: TypeAlias = Literal[
+    "encoder-decoder",
+    "decoder",
+    "reranker",
+    "classifier",
+    "last-token classifier",
+    "tagger",
+    "encoder",
+]
+
+_CLASSIFIERS: dict[str, Kind] = {
+    "first": "classifier",
+    "last": "last-token classifier",
+    "each": "tagger",
+}
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -35,15 +49,18 @@ class Sample:
     inputs: dict[str, list[int]]
     """Under transformers' names."""
 
-    output: Floats
-    """Of a decoder, only the logits of the last `SHORT_LENGTH` tokens."""
+    output: Floats | None
+    """Of a decoder, only the logits of the last `SHORT_LENGTH` tokens. None where the job gives
+    labels, so that the last op's result stands in."""
 
     @property
     def length(self) -> int:
         return max(map(len, self.inputs.values()))
 
 
-def kind_of(info: ModelInfo) -> Kind:
+def kind_of(info: ModelInfo, head: Classifier | None) -> Kind:
+    if head is not None:
+        return _CLASSIFIERS[head.reads]
     if info.is_encoder_decoder:
         return "encoder-decoder"
     if "generate" in info.jobs:
@@ -56,7 +73,7 @@ def compared_rows(kind: Kind) -> slice:
 
     The last ones lie past every window, but a reranker's score is read at the first.
     """
-    return slice(SHORT_LENGTH) if kind == "reranker" else slice(-SHORT_LENGTH, None)
+    return slice(SHORT_LENGTH) if kind in ("reranker", "classifier") else slice(-SHORT_LENGTH, None)
 
 
 def token_ids(model: Model, count: int) -> list[int]:
@@ -68,10 +85,10 @@ def token_ids(model: Model, count: int) -> list[int]:
     return [*sentence, *rng.choice(sentence[1:-1], count).tolist()][:count]
 
 
-def run(model: Model, length: int, decoder_start_token: int | None) -> Sample:
+def run(model: Model, kind: Kind, length: int, decoder_start_token: int | None) -> Sample:
     """Run the model over `length` tokens, or as near to that as a reranker's pair can get."""
     ids = token_ids(model, length)
-    match kind_of(model.info):
+    match kind:
         case "encoder-decoder":
             source = ids[:_SHORT_ENCODER_LENGTH] if length == SHORT_LENGTH else ids
             target = [decoder_start_token or 0, *ids[:0:-1]]
@@ -84,6 +101,17 @@ def run(model: Model, length: int, decoder_start_token: int | None) -> Sample:
             return Sample(inputs={"input_ids": ids}, output=np.concatenate(list(slices)))
         case "reranker":
             return _rerank(model, length)
+        case "classifier" | "last-token classifier":
+            if model.info.is_encoder_decoder:  # which reads its row at an end token
+                ids[-1:] = model.tokenizer.suffix_tokens[:1] or ids[-1:]
+            elif length > SHORT_LENGTH:
+                ids = [ids[0], *ids[:0:-1]]
+            model.classify([ids])
+            return Sample(inputs={"input_ids": ids}, output=None)
+        case "tagger":
+            text = _text_of_length(length, lambda text: len(model.tokenizer.encode(text)))
+            model.tag(text)
+            return Sample(inputs={"input_ids": model.tokenizer.encode(text)}, output=None)
         case "encoder":
             return Sample(inputs={"input_ids": ids}, output=model.token_states(ids))
 
@@ -95,19 +123,20 @@ def _rerank(model: Model, length: int) -> Sample:
         first, second = (tokenizer.encode(text, add_special=False) for text in (QUERY, document))
         return tokenizer.encode_pair(first, second)
 
-    if length == SHORT_LENGTH:
-        documents = list(_growing_texts(TEXTS[0].split()))
-        fitting = (text for text in documents if len(pair(text)[0]) in _SHORT_PAIR_LENGTHS)
-        document = next(fitting, documents[0])
-    else:
-        documents = list(_growing_texts(_random_words(length)))
-        fitting_count = bisect.bisect(documents, length, key=lambda text: len(pair(text)[0]))
-        document = documents[max(0, fitting_count - 1)]
+    document = _text_of_length(length, lambda text: len(pair(text)[0]))
     ids, second_segment = pair(document)
     segments = [int(position >= second_segment) for position in range(len(ids))]
     score = model.rerank(QUERY, [document])[0].score
     inputs = {"input_ids": ids, "token_type_ids": segments}
     return Sample(inputs=inputs, output=np.array([[score]], np.float32))
+
+
+def _text_of_length(length: int, count_tokens: Callable[[str], int]) -> str:
+    if length == SHORT_LENGTH:
+        texts = list(_growing_texts(TEXTS[0].split()))
+        return next((text for text in texts if count_tokens(text) in _SHORT_PAIR_LENGTHS), texts[0])
+    texts = list(_growing_texts(_random_words(length)))
+    return texts[max(0, bisect.bisect(texts, length, key=count_tokens) - 1)]
 
 
 def _growing_texts(words: list[str]) -> Iterator[str]:

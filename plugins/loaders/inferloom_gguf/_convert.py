@@ -8,9 +8,11 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import click
 
+from inferloom import Checkpoint
 from inferloom.errors import InvalidInput
 from inferloom.loader import Progress
 from inferloom.registry import Registry
@@ -19,6 +21,7 @@ from inferloom_command_kit import (
     command,
     download_bar,
     json_flag,
+    note,
     override_flag,
     print_json,
     print_line,
@@ -55,6 +58,13 @@ def build(registry: Registry) -> click.Command:
         metavar="N",
         help="How many threads quantize.",
     )
+    @click.option(
+        "--lora",
+        "adapters",
+        multiple=True,
+        metavar="SOURCE",
+        help="Merge this LoRA adapter into the weights. May be repeated.",
+    )
     @revision_flag
     @override_flag
     @json_flag
@@ -63,12 +73,14 @@ def build(registry: Registry) -> click.Command:
         output: Path,
         quantize: str | None,
         threads: int,
+        adapters: tuple[str, ...],
         revision: str | None,
         overrides: dict[str, Any] | None,
         as_json: bool,
     ) -> None:
         """Write SOURCE (a Hugging Face folder, a hub id or a GGUF file) as the GGUF file OUTPUT."""
-        _check_output(source, output)
+        for each in (source, *adapters):
+            _check_output(each, output)
         with download_bar() as progress:
             checkpoint = open_checkpoint(
                 source,
@@ -77,13 +89,25 @@ def build(registry: Registry) -> click.Command:
                 quantize=quantize,
                 overrides=overrides,
                 progress=progress,
+                merge=adapters,
             )
+            own_adapters = _adapter_paths(checkpoint, source, output)
             checkpoint = widen_small_tensors(checkpoint)
             build_graph(checkpoint, registry)  # a model that would not load is not worth writing
             metadata = gguf_metadata(checkpoint, registry)
             with _interruptible(progress) as report, write_whole(output) as stream:
                 write_gguf(stream, metadata, checkpoint.tensors, threads=threads, progress=report)
                 size = stream.tell()
+            for path, adapter in own_adapters.items():
+                with write_whole(path) as stream:
+                    write_gguf(
+                        stream,
+                        adapter.metadata,
+                        adapter.tensors,
+                        threads=1,
+                        progress=lambda *_: None,
+                    )
+                note(f"Wrote the model's adapter {path}, for --lora.")
 
         types = collections.Counter(tensor.type.name for tensor in checkpoint.tensors.values())
         if as_json:
@@ -93,6 +117,17 @@ def build(registry: Registry) -> click.Command:
             print_line(f"Wrote {output}: {size:,} bytes, with tensors of {counts}.")
 
     return convert
+
+
+def _adapter_paths(checkpoint: Checkpoint, source: str, output: Path) -> dict[Path, Checkpoint]:
+    """A GGUF holds no adapters, so those that come with the model get files beside it."""
+    paths = {
+        output.with_name(f"{output.stem}-lora-{quote(name, safe='')}.gguf"): adapter
+        for name, adapter in checkpoint.adapters.items()
+    }
+    for path in paths:
+        _check_output(source, path)
+    return paths
 
 
 @contextlib.contextmanager

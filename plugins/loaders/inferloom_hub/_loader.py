@@ -52,7 +52,7 @@ def load(request: LoadRequest) -> Checkpoint:
     revision = "main" if request.revision is None else request.revision
     if not _REVISION.fullmatch(revision):
         raise InvalidInput(f"revision={revision!r:.80} is no commit, branch or tag.")
-    selection = Selection(repository, wanted, request.vocabulary_only)
+    selection = Selection(repository, wanted, request.vocabulary_only, request.adapter_only)
     path = _locate(selection, revision, request)
     source = request.source
     if wanted.upper() == ANY_TYPE and (chosen := type_of(name_in_repository(path))):

@@ -21,9 +21,11 @@ Check: TypeAlias = Callable[[Path, Collection[str]], None]
 _SETTINGS = re.compile(
     r"(config|generation_config|modules|sentence_\w+_config|config_sentence_transformers"
     r"|\d+_\w+/config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab"
-    r"|chat_template)\.json|(vocab|merges)\.txt|[^/]+\.(model|tiktoken)"
+    r"|chat_template)\.json|(vocab|merges)\.txt|[^/]+\.(model|tiktoken|spm)"
     r"|(chat_template|additional_chat_templates/(default|tool_use))\.jinja"
 )
+_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+_MORE_WEIGHTS = re.compile(r"[1-9]\d*_\w+/model\.safetensors")
 
 
 @attrs.frozen
@@ -34,9 +36,18 @@ class Selection:
     """What follows the colon, if anything."""
 
     vocabulary_only: bool
+    adapter_only: bool = False
 
     def fetch(self, names: Collection[str], fetch: Fetch, check: Check) -> Path:
         """Fetch the model's files, and return the path to open."""
+        subfolder = f"{self.wanted}/" if self.wanted else ""
+        adapter = [subfolder + name for name in _ADAPTER_FILES]
+        if self.adapter_only and adapter[0] in names:
+            return fetch([name for name in adapter if name in names]) / subfolder
+        if self.adapter_only and not gguf_models(names):
+            raise ModelFileError(
+                f"{self.repository} holds no LoRA adapter: it has no {adapter[0]}."
+            )
         has_safetensors = any(name.endswith(".safetensors") and "/" not in name for name in names)
         is_folder = has_safetensors and "config.json" in names
         if self.wanted or (gguf_models(names) and not is_folder):
@@ -49,6 +60,8 @@ class Selection:
         A GGUF's name tells whether all its parts are there. A folder may lack a file, such as its
         pooling settings, and a default type may have a better one beside it.
         """
+        if found.is_dir():
+            return False
         return is_first_choice(found.name) if self.wanted.upper() == ANY_TYPE else bool(self.wanted)
 
     def _fetch_folder(self, names: Collection[str], fetch: Fetch, check: Check) -> Path:
@@ -62,6 +75,9 @@ class Selection:
             return fetch(dict.fromkeys([*settings, *needed]))
 
         weights = list_weight_files(self.repository, names, fetch_with_settings)
+        weights += (
+            name for name in names if name in _ADAPTER_FILES or _MORE_WEIGHTS.fullmatch(name)
+        )
         check(fetch(()), weights)
         return fetch(weights)
 

@@ -17,8 +17,8 @@ _log = logging.getLogger("inferloom.quants")
 
 # Small tables whose errors reach every token. llama.cpp reads most of them only as F32.
 _SMALL = re.compile(
-    r"(.*_norm|position_embd|token_types|.*attn_rel_b|.*ffn_gate_inp|.*ssm_conv1d|.*shortconv\.conv)"
-    r"\.weight"
+    r"(.*_norm|.*position_embd|token_types|.*attn_rel_b|.*ffn_gate_inp|.*ssm_conv1d"
+    r"|.*shortconv\.conv|cls\.output)\.weight"
 )
 _VALUES = re.compile(r".*attn_(v|qkv|qkv_gate|kv_b)\.weight")
 _KEYS = re.compile(r".*attn_k\.weight")

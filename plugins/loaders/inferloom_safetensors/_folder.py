@@ -10,7 +10,15 @@ from inferloom.errors import ModelFileError
 from inferloom.loader import LoadRequest
 from inferloom.tensor import Tensor
 from inferloom_files import existing_path, part_names, read_json_object
-from inferloom_safetensors._layout import CONFIG, INDEX, choose_weights, index_shards, read_config
+from inferloom_safetensors import _peft
+from inferloom_safetensors._layout import (
+    CONFIG,
+    INDEX,
+    PICKLE_ADVICE,
+    choose_weights,
+    index_shards,
+    read_config,
+)
 from inferloom_safetensors._mxfp4 import join_blocks_and_scales
 from inferloom_safetensors._reader import read_tensors
 from inferloom_safetensors._sampling import sampling_keys
@@ -32,6 +40,8 @@ def load(request: LoadRequest) -> Checkpoint:
     except OSError as cause:
         raise ModelFileError(f"Cannot read {folder}: {cause.strerror}.") from None
 
+    if request.adapter_only:
+        return _adapter(folder, request)
     has_tokenizer = any(
         name in _TOKENIZER_FILES or name.endswith(_TOKENIZER_SUFFIXES) for name in names
     )
@@ -52,7 +62,33 @@ def load(request: LoadRequest) -> Checkpoint:
             f"{folder} has no {CONFIG}, which says what model the weights belong to. "
             "Put the model's own beside them."
         )
-    return attrs.evolve(empty, metadata=config, tensors=tensors, sampling=sampling_keys(folder))
+    return attrs.evolve(
+        empty,
+        metadata=config,
+        tensors=tensors,
+        sampling=sampling_keys(folder, config),
+        module_tensors=_module_tensors(folder, request) if "modules.json" in names else {},
+        fixed_adapter=_adapter(folder, request) if _peft.ADAPTER_CONFIG in names else None,
+    )
+
+
+def _adapter(folder: Path, request: LoadRequest) -> Checkpoint:
+    if not (folder / _peft.ADAPTER_CONFIG).is_file():
+        raise ModelFileError(f"{folder} is no LoRA adapter: it has no {_peft.ADAPTER_CONFIG}.")
+    settings = _peft.read_settings(folder)
+    if not (path := folder / _peft.ADAPTER_WEIGHTS).is_file():
+        advice = f" {PICKLE_ADVICE}" if path.with_suffix(".bin").exists() else ""
+        raise ModelFileError(f"{folder} has an {_peft.ADAPTER_CONFIG}, but no {path.name}.{advice}")
+    stored = read_tensors(path, request.weight_types)
+    return _peft.adapter_checkpoint(request.source, settings, stored)
+
+
+def _module_tensors(folder: Path, request: LoadRequest) -> dict[str, Tensor]:
+    return {
+        f"{path.parent.name}/{tensor.name}": tensor
+        for path in sorted(folder.glob("[1-9]*_*/model.safetensors"))
+        for tensor in read_tensors(path, request.weight_types)
+    }
 
 
 def _weight_files(path: Path, folder: Path, names: set[str]) -> list[str]:

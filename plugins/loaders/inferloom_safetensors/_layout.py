@@ -7,6 +7,7 @@ from typing import Any
 from inferloom.errors import ModelFileError, UnsupportedModel
 from inferloom_files import part_names, read_json, read_json_object
 from inferloom_safetensors import _mxfp4
+from inferloom_safetensors._peft import ADAPTER_CONFIG
 
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
@@ -56,9 +57,10 @@ def choose_weights(names: Collection[str], source: str) -> list[str]:
     for name in ("model.safetensors", INDEX):
         if name in names:
             return [name]
-    if "adapter_config.json" in names:
+    if ADAPTER_CONFIG in names:
         raise UnsupportedModel(
-            f"{source} is an adapter, not a whole model. Merge it into its base model first."
+            f"{source} is an adapter, not a whole model. Load its base model, and give this one to "
+            "adapters=."
         )
     found = sorted(name for name in names if name.endswith(".safetensors"))
     if found and set(found) <= set(shards := part_names(found[0])):

@@ -68,6 +68,8 @@ def _from_gguf(table: TokenTable) -> BytePairTokenizer | None:
             HOW_TO_NAME,
         )
         table = table.with_values(pre="default")
+    if table.config.text("pre") == "modern-bert":  # one [SEP] parts a pair, whatever the file says
+        table = table.with_values(add_sep_token=False)
     if table.config.text("pre").startswith("jina-v2") and "<mask>" in table.tokens:
         mask = Marker(text="<mask>", token=table.tokens.index("<mask>"), strips_left=True)
         table = attrs.evolve(table, markers={mask.token: mask})

@@ -11,7 +11,7 @@ from inferloom import Vocabulary
 from inferloom.errors import ModelFileError, UnsupportedModel
 from inferloom.tokenizer import Marker, Tokenizer
 from inferloom_files import MAX_TEXT_BYTES, MappedFile
-from inferloom_sentencepiece import _proto
+from inferloom_sentencepiece import _marian, _proto
 from inferloom_sentencepiece._pieces import SPACE, with_byte_types
 from inferloom_sentencepiece._pipeline import PipelineTokenizer, metaspace
 from inferloom_sentencepiece._processor import SentencePieceTokenizer
@@ -34,6 +34,7 @@ _GGUF_DEFAULTS: dict[str, dict[str, Any]] = {
 }
 _T5 = ("t5", "mt5", "umt5")
 _XLM_ROBERTA = "xlmroberta"
+_NUMBERED_IN_CODE = ("mbart", "mbart50", "nllb", "m2m100", "m2m_100")
 _FAMILY_OF_FILE = {"spiece.model": "t5", "sentencepiece.bpe.model": _XLM_ROBERTA}
 _NAMES = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>"}
 _GEMMA_NAMES = _NAMES | {"bos_token": "<bos>", "eos_token": "<eos>"}
@@ -46,11 +47,20 @@ def load(vocabulary: Vocabulary) -> Tokenizer | None:
 def _from_files(files: TokenizerFiles) -> Tokenizer | None:
     if files.tokenizer_json:
         return _from_tokenizer_json(files)
+    if files.path.name == _marian.SOURCE_FILE:
+        return _marian.from_files(files)
+    if files.family in _NUMBERED_IN_CODE:
+        raise UnsupportedModel(
+            f"{files.source} has no tokenizer.json, without which its tokens' ids are unknown. "
+            "For mBART and NLLB, saving the tokenizer with transformers writes one."
+        )
     model = _read_model(files)
     return None if model is None else _from_model(files, model)
 
 
 def _from_gguf(table: TokenTable) -> Tokenizer | None:
+    if table.config.get("model") == _marian.MODEL:
+        return _marian.MarianTokenizer(table)
     defaults = _GGUF_DEFAULTS.get(table.config.text("model", ""))
     if defaults is None:
         return None
@@ -115,7 +125,7 @@ def _pipeline(
 ) -> Tokenizer:
     """For some tokenizer classes, transformers replaces the file's components. Do the same."""
     maps = [component for component in normalizers if component["type"] == "Precompiled"]
-    if _family(files) in ("t5", _XLM_ROBERTA) and maps:
+    if _family(files) in ("t5", _XLM_ROBERTA, "mbart") and maps:
         normalizers = maps
         pre_tokenizers = [{"type": "WhitespaceSplit"}, metaspace("always", split=True)]
     elif _is_rebuilt_as_llama(files):

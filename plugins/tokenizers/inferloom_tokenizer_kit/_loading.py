@@ -15,6 +15,7 @@ _FILE_NAMES = (
     "tokenizer.model",
     "spiece.model",
     "sentencepiece.bpe.model",
+    "source.spm",
     "vocab.txt",
     "vocab.json",
 )

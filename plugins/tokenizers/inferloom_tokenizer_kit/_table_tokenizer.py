@@ -8,8 +8,9 @@ from typing import Any
 
 import attrs
 
-from inferloom.tokenizer import Marker, Markers, Tokenizer, check_text
+from inferloom.tokenizer import LanguageTokens, Marker, Markers, Tokenizer, check_text
 from inferloom_tokenizer_kit._end_tokens import ENDING_ROLES, INFILL_KEYS, INFILL_PIECES, known_ends
+from inferloom_tokenizer_kit._languages import Languages
 from inferloom_tokenizer_kit._table import (
     KEY_PREFIX,
     ROLES,
@@ -44,6 +45,9 @@ class TableTokenizer(Tokenizer):
             self._added_special("bos"),
             self._added_special("eos"),
         )
+        if languages := Languages.of(table, self.suffix_tokens):
+            self.prefix_tokens, self.suffix_tokens, *_ = languages.tokens(None, None)
+        self._languages = languages
         self.infill_tokens = self._find_infill_tokens()
         self.end_tokens = self._find_end_tokens()
         self.chat_template, self.chat_template_for_tools = (
@@ -76,6 +80,9 @@ class TableTokenizer(Tokenizer):
         return ids
 
     def encode_pair(self, first: Sequence[int], second: Sequence[int]) -> tuple[list[int], int]:
+        if self._languages:  # translators put nothing between
+            ids = [*self.prefix_tokens, *first, *second, *self.suffix_tokens]
+            return ids, len(ids)
         separator = self.table.token_id("seperator")
         between = [*self.suffix_tokens]
         # BERT separates the texts by one [SEP], the suffix token; RoBERTa by two </s>.
@@ -84,6 +91,11 @@ class TableTokenizer(Tokenizer):
         opening = [*self.prefix_tokens, *first, *between]
         ids = [*opening, *second, *self.suffix_tokens]
         return ids, len(opening if self.table.has_segments else ids)
+
+    def language_tokens(self, source: str | None, target: str | None) -> LanguageTokens:
+        if self._languages is None:
+            return super().language_tokens(source, target)
+        return self._languages.tokens(source, target)
 
     def token_bytes(self, token: int, *, show_special: bool = False) -> bytes:
         if type(token) is not int or not 0 <= token < len(self._pieces):

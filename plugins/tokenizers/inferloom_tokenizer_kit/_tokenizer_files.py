@@ -17,6 +17,7 @@ from inferloom_tokenizer_kit._added_tokens import (
     to_marker,
 )
 from inferloom_tokenizer_kit._components import Component, flatten
+from inferloom_tokenizer_kit._languages import language_keys
 from inferloom_tokenizer_kit._post_processor import find_post_processor
 from inferloom_tokenizer_kit._table import (
     KEY_PREFIX,
@@ -159,6 +160,8 @@ class TokenizerFiles:
 
     def _special_token_keys(self) -> tuple[dict[str, Any], bool]:
         """The keys that say which tokens surround a text, and whether a pair has two segments."""
+        if keys := language_keys(self.family, self.settings):
+            return keys, False
         if post_processor := find_post_processor(self.components("post_processor")):
             return post_processor.gguf_keys(self.path), post_processor.has_segments
         flags = () if self.tokenizer_json else ("add_bos_token", "add_eos_token")

@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 
-from inferloom.tokenizer import Marker, Markers
+from inferloom.tokenizer import Marker, Markers, Word, check_text
 from inferloom_tokenizer_kit import _chunking
 from inferloom_tokenizer_kit._components import Component
 from inferloom_tokenizer_kit._errors import blaming_file
@@ -88,6 +88,38 @@ class WordTokenizer(TableTokenizer):
                 ids += self.encode_words(self._words(part, leading_space))
             leading_space = self.adds_space_after_markers
         return ids
+
+    def words(self, text: str) -> Iterator[Word]:
+        if not self.splits_at_spaces:
+            yield from super().words(text)
+            return
+        for start, end, part in self.markers.spans(check_text(text)):
+            if isinstance(part, int):
+                yield Word(start, end, [part])
+            else:
+                yield from (Word(start + a, start + b, ids) for a, b, ids in self._aligned(part))
+
+    def _aligned(self, text: str) -> Iterator[Word]:
+        """The library keeps track of where each normalized character came from."""
+        from tokenizers import PreTokenizedString
+
+        def at_markers(index: int, whole: Any) -> list[Any]:
+            spans = self._normalized_markers.spans(whole.normalized)
+            return [whole[start:end] for start, end, _ in spans]
+
+        runs = PreTokenizedString(text)
+        runs.normalize(self._normalizer.normalize)
+        runs.split(at_markers)
+        for normalized, (start, end), _ in runs.get_splits():
+            first = next(self._normalized_markers.cut(normalized), None)
+            if isinstance(first, int):
+                yield Word(start, end, [first])
+                continue
+            words = PreTokenizedString(text[start:end])
+            words.normalize(self._normalizer.normalize)
+            self._pre_tokenizer.pre_tokenize(words)
+            for word, (low, high), _ in words.get_splits():
+                yield Word(start + low, start + high, self.encode_words([word]))
 
     def encode_words(self, words: Iterable[str]) -> list[int]:
         """`encode_word` for each, through a cache."""

@@ -269,7 +269,7 @@ ROWS: list[tuple[Meaning, str]] = [
     (
         Refused("the answers would not be those that it asks for"),
         """
-        --lora =, --lora-scaled =, --control-vector =, --control-vector-scaled =,
+        --lora-scaled =, --control-vector =, --control-vector-scaled =,
         --control-vector-layer-range =, --context-shift CONTEXT_SHIFT, --no-jinja !JINJA,
         --no-escape, --spm-infill, --adaptive-target =, --yarn-ext-factor = YARN_EXT_FACTOR,
         --yarn-attn-factor = YARN_ATTN_FACTOR, --skip-chat-parsing SKIP_CHAT_PARSING,

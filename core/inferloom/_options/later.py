@@ -1,0 +1,36 @@
+"""The core's options that came after the first release. A plugin with such a name keeps it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from inferloom._options.option import Option
+from inferloom._options.replies import CHAT_OPTIONS, INFILL_OPTIONS
+
+
+def _text_or_ids(value: Any) -> str | tuple[Any, ...]:
+    return value if isinstance(value, str) else tuple(value)
+
+
+ADAPTER = Option(name="adapter", type=str, help="Which loaded adapter to apply.")
+
+TRANSLATION_OPTIONS = (
+    Option(name="source_language", type=str, help="A translator's code for the input's language."),
+    Option(name="target_language", type=str, help="A translator's code for the answer's language."),
+    Option(
+        name="decoder_prompt",
+        type=object,
+        convert=_text_or_ids,
+        from_text=str,
+        help="How an encoder-decoder's answer starts. What it returns follows this.",
+    ),
+)
+
+LATER_OPTIONS = (*CHAT_OPTIONS, *INFILL_OPTIONS, *TRANSLATION_OPTIONS, ADAPTER)
+
+
+def own_values(values: Mapping[str, Any], declared: Mapping[str, Option]) -> dict[str, Any]:
+    """These options' values. Where a plugin has one of their names, that is the default."""
+    return {
+        option.name: values[option.name] if declared[option.name] is option else option.default
+        for option in LATER_OPTIONS
+    }
