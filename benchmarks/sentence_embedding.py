@@ -19,12 +19,12 @@ MINILM_ONNX = "Xenova/all-MiniLM-L6-v2"
 PADDED_BATCH = 16  # from 4 to 32, ONNX Runtime's speed hardly changes
 
 
-def llama_embedding_seconds(options, path, texts, batch_tokens):
+def llama_embedding_seconds(options, path, texts, batch_tokens, *more):
     """The time that llama-embedding reports, which leaves out loading and tokenizing."""
     lines = options.cache / "embedding-input.txt"
     lines.write_text("\n".join(texts))
     sizes = ["-c", batch_tokens, "-b", batch_tokens, "-ub", batch_tokens, "-t", options.threads]
-    flags = ["-m", path, "-f", lines, *sizes, "--no-escape", "--embd-output-format", "array"]
+    flags = ["-m", path, "-f", lines, *sizes, "--no-escape", "--embd-output-format", "array", *more]
     command = [str(word) for word in (llama_program(options, "llama-embedding"), *flags, "-lv", 4)]
     for _ in range(3):  # it sometimes exits before its log is written out
         log = subprocess.run(command, capture_output=True, check=True, errors="replace").stderr
@@ -33,24 +33,23 @@ def llama_embedding_seconds(options, path, texts, batch_tokens):
     sys.exit(f"llama-embedding reported no time:\n{log[-2000:]}")
 
 
-def load_onnx_runtime(threads):
+def load_onnx_runtime(threads, path, repository):
     import onnxruntime
-    from huggingface_hub import hf_hub_download
 
     import tokenizers
 
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = threads
-    path = hf_hub_download(MINILM_ONNX, "onnx/model_quantized.onnx")
     session = onnxruntime.InferenceSession(path, settings)
-    tokenizer = tokenizers.Tokenizer.from_pretrained(MINILM)
+    tokenizer = tokenizers.Tokenizer.from_pretrained(repository)
     tokenizer.no_padding()
     tokenizer.no_truncation()
 
     def embed_batch(batch):
         ids = np.array([row + [0] * (len(batch[-1]) - len(row)) for row in batch])
-        mask = (ids > 0).astype(np.int64)
+        mask = (np.arange(ids.shape[1]) < [[len(row)] for row in batch]).astype(np.int64)
         inputs = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
+        inputs = {each.name: inputs[each.name] for each in session.get_inputs()}
         sums = np.einsum("stw,st->sw", session.run(None, inputs)[0], mask.astype(np.float32))
         return sums / np.linalg.norm(sums, axis=1, keepdims=True)
 
@@ -75,8 +74,11 @@ def load_sentence_transformers(threads):
 def rows(options):
     if not wanted(options, JOB):
         return
+    from huggingface_hub import hf_hub_download
+
     texts, path = sentences(1000), q8_0_file(options, MINILM)
-    onnx_runtime = load_onnx_runtime(options.threads)
+    published = hf_hub_download(MINILM_ONNX, "onnx/model_quantized.onnx")
+    onnx_runtime = load_onnx_runtime(options.threads, published, MINILM)
     sentence_transformers = load_sentence_transformers(options.threads)
     peers = {  # and how many pairs of runs; the nearest peer needs the most
         "ONNX Runtime int8": (timed(lambda: onnx_runtime(texts)), 5 * options.rounds),

@@ -17,6 +17,8 @@ MODULES = (
     "translation",
     "sentence_embedding",
     "long_embedding",
+    "encoders",
+    "adapters",
 )
 
 

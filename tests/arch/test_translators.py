@@ -130,7 +130,7 @@ def test_the_makers_settings_give_transformers_answer(settings, eagerness, tmp_p
     with load_exact(attrs.evolve(view, vocabulary=vocabulary)) as model:
         done = model.generate(SOURCE)
     assert done.tokens == (tokens[:-1] if tokens[-1] == EOS else tokens)
-    assert done.score == pytest.approx(score, rel=1e-3)
+    assert done.score == (score and pytest.approx(score, rel=1e-3))
 
 
 def test_a_callers_options_win_over_the_makers(tmp_path):
@@ -245,6 +245,8 @@ def test_languages_are_told_as_transformers_tells_them(
     with pytest.raises(UnsupportedModel, match=r"no tokenizer\.json"):
         load_tokenizer(tmp_path)
     tokenizer = getattr(transformers, tokenizer_class).from_pretrained(tmp_path)
+    if kind == "bpe":
+        tokenizer.add_tokens(["eng_Latn", source, target], special_tokens=True)
     tokenizer.save_pretrained(tmp_path)
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
     tokens = {"pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 2, "decoder_start_token_id": 2}

@@ -25,7 +25,7 @@ def result(model, **options):
     if "score" in model.info.jobs:
         source = IDS[::-1] if model.info.is_encoder_decoder else None
         return model.logits(IDS, source=source, **options)
-    return np.array([[each.score for each in model.classify(IDS, **options)]])
+    return np.log([[each.score for each in model.classify(IDS, **options)]])
 
 
 @pytest.mark.parametrize("name", [name for name in MODELS if name != "bert-reranker"])

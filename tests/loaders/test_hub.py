@@ -7,6 +7,7 @@ import types
 
 import attrs
 import huggingface_hub
+import numpy as np
 import pytest
 from huggingface_hub import constants
 
@@ -627,3 +628,32 @@ def test_llama_cpp_pythons_from_pretrained_takes_a_name_or_a_pattern(hub, tmp_pa
         assert Llama.from_pretrained("acme/one", name, n_ctx=32).n_ctx() == 32
     with pytest.raises(InvalidInput, match="2 files of acme/one match"):
         Llama.from_pretrained("acme/one", "*.gguf")
+
+
+def test_a_dense_module_and_an_adapter_in_a_subfolder_are_fetched(hub):
+    from safetensors.numpy import save
+
+    with inferloom.load("acme/tiny") as model:
+        width = model.info.embedding_width
+    dense = {"type": "sentence_transformers.models.Dense", "path": "2_Dense"}
+    hub.repositories["acme/dense"] = hub.repositories["acme/tiny"] | {
+        "modules.json": json.dumps([TRANSFORMER, POOLING, dense]).encode(),
+        "2_Dense/config.json": b"{}",
+        "2_Dense/model.safetensors": save({"linear.weight": np.eye(5, width, dtype="f")}),
+    }
+    matrix = "base_model.model.model.layers.0.self_attn.o_proj"
+    factors = {f"{matrix}.lora_A.weight": (2, width), f"{matrix}.lora_B.weight": (width, 2)}
+    hub.repositories["acme/adapters"] = CLUTTER | {
+        "legal/adapter_config.json": b'{"peft_type": "LORA"}',
+        "legal/adapter_model.safetensors": save(
+            {n: np.eye(*s, dtype="f") for n, s in factors.items()}
+        ),
+    }
+
+    with inferloom.load("acme/dense", adapters={"legal": "acme/adapters:legal"}) as model:
+        adapted, plain = (model.embed([1, 2], adapter=name) for name in ("legal", None))
+
+    assert plain.shape == (5,) and (adapted != plain).any()
+    assert not set(hub.downloads) & set(CLUTTER)
+    with pytest.raises(ModelFileError, match="holds no LoRA adapter"):
+        inferloom.load("acme/tiny", adapters={"legal": "acme/dense:legal"})

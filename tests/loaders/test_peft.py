@@ -68,7 +68,7 @@ def tiny_pair(tmp_path, name="LlamaForCausalLM", own={}, **settings):
     """The folders of a base and of its adapter, and peft's logits."""
     base, adapter = tmp_path / "base", tmp_path / "adapter"
     references.random_model(name, base, **GEOMETRY | TOKENS | own)
-    settings = {"target_modules": "all-linear", "rate": 0.02} | settings
+    settings = {"target_modules": "all-linear", "rate": 0.04} | settings
     adapted = trained(references.pretrained(name, base), adapter, BYTE_IDS, **settings)
     return base, adapter, forward(adapted, BYTE_IDS)
 

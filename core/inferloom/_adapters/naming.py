@@ -34,6 +34,7 @@ _FOLDER_KEYS = {
     "num_key_value_heads": "attention.head_count_kv",
     "head_dim": "attention.key_length",
 }
+_WITHOUT_HEAD = {"tie_word_embeddings": True}  # or a folder without tensors would lack one
 _DECIDES_ORDER = re.compile(r".*(head_count|key_length|dimension_count|lora_rank|\.ssm\.).*")
 
 _log = logging.getLogger("inferloom.loading")
@@ -126,7 +127,8 @@ def _stand_in_folder(
         return folder
     origin = adapter.metadata.get("general.base_model.0.name")
     try:
-        folder = attrs.evolve(folder, metadata=open_settings(str(origin or "")).metadata)
+        config = {**open_settings(str(origin or "")).metadata, **_WITHOUT_HEAD}
+        folder = attrs.evolve(folder, metadata=config)
     except InferloomError as error:
         why = str(error)
     else:
@@ -142,8 +144,7 @@ def _stand_in_folder(
 def _usual_config(base: Checkpoint, architecture: Architecture) -> dict[str, Any]:
     c = base.config
     config: dict[str, Any] = {name: c.get(key) for name, key in _FOLDER_KEYS.items() if key in c}
-    config |= {"model_type": next(iter(architecture.model_types), ""), "tie_word_embeddings": True}
-    return config
+    return config | _WITHOUT_HEAD | {"model_type": next(iter(architecture.model_types), "")}
 
 
 def _translates_to(folder: Checkpoint, base: Checkpoint, architecture: Architecture) -> bool:

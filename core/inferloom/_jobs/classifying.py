@@ -61,7 +61,7 @@ def head_work(setup: Setup, tokens: list[int], second_segment: int | None) -> Wo
     assert head is not None
     if setup.info.is_encoder_decoder:
         # The decoder reads the same text one place later, and the row is at its end token.
-        end = setup.tokenizer.eos_token
+        end = None if setup.found_tokenizer is None else setup.tokenizer.eos_token
         at = max((i for i, token in enumerate(tokens) if token == end), default=len(tokens) - 1)
         start = tokens[-1] if setup.decoder_start_token is None else setup.start_token
         return Work(tokens=[start, *tokens[:at]], encoder_input=tokens, wanted_from=at)

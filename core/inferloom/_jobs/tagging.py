@@ -3,6 +3,7 @@
 import itertools
 import re
 import statistics
+import unicodedata
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -106,6 +107,8 @@ def _runs(words: Iterable[_Tagged]) -> list[tuple[str, list[_Tagged]]]:
 
 def _entity(text: str, kind: str, run: list[_Tagged]) -> Entity:
     start, end = run[0].word.start, run[-1].word.end
+    while end < len(text) and unicodedata.combining(text[end]):
+        end += 1
     spelled = text[start:end].lstrip()
     start, spelled = end - len(spelled), spelled.rstrip()
     score = statistics.fmean(word.score for word in run)

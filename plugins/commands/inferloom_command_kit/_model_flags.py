@@ -79,8 +79,9 @@ def _adapters(
             name, source = is_path.absolute().name.removesuffix(".gguf"), text
         elif not equals:
             source = text
-        if adapters.setdefault(name, source) is not source:
+        if name in adapters:
             raise click.BadParameter(f"Two adapters are named {name!r}. Use NAME=SOURCE.")
+        adapters[name] = source
     return adapters or None
 
 

@@ -27,6 +27,7 @@ from inferloom_command_kit import (
     model_flags,
     normalized,
     open_runner,
+    section_option,
     table,
 )
 from inferloom_commands._bulk import run_bulk, write_output
@@ -56,7 +57,7 @@ class Embedding:
     verbose_prompt: bool
 
     # None where not given, since the journal of an earlier run has no such settings.
-    prompt: str | None = None
+    prefix: str | None = None
     prompt_name: str | None = None
     dimensions: int | None = None
     parse_special: bool | None = None
@@ -64,8 +65,8 @@ class Embedding:
 
     @property
     def _of_tokens(self) -> dict[str, Any]:
-        names = ("instruction", "prompt", "prompt_name", "parse_special", "adapter")
-        return {name: getattr(self, name) for name in names}
+        names = ("instruction", "prompt_name", "parse_special", "adapter")
+        return {name: getattr(self, name) for name in names} | {"prompt": self.prefix}
 
     def check(self, model: Model) -> None:
         """Raise what would fail every text."""
@@ -144,9 +145,9 @@ _embedding_flags = bundle(
     click.option(
         "--bidirectional", is_flag=True, help="Let a decoder's tokens see those after them."
     ),
-    click.option(
+    section_option("Options")(
         "--prefix",
-        "prompt",
+        option="prompt",
         type=escaped_text,
         metavar="TEXT",
         help="sentence-transformers' prompt, such as 'query: '.  [default: the model's]",

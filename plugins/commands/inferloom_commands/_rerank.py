@@ -14,6 +14,7 @@ from inferloom_command_kit import (
     model_flags,
     print_json,
     print_line,
+    section_option,
     table,
 )
 from inferloom_commands._bulk_flags import BulkOptions, bulk_flags
@@ -32,9 +33,9 @@ def build(registry: Registry) -> click.Command:
     @prompt_flags("document")
     @click.argument("documents", nargs=-1, type=escaped_text)
     @click.option("--top", type=click.IntRange(min=1), metavar="N", help="Print only the best N.")
-    @click.option(
+    @section_option("Options")(
         "--instruction",
-        "prompt",
+        option="prompt",
         type=escaped_text,
         metavar="TEXT",
         help="For Qwen3-Reranker: what makes a document relevant.",
@@ -52,7 +53,7 @@ def build(registry: Registry) -> click.Command:
         documents: tuple[str, ...],
         bulk: BulkOptions,
         top: int | None,
-        prompt: str | None,
+        instruction: str | None,
         adapter: str | None,
         truncate: bool,
         as_json: bool,
@@ -67,7 +68,7 @@ def build(registry: Registry) -> click.Command:
             if item.error is not None:
                 raise InvalidInput(f"{bulk.path}, line {item.line}: {item.error}")
 
-        options = {"prompt": prompt, "adapter": model_options.adapter(adapter)}
+        options = {"prompt": instruction, "adapter": model_options.adapter(adapter)}
         with load_model(model_options, registry) as model:
             ranking = model.rerank(
                 query, [item.text for item in items], truncate=truncate, **options

@@ -44,7 +44,7 @@ class Selection:
         adapter = [subfolder + name for name in _ADAPTER_FILES]
         if self.adapter_only and adapter[0] in names:
             return fetch([name for name in adapter if name in names]) / subfolder
-        if self.adapter_only and not gguf_models(names):
+        if self.adapter_only and (not gguf_models(names) or "config.json" in names):
             raise ModelFileError(
                 f"{self.repository} holds no LoRA adapter: it has no {adapter[0]}."
             )

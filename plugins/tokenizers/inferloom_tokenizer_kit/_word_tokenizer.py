@@ -110,7 +110,10 @@ class WordTokenizer(TableTokenizer):
         runs = PreTokenizedString(text)
         runs.normalize(self._normalizer.normalize)
         runs.split(at_markers)
-        for normalized, (start, end), _ in runs.get_splits():
+        splits = runs.get_splits()
+        # A run reaches up to the next, since its own span leaves out accents that were composed.
+        edges = [0, *(span[0] for _, span, _ in splits[1:]), len(text)]
+        for (normalized, *_), start, end in zip(splits, edges, edges[1:], strict=False):
             first = next(self._normalized_markers.cut(normalized), None)
             if isinstance(first, int):
                 yield Word(start, end, [first])
