@@ -1,4 +1,4 @@
-"""Translating with t5-small and summarizing with BART, text to text: Q8_0 beside CTranslate2's int8.
+"""t5-small translating and BART summarizing, text to text: Q8_0 beside CTranslate2's int8.
 
 The two round differently, so they would end their answers at different places. To give them the
 same work, every answer is made to have the same length.

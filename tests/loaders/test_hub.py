@@ -387,7 +387,7 @@ def with_config(**changes):
     return {"config.json": json.dumps(json.loads(WEIGHTS["config.json"]) | changes).encode()}
 
 
-DENSE = {"modules.json": json.dumps([TRANSFORMER, POOLING, {"type": "Dense"}]).encode()}
+LSTM = {"modules.json": json.dumps([TRANSFORMER, POOLING, {"type": "LSTM"}]).encode()}
 
 
 @pytest.mark.parametrize(
@@ -396,8 +396,8 @@ DENSE = {"modules.json": json.dumps([TRANSFORMER, POOLING, {"type": "Dense"}]).e
         (with_config(model_type="no_such"), "acme/tiny has the model_type 'no_such'"),
         (with_config(rope_scaling={"type": "odd"}), "'odd'"),
         (with_config(model_type="gemma3", use_bidirectional_attention=True), "bidirectional"),
-        (DENSE, "Dense"),
-        (DENSE | with_config(model_type="bert"), "Dense"),
+        (LSTM, "LSTM"),
+        (LSTM | with_config(model_type="bert"), "LSTM"),
     ],
 )
 def test_an_unsupported_folder_is_refused_before_its_weights(hub, files, message):
