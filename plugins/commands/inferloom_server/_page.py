@@ -6,13 +6,14 @@ from typing import Any
 
 from fastapi import APIRouter, Response
 
+_SCRIPTS = (
+    *("api", "comparing", "context", "conversations", "dom", "markdown", "page", "settings"),
+    *("store", "turn", "writing", "vendor/markdown-it"),
+)
 FILES = {
     "/": ("index.html", "text/html"),
     "/page.css": ("page.css", "text/css"),
-    **{
-        f"/{name}": (name, "text/javascript")
-        for name in ("page.js", "api.js", "dom.js", "writing.js", "comparing.js")
-    },
+    **{f"/{name}.js": (f"{name}.js", "text/javascript") for name in _SCRIPTS},
 }
 
 # Even if a model's text did become markup, it could run nothing and reach nowhere.

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+from collections.abc import Iterator
 from typing import Any
 
 import attrs
@@ -88,6 +89,13 @@ async def _embed(service: Service, served: Served, body: EmbeddingBody) -> _Embe
     options = _shared_options(service, served, body)
     options |= body.model_dump(include={"prompt", "prompt_name", "parse_special"})
 
+    def all_tokens() -> Iterator[list[int]]:
+        for index, given in enumerate(_inputs.inputs_of(body.input)):
+            try:
+                yield tokens(given)
+            except ContextOverflow as error:
+                raise ContextOverflow(f"Input at index {index}: {error}") from None
+
     def tokens(given: _inputs.Input) -> list[int]:
         if isinstance(given, str):
             return model.embed_tokens(given, **options)
@@ -97,8 +105,7 @@ async def _embed(service: Service, served: Served, body: EmbeddingBody) -> _Embe
             )
         return _encoded(model, given, parse_special=body.parse_special)
 
-    given = _inputs.inputs_of(body.input)
-    inputs: list[Any] = await asyncio.to_thread(lambda: list(map(tokens, given)))
+    inputs: list[Any] = await asyncio.to_thread(list, all_tokens())
     if settings.pooling == "none":
         if body.dimensions not in (None, model.info.embedding_width):
             raise Refusal(400, "With --pooling none, vectors are not cut.", param="dimensions")
