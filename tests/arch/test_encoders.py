@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import re
 
 import attrs
 import numpy as np
@@ -10,7 +11,7 @@ from numpy.testing import assert_allclose
 
 from inferloom import testing
 from inferloom.errors import UnsupportedModel
-from support import references
+from support import llama_cpp, references
 from support.references import BACKENDS, BERT_GEOMETRY, BYTE_IDS, edit_json, forward, load
 from support.tiny_models import BOS, EOS, PAD, tiny_bert, write_gguf
 
@@ -130,11 +131,11 @@ def test_jinas_reranker_gives_llama_cpps_score(tmp_path):
     lone = {"cls.weight": row, "cls.bias": bias, "cls.output.weight": None, "cls.output.bias": None}
     gguf = write_gguf(whole.with_tensors(lone), tmp_path / "model.gguf")
     flags = ["--pooling", "rank", "--embd-normalize", -1]
-    expected = references.llama_cpp_embeddings(gguf, ["tea\tplum tart"], *flags)
+    # As an array it would print a whole vector, of which only the first value is set.
+    done = llama_cpp.run("llama-embedding", "-m", gguf, "-p", "tea\tplum tart", "-t", 1, *flags)
+    expected = float(re.search(r"rerank score 0: +(\S+)", done.stdout)[1])
     with load(gguf, overrides={"tokenizer.ggml.add_sep_token": False}) as model:
-        assert model.rerank("tea", ["plum tart"])[0].score == pytest.approx(
-            expected.flat[0], abs=2e-3
-        )
+        assert model.rerank("tea", ["plum tart"])[0].score == pytest.approx(expected, abs=2e-3)
 
 
 TASKS = {"retrieval.query": "Ask: ", "separation": ""}

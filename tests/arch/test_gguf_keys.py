@@ -80,8 +80,8 @@ def test_windowed_layers_may_have_sizes_of_their_own(key):
     ("model", "key", "value"),
     [
         (tiny_gemma("gemma2", {"rope.scaling.factor": 2.0}), "gemma2.rope.freq_base_swa", 50.0),
-        (tiny_bert(reranker=True), "bert.classifier.pooling_type", 1),
-        (tiny_bert(reranker=True), "bert.classifier.activation", "gelu"),
+        (tiny_bert(reranker=True), "bert.classifier.pooling_type", 4),
+        (tiny_bert(reranker=True), "bert.classifier.activation", "mish"),
         (tiny_llama(), "prism.hadamard.version", 1),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

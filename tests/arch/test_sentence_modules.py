@@ -90,7 +90,7 @@ def test_shorter_vectors(tmp_path):
 @pytest.mark.parametrize(
     ("given", "options", "message"),
     [
-        ("a", {"prompt_name": "querry"}, "Did you mean 'query'.*query, document"),
+        ("a", {"prompt_name": "querry"}, "Did you mean 'query'.*document, query"),
         ("a", {"prompt_name": "query", "prompt": "b"}, "either prompt or prompt_name"),
         ("a", {"instruction": "b", "prompt": "b"}, "either instruction or prompt"),
         ([2, 9, 3], {"prompt_name": "query"}, "needs texts"),

@@ -10,6 +10,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 import inferloom
 from inferloom_llama_cpp import Llama, LlamaGrammar, LogitsProcessorList, StoppingCriteriaList
 from support import assets, llama_cpp
+from support.adapters import random_adapter
 from support.replies import tool
 from support.serving import HELLO
 from support.tiny_models import BOS, EOS, tiny_bert, tiny_llama, write_gguf
@@ -147,8 +148,19 @@ def test_embeddings_are_not_normalized_unless_asked(tmp_path):
     )
 
 
+def test_lora_path_applies_an_adapter(tmp_path):
+    base = tiny_llama(vocabulary=True)
+    models = (base, *random_adapter(base))
+    plain, adapter, merged = (write_gguf(x, tmp_path / f"{i}.gguf") for i, x in enumerate(models))
+    texts = [
+        each("a", max_tokens=8, temperature=0)["choices"][0]["text"]
+        for each in (Llama(plain, lora_path=adapter), Llama(merged), Llama(plain))
+    ]
+    assert texts[0] == texts[1] != texts[2]
+
+
 def test_what_it_lacks_is_an_error_by_name(llm, path):
-    for keywords in ({"lora_path": "a"}, {"chat_format": "alpaca"}, {"type_k": 2}, {"colour": 1}):
+    for keywords in ({"lora_scale": 0.5}, {"chat_format": "alpaca"}, {"type_k": 2}, {"colour": 1}):
         with pytest.raises(
             ValueError, match=f"does not support llama-cpp-python's {min(keywords)}="
         ):

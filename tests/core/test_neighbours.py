@@ -81,7 +81,9 @@ def test_an_input_that_fails_a_step_fails_alone(load, watch, make, job, failure,
     assert watch.widest_failure > 1  # otherwise it never had a neighbour
 
 
-@pytest.mark.parametrize("name", [name for name in MODELS if name != "bert-reranker"])
+@pytest.mark.parametrize(
+    "name", [name for name in MODELS if not name.endswith(("reranker", "classifier"))]
+)
 @pytest.mark.parametrize("quantize", [None, "Q8_0"])
 def test_a_long_text_gives_the_same_bits_in_stages(name, quantize):
     def results(**settings):

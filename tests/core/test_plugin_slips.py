@@ -58,7 +58,7 @@ def attending(**fields):
     ("finish", "message"),
     [
         (lambda g, x, w: x, "must return Outputs"),
-        (lambda g, x, w: outputs(None), "one of logits, states and relevance"),
+        (lambda g, x, w: outputs(None), "one of logits, states, relevance and classifier"),
         (lambda g, x, w: outputs(x, context_length=0), "with a context_length"),
         (lambda g, x, w: outputs(x, pooling="CLS"), "pooling='CLS'.*'cls'"),
         (lambda g, x, w: outputs(x, defaults={"temprature": 0}), "'toy'.*mean 'temperature'"),

@@ -54,13 +54,13 @@ def test_a_folders_sampling_settings_are_the_defaults_and_are_converted(tmp_path
 
 
 def test_a_setting_that_cannot_be_used_gets_a_warning(caplog):
-    keys = {"top_p": 1.5, "sequence": "top_k;adaptive_p", "max_tokens": 1, "min_p": 0.0}
+    keys = {"top_p": 1.5, "sequence": "top_k;adaptive_p", "seed": 1, "min_p": 0.0}
     checkpoint = tiny_llama()
     metadata = checkpoint.metadata | {
         f"general.sampling.{key}": value for key, value in keys.items()
     }
     with inferloom.load(attrs.evolve(checkpoint, metadata=metadata)) as model:
-        found = [model.defaults[name] for name in ("top_p", "samplers", "max_tokens", "min_p")]
+        found = [model.defaults[name] for name in ("top_p", "samplers", "seed", "min_p")]
     assert found == [0.95, None, None, 0.0] and caplog.text.count("is not used") == 3
 
 

@@ -33,7 +33,17 @@ def assert_drawn_from(shares, expected):
 
 def test_defaults_are_llama_cpps_and_leave_the_rest_off():
     assert sorted(KINDS, key=lambda name: KINDS[name].order) == [
-        *("logit_bias", "penalties", "dry", "top_n_sigma", "top_k", "tfs_z", "typ_p"),
+        *(
+            "logit_bias",
+            "no_repeat_ngram",
+            "min_tokens",
+            "penalties",
+            "dry",
+            "top_n_sigma",
+            "top_k",
+            "tfs_z",
+            "typ_p",
+        ),
         *("top_p", "min_p", "xtc", "temperature", "mirostat"),
     ]
     on = [name for name in KINDS if sampler(name) is not None]

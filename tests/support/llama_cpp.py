@@ -15,7 +15,7 @@ from support.assets import CACHE, cached, exclusively, hub_folder, unpacked_pack
 # On a busy machine these often exit before their logging thread has printed everything.
 _LAST_WORDS = {
     "llama-completion": r"\n\n\Z",
-    "llama-embedding": r"\]\]\s*\Z",
+    "llama-embedding": r"(\]\]|rerank score 0: +\S+)\s*\Z",
     "llama-perplexity": r"Final estimate: |Same top p: ",
 }
 _ATTEMPTS = 200  # with both cores busy, four runs in five end early

@@ -2,6 +2,7 @@ import pytest
 
 import inferloom
 from support import serving
+from support.tiny_encoders import tiny_classifier
 from support.tiny_models import tiny_bert, tiny_t5
 
 
@@ -11,6 +12,7 @@ def models():
         "t5": tiny_t5(vocabulary=True),
         "bert": tiny_bert(vocabulary=True),
         "reranker": tiny_bert(vocabulary=True, reranker=True),
+        "classifier": tiny_classifier(vocabulary=True),
     }
     loaded = {"llama": serving.scripted_llama()}
     loaded |= {name: inferloom.load(checkpoint, threads=1) for name, checkpoint in others.items()}

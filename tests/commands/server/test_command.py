@@ -110,7 +110,7 @@ def test_a_request_that_outlasts_the_drain_is_told_so(folder, tmp_path):
         (["-m", "llama.gguf", "--api-key-file", "no-such-file"], 1, "no-such-file"),
         (["-m", "llama.gguf", "--cors-origins", "site.test"], 2, "https://example.org"),
         (["-m", "llama.gguf", "--logprobs", 2], 2, "--logprobs sets no default"),
-        (["-m", "llama.gguf", "--lora", "x.gguf"], 2, "--lora"),
+        (["-m", "llama.gguf", "--lora-scaled", "x.gguf:2"], 2, "--lora-scaled"),
     ],
 )
 def test_what_cannot_work_stops_the_start(folder, monkeypatch, flags, code, words):

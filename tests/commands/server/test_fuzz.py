@@ -24,6 +24,7 @@ PATHS = {
     "/v1/embeddings": "bert",
     "/embedding": "bert",
     "/v1/rerank": "reranker",
+    "/v1/classify": "classifier",
     "/tokenize": "llama",
     "/detokenize": "llama",
     "/health": None,

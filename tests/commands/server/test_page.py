@@ -138,7 +138,9 @@ def test_the_schema_and_grammar_box(visit, server):
     finish(page)
     page.get_by_label("Output").select_option("GBNF grammar")
     send(page, "Well?")
-    expect(page.locator(".answer")).to_have_text(["12345678901234567890", re.compile(r"^(Yes|No)\.$")])
+    expect(page.locator(".answer")).to_have_text(
+        ["12345678901234567890", re.compile(r"^(Yes|No)\.$")]
+    )
 
 
 def test_each_kind_of_model_gets_its_view(visit, server, models):
@@ -201,7 +203,11 @@ def test_a_reload_brings_everything_back(visit, server):
 
     expect(page.get_by_label("Model", exact=True)).to_have_value("t5")
     expect(box_of(page)).to_have_value("A draft")
-    for label, value in {"Max tokens": "3", "Task prefix": "summarize:", "System message": "Be brief."}.items():
+    for label, value in {
+        "Max tokens": "3",
+        "Task prefix": "summarize:",
+        "System message": "Be brief.",
+    }.items():
         expect(page.get_by_label(label)).to_have_value(value)
     assert page.locator(".answer").text_content() == answer
     expect(page.locator("#past button:first-child")).to_have_text(["Second chat", "First chat"])
@@ -320,7 +326,10 @@ def test_markdown_is_shown_and_loads_nothing(visit, llama):
         assert answer.locator("ol[start='3'] li strong").inner_text() == "Warp"
         assert answer.locator("td").all_inner_texts() == ["1", "<i>2</i>"]
         assert "monospace" in answer.locator("pre code").evaluate("x => getComputedStyle(x).font")
-        assert "Weave (http://other.invalid/a) cloth (http://other.invalid/b.png)" in answer.inner_text()
+        assert (
+            "Weave (http://other.invalid/a) cloth (http://other.invalid/b.png)"
+            in answer.inner_text()
+        )
         assert answer.locator("a, img, i, b, [href], [src]").count() == 0
 
         answer.get_by_role("button", name="Copy").click()
@@ -428,7 +437,9 @@ def test_t5_takes_a_task_that_the_text_names_and_no_grammar_of_the_chat(visit, s
         ("JSON Schema", "Schema or grammar", "{", "not JSON"),
     ],
 )
-def test_a_wrong_setting_gets_a_message_at_its_field(visit, scripted, output, label, value, message):
+def test_a_wrong_setting_gets_a_message_at_its_field(
+    visit, scripted, output, label, value, message
+):
     page = visit(scripted)
     page.get_by_label("Output").select_option(output)
     page.get_by_label(label).fill(value)
@@ -486,7 +497,10 @@ def test_comparing_shows_progress_and_no_stale_scores(visit, server, model):
 
 
 def test_a_classifier_labels_each_line(visit):
-    with load(tiny_classifier(vocabulary=True), "cpu") as model, serving.serve({"m": model}) as server:
+    with (
+        load(tiny_classifier(vocabulary=True), "cpu") as model,
+        serving.serve({"m": model}) as server,
+    ):
         page = visit(server)
         page.get_by_label("Texts").fill("plum\ntea")
         page.locator("#run").click()

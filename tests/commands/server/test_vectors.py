@@ -72,7 +72,7 @@ def test_rerank_is_the_librarys_best_first(server, models):
     [
         ("/v1/embeddings", {"input": []}, "1 to 2048 inputs"),
         ("/v1/embeddings", {"input": ["x"] * 2049}, "not 2049"),
-        ("/v1/embeddings", {"input": "x", "dimensions": 8}, "64 dimensions"),
+        ("/v1/embeddings", {"input": "x", "dimensions": 65}, "64 dimensions"),
         ("/v1/embeddings", {"input": "x", "encoding_format": "hex"}, "encoding_format"),
         ("/v1/rerank", {"query": "q", "documents": []}, "documents"),
         ("/v1/rerank", {"query": "q" * 300, "documents": ["d"], "truncate": True}, "query's 300"),
