@@ -338,7 +338,8 @@ def test_markdown_is_shown_and_loads_nothing(visit, llama):
 
 
 def test_a_thought_is_folded_and_a_call_can_be_answered(visit):
-    said = '<think>Which town?</think><tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
+    call = json.dumps({"name": "weather", "arguments": {"city": "Oslo"}})
+    said = f"<think>Which town?</think><tool_call>\n{call}\n</tool_call>"
     tools = [replies.tool("weather", city={"type": "string"})]
     with (
         replies.model_with("Qwen-Qwen3-0.6B") as model,
