@@ -6,7 +6,8 @@ from support.tiny_models import CHAT_TEMPLATE, TURN_START
 
 
 def test_models_are_listed_and_chosen_by_name(client, server):
-    assert [model.id for model in client.models.list()] == ["llama", "t5", "bert", "reranker"]
+    names = [model.id for model in client.models.list()]
+    assert names == ["llama", "t5", "bert", "reranker", "classifier"]
     assert client.models.retrieve("bert").meta["n_embd"] == 64
     assert server.ok("/completion", model="tiny-t5", prompt="x", n_predict=1)["model"] == "t5"
     assert server.ok("/v1/embeddings", input="x")["model"] == "bert"
