@@ -6,7 +6,11 @@ from pathlib import Path
 from harness import INFERLOOM, llama_program, output_of
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-REAL_MODELS = {"SmolLM2": SMOLLM2, "Granite MoE": "ibm-granite/granite-3.1-1b-a400m-instruct"}
+REAL_MODELS = {
+    "SmolLM2": SMOLLM2,
+    "SmolLM2-360M": "HuggingFaceTB/SmolLM2-360M-Instruct",
+    "Granite MoE": "ibm-granite/granite-3.1-1b-a400m-instruct",
+}
 QUANTIZED = ("Q4_0", "Q8_0", "Q4_K_M")
 CODEBOOK_TYPES = ("IQ3_S", "IQ2_S", "MXFP4")
 

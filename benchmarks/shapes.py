@@ -202,6 +202,19 @@ SHAPES = {
         is_tied=True,
         vectors={"ffn_norm": 2048},
     ),
+    # Four of Llama-3.1-8B's 32 layers
+    "8B": Shape(
+        architecture="llama",
+        layers=4,
+        width=4096,
+        heads=32,
+        kv_heads=8,
+        head_size=128,
+        feed_forward=14_336,
+        vocabulary=128_256,
+        is_tied=True,
+        vectors={"ffn_norm": 4096},
+    ),
     # Six of its 48 layers
     "Qwen3-30B-A3B": Shape(
         architecture="qwen3moe",

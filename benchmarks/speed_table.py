@@ -13,6 +13,7 @@ MODULES = (
     "start_up",
     "prompt_cache",
     "speculation",
+    "draft_model",
     "crowding",
     "translation",
     "sentence_embedding",

@@ -59,6 +59,6 @@ def _part_of(item):
     if folders[1] == "backends" and len(folders) > 3:
         return folders[2]
     asked = getattr(getattr(item, "callspec", None), "params", {}).get("backend")
-    if asked in ("numpy", "cpu", "torch"):
+    if asked in ("numpy", "cpu", "torch", "cuda"):
         return asked
     return "numpy" if folders[1] in ("core", "arch", "tokenizers", "loaders") else "cpu"

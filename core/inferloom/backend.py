@@ -32,7 +32,7 @@ __all__ = [
     "Slot",
 ]
 
-CACHE_TYPES = ("f32", "f16", "q8_0")
+CACHE_TYPES = ("f32", "f16", "q8_0", "q4_0")
 
 PageKind: TypeAlias = Literal["full", "window", "state"]
 """What a page holds: the keys and values of layers that see every position, those of layers that
@@ -92,7 +92,8 @@ class Settings:
 
     key_type: str = "f16"
     value_type: str = "f16"
-    """One of `CACHE_TYPES` each. `q8_0` has a float16 scale for every 32 values of a head."""
+    """One of `CACHE_TYPES` each. `q8_0` and `q4_0` have a float16 scale for every 32 values of a
+    head. `q4_0` is set only for a backend that has the feature "q4_0_cache"."""
 
     mapped: bool = False
     """Leave the weights in files. Set only for a backend that has the feature "mapped"."""
@@ -173,6 +174,8 @@ class OpTime:
     """A multiplication and an addition count as two."""
     arithmetic: str | None = None
     """Which of the program's `arithmetic_rates` bounds those operations."""
+    serial_seconds: float | None = None
+    """The part of `seconds` that more threads could not share, if the backend knows it."""
 
 
 class Aborted(Exception):
@@ -250,6 +253,9 @@ class Program(abc.ABC):
         if kind != "full":
             raise BackendError(f"This backend declares a feature, but has no {kind} pages for it.")
         return _FullPages(self)
+
+    def pause_threads(self) -> None:  # noqa: B027
+        """Another program is about to run, so stop any threads that spin until the next step."""
 
     def free_memory(self) -> int | None:
         """The bytes that the cache could still get on the device, if that is known."""

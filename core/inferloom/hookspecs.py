@@ -8,6 +8,7 @@ from inferloom._graph.architecture import Architecture
 from inferloom.backend import Backend
 from inferloom.cluster import Cluster
 from inferloom.command import Command
+from inferloom.drafts import DrafterKind
 from inferloom.loader import Loader, Quantization
 from inferloom.ops import Kernel, Op
 from inferloom.replies import ReplyFormat
@@ -20,6 +21,7 @@ __all__ = [
     "inferloom_backends",
     "inferloom_clusters",
     "inferloom_commands",
+    "inferloom_drafters",
     "inferloom_loaders",
     "inferloom_ops",
     "inferloom_reply_formats",
@@ -50,6 +52,11 @@ def inferloom_clusters() -> Iterable[Cluster]:
 @hookspec
 def inferloom_commands() -> Iterable[Command]:
     """Subcommands of `inferloom`."""
+
+
+@hookspec
+def inferloom_drafters() -> Iterable[DrafterKind]:
+    """Ways to guess an answer's next tokens."""
 
 
 @hookspec

@@ -21,6 +21,7 @@ from support.gguf_files import (
     folder_files,
     llama_arrays,
     opened,
+    safetensors_bytes,
     tokenizer_file,
     write_folder,
     write_gguf_parts,
@@ -631,21 +632,21 @@ def test_llama_cpp_pythons_from_pretrained_takes_a_name_or_a_pattern(hub, tmp_pa
 
 
 def test_a_dense_module_and_an_adapter_in_a_subfolder_are_fetched(hub):
-    from safetensors.numpy import save
-
     with inferloom.load("acme/tiny") as model:
         width = model.info.embedding_width
     dense = {"type": "sentence_transformers.models.Dense", "path": "2_Dense"}
     hub.repositories["acme/dense"] = hub.repositories["acme/tiny"] | {
         "modules.json": json.dumps([TRANSFORMER, POOLING, dense]).encode(),
         "2_Dense/config.json": b"{}",
-        "2_Dense/model.safetensors": save({"linear.weight": np.eye(5, width, dtype="f")}),
+        "2_Dense/model.safetensors": safetensors_bytes(
+            {"linear.weight": np.eye(5, width, dtype="f")}
+        ),
     }
     matrix = "base_model.model.model.layers.0.self_attn.o_proj"
     factors = {f"{matrix}.lora_A.weight": (2, width), f"{matrix}.lora_B.weight": (width, 2)}
     hub.repositories["acme/adapters"] = CLUTTER | {
         "legal/adapter_config.json": b'{"peft_type": "LORA"}',
-        "legal/adapter_model.safetensors": save(
+        "legal/adapter_model.safetensors": safetensors_bytes(
             {n: np.eye(*s, dtype="f") for n, s in factors.items()}
         ),
     }

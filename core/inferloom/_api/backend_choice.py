@@ -8,6 +8,7 @@ import attrs
 from inferloom._graph.adapted import Adapters
 from inferloom._graph.architecture import Outputs
 from inferloom._graph.builder import Graph
+from inferloom._graph.features import Q4_0_CACHE
 from inferloom._graph.planning import make_plan
 from inferloom._graph.stages import STAGES, Stages, with_stages
 from inferloom.backend import Backend, Plan, Program, Settings
@@ -57,6 +58,8 @@ def compile_on_first(
         try:
             if settings.mapped:
                 _require(backend, MAPPED, "leave weights in files", "mapped=True")
+            if "q4_0" in (settings.key_type, settings.value_type):
+                _require(backend, Q4_0_CACHE, "keep its cache in 4 bits", "that cache type")
             if saves_pages:
                 _require(backend, SAVED_PAGES, "keep its cache on disk", "cache_dir=")
             plan = make_plan(graph, outputs, backend, registry.kernels.values())

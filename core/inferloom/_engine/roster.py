@@ -12,7 +12,7 @@ from inferloom._engine.fairness import Client
 from inferloom._engine.memory import Memory
 from inferloom._engine.sequence import Sequence, Status
 from inferloom._engine.step import Step
-from inferloom._engine.task import FIRST_BRANCH, Change, Continue, Finish, Fork, Task
+from inferloom._engine.task import FIRST_BRANCH, Change, Continue, Finish, Follow, Fork, Task
 from inferloom._graph.planning import DECODER
 
 
@@ -115,6 +115,11 @@ class Roster:
             match change:
                 case Continue(branch, keep, tokens):
                     self._continue(branches[branch], keep, tokens)
+                case Follow(branch, keep, tokens, settled):
+                    sequence = branches[branch]
+                    self._continue(sequence, keep, tokens)
+                    sequence.drafted_from, sequence.settled = len(sequence.tokens), settled
+                    sequence.wanted_from = len(sequence.tokens) - 1
                 case Fork(parent, branch):
                     branches[branch] = self._fork(branches[parent], branch)
                 case Finish(branch):

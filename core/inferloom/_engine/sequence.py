@@ -44,6 +44,9 @@ class Sequence:
     drafted_from: int
     """The first position whose token the task may yet take back."""
 
+    settled: int | None = None
+    """For a draft model, a position to which it can go back even several steps later."""
+
     status: Status = Status.WAITING
 
     computed: int = 0

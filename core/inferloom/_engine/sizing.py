@@ -22,7 +22,7 @@ _DEFAULT_CACHE_BYTES = 2 << 30
 _BRIEF_IDLE_BYTES = 128 << 20
 _BOOKKEEPING_BYTES = 512  # of a page, which in a model without full attention holds nothing else
 _LOGITS_PER_STEP = 16 << 20
-_BYTES_PER_32_VALUES = {"f32": 128, "f16": 64, "q8_0": 34}
+_BYTES_PER_32_VALUES = {"f32": 128, "f16": 64, "q8_0": 34, "q4_0": 18}
 _WINDOWS_IN_FULL_PAGES = 16
 _MOST_STEPS_BETWEEN_STATES = 16
 

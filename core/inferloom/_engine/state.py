@@ -40,6 +40,7 @@ class RecurrentState(Group):
     def pages_needed(self, sequence: Sequence, start: int, stop: int) -> int:
         page = self._states[sequence].get(start)
         is_wanted = stop > sequence.drafted_from or self._can_be_resumed(sequence, start)
+        is_wanted |= start == sequence.settled
         return int(page is None or is_wanted or not self.pool.is_writable(page))
 
     def grow(self, sequence: Sequence, start: int, stop: int) -> list[PageCopy]:
@@ -66,7 +67,7 @@ class RecurrentState(Group):
         if computed in states and computed in sequence.snapshots:
             self._publish(sequence, computed, sequence.task.work.keep)
         if len(states) > 1:
-            wanted = (computed, self._last_boundary(sequence))
+            wanted = (computed, self._last_boundary(sequence), sequence.settled)
             self.pool.release([states.pop(at) for at in list(states) if at not in wanted])
 
     def release(self, sequence: Sequence) -> None:

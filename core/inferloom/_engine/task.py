@@ -6,6 +6,7 @@ its sequences. It knows them only as numbered branches: the roster owns the sequ
 
 import abc
 import contextlib
+from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import Future, InvalidStateError
 from typing import Generic, NamedTuple, TypeAlias, TypeVar
@@ -15,6 +16,7 @@ import attrs
 from inferloom._engine.pages import Keep
 from inferloom._graph.planning import DECODER
 from inferloom.backend import Readout, Result
+from inferloom.drafts import Text
 
 Outcome = TypeVar("Outcome")
 
@@ -98,11 +100,29 @@ class Continue(NamedTuple):
     tokens: list[int]
 
 
+class Follow(NamedTuple):
+    """As `Continue`, with a row for the last token only. A later one may keep just `settled`."""
+
+    branch: int
+    keep: int
+    tokens: list[int]
+    settled: int
+
+
+class Guess(NamedTuple):
+    """As `Continue`, with a text's last token and a drafter's guesses, which go into `drafted`."""
+
+    branch: int
+    text: Text
+    limit: int
+    drafted: deque[int]
+
+
 class Finish(NamedTuple):
     branch: int
 
 
-Change: TypeAlias = Fork | Continue | Finish
+Change: TypeAlias = Fork | Continue | Follow | Guess | Finish
 
 
 class Task(abc.ABC, Generic[Outcome]):

@@ -56,7 +56,8 @@ class SlidingWindow(FullAttention):
     def settle(self, sequence: Sequence) -> None:
         super().settle(sequence)
         # The window of the last page boundary stays, since that is where it could be resumed.
-        boundary = sequence.computed - sequence.computed % self.pool.page_size
+        kept = min(sequence.computed, sequence.settled or sequence.computed)
+        boundary = kept - kept % self.pool.page_size
         pages = self.tables[sequence]
         for index in range(self._freed[sequence], self._first_visible(boundary)):
             self.pool.release([pages[index]])  # one by one, so that the oldest is reused first

@@ -13,6 +13,9 @@ from inferloom._graph.builder import Node
 from inferloom.arrays import Floats
 from inferloom.errors import BackendError
 
+Q4_0_CACHE = "q4_0_cache"
+"""The feature of backends that take that cache type."""
+
 
 @attrs.frozen(kw_only=True)
 class Feature:

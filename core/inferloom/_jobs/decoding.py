@@ -6,12 +6,13 @@ from typing import Any
 
 import attrs
 
-from inferloom._engine.task import FIRST_BRANCH, Change, Continue, Finish, Fork, Output, Work
+from inferloom._engine.drafting import guess_limit
+from inferloom._engine.task import FIRST_BRANCH, Change, Continue, Finish, Fork, Guess, Output, Work
 from inferloom._jobs.answer import Answer
 from inferloom._jobs.generation import GenerationTask, Row
 from inferloom._jobs.sampler_chain import broken_logits, log_softmax, token_logprob
-from inferloom._jobs.speculation import PromptLookup
 from inferloom.backend import Readout
+from inferloom.drafts import Text
 from inferloom.results import TokenLogprob
 
 
@@ -19,7 +20,9 @@ from inferloom.results import TokenLogprob
 class _Branch:
     index: int
     answer: Answer
-    lookup: PromptLookup | None
+
+    text: Text | None
+    """What the drafter sees, if the request speculates."""
 
     forced: deque[int] = attrs.field(factory=deque)
     """Tokens that a sampler dictates."""
@@ -34,13 +37,7 @@ class Decoding(GenerationTask):
             work = attrs.evolve(work, readout=Readout.ARGMAX)
         super().__init__(work, options)
         self._branches = [
-            _Branch(
-                index=index,
-                answer=answer,
-                lookup=(
-                    PromptLookup(work.encoder_input + work.tokens) if options["speculate"] else None
-                ),
-            )
+            _Branch(index=index, answer=answer, text=_text(work) if options["speculate"] else None)
             for index, answer in enumerate(answers)
         ]
 
@@ -64,9 +61,7 @@ class Decoding(GenerationTask):
             if token is None:
                 return [Finish(branch.index)]
             if not branch.drafted or branch.drafted.popleft() != token:
-                draft = self._draft(branch, running)
-                branch.drafted = deque(draft)
-                return [Continue(branch.index, following, [token, *draft])]
+                return [_go_on(branch, following, token, running)]
         return []
 
     def _next_token(self, branch: _Branch, row: Row) -> int | None:
@@ -79,8 +74,8 @@ class Decoding(GenerationTask):
         completion = None
         if token is None or answer.finish_reason is not None:
             token, completion = None, self._complete_answer(branch.index, answer)
-        elif branch.lookup is not None:
-            branch.lookup.accept(token)
+        elif branch.text is not None:
+            branch.text.tokens.append(token)
         if self.on_chunk is not None:
             self.on_chunk(answer.next_chunk(branch.index, completion))
         return token
@@ -97,12 +92,23 @@ class Decoding(GenerationTask):
         token = forced.popleft() if forced else chain.choose(row)
         return token, None if logprobs is None else token_logprob(logprobs, token, self._top_count)
 
-    def _draft(self, branch: _Branch, running: int) -> list[int]:
-        """The tokens that are known or guessed to come next, to run in the same step."""
-        room = branch.answer.max_tokens - len(branch.answer.tokens) - 1
-        if forced := _forced(branch):
-            return list(forced)[:room]
-        return [] if branch.lookup is None else branch.lookup.guess(room, running)
+
+def _text(work: Work) -> Text:
+    return Text(
+        tokens=list(work.tokens),
+        prompt_length=len(work.tokens),
+        encoder_input=work.encoder_input,
+        reuse_prefix=work.reuse_prefix,
+    )
+
+
+def _go_on(branch: _Branch, position: int, token: int, running: int) -> Change:
+    """With the tokens that are known or guessed to come next, to run in the same step."""
+    room = branch.answer.max_tokens - len(branch.answer.tokens) - 1
+    branch.drafted = deque(list(_forced(branch))[:room])
+    if not branch.drafted and branch.text and (limit := guess_limit(room, running)) > 0:
+        return Guess(branch.index, branch.text, limit, branch.drafted)
+    return Continue(branch.index, position, [token, *branch.drafted])
 
 
 def _forced(branch: _Branch) -> deque[int]:

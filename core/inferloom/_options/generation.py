@@ -109,7 +109,7 @@ CORE_OPTIONS = (
     ),
     _flag("parse_special", "Let the prompt's text spell control tokens."),
     _flag("show_special", "Write control tokens into the text."),
-    _flag("speculate", "Guess tokens from earlier text; faster where the answer copies from it."),
+    _flag("speculate", "Guess tokens with the draft, or from earlier text. No answer changes."),
     _flag("reuse_prefix", "Share the cache with prompts that start alike.", default=True),
 )
 

@@ -12,6 +12,7 @@ from inferloom._options.generation import declared_options
 from inferloom._options.option import Option
 from inferloom.backend import Backend
 from inferloom.cluster import Cluster
+from inferloom.drafts import DrafterKind
 from inferloom.errors import InferloomError, PluginError, suggest
 from inferloom.loader import Loader, Quantization
 from inferloom.ops import Kernel, Op
@@ -126,6 +127,7 @@ class Registry:
         self.backends = Catalog("backend", Backend, self.plugins)
         self.clusters = Catalog("cluster", Cluster, self.plugins)
         self.commands = Catalog("command", Command, self.plugins)
+        self.drafters = Catalog("drafter", DrafterKind, self.plugins)
         self.kernels = Catalog("kernel", Kernel, self.plugins)
         self.loaders = Catalog("loader", Loader, self.plugins)
         self.ops = Catalog("op", Op, self.plugins)

@@ -8,6 +8,7 @@ import numpy as np
 
 from inferloom import ops
 from inferloom._graph.builder import Graph, Value
+from inferloom._graph.features import Q4_0_CACHE
 from inferloom._graph.planning import DECODER, ENCODER, STATES
 from inferloom.arrays import Floats
 from inferloom.testing._driver import Driver
@@ -50,7 +51,7 @@ _OTHER_VALUES: list[tuple[str, str, dict[str, Any]]] = [
     ("latent", "latent_attention", {**_LATENT, "head_size": 27, "value_size": 21}),
     ("wide_latent", "latent_attention", {**_LATENT, "head_size": 576, "value_size": 512}),
 ]
-_CACHE_TOLERANCES = {"f32": FLOAT32, "f16": SIXTEEN_BITS, "q8_0": EIGHT_BITS}
+_CACHE_TOLERANCES = {"f32": FLOAT32, "f16": SIXTEEN_BITS, "q8_0": EIGHT_BITS, "q4_0": SIXTEEN_BITS}
 
 _CACHED_STEPS = (
     {"a": 1},
@@ -165,6 +166,28 @@ def _latent(trial: Trial, *, cache_type: str) -> None:
     _compare_steps(trial, value, steps, cache_type, cache_type)
 
 
+def _q4_0(trial: Trial, *, is_latent: bool) -> None:
+    """Keys and values that 4 bits hold exactly, since their rounding would hide any fault."""
+    if Q4_0_CACHE not in trial.backend.features:
+        return
+    g = Graph()
+
+    def on_grid(width: int) -> Value:
+        codes = trial.rng.integers(-8, 8, (INPUT_ROWS * width // 32, 32))
+        codes[np.arange(len(codes)), trial.rng.integers(32, size=len(codes))] = -8
+        scales = trial.rng.choice([-0.25, -0.1875, 0, 0.125, 0.3125], (len(codes), 1))
+        return given(g, (codes * scales).astype(np.float32).reshape(INPUT_ROWS, width))
+
+    shape: dict[str, Any] = {"heads": 4, "kv_heads": 2}
+    if is_latent:
+        shape = {**_LATENT, "value_size": 64}
+    attention = ops.Attention(head_size=96, **shape)
+    q, k = trial.random_input(g, attention.heads * 96), on_grid(attention.kv_heads * 96)
+    value = g.attention(q, k, None if is_latent else on_grid(k.width), attention)
+    steps = _with_tokens(trial, *_CACHED_STEPS, {"a": 240}, {"a": 1})
+    _compare_steps(trial, value, steps, "q4_0", "q4_0")
+
+
 def _page_copies(trial: Trial, *, cache_type: str) -> None:
     value = _two_geometries(trial)
     prompt, *steps = _with_tokens(trial, {"a": 37}, *[{"a": 1, "b": 1, "c": 1}] * 2)
@@ -242,7 +265,9 @@ CHECKS: dict[str, Check] = {
     },
     **{
         f"cache/page_copies/{name}": partial(_page_copies, cache_type=name)
-        for name in _CACHE_TOLERANCES
+        for name in ("f32", "f16", "q8_0")
     },
+    "cache/q4_0": partial(_q4_0, is_latent=False),
+    "cache/latent/q4_0": Needing("latent_attention", partial(_q4_0, is_latent=True)),
     "cache/stale_pages": _stale_pages,
 }

@@ -30,8 +30,8 @@ def load_machine(
                 [_weights.packed_shape(matrix) for matrix in matrices],
                 [(s.kv_heads, s.head_size, s.value_size, s.kind == "window") for s in plan.slots],
                 list(plan.states),
-                _native.TYPES[settings.key_type.upper()],
-                _native.TYPES[settings.value_type.upper()],
+                _cache_type(settings.key_type, matrices),
+                _cache_type(settings.value_type, matrices),
                 weights,
                 is_cold,
             )
@@ -57,6 +57,17 @@ def load_machine(
             f"There is no memory to load {gigabytes(size)} of weights with threads={threads}. "
             + advice
         ) from None
+
+
+def _cache_type(name: str, matrices: Sequence[Tensor]) -> int:
+    """Where most products round their inputs to 8 bits, attention may round its own to 16."""
+    weights = {True: 0, False: 0}
+    for matrix in matrices:
+        weights[matrix.type.block_size > 1] += matrix.row_count * matrix.columns
+    if name == "f16" and weights[True] > weights[False]:
+        name = "i16"
+    number: int = getattr(_native, f"CACHE_{name.upper()}")
+    return number
 
 
 def _check_fit(size: int) -> None:

@@ -14,6 +14,13 @@ PAGE_TOKENS: int
 RUN: int
 RUN_BYTES: int
 
+# Cache types
+CACHE_F32: int
+CACHE_F16: int
+CACHE_I16: int
+CACHE_Q8_0: int
+CACHE_Q4_0: int
+
 # Opcodes
 LINEAR: int
 ATTEND: int
@@ -92,5 +99,8 @@ def read_page(machine: Machine, kind: int, page: int, content: NDArray[Any], /) 
 def write_page(machine: Machine, kind: int, page: int, content: NDArray[Any], /) -> None: ...
 def read_bandwidth(machine: Machine, /) -> float: ...
 def arithmetic_rate(machine: Machine, is_int8: bool, /) -> float: ...
-def take_times(machine: Machine, keep_timing: bool, /) -> list[tuple[float, int, int, int]]:
-    """Return and clear the seconds, blocks, rows and experts read of every phase."""
+def take_times(machine: Machine, keep_timing: bool, /) -> list[tuple[float, float, int, int, int]]:
+    """Return and clear each phase's seconds, shared seconds, blocks, rows and experts read."""
+
+def pause_threads(machine: Machine, /) -> None:
+    """Send the workers to sleep until the next run."""

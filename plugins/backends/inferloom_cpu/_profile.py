@@ -9,10 +9,10 @@ INT8, FLOAT32 = "int8", "float32"
 
 
 def sum_times(
-    phases: Sequence[Phase], times: Sequence[tuple[float, int, int, int]]
+    phases: Sequence[Phase], times: Sequence[tuple[float, float, int, int, int]]
 ) -> list[OpTime]:
     totals: dict[str, OpTime] = {}
-    for phase, (seconds, calls, rows, experts_read) in zip(phases, times, strict=True):
+    for phase, (seconds, shared, calls, rows, experts_read) in zip(phases, times, strict=True):
         if not calls:
             continue
         matrices = [op.matrix for op in phase if op.matrix]
@@ -28,6 +28,7 @@ def sum_times(
         if matrices:
             total.arithmetic = INT8 if matrices[0].type.block_size > 1 else FLOAT32
         total.seconds += seconds
+        total.serial_seconds = (total.serial_seconds or 0) + seconds - shared
         total.calls += calls
         total.weight_bytes += reads * sum(matrix.nbytes for matrix in matrices)
         total.operations += 2 * rows * sum(m.row_count * m.columns for m in matrices)

@@ -89,6 +89,9 @@ class CpuProgram(Program):
     def pages_of_kind(self, kind: PageKind) -> Pages:
         return self._pages[kind]
 
+    def pause_threads(self) -> None:
+        _native.pause_threads(self._machine.get())
+
     def close(self) -> None:
         self._machine.close()
         self._batch_values = np.empty(0, np.float32)

@@ -16,7 +16,7 @@ from inferloom_cuda._device import NULL, WARP, Address, Device, round_up
 
 PAGE_SIZE = WARP
 
-_BYTES_PER_VALUE = {"f32": 4, "f16": 2, "q8_0": 1 + 2 / Q8_0_BLOCK}
+_BYTES_PER_VALUE = {"f32": 4, "f16": 2, "q8_0": 1 + 2 / Q8_0_BLOCK, "q4_0": 0.5 + 2 / Q8_0_BLOCK}
 _STATE_ALIGNMENT = 128
 _SMALLEST_ALLOCATION = 2 << 20  # the driver rounds up to a multiple of this anyway
 _MOST_SPARE_BYTES = 64 << 20

@@ -15,6 +15,7 @@ _ELEMENTS: dict[str, np.dtype[Any]] = {
     "f32": np.dtype(np.float32),
     "f16": np.dtype(np.float16),
     "q8_0": np.dtype([("scale", np.float16), ("codes", np.int8, Q8_0_BLOCK)]),
+    "q4_0": np.dtype([("scale", np.float16), ("codes", np.int8, Q8_0_BLOCK // 2)]),
 }
 
 
@@ -62,7 +63,9 @@ class Cache:
                 ("keys", slot.head_size, settings.key_type),
                 ("values", slot.value_size, settings.value_type),
             ):
-                elements = slot.kv_heads * size // (Q8_0_BLOCK if cache_type == "q8_0" else 1)
+                elements = (
+                    slot.kv_heads * size // (Q8_0_BLOCK if _ELEMENTS[cache_type].names else 1)
+                )
                 empty = np.zeros((0, page_size, elements), _ELEMENTS[cache_type])
                 self.pages[slot.kind].arrays[part, number] = empty
         for number, size in enumerate(plan.states):
@@ -97,19 +100,28 @@ class Cache:
 
 
 def _write(array: NDArray[Any], pages: Ints, offsets: Ints, rows: Floats) -> None:
-    if array.dtype == _ELEMENTS["q8_0"]:
-        blocks = rows.reshape(len(rows), -1, Q8_0_BLOCK)
-        scales = np.abs(blocks).max(axis=2) / 127
-        array["scale"][pages, offsets] = scales
-        array["codes"][pages, offsets] = np.rint(
-            blocks / np.where(scales > 0, scales, 1)[..., None]
-        )
-    else:
+    if not array.dtype.names:
         array[pages, offsets] = rows
+        return
+    blocks = rows.reshape(len(rows), -1, Q8_0_BLOCK)
+    largest = np.abs(blocks).max(axis=2)
+    has_nibbles = array.dtype == _ELEMENTS["q4_0"]
+    # As in llama.cpp's Q4_0, the value of the largest size becomes -8.
+    is_positive = blocks.max(axis=2) == largest
+    scales = np.where(is_positive, -largest, largest) / 8 if has_nibbles else largest / 127
+    rounded = np.rint(blocks / np.where(largest > 0, scales, 1)[..., None])
+    if has_nibbles:
+        codes = np.minimum(rounded, 7).astype(np.int8)
+        rounded = codes[..., ::2] & 15 | codes[..., 1::2] << 4
+    array["scale"][pages, offsets] = scales
+    array["codes"][pages, offsets] = rounded
 
 
 def _read(array: NDArray[Any], pages: Ints, length: int) -> Floats:
     stored = array[pages].reshape(-1, array.shape[2])[:length]
-    if array.dtype == _ELEMENTS["q8_0"]:
-        stored = stored["codes"] * stored["scale"][..., None].astype(np.float32)
+    if array.dtype.names:
+        codes = stored["codes"]
+        if array.dtype == _ELEMENTS["q4_0"]:
+            codes = np.stack([codes << 4 >> 4, codes >> 4], axis=-1).reshape(length, -1, Q8_0_BLOCK)
+        stored = codes * stored["scale"][..., None].astype(np.float32)
     return np.asarray(stored.reshape(length, -1), np.float32)

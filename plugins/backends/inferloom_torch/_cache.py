@@ -15,7 +15,12 @@ from inferloom.errors import BackendError
 from inferloom_backend_kit import Q8_0_BLOCK
 from inferloom_torch._device import running
 
-_ELEMENT_TYPES = {"f32": torch.float32, "f16": torch.float16, "q8_0": torch.int8}
+_ELEMENT_TYPES = {
+    "f32": torch.float32,
+    "f16": torch.float16,
+    "q8_0": torch.int8,
+    "q4_0": torch.int8,
+}
 
 
 class Plane:
@@ -99,20 +104,24 @@ class CacheRows:
     """One slot's keys, or its values. Page `p` is the rows from `p * page_size` on."""
 
     def __init__(self, pages: _Pages, page_size: int, width: int, cache_type: str):
-        self._quantized = cache_type == "q8_0"
-        self._planes = [pages.add_plane((page_size, width), _ELEMENT_TYPES[cache_type])]
-        if self._quantized:
+        self._quantize = {"q8_0": _to_bytes, "q4_0": _to_nibbles}.get(cache_type)
+        self._has_nibbles = cache_type == "q4_0"
+        elements = width // 2 if self._has_nibbles else width
+        self._planes = [pages.add_plane((page_size, elements), _ELEMENT_TYPES[cache_type])]
+        if self._quantize:
             self._planes.append(pages.add_plane((page_size, width // Q8_0_BLOCK), torch.float16))
 
     def write(self, indices: Tensor, rows: Tensor) -> None:
-        parts = _quantize(rows) if self._quantized else (rows,)
+        parts = self._quantize(rows) if self._quantize else (rows,)
         for plane, part in zip(self._planes, parts, strict=True):
             plane.tensor.flatten(0, 1)[indices] = part.to(plane.tensor.dtype)
 
     def read(self, indices: Tensor) -> Tensor:
         parts = [plane.tensor.flatten(0, 1).index_select(0, indices) for plane in self._planes]
+        if self._has_nibbles:
+            parts[0] = torch.stack([parts[0] << 4 >> 4, parts[0] >> 4], dim=2).flatten(1)
         rows = parts[0].float()
-        if self._quantized:
+        if self._quantize:
             torch.unflatten(rows, 1, (-1, Q8_0_BLOCK)).mul_(parts[1][..., None])
         return rows
 
@@ -143,8 +152,18 @@ class Cache:
         self.states.clear()
 
 
-def _quantize(rows: Tensor) -> tuple[Tensor, Tensor]:
+def _to_bytes(rows: Tensor) -> tuple[Tensor, Tensor]:
     blocks = torch.unflatten(rows, 1, (-1, Q8_0_BLOCK))
     scales = blocks.abs().amax(dim=2) / 127
     divisors = scales.clamp(min=torch.finfo(rows.dtype).tiny)
     return (blocks / divisors[..., None]).round_().flatten(1), scales
+
+
+def _to_nibbles(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """As in llama.cpp's Q4_0, the value of the largest size becomes -8."""
+    blocks = torch.unflatten(rows, 1, (-1, Q8_0_BLOCK))
+    largest = blocks.abs().amax(dim=2)
+    scales = torch.where(blocks.amax(dim=2) == largest, -largest, largest) / 8
+    divisors = torch.where(largest > 0, scales, 1)
+    codes = (blocks / divisors[..., None]).round_().clamp_(max=7).flatten(1).to(torch.int8)
+    return codes[:, ::2] & 15 | codes[:, 1::2] << 4, scales

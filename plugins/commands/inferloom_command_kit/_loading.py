@@ -39,6 +39,8 @@ class ModelOptions:
         keywords = {**self.keywords, "threads": workers.threads}
         if adapters := keywords.get("adapters"):
             keywords["adapters"] = {name: _absolute(each) for name, each in adapters.items()}
+        if draft := keywords.get("draft"):
+            keywords["draft"] = _absolute(draft)
         return attrs.evolve(self, source=_absolute(self.source), keywords=keywords)
 
 

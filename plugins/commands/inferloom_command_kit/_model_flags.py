@@ -36,6 +36,8 @@ def _each_model(
         )
     if adapters and len(sources) > 1:
         raise click.UsageError("--lora needs a single model, so that its base is certain.")
+    if keywords.get("draft") and len(sources) > 1:
+        raise click.UsageError("-md needs a single model, so that its target is certain.")
     given = _given(adapters=adapters, **keywords)
     return [ModelOptions(source=source, keywords=given) for source in sources]
 
@@ -203,6 +205,16 @@ _CACHE_DIR = (
         help="The most that --cache-dir may take.  [default: 10G]",
     ),
 )
+_DRAFT = (
+    _option(
+        "-md",
+        "--model-draft",
+        "draft",
+        metavar="SOURCE",
+        help="A smaller model with the same vocabulary, or a plugin's drafter, to guess tokens.",
+    ),
+    _option("--draft-quantize", metavar="TYPE", help="Quantize the draft model at load."),
+)
 
 _LORA = _option(
     "--lora",
@@ -237,13 +249,14 @@ def model_flags(
     running: bool = True,
     cache_dir: bool = False,
     lora: bool = False,
+    draft: bool = False,
     many: bool = False,
 ) -> Decorator:
     """Add `-m` and its companions. The command gets `model_options`, a list of them if `many`.
 
     `quantize` adds `--quantize`, and `running` the flags about the backend and the KV cache.
     `cache_dir` is for commands that generate, since only their prompts are kept on disk.
-    `lora` is for those that pass on `model_options.adapter(...)`.
+    `lora` is for those that pass on `model_options.adapter(...)`. `draft` adds `-md`.
     """
     flags = list(_SOURCE)
     if quantize:
@@ -254,4 +267,6 @@ def model_flags(
         flags += _CACHE_DIR
     if lora:
         flags.append(_LORA)
+    if draft:
+        flags += _DRAFT
     return bundle("model_options", _each_model if many else _one_model, *flags)

@@ -54,7 +54,7 @@ def build(registry: Registry) -> click.Command:
     @json_flag
     @verbose_prompt_flag
     @bulk_flags()
-    @model_flags(cache_dir=True, lora=True)
+    @model_flags(cache_dir=True, draft=True, lora=True)
     @cluster_flags(registry)
     def chat(
         model_options: ModelOptions,

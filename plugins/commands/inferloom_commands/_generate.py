@@ -32,7 +32,7 @@ def build(registry: Registry) -> click.Command:
     @json_flag
     @verbose_prompt_flag
     @bulk_flags()
-    @model_flags(cache_dir=True, lora=True)
+    @model_flags(cache_dir=True, draft=True, lora=True)
     @cluster_flags(registry)
     def generate(
         model_options: ModelOptions,

@@ -11,6 +11,8 @@ import inferloom
 from inferloom.backend import OpTime
 from inferloom_command_kit import table
 
+_MANY_CORES = 16
+
 
 @attrs.frozen(kw_only=True)
 class Profiles:
@@ -18,11 +20,16 @@ class Profiles:
     read_bandwidth: float | None
     arithmetic_rates: Mapping[str, float]
 
+    threads: int | None
+    """How many the backend computes on, if it says."""
+
     def record(self) -> dict[str, Any]:
         tests = {
             f"{test}_profile": list(map(attrs.asdict, ops)) for test, ops in self.tests.items()
         }
+        scaling = {f"{test}_scaling": self._scaling(ops) for test, ops in self.tests.items()}
         return {
+            **scaling,
             "read_bandwidth": self.read_bandwidth,
             "arithmetic_rates": self.arithmetic_rates,
             **tests,
@@ -36,7 +43,22 @@ class Profiles:
         ]
         if limits:
             parts.append(f"The measured limits: {'; '.join(limits)}.\n")
+        for test, ops in self.tests.items():
+            if scaling := self._scaling(ops):
+                parts.append(
+                    f"{scaling['serial_share']:.1%} of the {test} test ran on one thread, so "
+                    f"{_MANY_CORES} cores could be at most {scaling['speedup_at_16_cores']:.1f} "
+                    f"times as fast as {self.threads}.\n"
+                )
         return "".join(f"\n{part}" for part in parts)
+
+    def _scaling(self, ops: list[OpTime]) -> dict[str, float] | None:
+        """By Amdahl's law, which takes memory to keep up with the cores."""
+        if not self.threads or any(op.serial_seconds is None for op in ops):
+            return None
+        share = sum(op.serial_seconds or 0 for op in ops) / sum(op.seconds for op in ops)
+        speedup = 1 / (share + (1 - share) * self.threads / _MANY_CORES)
+        return {"serial_share": share, "speedup_at_16_cores": speedup}
 
     def _table(self, test: str, ops: list[OpTime]) -> str:
         whole = OpTime(
@@ -82,10 +104,12 @@ def take_profiles(model: inferloom.Model, tests: Mapping[str, Callable[[], objec
             started = time.perf_counter()
             test()
             seconds = time.perf_counter() - started
-        between = OpTime(name="between ops", seconds=seconds - sum(op.seconds for op in ops))
+        rest = seconds - sum(op.seconds for op in ops)
+        between = OpTime(name="between ops", seconds=rest, serial_seconds=rest)
         profiles[name] = [*ops, between]
     return Profiles(
         tests=profiles,
         read_bandwidth=model.program.read_bandwidth(),
         arithmetic_rates=model.program.arithmetic_rates(),
+        threads=getattr(model.program, "threads", None),
     )

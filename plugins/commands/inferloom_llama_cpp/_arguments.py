@@ -28,7 +28,7 @@ _ONLY_DEFAULTS = {
     **dict.fromkeys(("yarn_attn_factor", "yarn_beta_slow", "lora_scale"), 1),
     "yarn_beta_fast": 32,
 }
-_CACHE_TYPES = {None: "f16", 0: "f32", 1: "f16", 8: "q8_0"}
+_CACHE_TYPES = {None: "f16", 0: "f32", 1: "f16", 2: "q4_0", 8: "q8_0"}
 _CHAT_FORMATS = {None: None, "chatml": CHATML}
 
 _SAMPLING = {

@@ -68,7 +68,7 @@ def build(registry: Registry) -> click.Command:
     @click.option(
         "--chat-template", "template_text", metavar="JINJA", help="A template, or chatml."
     )
-    @model_flags(cache_dir=True, lora=True, many=True)
+    @model_flags(cache_dir=True, draft=True, lora=True, many=True)
     @chat_template_flag
     @cluster_flags(registry)
     def serve(

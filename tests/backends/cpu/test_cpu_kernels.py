@@ -332,3 +332,62 @@ def test_the_f16_cache_rounds_as_numpy_does(device):
         actual = d.values(DECODER, {"a": [0]})[0]
     with np.errstate(over="ignore"):
         np.testing.assert_array_equal(actual, values.astype(np.float16))
+
+
+def quantized_attention(rng, rows, **attention):
+    """With the cache "f16" beside a quantized matrix, which makes attention use integers."""
+    q8_0 = discover().weight_types["Q8_0"]
+    x = given(rows)
+    g = x.graph
+    idle = Tensor.from_array("w", rng.standard_normal((rows.size // 16 + 300, 32))).converted(q8_0)
+    size = rows.shape[1] // 7
+    parts = g.split(x, [5 * size, size, size])
+    found = g.attention(*parts, ops.Attention(heads=5, kv_heads=1, head_size=size, **attention))
+    return g.concatenate(found, g.lookup(g.tokens, idle))
+
+
+@pytest.mark.parametrize("size", [20, 64, 160])
+@pytest.mark.parametrize("cache_type", ["f16", "q8_0", "q4_0"])
+def test_integer_attention_has_the_same_bits_in_any_steps(rng, device, cache_type, size):
+    size = size if cache_type == "f16" else -(-size // 32) * 32
+    value = quantized_attention(rng, rng.standard_normal((300, 7 * size), np.float32), window=270)
+    types = {"key_type": cache_type, "value_type": cache_type}
+    with driving(value, output="logits", device=device, threads=2, **types) as driver:
+        whole = driver.values(DECODER, {"whole": np.arange(300)})
+        steps = np.split(np.arange(300), [1, 2, 17, 33, 34, 250, 257, 258, 299])
+        parts = [driver.values(DECODER, {"parts": step}) for step in steps]
+    np.testing.assert_array_equal(np.concatenate(parts), whole)
+
+
+@pytest.mark.parametrize("kind", ["normal", "outliers", "constant", "zero"])
+@pytest.mark.parametrize("size", [20, 128])
+def test_16_bit_integer_attention_stays_near_float32(rng, device, size, kind):
+    rows = rng.standard_normal((300, 7 * size), np.float32)
+    if kind == "outliers":
+        rows[:, 5 * size + 3] += 30
+        rows[::7, 6 * size :] *= 100
+    elif kind != "normal":  # every product is as large as it can be, or there is no scale
+        rows[:] = 3 * (kind == "constant")
+    value = quantized_attention(rng, rows)
+
+    def run(cache_type):
+        types = {"key_type": cache_type, "value_type": cache_type}
+        with driving(value, output="logits", device=device, **types) as driver:
+            return driver.values(DECODER, {"a": np.arange(300)})[:, : 5 * size]
+
+    found, exact = run("f16"), run("f32")
+    errors = np.linalg.norm(found - exact, axis=1)
+    # A constant weight of 128 units is rounded the same way in every position.
+    assert (errors <= (5e-3 if kind == "constant" else 2e-3) * np.linalg.norm(exact, axis=1)).all()
+    assert errors.any() or kind == "zero"
+
+
+@pytest.mark.parametrize("cache_type", ["f16", "q8_0", "q4_0"])
+def test_integer_attention_passes_a_nan_on_but_not_to_a_pages_next_owner(rng, device, cache_type):
+    rows = rng.standard_normal((40, 7 * 32), np.float32)
+    rows[39, 5 * 32 :] = np.nan
+    types = {"key_type": cache_type, "value_type": cache_type}
+    with driving(quantized_attention(rng, rows), output="logits", device=device, **types) as driver:
+        assert np.isnan(driver.values(DECODER, {"old": [39] * 64 + [0]})[-1, :160]).all()
+        driver.release("old")
+        assert np.isfinite(driver.values(DECODER, {"new": np.arange(35)})).all()

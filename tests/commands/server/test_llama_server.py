@@ -60,7 +60,7 @@ def test_a_container_is_set_up_by_variables_and_a_flag_wins(started):
         CTX_SIZE="128",
         HOST="localhost",
         UBATCH="32",
-        CACHE_TYPE_K="q4_0",
+        CACHE_TYPE_K="q5_0",
         N_GPU_LAYERS="99",
         NO_CACHE_PROMPT="1",
         UI="false",
@@ -86,7 +86,7 @@ def test_a_container_is_set_up_by_variables_and_a_flag_wins(started):
         "reasoning_format": "deepseek",
         "template_variables": {"mood": "calm", "enable_thinking": False},
     }
-    assert "LLAMA_ARG_N_GPU_LAYERS changes nothing" in notices and "q4_0 becomes q8_0" in notices
+    assert "LLAMA_ARG_N_GPU_LAYERS changes nothing" in notices and "q5_0 becomes q8_0" in notices
 
 
 def test_a_model_flag_replaces_either_variable_and_a_preset_gives_way(started):

@@ -5,12 +5,14 @@
 
 enum { CHUNK_BYTES = 64 << 20, MOST_CHUNK_PAGES = 1024 };
 
-static size_t head_bytes(Type type, int size) {
-    const Format *format = &FORMATS[type];
-    return PAGE_TOKENS * padded(size) / format->block_size * format->block_bytes;
+static size_t head_bytes(CacheType type, int size) {
+    const size_t values = padded(size);
+    const size_t scales = size && is_integer(type) ? values / scaled_block(type, values) : 0;
+    return PAGE_TOKENS * (values * cache_bits(type) / 8 + 2 * scales);
 }
 
-Slot slot_layout(Type key_type, Type value_type, int kv_heads, int head_size, int value_size) {
+Slot slot_layout(CacheType key_type, CacheType value_type, int kv_heads, int head_size,
+                 int value_size) {
     size_t key_bytes = head_bytes(key_type, head_size);
     return (Slot){.key_type = key_type,
                   .value_type = value_size ? value_type : key_type,

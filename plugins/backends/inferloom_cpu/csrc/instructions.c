@@ -96,7 +96,8 @@ static KvLocation read_kv_location(Reader *reader) {
     int value_size = read_int(reader, "value_size", 0, LARGEST_SIZE);
     int kv_heads =
         read_int(reader, "kv_heads", 1, LARGEST_SIZE / MAX(MAX(head_size, value_size), 1));
-    return (KvLocation){SCRATCH_PAGES, slot_layout(F32, F32, kv_heads, head_size, value_size)};
+    return (KvLocation){SCRATCH_PAGES,
+                        slot_layout(CACHE_F32, CACHE_F32, kv_heads, head_size, value_size)};
 }
 
 /* An op without a state takes whole sequences. */

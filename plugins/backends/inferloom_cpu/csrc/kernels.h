@@ -42,11 +42,28 @@ typedef struct {
     float *const *destinations;
 } Product;
 
-/* Where one layer's keys and values lie in a page. Each head has its keys as [vector of
-   positions][value][lane], then its values as [run][position][value]. Q8_0 has the float16 scales
-   after the integers. */
+/* I16 is integers with one scale for a head. It is about as exact as F16, and faster. */
+#define EACH_CACHE_TYPE(X) X(CACHE_F32) X(CACHE_F16) X(CACHE_I16) X(CACHE_Q8_0) X(CACHE_Q4_0)
+typedef enum { EACH_CACHE_TYPE(AS_ENUMERATOR) CACHE_TYPE_COUNT } CacheType;
+
+INLINE bool is_integer(CacheType type) {
+    return type >= CACHE_I16;
+}
+
+INLINE int cache_bits(CacheType type) {
+    return type == CACHE_F32 ? 32 : type == CACHE_Q8_0 ? 8 : type == CACHE_Q4_0 ? 4 : 16;
+}
+
+/* How many integers share a scale of two bytes, in a padded head of `size`. */
+INLINE size_t scaled_block(CacheType type, size_t size) {
+    return type == CACHE_I16 ? size : RUN;
+}
+
+/* Where one layer's keys and values lie in a page. Each head has its keys, then its values. Floats
+   lie as [vector of positions][value][lane] and as [run][position][value]. For integers, see
+   kernels/integer_cache.h. */
 typedef struct {
-    Type key_type, value_type;
+    CacheType key_type, value_type;
     int kv_heads, head_size, value_size;
     bool is_latent; /* it keeps no values: they are the first `value_size` of each key */
     size_t offset, key_bytes, head_bytes;
@@ -83,9 +100,9 @@ INLINE size_t state_floats(const Slot *slot) {
     return padded(slot->value_size) + 16;
 }
 
-/* Room for a tile's queries, a span's expanded keys and values, and a few scores and states. */
+/* Room for a tile's queries, a span's latent values, and a few scores and states. */
 INLINE size_t attention_scratch_floats(const Slot *slot) {
-    return (TILE_QUERIES + SPAN) * padded(slot->head_size) + (SPAN + 8) * state_floats(slot) +
+    return (TILE_QUERIES + 9) * padded(slot->head_size) + (SPAN + 8) * state_floats(slot) +
            9 * SPAN;
 }
 
@@ -141,7 +158,7 @@ typedef struct {
     int (*peak_loop)(bool is_int8, void *zeros);
 } Kernels;
 
-extern const Kernels avx512_kernels, avx2_kernels, neon_kernels, generic_kernels;
+extern const Kernels avx512_kernels, avxvnni_kernels, avx2_kernels, neon_kernels, generic_kernels;
 
 /* Lists what this processor can run, best first, and returns how many. */
 int supported_kernels(const Kernels *found[4]);

@@ -63,7 +63,7 @@ static bool place_matrices(Machine *machine, PyObject *shapes, PyObject *packed)
 }
 
 static bool is_cache_type(int type) {
-    return type == F32 || type == F16 || type == Q8_0;
+    return type >= 0 && type < CACHE_TYPE_COUNT;
 }
 
 static bool lay_out_slots(Cache *cache, PyObject *slots, int key_type, int value_type) {

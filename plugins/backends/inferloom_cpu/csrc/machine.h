@@ -165,8 +165,9 @@ typedef struct {
     /* For products: how often it has run on a single row, and its best speed by read pattern. */
     uint64_t single_row_runs;
     double best_speeds[READ_PATTERN_COUNT];
-    /* While profiling: its time, and how many blocks, rows and experts that was for. */
-    double seconds;
+    /* While profiling: its time, the part that threads could share, and how many blocks, rows and
+       experts that was for. */
+    double seconds, shared_seconds;
     long long blocks, rows, experts_read;
 } Phase;
 
@@ -271,7 +272,8 @@ INLINE int sequence_of(const ForwardPass *pass, int row) {
 
 /* cache.c */
 /* A `value_size` of 0 makes it latent. */
-Slot slot_layout(Type key_type, Type value_type, int kv_heads, int head_size, int value_size);
+Slot slot_layout(CacheType key_type, CacheType value_type, int kv_heads, int head_size,
+                 int value_size);
 size_t slot_bytes(const Slot *slot);
 /* If there is no memory for `count` pages, it leaves the pool as it was. */
 bool pool_reserve(Pool *pool, int count);

@@ -259,16 +259,24 @@ static PyObject *take_times(PyObject *module, PyObject *arguments) {
     for (int s = 0; times && s < machine->section_count; s++) {
         for (int i = 0; times && i < machine->sections[s].count; i++) {
             Phase *phase = &machine->sections[s].phases[i];
-            PyObject *entry = Py_BuildValue("dLLL", phase->seconds, phase->blocks, phase->rows,
-                                            phase->experts_read);
+            PyObject *entry = Py_BuildValue("ddLLL", phase->seconds, phase->shared_seconds,
+                                            phase->blocks, phase->rows, phase->experts_read);
             if (!entry || PyList_Append(times, entry) < 0)
                 Py_CLEAR(times);
             Py_XDECREF(entry);
-            phase->seconds = 0;
+            phase->seconds = phase->shared_seconds = 0;
             phase->blocks = phase->rows = phase->experts_read = 0;
         }
     }
     return times;
+}
+
+static PyObject *pause_threads(PyObject *module, PyObject *capsule) {
+    Machine *machine;
+    if (!convert_machine(capsule, &machine))
+        return NULL;
+    thread_pool_pause(machine->thread_pool);
+    Py_RETURN_NONE;
 }
 
 static PyObject *measure_bandwidth(PyObject *module, PyObject *capsule) {
@@ -306,6 +314,7 @@ static PyMethodDef methods[] = {
     {"read_page", read_page, METH_VARARGS, NULL},
     {"write_page", write_page, METH_VARARGS, NULL},
     {"take_times", take_times, METH_VARARGS, NULL},
+    {"pause_threads", pause_threads, METH_O, NULL},
     {"read_bandwidth", measure_bandwidth, METH_O, NULL},
     {"arithmetic_rate", measure_arithmetic, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
@@ -327,6 +336,7 @@ static bool add_constants(PyObject *module) {
         AS_CONSTANT(VALUES) AS_CONSTANT(ARGMAX) AS_CONSTANT(LOGPROBS)
         AS_CONSTANT(FULL) AS_CONSTANT(WINDOW) AS_CONSTANT(STATE)
         EACH_ACTIVATION(AS_CONSTANT)
+        EACH_CACHE_TYPE(AS_CONSTANT)
         AS_CONSTANT(PADDING) AS_CONSTANT(PAGE_TOKENS) AS_CONSTANT(RUN)
         {"RUN_BYTES", sizeof(QuantizedRun)},
     };

@@ -7,6 +7,9 @@
 
 #if defined(__x86_64__) || defined(_M_X64)
 #define ARCH_X86 1
+#if __clang_major__ >= 13 || __GNUC__ >= 11 || _MSC_VER >= 1930
+#define ARCH_AVXVNNI 1
+#endif
 #elif defined(__aarch64__) &&                                                                      \
     (defined(__ARM_FEATURE_DOTPROD) || !defined(__clang__) || __clang_major__ >= 16)
 #define ARCH_NEON 1
@@ -29,11 +32,14 @@
 #if defined(__GNUC__) || defined(__clang__)
 #define INLINE static inline __attribute__((always_inline))
 #define NOINLINE static __attribute__((noinline))
+/* Hides how a pointer came about. Else gcc keeps each of its offsets in a register, and spills. */
+#define OPAQUE(pointer) __asm__("" : "+r"(pointer))
 #define PREFETCH(address) __builtin_prefetch((const void *)(address))
 #else
 #include <intrin.h>
 #define INLINE static __forceinline
 #define NOINLINE static __declspec(noinline)
+#define OPAQUE(pointer)
 #ifdef ARCH_X86
 #define PREFETCH(address) _mm_prefetch((const char *)(address), _MM_HINT_T0)
 #else

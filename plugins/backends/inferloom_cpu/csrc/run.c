@@ -114,7 +114,11 @@ static Outcome run_phase(ForwardPass *pass, Phase *phase) {
     double began = pass->machine->is_profiling ? clock_seconds() : 0;
     pass->phase = phase;
     pass->experts_read = 0;
-    if (!compute_phase(pass, phase))
+    ThreadPool *pool = pass->machine->thread_pool;
+    thread_pool_time(pool, pass->machine->is_profiling ? &phase->shared_seconds : NULL);
+    const bool had_memory = compute_phase(pass, phase);
+    thread_pool_time(pool, NULL);
+    if (!had_memory)
         return NO_MEMORY;
     if (pass->machine->is_profiling) {
         phase->seconds += clock_seconds() - began;

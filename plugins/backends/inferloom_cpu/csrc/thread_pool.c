@@ -31,8 +31,9 @@ struct ThreadPool {
     long process;
     Monitor *monitor;
     atomic_int sleepers;
-    atomic_bool stopping;
+    atomic_bool stopping, paused;
     OWN_LINE uint64_t issued;
+    double *shared_seconds;
 };
 
 typedef struct {
@@ -105,7 +106,7 @@ static void worker_main(void *opaque) {
     ThreadPool *pool = worker->pool;
     while (!atomic_load(&pool->stopping)) {
         for (Wait wait = {0}; !should_wake(worker);) {
-            if (keep_waiting(&wait) > SLEEP_AFTER_SECONDS) {
+            if (keep_waiting(&wait) > SLEEP_AFTER_SECONDS || atomic_load(&pool->paused)) {
                 sleep_until_woken(worker);
                 wait = (Wait){0};
             }
@@ -121,13 +122,15 @@ static uint64_t count_finished(ThreadPool *pool) {
     return finished;
 }
 
-void thread_pool_run(ThreadPool *pool, Task task, void *context, int count) {
+static void run_loop(ThreadPool *pool, Task task, void *context, int count) {
     int active = MIN(pool->count, count);
     if (active <= 1) {
         for (int index = 0; index < count; index++)
             task(context, index, 0);
         return;
     }
+    if (atomic_load(&pool->paused))
+        atomic_store(&pool->paused, false);
     for (int i = active - 1; i >= 0; i--) {
         Worker *worker = &pool->workers[i];
         uint64_t first = (uint64_t)count * i / active, end = (uint64_t)count * (i + 1) / active;
@@ -142,6 +145,22 @@ void thread_pool_run(ThreadPool *pool, Task task, void *context, int count) {
     run_tasks(pool, 0);
     for (Wait wait = {0}; count_finished(pool) != pool->issued;)
         keep_waiting(&wait);
+}
+
+void thread_pool_run(ThreadPool *pool, Task task, void *context, int count) {
+    const bool is_timed = pool->shared_seconds && count > 1;
+    const double began = is_timed ? clock_seconds() : 0;
+    run_loop(pool, task, context, count);
+    if (is_timed)
+        *pool->shared_seconds += clock_seconds() - began;
+}
+
+void thread_pool_time(ThreadPool *pool, double *shared_seconds) {
+    pool->shared_seconds = shared_seconds;
+}
+
+void thread_pool_pause(ThreadPool *pool) {
+    atomic_store(&pool->paused, true);
 }
 
 ThreadPool *thread_pool_new(int threads) {

@@ -10,3 +10,9 @@ void thread_pool_free(ThreadPool *pool);
 
 /* Runs tasks 0 up to `count`, and returns when all have finished. */
 void thread_pool_run(ThreadPool *pool, Task task, void *context, int count);
+
+/* Until this is called with NULL, adds the time of every loop of several tasks to that sum. */
+void thread_pool_time(ThreadPool *pool, double *shared_seconds);
+
+/* Sends the workers to sleep until the next loop, so that they leave their cores to others. */
+void thread_pool_pause(ThreadPool *pool);

@@ -101,8 +101,10 @@ DEVICE void load_tile(Tile &tile, Heads heads, int first_quad) {
         fill_tile<CACHE_F32>(tile, heads, first_quad);
     } else if (heads.type == CACHE_F16) {
         fill_tile<CACHE_F16>(tile, heads, first_quad);
-    } else {
+    } else if (heads.type == CACHE_Q8_0) {
         fill_tile<CACHE_Q8_0>(tile, heads, first_quad);
+    } else {
+        fill_tile<CACHE_Q4_0>(tile, heads, first_quad);
     }
     __syncthreads();
 }

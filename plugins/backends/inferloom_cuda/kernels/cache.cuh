@@ -1,14 +1,15 @@
 // The KV cache's layout.
 //
 // A token's entry is its key heads and then its value heads, each padded to 16 bytes. A q8_0 head
-// is its codes and then a float16 scale for every 32. Latent attention has no value heads.
+// is its codes and then a float16 scale for every 32. So is a q4_0 head, whose neighbouring
+// codes share a byte. Latent attention has no value heads.
 
 #include "int8_rows.cuh"
 #include "rope.cuh"
 
 constexpr int PAGE_SIZE = WARP;
 
-enum CacheType { CACHE_F32, CACHE_F16, CACHE_Q8_0 };
+enum CacheType { CACHE_F32, CACHE_F16, CACHE_Q8_0, CACHE_Q4_0 };
 
 // Entries lie at `offset` in the pages of a row's `table`. For uncached attention they lie in
 // `scratch` instead, one for each row of the step.
@@ -48,17 +49,35 @@ struct Slot {
         int key_type, int value_type
 #define SLOT (Slot{scratch, table, offset, kv_heads, key_bytes, value_bytes})
 
-// For q8_0, whole warps must call it, on consecutive values of the head's `size`.
+// As in llama.cpp's Q4_0, the value of the largest size becomes -8.
+DEVICE Code nibble_across_warp(float value) {
+    const int largest = warp_reduce<Maximum>(__float_as_int(value) & 0x7fffffff);
+    const bool is_positive = warp_reduce<Maximum>(__float_as_int(value)) == largest;
+    const float scale = __int_as_float(largest) / (is_positive ? -8 : 8);
+    const int code = scale != 0 ? __float2int_rn(value / scale) : 0;
+    return {code > 7 ? 7 : code, scale};
+}
+
+// For q8_0 and q4_0, whole warps must call it, on consecutive values of the head's `size`.
 DEVICE void write_value(uint8 *head, int type, int size, int index, float value) {
     if (type == CACHE_F32) {
         reinterpret_cast<float *>(head)[index] = value;
     } else if (type == CACHE_F16) {
         reinterpret_cast<uint16 *>(head)[index] = float_to_half(value);
     } else {
-        const Code quantized = quantize_across_warp(value);
-        head[index] = uint8(quantized.code);
+        const bool has_nibbles = type == CACHE_Q4_0;
+        const Code quantized =
+            has_nibbles ? nibble_across_warp(value) : quantize_across_warp(value);
+        if (has_nibbles) {
+            const int next = __shfl_xor_sync(ALL_LANES, quantized.code, 1);
+            if (index % 2 == 0) {
+                head[index / 2] = uint8((quantized.code & 15) | (next & 15) << 4);
+            }
+        } else {
+            head[index] = uint8(quantized.code);
+        }
         if (index % GROUP == 0) {
-            uint16 *scales = reinterpret_cast<uint16 *>(head + size);
+            uint16 *scales = reinterpret_cast<uint16 *>(head + (has_nibbles ? size / 2 : size));
             scales[index / GROUP] = float_to_half(quantized.scale);
         }
     }
@@ -72,6 +91,13 @@ template <int TYPE> DEVICE float4 read_quad(const uint8 *head, int size, int qua
         const uint2 bits = load<uint2>(head + 8 * quad);
         return make_float4(half_to_float(uint16(bits.x)), half_to_float(uint16(bits.x >> 16)),
                            half_to_float(uint16(bits.y)), half_to_float(uint16(bits.y >> 16)));
+    }
+    if (TYPE == CACHE_Q4_0) {
+        // Each code is taken at the top of a byte, where it has its sign and is 16 times as large.
+        const uint32 nibbles = load<uint16>(head + 2 * quad);
+        const float unit = half_to_float(load<uint16>(head + size / 2 + 4 * quad / GROUP * 2)) / 16;
+        return make_float4(unit * int8(nibbles << 4), unit * int8(nibbles & 0xf0),
+                           unit * int8(nibbles >> 4 & 0xf0), unit * int8(nibbles >> 8 & 0xf0));
     }
     const uint32 codes = load<uint32>(head + 4 * quad);
     const float scale = half_to_float(load<uint16>(head + size + 4 * quad / GROUP * 2));

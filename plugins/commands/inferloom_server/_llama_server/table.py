@@ -57,7 +57,7 @@ _MEMORY = Harmless("weights are copied into memory, unless --mapped is given")
 _CACHE = Harmless("all prompts share one KV cache, which --cache-tokens and --cache-dir bound")
 _LOGS = Harmless("logs go to standard error, and INFERLOOM_LOG sets what is logged")
 _DRAFTS = Harmless(
-    "the answers are the same without a draft, and --speculate guesses from the prompt"
+    "the answers are the same without a draft, and `inferloom serve -md` takes a draft model"
 )
 _ABSENT = Harmless("what it tunes or turns off does not exist here")
 _TEXT_ONLY = Refused("this server takes only text")

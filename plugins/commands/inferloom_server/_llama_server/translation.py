@@ -15,7 +15,7 @@ _TRUTHS = dict.fromkeys(("on", "enabled", "true", "1"), True) | dict.fromkeys(
     ("off", "disabled", "false", "0"), False
 )
 _MODEL_FLAGS = ("-m", "-hf")
-_CACHE_TYPES = {"bf16": "f32"} | dict.fromkeys(("q4_0", "q4_1", "q5_0", "q5_1", "iq4_nl"), "q8_0")
+_CACHE_TYPES = {"bf16": "f32"} | dict.fromkeys(("q4_1", "q5_0", "q5_1", "iq4_nl"), "q8_0")
 
 _log = logging.getLogger("inferloom.server")
 

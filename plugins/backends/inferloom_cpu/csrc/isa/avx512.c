@@ -174,6 +174,22 @@ INLINE void round_run(int8_t *to, const Floats x[RUN / LANES]) {
         _mm_storeu_si128((void *)(to + i * LANES), _mm512_cvtsepi32_epi8(_mm512_cvtps_epi32(x[i])));
 }
 
+INLINE void round_to_shorts(void *to, Floats first, Floats second) {
+    static const int64_t order[8] = {0, 2, 4, 6, 1, 3, 5, 7};
+    Ints packed = _mm512_packs_epi32(_mm512_cvtps_epi32(first), _mm512_cvtps_epi32(second));
+    _mm512_storeu_si512(to, _mm512_permutexvar_epi64(load_ints(order), packed));
+}
+
+INLINE Ints dot_shorts(Ints sums, Ints pairs, const void *pair) {
+    int32_t both;
+    memcpy(&both, pair, 4);
+    sums = _mm512_dpwssd_epi32(sums, pairs, splat_int(both));
+#if defined(__GNUC__) && !defined(EMULATE_AVX512)
+    __asm__ volatile("" : "+v"(sums)); /* else gcc bunches up the prefetches between products */
+#endif
+    return sums;
+}
+
 INLINE Ints look_up_bytes(Ints indices, const int8_t table[16], int bias) {
     __m128i biased = _mm_add_epi8(_mm_loadu_si128((const void *)table), _mm_set1_epi8((char)bias));
     return _mm512_shuffle_epi8(_mm512_broadcast_i32x4(biased), indices);

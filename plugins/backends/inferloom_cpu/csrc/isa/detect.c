@@ -12,16 +12,20 @@ typedef struct {
     unsigned a, b, c, d;
 } Leaf;
 
-static Leaf cpuid(unsigned number) {
+static Leaf cpuid_part(unsigned number, unsigned part) {
 #ifdef _MSC_VER
     int words[4];
-    __cpuidex(words, (int)number, 0);
+    __cpuidex(words, (int)number, (int)part);
     return (Leaf){words[0], words[1], words[2], words[3]};
 #else
     Leaf leaf;
-    __cpuid_count(number, 0, leaf.a, leaf.b, leaf.c, leaf.d);
+    __cpuid_count(number, part, leaf.a, leaf.b, leaf.c, leaf.d);
     return leaf;
 #endif
+}
+
+static Leaf cpuid(unsigned number) {
+    return cpuid_part(number, 0);
 }
 
 /* Which registers the operating system saves on a context switch. */
@@ -45,6 +49,13 @@ static bool has_avx2(void) {
     return cpuid(0).a >= 7 && has_all(cpuid(1).c, fma | xsave | avx | f16c) &&
            has_all(cpuid(7).b, avx2) && has_all(saved_registers(), ymm_state);
 }
+
+#ifdef ARCH_AVXVNNI
+static bool has_avxvnni(void) {
+    const unsigned avx_vnni = 1u << 4;
+    return has_avx2() && cpuid(7).a >= 1 && has_all(cpuid_part(7, 1).a, avx_vnni);
+}
+#endif
 
 static bool has_avx512(void) {
 #ifdef EMULATE_AVX512
@@ -80,6 +91,10 @@ int supported_kernels(const Kernels *found[4]) {
 #if defined(ARCH_X86)
     if (has_avx512())
         found[count++] = &avx512_kernels;
+#ifdef ARCH_AVXVNNI
+    if (has_avxvnni())
+        found[count++] = &avxvnni_kernels;
+#endif
     if (has_avx2())
         found[count++] = &avx2_kernels;
 #elif defined(ARCH_NEON)

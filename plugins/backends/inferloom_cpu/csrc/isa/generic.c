@@ -184,6 +184,23 @@ INLINE void round_run(int8_t *to, const Floats x[RUN / LANES]) {
         to[i] = (int8_t)float_to_bits(x[i / LANES].lane[i % LANES] + ROUNDER);
 }
 
+INLINE void round_to_shorts(void *to, Floats first, Floats second) {
+    int16_t shorts[2 * LANES];
+    for (int i = 0; i < LANES; i++) {
+        shorts[i] = (int16_t)float_to_bits(first.lane[i] + ROUNDER);
+        shorts[LANES + i] = (int16_t)float_to_bits(second.lane[i] + ROUNDER);
+    }
+    memcpy(to, shorts, sizeof shorts);
+}
+
+/* Unsigned, since what a page's last owner left can overflow. */
+INLINE Ints dot_shorts(Ints sums, Ints pairs, const void *pair) {
+    int16_t x[2];
+    memcpy(x, pair, 4);
+    LANEWISE(Ints, (int32_t)((uint32_t)sums.lane[i] + (uint32_t)((int16_t)pairs.lane[i] * x[0]) +
+                             (uint32_t)((pairs.lane[i] >> 16) * x[1])));
+}
+
 INLINE Ints look_up_bytes(Ints indices, const int8_t table[16], int bias) {
     uint8_t *bytes = (uint8_t *)&indices;
     for (size_t i = 0; i < sizeof indices; i++)

@@ -175,6 +175,18 @@ INLINE void round_run(int8_t *to, const Floats x[RUN / LANES]) {
     }
 }
 
+INLINE void round_to_shorts(void *to, Floats first, Floats second) {
+    int16x8_t both = vqmovn_high_s32(vqmovn_s32(vcvtnq_s32_f32(first)), vcvtnq_s32_f32(second));
+    vst1q_s8(to, vreinterpretq_s8_s16(both));
+}
+
+INLINE Ints dot_shorts(Ints sums, Ints pairs, const void *pair) {
+    uint32_t both;
+    memcpy(&both, pair, 4);
+    sums = vmlal_lane_s16(sums, vmovn_s32(pairs), vcreate_s16(both), 0);
+    return vmlal_lane_s16(sums, vshrn_n_s32(pairs, 16), vcreate_s16(both), 1);
+}
+
 INLINE Ints look_up_bytes(Ints indices, const int8_t table[16], int bias) {
     int8x16_t biased = vaddq_s8(vld1q_s8(table), vdupq_n_s8((int8_t)bias));
     return vreinterpretq_s32_s8(vqtbl1q_s8(biased, vreinterpretq_u8_s32(indices)));

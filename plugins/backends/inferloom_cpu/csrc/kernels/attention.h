@@ -47,34 +47,25 @@ INLINE void merge_state(float *state, const float *next, int size) {
 }
 
 static void find_span(const QueryTile *tile, int span, Range range, SpanHead *keys,
-                      SpanHead *values, float *expanded) {
+                      SpanHead *values, float *latent) {
     const Slot *slot = tile->slot;
     const size_t offset = slot->offset + tile->kv_head * slot->head_bytes;
-    const int key_size = (int)padded(slot->head_size), value_size = (int)padded(slot->value_size);
-    const int first = range.first / PAGE_TOKENS, end = DIVIDE_UP(range.end, PAGE_TOKENS);
-    keys->type = slot->key_type == F16 ? F16 : F32;
-    values->type = slot->value_type == F16 ? F16 : F32;
-    for (int page = first; page < end; page++) {
-        const uint8_t *key = tile->pages[span * SPAN_PAGES + page] + offset;
-        const uint8_t *value = key + slot->key_bytes;
-        float *buffer = expanded + page * PAGE_TOKENS * ((size_t)key_size + value_size);
-        if (slot->key_type == Q8_0)
-            key = expand_keys(buffer, key, key_size);
-        buffer += PAGE_TOKENS * (size_t)key_size;
-        if (slot->is_latent)
-            value = latent_values(keys->type, buffer, key, slot);
-        else if (slot->value_type == Q8_0)
-            value = expand_values(buffer, value, value_size);
-        keys->pages[page] = key;
-        values->pages[page] = value;
+    const size_t next_head = tile->kv_head + 1 < slot->kv_heads ? slot->head_bytes : 0;
+    keys->type = slot->key_type;
+    values->type = slot->is_latent && is_integer(keys->type) ? CACHE_F32 : slot->value_type;
+    for (int page = range.first / PAGE_TOKENS; page * PAGE_TOKENS < range.end; page++) {
+        const uint8_t *key = keys->pages[page] = tile->pages[span * SPAN_PAGES + page] + offset;
+        values->pages[page] =
+            slot->is_latent
+                ? latent_values(latent + page * PAGE_TOKENS * padded(slot->value_size), key, slot)
+                : key + slot->key_bytes;
+        /* The values come after the keys, then the next span or, at the end, the next head. */
+        const int next = (span + 1) * SPAN_PAGES + page;
+        keys->ahead[page] = values->pages[page];
+        values->ahead[page] = next * PAGE_TOKENS < tile->key_count
+                                  ? tile->pages[next] + offset
+                                  : tile->pages[page] + offset + next_head;
     }
-    /* The extra entry is for prefetching: the values after the keys, and after the values the next
-       span or, at the end, the next head. */
-    int next = span * SPAN_PAGES + end;
-    bool is_last = next * PAGE_TOKENS >= tile->key_count;
-    size_t next_head = tile->kv_head + 1 < slot->kv_heads ? slot->head_bytes : 0;
-    keys->pages[end] = values->pages[first];
-    values->pages[end] = is_last ? tile->pages[0] + offset + next_head : tile->pages[next] + offset;
 }
 
 INLINE void scale_head(float *restrict to, const float *from, int size, float factor) {
@@ -91,7 +82,8 @@ static void attend(const QueryTile *tile, int first_span, int end_span, float *s
     const size_t size = padded(slot->head_size), value_size = padded(slot->value_size);
     const size_t pitch = state_floats(slot);
     float *scores = scratch, *partial = scores + FLOAT_TOKENS * SCORE_PITCH;
-    float *scaled = partial + FLOAT_TOKENS * pitch, *expanded = scaled + tile->count * size;
+    float *scaled = partial + FLOAT_TOKENS * pitch;
+    float *spare = scaled + ROUND_UP(tile->count, FLOAT_TOKENS) * size;
     Query queries[TILE_QUERIES];
     list_queries(tile, queries);
     /* The queries and results are a row apart, a stride that hardware prefetchers miss. */
@@ -103,8 +95,14 @@ static void attend(const QueryTile *tile, int first_span, int end_span, float *s
     }
     for (int i = 0; i < tile->count; i++) {
         const float *row = tile->input + queries[i].token * tile->input_floats;
-        scale_head(scaled + i * size, row + queries[i].head * slot->head_size, slot->head_size,
+        float *query = is_integer(slot->key_type) ? spare : scaled + i * size;
+        scale_head(query, row + queries[i].head * slot->head_size, slot->head_size,
                    tile->scoring->scale);
+        if (is_integer(slot->key_type)) {
+            memset(query + slot->head_size, 0, (size - slot->head_size) * sizeof(float));
+            round_query(slot->key_type, scaled + (i - i % FLOAT_TOKENS) * size, i % FLOAT_TOKENS,
+                        query, size);
+        }
         states[i * pitch + value_size + 1] = 0;
     }
     for (int span = first_span; span < end_span; span++) {
@@ -112,23 +110,26 @@ static void attend(const QueryTile *tile, int first_span, int end_span, float *s
         Range needed = visible_keys(tile, queries, tile->count, span);
         if (needed.first == needed.end)
             continue;
-        find_span(tile, span, needed, &keys, &values, expanded);
+        find_span(tile, span, needed, &keys, &values, spare);
         for (int first = 0; first < tile->count; first += FLOAT_TOKENS) {
             int count = MIN(FLOAT_TOKENS, tile->count - first);
             Range all = visible_keys(tile, queries + first, count, span);
             if (all.first == all.end)
                 continue;
-            score_span(count, scores, scaled + first * size, slot, &keys, all);
+            const Range masked = is_integer(values.type) ? whole_pages(all) : all;
+            SPAN_PRODUCTS[keys.type].score(
+                count, &(SpanProduct){scores, scaled + first * size, slot, &keys, all});
             for (int i = 0; i < count; i++) {
                 const Query *query = &queries[first + i];
                 Range seen = visible_keys(tile, query, 1, span);
                 int distance = span * SPAN - (tile->position + query->token);
                 adjust_scores(scores + i * SCORE_PITCH, tile->scoring, query->head, distance, seen);
-                mask_scores(scores + i * SCORE_PITCH, seen, all);
+                mask_scores(scores + i * SCORE_PITCH, seen, masked);
             }
             float *results = span == first_span ? states + first * pitch : partial;
-            softmax_span(count, results, scores, slot, all);
-            weigh_span(count, results, scores, slot, &values, all);
+            softmax_span(count, results, scores, slot, masked);
+            SPAN_PRODUCTS[values.type].weigh(count,
+                                             &(SpanProduct){results, scores, slot, &values, all});
             for (int i = 0; results == partial && i < count; i++)
                 merge_state(states + (first + i) * pitch, partial + i * pitch, (int)value_size);
         }

@@ -8,10 +8,10 @@ typedef struct {
     int first, end;
 } Range;
 
-/* One head's keys or values in the pages of a span, and one more page to prefetch. */
+/* One head's keys or values in the pages of a span, and what to prefetch while reading each. */
 typedef struct {
-    Type type;
-    const uint8_t *pages[SPAN_PAGES + 1];
+    CacheType type;
+    const uint8_t *pages[SPAN_PAGES], *ahead[SPAN_PAGES];
 } SpanHead;
 
 /* With few queries there are registers enough for a whole page of keys, or 32 values. */
@@ -28,7 +28,7 @@ INLINE void score_keys(Type type, int queries, float *scores, const float *q, co
         size_t page = (size_t)key / PAGE_TOKENS, skip = (size_t)key % PAGE_TOKENS * size * bytes;
         load_tile(sums, queries, vectors, NULL, 0);
         accumulate(sums, queries, vectors, q, size, type, keys->pages[page] + skip, LANES * bytes,
-                   LANES * size * bytes, slot->head_size, (uintptr_t)keys->pages[page + 1] + skip);
+                   LANES * size * bytes, slot->head_size, (uintptr_t)keys->ahead[page] + skip);
         store_tile(sums, queries, vectors, scores + key, SCORE_PITCH);
     }
 }
@@ -45,25 +45,11 @@ INLINE void weigh_values(Type type, int queries, float *states, const float *wei
             end = MIN((size_t)range.end, (page + 1) * PAGE_TOKENS);
             accumulate(sums, queries, vectors, weights + key, SCORE_PITCH, type,
                        values->pages[page] + skip, RUN * bytes, LANES * bytes, (int)(end - key),
-                       (uintptr_t)values->pages[page + 1] + column * PAGE_TOKENS * bytes);
+                       (uintptr_t)values->ahead[page] + column * PAGE_TOKENS * bytes);
         }
         store_tile(sums, queries, vectors, states + column, state_floats(slot));
     }
 }
-
-NOINLINE void score_span(int queries, float *scores, const float *q, const Slot *slot,
-                         const SpanHead *keys, Range range){
-#define SCORE(n)                                                                                   \
-    (keys->type == F16 ? score_keys(F16, n, scores, q, slot, keys, range)                          \
-                       : score_keys(F32, n, scores, q, slot, keys, range))
-    WITH_CONSTANT(queries, FLOAT_TOKENS, SCORE)}
-
-NOINLINE void weigh_span(int queries, float *states, const float *weights, const Slot *slot,
-                         const SpanHead *values, Range range){
-#define WEIGH(n)                                                                                   \
-    (values->type == F16 ? weigh_values(F16, n, states, weights, slot, values, range)              \
-                         : weigh_values(F32, n, states, weights, slot, values, range))
-    WITH_CONSTANT(queries, FLOAT_TOKENS, WEIGH)}
 
 /* `distance` is the position of the span's first key less the query's. */
 INLINE void adjust_scores(float *restrict scores, const Scoring *scoring, int head, int distance,

@@ -49,6 +49,12 @@ INLINE int32_t lane_max_int(Ints x);
 /* Rounds a run of values within +-127 to the nearest integers. */
 INLINE void round_run(int8_t *to, const Floats x[RUN / LANES]);
 
+/* Rounds values that fit 16 bits to the nearest integers. */
+INLINE void round_to_shorts(void *to, Floats first, Floats second);
+
+/* Adds to each lane the products of its two signed halves with the two at `pair`. */
+INLINE Ints dot_shorts(Ints sums, Ints pairs, const void *pair);
+
 /* Each byte, which is under 16, becomes its entry of `table` plus `bias`. */
 INLINE Ints look_up_bytes(Ints indices, const int8_t table[16], int bias);
 

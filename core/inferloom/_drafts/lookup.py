@@ -1,25 +1,37 @@
 """Prompt lookup: guesses that the text will go on as it did where its last tokens stood before."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from inferloom._engine.task import MAX_DECODE_TOKENS
+from inferloom.drafts import Drafter, Text
 
 _MATCH_TOKENS = 3
-_MAX_GUESSES = MAX_DECODE_TOKENS - 1  # with the real token, one tile of the matrix kernels
 _MAX_PROOF_TOKENS = 32
-# A step with more rows is bound by arithmetic, where even a right guess gains little.
-_CHEAP_ROWS = 16
 
 
-class PromptLookup:
-    """Guesses change only how many positions a step covers, never which tokens are chosen.
+class PromptLookup(Drafter):
+    def __init__(self) -> None:
+        self._matches: dict[Text, _Match] = {}
+
+    def guess(self, limits: Mapping[Text, int]) -> Mapping[Text, Sequence[int]]:
+        for text in limits:
+            if text not in self._matches:
+                self._matches[text] = _Match(text)
+        return {text: self._matches[text].guess(limit) for text, limit in limits.items()}
+
+    def forget(self, text: Text) -> None:
+        self._matches.pop(text, None)
+
+
+class _Match:
+    """Where one text's last tokens stood before.
 
     A wrong guess costs time, so a match must first predict some real tokens before its guesses
     are run. The longer it stays right, the more are run at once; each miss demands more proof.
     """
 
-    def __init__(self, earlier: Sequence[int]):
-        self._history = list(earlier)
+    def __init__(self, text: Text):
+        self._text = text
+        self._history = [*text.encoder_input, *text.tokens[: text.prompt_length]]
         self._indexed = _MATCH_TOKENS
         self._place_after: dict[tuple[int, ...], int] = {}
         self._cursor: int | None = None
@@ -27,7 +39,7 @@ class PromptLookup:
         self._proof_needed = 1
         self._outstanding = 0
 
-    def accept(self, token: int) -> None:
+    def _accept(self, token: int) -> None:
         if self._cursor is not None and self._history[self._cursor] == token:
             self._cursor += 1
             self._streak += 1
@@ -42,11 +54,12 @@ class PromptLookup:
         if self._cursor is None:
             self._cursor = self._find()
 
-    def guess(self, limit: int, sequences: int) -> list[int]:
-        """Up to `limit` tokens, for a step that so many `sequences` share."""
+    def guess(self, limit: int) -> list[int]:
+        for token in self._text.tokens[len(self._history) - len(self._text.encoder_input) :]:
+            self._accept(token)
         if self._cursor is None or self._streak < self._proof_needed:
             return []
-        count = min(limit, _MAX_GUESSES, 2 * self._streak, max(0, _CHEAP_ROWS // sequences - 1))
+        count = min(limit, 2 * self._streak)
         guesses = self._history[self._cursor : self._cursor + count]
         self._outstanding = len(guesses)
         return guesses

@@ -1,0 +1,104 @@
+"""SmolLM2-360M with the 135M as its draft: beside itself alone, and beside llama.cpp with both."""
+
+import contextlib
+import functools
+import socket
+import subprocess
+import time
+
+import httpx
+
+import inferloom
+from harness import Row, llama_program, median_pair, print_rows, wanted
+from in_process import timed
+from llama_models import model_file
+
+ANSWER_TOKENS = 96
+QUESTIONS = [
+    "Explain in a paragraph why the sky is blue.",
+    "Write a Python function that checks whether a number is prime.",
+    "Give me a recipe for pancakes.",
+    "Write a short email that asks my landlord to repair the heating.",
+]
+# Almost any token may come, so almost every guess is wrong.
+NOISE = {"temperature": 50, "min_p": 0, "top_p": 1, "top_k": 0, "seed": 1, "ignore_eos": True}
+JOB = "SmolLM2-360M F16 with a draft"
+
+
+def ask_all(model, options, speculate):
+    limits = {"max_tokens": ANSWER_TOKENS, "reuse_prefix": False, "speculate": speculate}
+    chats = ([{"role": "user", "content": question}] for question in QUESTIONS)
+    return [model.chat(chat, **limits, **options).tokens for chat in chats]
+
+
+def speed_of(model, options, speculate, expected):
+    def answer():
+        assert ask_all(model, options, speculate) == expected, "the draft changed an answer"
+
+    return sum(map(len, expected)) / timed(answer)()
+
+
+@contextlib.contextmanager
+def llama_server(options, target, draft):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    flags = ["-m", target, "-md", draft, "--spec-type", "draft-simple", "--port", port]
+    flags += ["-t", options.threads, "-td", options.threads, "-c", 2048, "-np", 1]
+    command = [str(word) for word in (llama_program(options, "llama-server"), *flags)]
+    with (
+        subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=600, trust_env=False) as client,
+    ):
+        try:
+            while not is_ready(client):
+                assert server.poll() is None, f"{' '.join(command)} failed"
+                time.sleep(0.2)
+            yield client
+        finally:
+            server.terminate()
+
+
+def is_ready(client):
+    with contextlib.suppress(httpx.TransportError):
+        return client.get("/health").is_success
+    return False
+
+
+def llama_speed(client):
+    started, tokens = time.perf_counter(), 0
+    for question in QUESTIONS:
+        body = {"messages": [{"role": "user", "content": question}], "temperature": 0}
+        body |= {"max_tokens": ANSWER_TOKENS, "cache_prompt": False}
+        reply = client.post("/v1/chat/completions", json=body).raise_for_status().json()
+        assert reply["timings"]["draft_n"], "llama.cpp used no draft"
+        tokens += reply["usage"]["completion_tokens"]
+    return tokens / (time.perf_counter() - started)
+
+
+def rows(options):
+    if not wanted(options, f"{JOB}, chats", f"{JOB}, wrong guesses"):
+        return
+    target = model_file(options, "SmolLM2-360M", "F16")
+    draft = model_file(options, "SmolLM2", "Q4_0")
+    row = functools.partial(Row, unit="tokens/s", peer="inferloom without it")
+    with inferloom.load(target, draft=draft, threads=options.threads) as model:
+        for name, choices, goal in (
+            ("chats", {"temperature": 0}, 1.3),
+            ("wrong guesses", NOISE, 0.97),
+        ):
+            job = f"{JOB}, {name}"
+            if not wanted(options, job):
+                continue
+            expected = ask_all(model, choices, speculate=False)
+            speed = functools.partial(speed_of, model, choices, expected=expected)
+            ours, alone = median_pair([(speed(True), speed(False)) for _ in range(options.rounds)])
+            yield row(job=job, ours=ours, theirs=alone, goal=goal)
+            if name == "chats":
+                with llama_server(options, target, draft) as client:
+                    pairs = [(speed(True), llama_speed(client)) for _ in range(options.rounds)]
+                ours, theirs = median_pair(pairs)
+                yield row(job=job, peer="llama.cpp", ours=ours, theirs=theirs, goal=1)
+
+
+if __name__ == "__main__":
+    print_rows(rows, __doc__)

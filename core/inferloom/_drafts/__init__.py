@@ -1,0 +1,1 @@
+"""The drafters that the core has itself: prompt lookup and a draft model."""
