@@ -76,28 +76,29 @@ def llama_speed(client):
 
 
 def rows(options):
-    if not wanted(options, f"{JOB}, chats", f"{JOB}, wrong guesses"):
-        return
-    target = model_file(options, "SmolLM2-360M", "F16")
-    draft = model_file(options, "SmolLM2", "Q4_0")
-    row = functools.partial(Row, unit="tokens/s", peer="inferloom without it")
-    with inferloom.load(target, draft=draft, threads=options.threads) as model:
-        for name, choices, goal in (
-            ("chats", {"temperature": 0}, 1.3),
-            ("wrong guesses", NOISE, 0.97),
-        ):
-            job = f"{JOB}, {name}"
-            if not wanted(options, job):
-                continue
+    alone = "inferloom without it"
+    jobs = [
+        (f"{JOB}, chats", {"temperature": 0}, alone, 1.3),
+        (f"{JOB}, wrong guesses", NOISE, alone, 0.97),
+        (f"{JOB} on both sides", {"temperature": 0}, "llama.cpp", 1),
+    ]
+    for job, choices, peer, goal in jobs:
+        if not wanted(options, job):
+            continue
+        target = model_file(options, "SmolLM2-360M", "F16")
+        draft = model_file(options, "SmolLM2", "Q4_0")
+        with contextlib.ExitStack() as stack:
+            model = stack.enter_context(
+                inferloom.load(target, draft=draft, threads=options.threads)
+            )
             expected = ask_all(model, choices, speculate=False)
             speed = functools.partial(speed_of, model, choices, expected=expected)
-            ours, alone = median_pair([(speed(True), speed(False)) for _ in range(options.rounds)])
-            yield row(job=job, ours=ours, theirs=alone, goal=goal)
-            if name == "chats":
-                with llama_server(options, target, draft) as client:
-                    pairs = [(speed(True), llama_speed(client)) for _ in range(options.rounds)]
-                ours, theirs = median_pair(pairs)
-                yield row(job=job, peer="llama.cpp", ours=ours, theirs=theirs, goal=1)
+            peer_speed = functools.partial(speed, False)
+            if peer != alone:
+                client = stack.enter_context(llama_server(options, target, draft))
+                peer_speed = functools.partial(llama_speed, client)
+            ours, theirs = median_pair([(speed(True), peer_speed()) for _ in range(options.rounds)])
+        yield Row(job=job, peer=peer, unit="tokens/s", ours=ours, theirs=theirs, goal=goal)
 
 
 if __name__ == "__main__":

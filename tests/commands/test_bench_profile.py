@@ -48,6 +48,20 @@ def test_the_profile_table_gives_the_share_of_the_nearer_limit(
     assert "2.0 GB/s" in limits and "GOP/s in float32" in limits
 
 
+def test_a_profile_tells_what_threads_can_share_from_what_they_cannot(tiny):
+    flags = ["-m", tiny.llama, "-p", 200, "-n", 5, "-r", 1, "-t", 2, "--profile"]
+    (report,) = cli.run("bench", *flags, "--json").records
+
+    prompt, decode = (
+        {op["name"]: op["serial_seconds"] / op["seconds"] for op in report[f"{test}_profile"]}
+        for test in ("prompt", "decode")
+    )
+    assert prompt["attend"] < 1 == prompt["between ops"] == decode["read_out"]
+    share, speedup = report["decode_scaling"].values()
+    assert 0 < share <= 1 and speedup == pytest.approx(1 / (share + (1 - share) / 8))
+    assert "of the decode test ran on one thread" in cli.run("bench", *flags).out
+
+
 def test_a_backend_that_cannot_profile_says_so(tiny):
     message = cli.refusal("bench", "-m", tiny.llama, *SIZES, "--profile", "--backend", "numpy")
 

@@ -208,3 +208,10 @@ def test_real_t5_translates_a_file_line_by_line(saved):
     model = llama_cpp.gguf(assets.T5_SMALL)
     outcome = cli.run("generate", "-m", model, "-t", 1, "--lines", lines, *template)
     assert outcome.out == "Das Haus ist wunderbar.\n\nVielen Dank.\n"
+
+
+def test_a_draft_model_changes_no_text(tiny):
+    words = ["generate", "-m", tiny.llama, "-p", "Once", "-n", 12, "--temp", 0]
+
+    assert cli.run(*words, "-md", tiny.llama, "--draft-quantize", "q4_0").out == cli.run(*words).out
+    assert "cannot be a draft" in cli.refusal(*words, "-md", tiny.t5)

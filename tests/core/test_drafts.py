@@ -95,11 +95,11 @@ def test_after_wrong_guesses_a_draft_model_goes_on_as_if_it_had_not_made_them(
         return guesses
 
     monkeypatch.setattr(DraftModel, "guess", recording)
-    heat = 1e4 if family == "windows" else 3  # a tied head is very sure of itself
+    heat = 20 if family == "windows" else 3  # a tied head is very sure of itself
     model = FAMILIES[family]()
     with inferloom.load(model, draft=model, backend="cpu", plugins=[HybridPlugin()]) as drafted:
         done = drafted.generate(
-            PROMPTS, temperature=heat, min_p=0, seed=1, ignore_eos=True, max_tokens=50
+            PROMPTS, temperature=heat, min_p=0, top_p=1, seed=1, ignore_eos=True, max_tokens=50
         )
         texts = [prompt + each.tokens for prompt, each in zip(PROMPTS, done, strict=True)]
         wrong = 0
@@ -183,7 +183,7 @@ def test_guessing_pauses_ever_longer_while_it_fails_and_resumes_when_it_pays():
         if pace.should_start(length):
             trials.append(length)
             pace.note([1], [2])
-    assert len(trials) < 15 and trials[-1] - trials[-2] == 256
+    assert len(trials) < 25 and trials[-3] - trials[-4] == 256
     assert not pace.should_go_on([0.99])
     pace.note([1] * 7, [1] * 7)
     assert pace.should_start(401)

@@ -114,6 +114,8 @@ def assemble(
         )
         plan, program = compiled.plan, compiled.program
         unless_done.callback(program.close)
+        if isinstance(drafting.drafter, DraftModel):
+            drafting.drafter.target_program = program
         sizes = sizing.CacheSizes.of(plan, settings, longest)
         info = ModelInfo(
             source=checkpoint.source,
@@ -187,16 +189,14 @@ def _drafting(
 ) -> Drafting:
     size = target.vocabulary_size
     if draft is None:
-        return Drafting("prompt lookup", PromptLookup(), size, has_threads=False)
+        return Drafting("prompt lookup", PromptLookup(), size)
     if isinstance(name := draft.source, str) and name in host.registry.drafters:
-        return Drafting(name, host.registry.drafters[name].create(target), size, has_threads=False)
+        return Drafting(name, host.registry.drafters[name].create(target), size)
     if not is_decoder:
         raise InvalidInput("An encoder-decoder takes no draft model. speculate=True works for it.")
     setup, runner = assemble(host, draft.source, quantize=draft.quantize)
     try:
-        return Drafting(
-            setup.info.source, DraftModel(setup, runner, target), size, has_threads=True
-        )
+        return Drafting(setup.info.source, DraftModel(setup, runner, target), size)
     except BaseException:
         runner.close()
         raise

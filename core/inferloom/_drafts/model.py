@@ -13,6 +13,7 @@ from inferloom._engine.pages import Keep
 from inferloom._engine.runner import Runner
 from inferloom._engine.task import Change, Finish, Follow, Output, Task, Work
 from inferloom._jobs.setup import Setup
+from inferloom.backend import Program
 from inferloom.drafts import Drafter, DrafterContext, Text
 from inferloom.errors import InvalidInput
 from inferloom.tokenizer import Tokenizer
@@ -73,6 +74,8 @@ class _Guessing(Task[None]):
 class DraftModel(Drafter):
     def __init__(self, setup: Setup, runner: Runner, target: DrafterContext):
         _check_can_draft(setup, target)
+        self.target_program: Program | None = None
+        """Its threads and this model's take turns at the same cores."""
         self._setup = setup
         self._runner = runner
         self._vocabulary_size = min(target.vocabulary_size, setup.token_limit)
@@ -126,6 +129,8 @@ class DraftModel(Drafter):
         return task
 
     def _run(self, steps: int, tasks: list[_Guessing]) -> None:
+        if self.target_program is not None:
+            self.target_program.pause_threads()
         for _ in range(steps):
             began = time.perf_counter()
             if all(task.paused for task in tasks) or not self._runner.step():

@@ -7,6 +7,8 @@ _FIRST_ACCEPTANCE = 0.6
 _WEIGHT_OF_A_GUESS = 0.1
 _FIRST_PAUSE = 16
 _PAUSE_GROWTH = 4
+_LONGEST_FIRST_PAUSE = 256
+_TRIALS_IN_A_ROW = 3  # they cost little beside catching up with the text, which the first has to do
 _COST_OF_A_ROW = 0.05  # what checking one more guess adds to a step of the model
 
 
@@ -44,15 +46,15 @@ class Pace:
     def __init__(self, costs: Costs, earlier: "Pace | None"):
         self._costs = costs
         self._acceptance: float = earlier._acceptance if earlier else _FIRST_ACCEPTANCE
-        self._pause = _FIRST_PAUSE
-        self._next_trial = 0
+        self._pause: int = min(earlier._pause, _LONGEST_FIRST_PAUSE) if earlier else _FIRST_PAUSE
+        self._next_trial = self._failed_trials = 0
 
     def note(self, guessed: Sequence[int], chosen: Sequence[int]) -> None:
         for guess, token in zip(guessed, chosen, strict=False):
             self._acceptance += _WEIGHT_OF_A_GUESS * ((guess == token) - self._acceptance)
             if guess != token:
                 return
-            self._next_trial = 0
+            self._next_trial = self._failed_trials = 0
             self._pause = max(_FIRST_PAUSE, self._pause // _PAUSE_GROWTH)
 
     def should_start(self, length: int) -> bool:
@@ -60,8 +62,10 @@ class Pace:
             return True
         if length < self._next_trial:
             return False
-        self._next_trial = length + self._pause
-        self._pause *= _PAUSE_GROWTH
+        self._failed_trials += 1  # until `note` says otherwise
+        if self._failed_trials % _TRIALS_IN_A_ROW == 0:
+            self._next_trial = length + self._pause
+            self._pause *= _PAUSE_GROWTH
         return True
 
     def should_go_on(self, probabilities: Sequence[float]) -> bool:

@@ -22,12 +22,9 @@ def guess_limit(room: int, sequences: int) -> int:
 
 
 class Drafting:
-    """`has_threads` says that the drafter computes on threads that need the model's cores."""
-
-    def __init__(self, name: str, drafter: Drafter, vocabulary_size: int, *, has_threads: bool):
-        self.has_threads = has_threads
+    def __init__(self, name: str, drafter: Drafter, vocabulary_size: int):
         self._name = name
-        self._drafter = drafter
+        self.drafter = drafter
         self._vocabulary_size = vocabulary_size
         self._texts: dict[Text, Task[Any]] = {}
 
@@ -53,15 +50,15 @@ class Drafting:
         for text in [text for text, task in self._texts.items() if task.future.done()]:
             del self._texts[text]
             try:
-                self._drafter.forget(text)
+                self.drafter.forget(text)
             except Exception as error:  # no request is left to fail
                 _log.warning("The drafter %r failed to forget a text: %r", self._name, error)
 
     def close(self) -> None:
-        self._drafter.close()
+        self.drafter.close()
 
     def _guess(self, limits: Mapping[Text, int]) -> dict[Text, list[int]]:
-        found = self._drafter.guess(dict(limits))
+        found = self.drafter.guess(dict(limits))
         guesses = {text: list(map(operator.index, found.get(text, ()))) for text in limits}
         for text, draft in guesses.items():
             if len(draft) > limits[text] or not all(0 <= t < self._vocabulary_size for t in draft):

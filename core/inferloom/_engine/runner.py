@@ -150,8 +150,6 @@ class Runner:
             self._apply_with_guesses(with_guesses)
 
     def _apply_with_guesses(self, changes: dict[Task[Any], list[Change]]) -> None:
-        if self._drafting.has_threads:
-            self.program.pause_threads()
         try:
             self._drafting.resolve(changes)
         except PluginError as error:

@@ -41,16 +41,15 @@ class Profiles:
         limits += [
             f"{rate / 1e9:,.0f} GOP/s in {name}" for name, rate in self.arithmetic_rates.items()
         ]
-        if limits:
-            parts.append(f"The measured limits: {'; '.join(limits)}.\n")
+        notes = [f"The measured limits: {'; '.join(limits)}.\n"] if limits else []
         for test, ops in self.tests.items():
             if scaling := self._scaling(ops):
-                parts.append(
+                notes.append(
                     f"{scaling['serial_share']:.1%} of the {test} test ran on one thread, so "
                     f"{_MANY_CORES} cores could be at most {scaling['speedup_at_16_cores']:.1f} "
                     f"times as fast as {self.threads}.\n"
                 )
-        return "".join(f"\n{part}" for part in parts)
+        return "".join(f"\n{part}" for part in (*parts, "".join(notes)) if part)
 
     def _scaling(self, ops: list[OpTime]) -> dict[str, float] | None:
         """By Amdahl's law, which takes memory to keep up with the cores."""
