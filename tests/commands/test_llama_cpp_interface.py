@@ -160,7 +160,7 @@ def test_lora_path_applies_an_adapter(tmp_path):
 
 
 def test_what_it_lacks_is_an_error_by_name(llm, path):
-    for keywords in ({"lora_scale": 0.5}, {"chat_format": "alpaca"}, {"type_k": 2}, {"colour": 1}):
+    for keywords in ({"lora_scale": 0.5}, {"chat_format": "alpaca"}, {"type_k": 3}, {"colour": 1}):
         with pytest.raises(
             ValueError, match=f"does not support llama-cpp-python's {min(keywords)}="
         ):
