@@ -60,11 +60,11 @@ def load_machine(
 
 
 def _cache_type(name: str, matrices: Sequence[Tensor]) -> int:
-    """Where most products round their inputs to 8 bits, attention may round its own to 16."""
-    weights = {True: 0, False: 0}
-    for matrix in matrices:
-        weights[matrix.type.block_size > 1] += matrix.row_count * matrix.columns
-    if name == "f16" and weights[True] > weights[False]:
+    """Where products round their inputs to 8 bits, attention may round its own to 16.
+
+    One quantized matrix decides it, so that loading an adapter's floats changes no bit.
+    """
+    if name == "f16" and any(matrix.type.block_size > 1 for matrix in matrices):
         name = "i16"
     number: int = getattr(_native, f"CACHE_{name.upper()}")
     return number

@@ -339,7 +339,7 @@ def quantized_attention(rng, rows, **attention):
     q8_0 = discover().weight_types["Q8_0"]
     x = given(rows)
     g = x.graph
-    idle = Tensor.from_array("w", rng.standard_normal((rows.size // 16 + 300, 32))).converted(q8_0)
+    idle = Tensor.from_array("w", rng.standard_normal((len(rows), 32))).converted(q8_0)
     size = rows.shape[1] // 7
     parts = g.split(x, [5 * size, size, size])
     found = g.attention(*parts, ops.Attention(heads=5, kv_heads=1, head_size=size, **attention))
