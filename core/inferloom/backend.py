@@ -144,6 +144,10 @@ class Batch:
     targets: Ints = attrs.field(factory=lambda: np.zeros(0, np.int32))
     """For `LOGPROBS`, a token for each output row."""
 
+    top_k: int = 0
+    """For `VALUES`: unless 0, only so many of each row's largest are wanted, fewer than it has
+    and at most 256. Set only for a backend that has the feature "top_k"."""
+
     abort: Ints = attrs.field(factory=lambda: np.zeros(1, np.int32))
     """Another thread sets this to 1 once nobody waits for the step."""
 
@@ -153,13 +157,17 @@ class Result:
     """Arrays that the caller may keep and change, with one entry for each output row."""
 
     values: Floats | None = None
-    """For `VALUES`: `[rows, width]`."""
+    """For `VALUES`: `[rows, width]`, or `[rows, top_k]` in any order."""
 
     argmax: Ints | None = None
-    """For `ARGMAX` and `LOGPROBS`: the first column that holds the maximum; -1 if one is NaN."""
+    """Unless whole rows are read: the first column that holds the maximum; -1 if one is NaN."""
 
     logprobs: Floats | None = None
     """For `LOGPROBS`: the row's log-softmax at its target."""
+
+    columns: Ints | None = None
+    """With `top_k`, where each value stood. Of equal values the first are taken. For a row with a
+    NaN, neither array means anything."""
 
 
 @attrs.define(kw_only=True)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from inferloom._options.option import Option
-from inferloom.arrays import Floats
+from inferloom.arrays import Floats, Ints
 from inferloom.errors import PluginError
 from inferloom.replies import Reply, ReplyFormat
 from inferloom.tokenizer import Tokenizer
@@ -27,6 +27,13 @@ class Logits:
     def __init__(self, values: Floats):
         self.values = values
         self._tokens: NDArray[np.intp] | None = None
+
+    @classmethod
+    def _of_tokens(cls, values: Floats, tokens: Ints) -> Self:
+        order = tokens.argsort()
+        logits = cls(values[order])
+        logits._tokens = tokens[order].astype(np.intp)
+        return logits
 
     def __len__(self) -> int:
         return len(self.values)
@@ -98,6 +105,15 @@ class Sampler:
 
     greedy: bool = False
     """Asks for the best token in place of a random draw."""
+
+    keeps_best: int | None = None
+    """Set it if all that `apply` does is to keep so many of the best, with ties to lower ids."""
+
+    lowers_at_most: int | None = None
+    """Set it if all that `apply` does is to lower so many logits or fewer, whatever the rest are.
+
+    From these two it follows how few of the best logits the backend has to hand over.
+    """
 
     def apply(self, logits: Logits) -> None:
         """Change or narrow the logits."""

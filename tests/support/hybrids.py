@@ -145,11 +145,11 @@ def save(variant, folder):
 
 
 def _add_draft_block(arrays):
-    """The published folders have one, which transformers neither makes nor reads."""
+    """The published folders have one, which transformers does not make."""
     for name, array in list(arrays.items()):
         if ".layers.1." in name:
             arrays["mtp.layers.0." + name.partition(".layers.1.")[2]] = array
-    norm = arrays["mtp.layers.0.input_layernorm.weight"]
+    width, rng = len(arrays["mtp.layers.0.input_layernorm.weight"]), np.random.default_rng(1)
     for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
-        arrays[f"mtp.{name}.weight"] = norm
-    arrays["mtp.fc.weight"] = np.ones((len(norm), 2 * len(norm)), np.float32)
+        arrays[f"mtp.{name}.weight"] = 0.3 * rng.standard_normal(width, np.float32)
+    arrays["mtp.fc.weight"] = 0.1 * rng.standard_normal((width, 2 * width), np.float32)

@@ -1,5 +1,7 @@
 """Tiny random models with latent attention that transformers makes."""
 
+import functools
+
 import numpy as np
 
 from support import references
@@ -104,10 +106,11 @@ def save(variant, folder):
 def _add_draft_block(arrays):
     last = {name: array for name, array in arrays.items() if ".layers.1." in name}
     arrays |= {name.replace(".layers.1.", ".layers.2."): array for name, array in last.items()}
-    width = GEOMETRY["hidden_size"]
-    arrays["model.layers.2.eh_proj.weight"] = np.ones((width, 2 * width), np.float32)
+    width, rng = GEOMETRY["hidden_size"], np.random.default_rng(1)
+    normal = functools.partial(rng.standard_normal, dtype=np.float32)
+    arrays["model.layers.2.eh_proj.weight"] = 0.1 * normal((width, 2 * width))
     for name in ("enorm", "hnorm", "shared_head.norm"):
-        arrays[f"model.layers.2.{name}.weight"] = np.ones(width, np.float32)
+        arrays[f"model.layers.2.{name}.weight"] = 1 + 0.3 * normal(width)
 
 
 def _sentencepiece_model():

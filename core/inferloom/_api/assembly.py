@@ -12,6 +12,7 @@ from inferloom._api import backend_choice
 from inferloom._api.adapters import load_adapters
 from inferloom._cache_dir.folder import Folder
 from inferloom._cache_dir.identity import Unidentifiable, program_identity
+from inferloom._drafts import prediction_head
 from inferloom._drafts.lookup import PromptLookup
 from inferloom._drafts.model import DraftModel
 from inferloom._engine import sizing
@@ -22,7 +23,9 @@ from inferloom._engine.runner import Runner
 from inferloom._engine.scheduler import Scheduler
 from inferloom._graph.architecture import Outputs
 from inferloom._graph.builder import Graph
+from inferloom._graph.features import TOP_K
 from inferloom._graph.planning import DECODER, ENCODER, make_plan
+from inferloom._graph.prediction_head import PredictionHead, add_prediction_head
 from inferloom._jobs.setup import Setup
 from inferloom._options.generation import without_lost_options
 from inferloom._options.makers import makers_defaults, makers_rules
@@ -52,7 +55,7 @@ class Host:
 
 class Draft(NamedTuple):
     source: sources.Source
-    """Or the name of a plugin's drafter."""
+    """Or the name of a drafter."""
     quantize: str | None
 
 
@@ -91,8 +94,11 @@ def assemble(
     vocabulary = checkpoint.vocabulary
     tokenizer = None if vocabulary is None else sources.open_tokenizer(vocabulary, registry)
 
+    head = None
+    if draft is not None and draft.source == prediction_head.NAME:
+        head = _prediction_head(graph, outputs, checkpoint.source)
     if cache_tokens is not None:  # before any backend spends time on the weights
-        sizing.check_cache_tokens(make_plan(graph, outputs), longest, cache_tokens)
+        sizing.check_cache_tokens(make_plan(graph, outputs, prediction=head), longest, cache_tokens)
     token_limit = graph.table_rows(graph.tokens) or 1
     vocabulary_size = token_limit if outputs.logits is None else outputs.logits.width
     if draft is not None:
@@ -101,7 +107,8 @@ def assemble(
         defaults["speculate"] = True
     with contextlib.ExitStack() as unless_done:
         target = DrafterContext(tokenizer=tokenizer, vocabulary_size=vocabulary_size)
-        drafting = _drafting(host, draft, target, is_decoder=outputs.decoder_start_token is None)
+        is_decoder = outputs.decoder_start_token is None
+        drafting = _drafting(host, draft, head, target, is_decoder=is_decoder)
         unless_done.callback(drafting.close)
         compiled = backend_choice.compile_on_first(
             backends,
@@ -111,11 +118,10 @@ def assemble(
             registry,
             saves_pages=folder is not None,
             adapters=changes,
+            prediction=head,
         )
         plan, program = compiled.plan, compiled.program
         unless_done.callback(program.close)
-        if isinstance(drafting.drafter, DraftModel):
-            drafting.drafter.target_program = program
         sizes = sizing.CacheSizes.of(plan, settings, longest)
         info = ModelInfo(
             source=checkpoint.source,
@@ -176,6 +182,7 @@ def assemble(
                 name: without_lost_options(kind, options)
                 for name, kind in registry.samplers.items()
             },
+            has_top_k=TOP_K in compiled.backend.features,
             found_tokenizer=tokenizer,
             template_source=chat_template,
             reply_formats=registry.reply_formats.tiers(),
@@ -184,12 +191,28 @@ def assemble(
     return setup, Runner(program, Scheduler(memory, limits), compiled.stages, drafting)
 
 
+def _prediction_head(graph: Graph, outputs: Outputs, source: str) -> PredictionHead:
+    if outputs.prediction_head is None or outputs.states is None:
+        raise InvalidInput(
+            f"{source} has no multi-token prediction head, which draft={prediction_head.NAME!r} "
+            "needs. Some GGUF files are published without it."
+        )
+    return add_prediction_head(graph, outputs)
+
+
 def _drafting(
-    host: Host, draft: Draft | None, target: DrafterContext, *, is_decoder: bool
+    host: Host,
+    draft: Draft | None,
+    head: PredictionHead | None,
+    target: DrafterContext,
+    *,
+    is_decoder: bool,
 ) -> Drafting:
     size = target.vocabulary_size
     if draft is None:
         return Drafting("prompt lookup", PromptLookup(), size)
+    if head is not None:
+        return Drafting(prediction_head.NAME, prediction_head.HeadDrafter(head.relay), size)
     if isinstance(name := draft.source, str) and name in host.registry.drafters:
         return Drafting(name, host.registry.drafters[name].create(target), size)
     if not is_decoder:

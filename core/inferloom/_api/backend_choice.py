@@ -10,6 +10,7 @@ from inferloom._graph.architecture import Outputs
 from inferloom._graph.builder import Graph
 from inferloom._graph.features import Q4_0_CACHE
 from inferloom._graph.planning import make_plan
+from inferloom._graph.prediction_head import PredictionHead
 from inferloom._graph.stages import STAGES, Stages, with_stages
 from inferloom.backend import Backend, Plan, Program, Settings
 from inferloom.errors import BackendError, ModelTooLarge
@@ -51,6 +52,7 @@ def compile_on_first(
     *,
     saves_pages: bool = False,
     adapters: Adapters | None = None,
+    prediction: PredictionHead | None = None,
 ) -> Compiled:
     """If every backend refuses the model, the error is that of the one that was preferred."""
     refusals: dict[str, BackendError] = {}
@@ -62,7 +64,7 @@ def compile_on_first(
                 _require(backend, Q4_0_CACHE, "keep its cache in 4 bits", "that cache type")
             if saves_pages:
                 _require(backend, SAVED_PAGES, "keep its cache on disk", "cache_dir=")
-            plan = make_plan(graph, outputs, backend, registry.kernels.values())
+            plan = make_plan(graph, outputs, backend, registry.kernels.values(), prediction)
             stages = Stages()
             staged = with_stages(plan, stages) if STAGES in backend.features else plan
             whole = staged if adapters is None else adapters.added_to(staged, backend)

@@ -10,6 +10,7 @@ from inferloom._api.adapters import check_names
 from inferloom._api.assembly import MAX_CONTEXT, Draft, Host, assemble
 from inferloom._api.model import Model
 from inferloom._cache_dir.folder import Folder
+from inferloom._drafts import prediction_head
 from inferloom._engine.engine import Engine
 from inferloom._options.option import Option, resolve
 from inferloom.backend import CACHE_TYPES, Settings
@@ -83,7 +84,7 @@ def load(
     folder = None if cache_dir is None else Folder(cache_dir, checked["cache_dir_size"])
     check_names({} if adapters is None else adapters)
     registry = discover(plugins)
-    is_drafter = isinstance(draft, str) and draft in registry.drafters
+    is_drafter = isinstance(draft, str) and draft in (prediction_head.NAME, *registry.drafters)
     if draft_quantize is not None and (draft is None or is_drafter):
         raise InvalidInput("draft_quantize= is for a draft model, so it needs one as draft=.")
     host = Host(

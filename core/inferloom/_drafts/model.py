@@ -5,16 +5,14 @@ import math
 import time
 from collections.abc import Iterable, Mapping, Sequence
 
-import numpy as np
-
 from inferloom._drafts.pacing import Costs, Pace
+from inferloom._engine.drafting import InnerDrafter
 from inferloom._engine.fairness import Client
 from inferloom._engine.pages import Keep
 from inferloom._engine.runner import Runner
-from inferloom._engine.task import Change, Finish, Follow, Output, Task, Work
+from inferloom._engine.task import FIRST_BRANCH, Change, Finish, Follow, Output, Task, Work
 from inferloom._jobs.setup import Setup
-from inferloom.backend import Program
-from inferloom.drafts import Drafter, DrafterContext, Text
+from inferloom.drafts import DrafterContext, Text
 from inferloom.errors import InvalidInput
 from inferloom.tokenizer import Tokenizer
 
@@ -34,26 +32,20 @@ class _Guessing(Task[None]):
         )
         super().__init__(work)
         self.pace = pace
-        self.guesses: list[int] = []
         self.limit = 0
         self._text = text
         self._vocabulary_size = vocabulary_size
         self._settled = length  # the tokens that it has from the text
-        self._probabilities: list[float] = []
 
     @property
     def paused(self) -> bool:
-        return len(self.guesses) >= self.limit
-
-    def take_verdict(self) -> None:
-        self.pace.note(self.guesses, self._text.tokens[self._settled :])
-        self.guesses, self._probabilities, self.limit = [], [], 0
+        return len(self.pace.guesses) >= self.limit
 
     def catch_up(self) -> Follow:
         """Right guesses are run again, which is cheap and needs no state kept for them."""
         keep = min(self._settled, len(self._text.tokens) - 1)
         self._settled = len(self._text.tokens)
-        return Follow(0, keep, self._text.tokens[keep:], self._settled)
+        return Follow(FIRST_BRANCH, keep, self._text.tokens[keep:], self._settled)
 
     def consume(self, output: Output) -> Iterable[Change]:
         assert output.rows.values is not None
@@ -61,21 +53,17 @@ class _Guessing(Task[None]):
         token = int(logits.argmax())
         if not math.isfinite(logits[token]):
             raise InvalidInput("Its output is not finite.")
-        self.guesses.append(token)
-        self._probabilities.append(1 / float(np.exp(logits - logits[token]).sum()))
-        if not self.pace.should_go_on(self._probabilities):
+        if not self.pace.add_guess(token, logits):
             self.limit = 0
-        return [Follow(0, output.position + 1, [token], self._settled)]
+        return [Follow(FIRST_BRANCH, output.position + 1, [token], self._settled)]
 
     def outcome(self) -> None:
         return None
 
 
-class DraftModel(Drafter):
+class DraftModel(InnerDrafter):
     def __init__(self, setup: Setup, runner: Runner, target: DrafterContext):
         _check_can_draft(setup, target)
-        self.target_program: Program | None = None
-        """Its threads and this model's take turns at the same cores."""
         self._setup = setup
         self._runner = runner
         self._vocabulary_size = min(target.vocabulary_size, setup.token_limit)
@@ -83,24 +71,22 @@ class DraftModel(Drafter):
         self._client = Client()
         self._costs = Costs()
         self._last_pace: Pace | None = None
-        self._last_round_ended: float | None = None
 
     def guess(self, limits: Mapping[Text, int]) -> Mapping[Text, Sequence[int]]:
-        if self._last_round_ended is not None:
-            self._costs.note_step(time.perf_counter() - self._last_round_ended)
-        tasks = {text: task for text in limits if (task := self._start_round(text, limits[text]))}
-        if tasks:
-            # A long prompt takes several rounds, so that other answers do not wait for all of it.
-            self._run(steps=max(limits.values()) + 1, tasks=list(tasks.values()))
-        self._last_round_ended = time.perf_counter()
-        return {text: task.guesses for text, task in tasks.items()}
+        with self._costs.timing_round():
+            started = {text: self._start_round(text, limit) for text, limit in limits.items()}
+            tasks = {text: task for text, task in started.items() if task is not None}
+            if tasks:
+                # A long prompt takes several rounds, so that other answers do not wait for it.
+                self._run(steps=max(limits.values()) + 1, tasks=list(tasks.values()))
+        return {text: task.pace.guesses for text, task in tasks.items()}
 
     def forget(self, text: Text) -> None:
         if (task := self._tasks.pop(text, None)) is not None:
             self._end(task)
 
     def close(self) -> None:
-        self._runner.program.close()
+        self._runner.close()
 
     def _start_round(self, text: Text, limit: int) -> _Guessing | None:
         limit = min(limit, self._setup.info.context - len(text.tokens))
@@ -108,8 +94,7 @@ class DraftModel(Drafter):
             self._tasks[text] = self._new_task(text) if limit > 0 else None
         if (task := self._tasks[text]) is None:
             return None
-        task.take_verdict()
-        if limit <= 0 or not task.pace.should_start(len(text.tokens)):
+        if not task.pace.start_round(text.tokens) or limit <= 0:
             return None
         follow = task.catch_up()
         if task.future.done() or max(follow.tokens) >= self._setup.token_limit:
@@ -129,8 +114,7 @@ class DraftModel(Drafter):
         return task
 
     def _run(self, steps: int, tasks: list[_Guessing]) -> None:
-        if self.target_program is not None:
-            self.target_program.pause_threads()
+        self.program.pause_threads()  # the two models take turns at the same cores
         for _ in range(steps):
             began = time.perf_counter()
             if all(task.paused for task in tasks) or not self._runner.step():
@@ -145,7 +129,7 @@ class DraftModel(Drafter):
             error = task.future.exception()
             _log.warning("The draft model failed, so an answer went on without it: %s", error)
         if task in self._runner.scheduler.tasks:
-            self._runner.scheduler.apply(task, [Finish(0)])
+            self._runner.scheduler.apply(task, [Finish(FIRST_BRANCH)])
 
 
 def _check_can_draft(setup: Setup, target: DrafterContext) -> None:

@@ -1,7 +1,13 @@
 """How far a costly drafter should guess, from what guesses cost and how many prove right."""
 
+import contextlib
 import math
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from inferloom.arrays import Floats
 
 _FIRST_ACCEPTANCE = 0.6
 _WEIGHT_OF_A_GUESS = 0.1
@@ -18,6 +24,15 @@ class Costs:
     def __init__(self) -> None:
         self._guess_seconds: float | None = None
         self._step_seconds: float | None = None
+        self._last_round_ended: float | None = None
+
+    @contextlib.contextmanager
+    def timing_round(self) -> Iterator[None]:
+        """What passes between two rounds of guesses is a step."""
+        if self._last_round_ended is not None:
+            self.note_step(time.perf_counter() - self._last_round_ended)
+        yield
+        self._last_round_ended = time.perf_counter()
 
     def note_guess(self, seconds: float) -> None:
         self._guess_seconds = _smoothed(self._guess_seconds, seconds)
@@ -48,6 +63,22 @@ class Pace:
         self._acceptance: float = earlier._acceptance if earlier else _FIRST_ACCEPTANCE
         self._pause: int = min(earlier._pause, _LONGEST_FIRST_PAUSE) if earlier else _FIRST_PAUSE
         self._next_trial = self._failed_trials = 0
+        self.guesses: list[int] = []
+        """Those of the present round."""
+        self._probabilities: list[float] = []
+        self._length = 0
+
+    def start_round(self, tokens: Sequence[int]) -> bool:
+        """Learn from the text what became of the last guesses. Return whether to make more."""
+        self.note(self.guesses, tokens[self._length : self._length + len(self.guesses)])
+        self.guesses, self._probabilities, self._length = [], [], len(tokens)
+        return self.should_start(len(tokens))
+
+    def add_guess(self, token: int, logits: Floats) -> bool:
+        """`logits` are the likeliest tokens' at least. Return whether to guess once more."""
+        self.guesses.append(token)
+        self._probabilities.append(1 / float(np.exp(logits - logits.max()).sum()))
+        return self.should_go_on(self._probabilities)
 
     def note(self, guessed: Sequence[int], chosen: Sequence[int]) -> None:
         for guess, token in zip(guessed, chosen, strict=False):

@@ -22,6 +22,7 @@ def make_batch(step: Step) -> Batch:
     encoder_lengths: list[int] = []
     second_segments: list[slice] = []
     adapted: list[tuple[slice, int]] = []
+    top_ks: list[int] = []
     readout, is_partial = Readout.ARGMAX, step.is_partial
     for sequence, start, piece_tokens, wanted in step.pieces:
         work = sequence.task.work
@@ -43,6 +44,7 @@ def make_batch(step: Step) -> Batch:
             # A step has one readout. Whole rows also serve those who asked only for the argmax.
             if work.readout is not Readout.ARGMAX:
                 readout = work.readout
+                top_ks.append(work.top_k)
 
     segments = np.zeros(len(tokens), np.int32)
     for rows in second_segments:
@@ -62,6 +64,7 @@ def make_batch(step: Step) -> Batch:
         state_pages=_page_tables(step, STATE),
         output_rows=np.array(output_rows, np.int32),
         readout=readout,
+        top_k=max(top_ks) if top_ks and all(top_ks) else 0,
         targets=np.array(targets, np.int32),
     )
 
@@ -71,6 +74,7 @@ def result_rows(result: Result, start: int, stop: int) -> Result:
         values=None if result.values is None else result.values[start:stop],
         argmax=None if result.argmax is None else result.argmax[start:stop],
         logprobs=None if result.logprobs is None else result.logprobs[start:stop],
+        columns=None if result.columns is None else result.columns[start:stop],
     )
 
 

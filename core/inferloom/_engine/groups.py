@@ -6,7 +6,7 @@ from typing import ClassVar, NamedTuple, TypeAlias
 
 from inferloom._engine.pages import PagePool
 from inferloom._engine.sequence import Sequence
-from inferloom.backend import PageKind
+from inferloom.backend import PageKind, Program
 
 IsCached: TypeAlias = Callable[[PagePool, bytes], bool]
 """Whether the prefix cache has the page of that kind and key."""
@@ -16,6 +16,12 @@ class PageCopy(NamedTuple):
     kind: PageKind
     source: int
     destination: int
+
+
+def copy_pages(program: Program, copies: list[PageCopy]) -> None:
+    for kind in dict.fromkeys(copy.kind for copy in copies):
+        pairs = [(copy.source, copy.destination) for copy in copies if copy.kind == kind]
+        program.pages_of_kind(kind).copy(pairs)
 
 
 class Group(abc.ABC):

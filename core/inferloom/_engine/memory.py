@@ -94,6 +94,13 @@ class Memory:
                 self._copies += group.grow(sequence, start, stop)
         return True
 
+    def extend_kv_cache(self, sequence: Sequence, stop: int) -> bool:
+        """Make the decoder's own pages writable up to `stop`, for a prediction head."""
+        group, start = self.groups[DECODER], sequence.computed
+        if fits := self._make_available({group.pool: group.pages_needed(sequence, start, stop)}, 0):
+            self._copies += group.grow(sequence, start, stop)
+        return fits
+
     def shortage(self) -> BackendError:
         """The error for a sequence that is refused even though no other holds a page."""
         return BackendError(" ".join(pool.failure for pool in self.pools if pool.failure))

@@ -12,7 +12,7 @@ from inferloom._engine.fairness import Client
 from inferloom._engine.memory import Memory
 from inferloom._engine.sequence import Sequence, Status
 from inferloom._engine.step import Step
-from inferloom._engine.task import FIRST_BRANCH, Change, Continue, Finish, Follow, Fork, Task
+from inferloom._engine.task import FIRST_BRANCH, Change, Continue, Finish, Follow, Fork, Guess, Task
 from inferloom._graph.planning import DECODER
 
 
@@ -120,6 +120,9 @@ class Roster:
                     self._continue(sequence, keep, tokens)
                     sequence.drafted_from, sequence.settled = len(sequence.tokens), settled
                     sequence.wanted_from = len(sequence.tokens) - 1
+                case Guess(branch, text):
+                    branches[branch].text = text
+                    self._continue(branches[branch], len(text.tokens) - 1, text.tokens[-1:])
                 case Fork(parent, branch):
                     branches[branch] = self._fork(branches[parent], branch)
                 case Finish(branch):
@@ -127,6 +130,12 @@ class Roster:
                     self._finish(branches.pop(branch))
         if not branches:
             del self.branches[task]
+
+    def add_draft(self, task: Task[Any], branch: int, draft: list[int]) -> None:
+        """After a `Guess` has been applied."""
+        sequence = self.branches[task][branch]
+        sequence.tokens += draft
+        sequence.client.size += len(draft)
 
     def drop(self, task: Task[Any]) -> None:
         for sequence in self.branches.pop(task).values():

@@ -5,11 +5,11 @@ from typing import Any
 
 from inferloom._engine.batching import make_batch, result_rows
 from inferloom._engine.drafting import Drafting
-from inferloom._engine.groups import PageCopy
+from inferloom._engine.groups import copy_pages
 from inferloom._engine.scheduler import Scheduler
 from inferloom._engine.sequence import Sequence
 from inferloom._engine.step import Step
-from inferloom._engine.task import Change, Guess, Output, Task
+from inferloom._engine.task import Guess, Output, Task
 from inferloom._graph.adapted import variant_name
 from inferloom._graph.stages import Stages, stage_name
 from inferloom.arrays import Floats
@@ -26,6 +26,7 @@ class Runner:
         self.scheduler = scheduler
         self._stages = stages
         self._drafting = drafting
+        drafting.attach(program, scheduler.roster)
         self._hidden_states = weakref.WeakKeyDictionary[Sequence, Floats | None]()
         self._is_stopped = False
         self._has_tasks_to_drop = False
@@ -98,7 +99,8 @@ class Runner:
         if self._is_stopped or self._has_tasks_to_drop:
             self._abort_if_unwanted()
         if step.copies:
-            self._copy_pages(step.copies)
+            copy_pages(self.program, step.copies)
+        self._drafting.note_step(step)
         routine = step.routine
         if step.stage is not None:
             routine = stage_name(routine, step.stage.number)
@@ -111,11 +113,6 @@ class Runner:
         self._computed_tokens += 0 if step.is_partial else len(batch.tokens)
         return result
 
-    def _copy_pages(self, copies: list[PageCopy]) -> None:
-        for kind in dict.fromkeys(copy.kind for copy in copies):
-            pairs = [(copy.source, copy.destination) for copy in copies if copy.kind == kind]
-            self.program.pages_of_kind(kind).copy(pairs)
-
     def _deliver(self, step: Step, result: Result) -> None:
         scheduler = self.scheduler
         scheduler.mark_computed(step)
@@ -125,7 +122,7 @@ class Runner:
         if step.stage is not None:
             del self._hidden_states[step.pieces[0].sequence]
         row, running = 0, scheduler.running_count
-        with_guesses: dict[Task[Any], list[Change]] = {}
+        guesses: list[tuple[Task[Any], Guess]] = []
         for sequence, _, _, wanted in step.pieces:
             task, first_row = sequence.task, row
             row += len(wanted)
@@ -140,24 +137,23 @@ class Runner:
             )
             try:
                 changes = list(task.consume(output))
-                if task in with_guesses or Guess in map(type, changes):
-                    with_guesses.setdefault(task, []).extend(changes)
-                elif scheduler.apply(task, changes):
+                if scheduler.apply(task, changes):
                     task.complete()
+                guesses += ((task, each) for each in changes if isinstance(each, Guess))
             except (Exception, SystemExit) as error:
                 self._fail(task, error)
-        if with_guesses:
-            self._apply_with_guesses(with_guesses)
+        if guesses:
+            self._add_drafts([(task, guess) for task, guess in guesses if not task.future.done()])
 
-    def _apply_with_guesses(self, changes: dict[Task[Any], list[Change]]) -> None:
+    def _add_drafts(self, guesses: list[tuple[Task[Any], Guess]]) -> None:
         try:
-            self._drafting.resolve(changes)
-        except PluginError as error:
-            for task in changes:
+            self._drafting.resolve(guesses)
+        except Exception as error:
+            for task, _ in guesses:
                 self._fail(task, error)
         else:
-            for task, listed in changes.items():
-                self.scheduler.apply(task, listed)  # a guess goes on, so no task ends here
+            for task, guess in guesses:
+                self.scheduler.roster.add_draft(task, guess.branch, list(guess.drafted))
 
     def _fail(self, task: Task[Any], error: BaseException) -> None:
         task.fail(_for_the_caller(error))

@@ -9,6 +9,7 @@ import attrs
 from inferloom._engine.fairness import Client
 from inferloom._engine.pages import page_key, root_key
 from inferloom._engine.task import Task
+from inferloom.drafts import Text
 
 
 class Status(enum.Enum):
@@ -46,6 +47,9 @@ class Sequence:
 
     settled: int | None = None
     """For a draft model, a position to which it can go back even several steps later."""
+
+    text: Text | None = None
+    """What the drafter knows it as."""
 
     status: Status = Status.WAITING
 

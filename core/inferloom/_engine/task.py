@@ -39,6 +39,9 @@ class Work:
     routine: str = DECODER
     readout: Readout = Readout.VALUES
 
+    top_k: int = 0
+    """For `VALUES`: unless 0, so many of each row's largest will do. More may come, or all."""
+
     targets: list[int] = attrs.field(factory=list)
     """For `LOGPROBS`, the token that follows each position."""
 

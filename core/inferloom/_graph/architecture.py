@@ -117,6 +117,10 @@ class Outputs:
     ignorable: tuple[str, ...] = attrs.field(default=(), converter=strings)
     """Regular expressions for the tensors that may go unused."""
 
+    prediction_head: Callable[[Value], tuple[Value, Value]] | None = None
+    """Builds a multi-token prediction head, if it is asked for. From the `states` of the position
+    before each token, it gives states like them and logits for the token after."""
+
     @property
     def embedding_width(self) -> int | None:
         if self.states is None:

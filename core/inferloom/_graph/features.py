@@ -16,6 +16,9 @@ from inferloom.errors import BackendError
 Q4_0_CACHE = "q4_0_cache"
 """The feature of backends that take that cache type."""
 
+TOP_K = "top_k"
+"""The feature of backends that obey `Batch.top_k`."""
+
 
 @attrs.frozen(kw_only=True)
 class Feature:

@@ -10,12 +10,15 @@ from inferloom._graph.architecture import Classifier, Outputs
 from inferloom._graph.builder import Graph, Node, Value
 from inferloom._graph.cache_layout import CacheLayout
 from inferloom._graph.features import restrict_to
+from inferloom._graph.prediction_head import PredictionHead
 from inferloom.backend import Backend, Plan, Routine
 from inferloom.errors import PluginError
 
 DECODER = "decoder"
 PREFILL = "prefill"
 """The decoder up to its last write to the cache, where the layers after that are worth skipping."""
+PREDICTION = "prediction"
+"""A prediction head alone. The decoder only fills its cache."""
 ENCODER = "encoder"
 STATES = "states"
 BIDIRECTIONAL_STATES = "bidirectional_states"
@@ -29,6 +32,7 @@ def make_plan(
     outputs: Outputs,
     backend: Backend | None = None,
     kernels: Iterable[ops.Kernel] = (),
+    prediction: PredictionHead | None = None,
 ) -> Plan:
     """Plan a routine for each output, in ops that `backend` has and with its own `kernels`."""
     nodes = graph.nodes
@@ -41,7 +45,12 @@ def make_plan(
     head = outputs.classifier
     is_decoder_head = outputs.logits is None and head is not None and _is_decoder(nodes, head)
     if (logits := head.logits if head and is_decoder_head else outputs.logits) is not None:
-        decoder, encoder_stores = cache.place(_needed(nodes, [logits]))
+        predicted = [prediction.logits, prediction.kept_states] if prediction else []
+        decoder, encoder_stores = cache.place(_needed(nodes, [logits, *predicted]))
+        if prediction:
+            routines[PREDICTION] = _routine(_head_alone(decoder, prediction), prediction.logits)
+            # The stores come first, so that logits are computed only for the rows that want them.
+            decoder = list(dict.fromkeys(_needed(decoder, []) + _needed(decoder, [logits])))
         routines[DECODER] = _routine(decoder, logits)
         if cache.has_shared_slots:
             routines[PREFILL] = Routine(nodes=tuple(_needed(decoder, [])), output=None)
@@ -62,6 +71,12 @@ def make_plan(
     if head is not None and not is_decoder_head:
         routines[CLASSES] = _routine(_uncached(_needed(nodes, [head.logits])), head.logits)
     return Plan(routines=routines, slots=tuple(cache.slots), states=tuple(cache.states))
+
+
+def _head_alone(decoder: Sequence[Node], head: PredictionHead) -> list[Node]:
+    last = next(i for i, node in enumerate(decoder) if head.earlier_states in node.outputs)
+    inputs = [node for node in decoder if isinstance(node.op, ops.Input)]
+    return [*inputs, *head.opening(), *decoder[last + 1 :]]
 
 
 def _is_decoder(nodes: Sequence[Node], head: Classifier) -> bool:

@@ -1,20 +1,19 @@
 """Cuts the routines that take whole sequences into stages of a few blocks.
 
 A long text then runs as several steps, and other requests get their turn between them. The hidden
-states that one stage leaves enter the next through a host op, since a `Batch` holds only ids.
+states that one stage leaves enter the next through the host.
 """
 
 from collections.abc import Sequence
 
 import attrs
-import numpy as np
 
 from inferloom import ops
 from inferloom._graph.builder import Node, Value
-from inferloom._graph.planning import DECODER, PREFILL
+from inferloom._graph.host_input import host_input
+from inferloom._graph.planning import DECODER, PREDICTION, PREFILL
 from inferloom.arrays import Floats
 from inferloom.backend import Plan, Routine
-from inferloom.tensor import Tensor
 
 STAGES = "stages"
 """The feature of backends on which copying hidden states to the host is cheap."""
@@ -22,8 +21,6 @@ STAGES = "stages"
 # Each cut costs a few copies of the values. With this many, a stage of a deep model is under a
 # tenth of the whole.
 _MAX_STAGES = 16
-
-_ZEROS = Tensor.from_array("zeros", np.zeros((2, 1)))  # a row for each of the two segment ids
 
 
 @attrs.define(kw_only=True)
@@ -43,7 +40,7 @@ def with_stages(plan: Plan, stages: Stages) -> Plan:
     """Add the stages as routines of their own, and record them in `stages`."""
     routines = dict(plan.routines)
     for name, routine in plan.routines.items():
-        cuts = [] if name in (DECODER, PREFILL) else _cuts(routine.nodes)
+        cuts = [] if name in (DECODER, PREFILL, PREDICTION) else _cuts(routine.nodes)
         if cuts:
             stages.counts[name] = len(cuts) + 1
             for number, stage in enumerate(_cut_up(routine, cuts, stages)):
@@ -81,16 +78,5 @@ def _cut_up(routine: Routine, cuts: list[tuple[int, Value]], stages: Stages) -> 
         output = attrs.evolve(value)
         closing = Node(op=ops.SelectRows(), inputs=(value,), outputs=(output,))
         parts.append(Routine(nodes=(*opening, *routine.nodes[start:stop], closing), output=output))
-        opening, start = [*inputs, *_resuming(value, stages)], stop
+        opening, start = [*inputs, *host_input(value, lambda: stages.hidden_states)], stop
     return [*parts, Routine(nodes=(*opening, *routine.nodes[start:]), output=routine.output)]
-
-
-def _resuming(value: Value, stages: Stages) -> list[Node]:
-    """Nodes that give `value` the hidden states. A host op takes its row count from an input."""
-    ids, blank = attrs.evolve(value, width=1, is_ids=True), attrs.evolve(value, width=1)
-    resume = ops.Op(name="hidden states", compute=lambda _: stages.hidden_states)
-    return [
-        Node(op=ops.Input(name="segments"), inputs=(), outputs=(ids,)),
-        Node(op=ops.Lookup(table=_ZEROS), inputs=(ids,), outputs=(blank,)),
-        Node(op=ops.Custom(op=resume, settings={}), inputs=(blank,), outputs=(value,)),
-    ]

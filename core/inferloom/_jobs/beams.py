@@ -62,7 +62,7 @@ class BeamSearch(GenerationTask):
 
     def choose_tokens(self, output: Output, position: int, rows: list[Row]) -> Iterable[Change]:
         (row,) = rows
-        assert not isinstance(row, int)
+        assert isinstance(row, np.ndarray)
         self._reported[output.branch] = self._candidates(output.branch, row)
         if len(self._reported) < len(self._live):
             return ()

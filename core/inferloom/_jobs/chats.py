@@ -6,9 +6,9 @@ from typing import Any
 
 import attrs
 
-from inferloom._jobs.guarded_sampler import guarded
 from inferloom._jobs.setup import Setup
 from inferloom._options.later import own_values
+from inferloom._plugins.guard import guarded
 from inferloom.chat._messages import Conversation
 from inferloom.chat._prompter import TAUGHT, Prompter, Rendered
 from inferloom.chat._template import CHATML, CHATML_END
@@ -52,7 +52,7 @@ class Chat:
     def _is_held(self) -> bool:
         return any(
             kind.holds_answer
-            and guarded(name, kind.holds_answer, self.options, self.prompter.format)
+            and guarded("sampler", name, kind.holds_answer, self.options, self.prompter.format)
             for name, kind in self.setup.samplers.items()
         )
 

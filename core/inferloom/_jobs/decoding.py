@@ -1,17 +1,18 @@
 """Generation token by token, for one answer or for `n` that share their prompt's pages."""
 
+import copy
 from collections import deque
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import attrs
+import numpy as np
 
 from inferloom._engine.drafting import guess_limit
 from inferloom._engine.task import FIRST_BRANCH, Change, Continue, Finish, Fork, Guess, Output, Work
 from inferloom._jobs.answer import Answer
 from inferloom._jobs.generation import GenerationTask, Row
 from inferloom._jobs.sampler_chain import broken_logits, log_softmax, token_logprob
-from inferloom.backend import Readout
 from inferloom.drafts import Text
 from inferloom.results import TokenLogprob
 
@@ -33,8 +34,6 @@ class _Branch:
 
 class Decoding(GenerationTask):
     def __init__(self, work: Work, options: Mapping[str, Any], answers: list[Answer]):
-        if answers[0].chain.takes_argmax and answers[0].logprobs is None:
-            work = attrs.evolve(work, readout=Readout.ARGMAX)
         super().__init__(work, options)
         self._branches = [
             _Branch(index=index, answer=answer, text=_text(work) if options["speculate"] else None)
@@ -48,7 +47,7 @@ class Decoding(GenerationTask):
         (row,) = rows
         changes: list[Change] = [Fork(FIRST_BRANCH, each.index) for each in self._branches[1:]]
         for branch in self._branches:
-            own = row if isinstance(row, int) else row.copy()
+            own = copy.deepcopy(row)
             changes += self._advance(branch, position, [own], output.running)
         return changes
 
@@ -87,7 +86,10 @@ class Decoding(GenerationTask):
             forced = branch.answer.budget and _forced(branch)
             return forced.popleft() if forced else row, None
         chain = branch.answer.chain
-        logprobs = None if branch.answer.logprobs is None else log_softmax(row)
+        logprobs = None
+        if branch.answer.logprobs is not None:
+            assert isinstance(row, np.ndarray)
+            logprobs = log_softmax(row)
         forced = _forced(branch)
         token = forced.popleft() if forced else chain.choose(row)
         return token, None if logprobs is None else token_logprob(logprobs, token, self._top_count)
@@ -105,7 +107,9 @@ def _text(work: Work) -> Text:
 def _go_on(branch: _Branch, position: int, token: int, running: int) -> Change:
     """With the tokens that are known or guessed to come next, to run in the same step."""
     room = branch.answer.max_tokens - len(branch.answer.tokens) - 1
-    branch.drafted = deque(list(_forced(branch))[:room])
+    branch.drafted.clear()
+    if forced := _forced(branch):
+        branch.drafted.extend(list(forced)[:room])
     if not branch.drafted and branch.text and (limit := guess_limit(room, running)) > 0:
         return Guess(branch.index, branch.text, limit, branch.drafted)
     return Continue(branch.index, position, [token, *branch.drafted])

@@ -11,10 +11,12 @@ from inferloom._engine.task import Change, Output, Task, Work
 from inferloom._jobs.answer import Answer
 from inferloom._jobs.sampler_chain import log_softmax, token_logprob
 from inferloom.arrays import Floats
+from inferloom.backend import Readout, Result
 from inferloom.results import Chunk, Completion, TokenLogprob, Usage
+from inferloom.sampling import Logits
 
-Row = Floats | int
-"""A position's logits, or their argmax where the backend chose the token."""
+Row = Floats | Logits | int
+"""A position's logits, the best of them, or their argmax where the backend chose the token."""
 
 
 class GenerationTask(Task[Completion]):
@@ -39,13 +41,8 @@ class GenerationTask(Task[Completion]):
         """Choose the tokens that follow `position` and the positions after it, one for each row."""
 
     def consume(self, output: Output) -> Iterable[Change]:
-        result, position, prompt = output.rows, output.position, self.work.tokens
-        rows: list[Any]
-        if result.argmax is None:
-            assert result.values is not None
-            rows = list(result.values)
-        else:
-            rows = result.argmax.tolist()
+        position, prompt = output.position, self.work.tokens
+        rows = self._rows(output.rows)
         if self._prompt_logprobs is not None and position < len(prompt) - 1:
             scored = prompt[position + 1 : position + 1 + len(rows)]
             self._prompt_logprobs += (
@@ -67,6 +64,19 @@ class GenerationTask(Task[Completion]):
     def outcome(self) -> Completion:
         first, *others = (self._completions[index] for index in sorted(self._completions))
         return attrs.evolve(first, alternatives=others)
+
+    def _rows(self, result: Result) -> list[Any]:
+        if result.argmax is None:
+            assert result.values is not None
+            return list(result.values)
+        best = result.argmax.tolist()
+        if self.work.readout is Readout.ARGMAX:
+            return list(best)
+        assert result.values is not None and result.columns is not None
+        return [
+            Logits._of_tokens(values, columns) if token >= 0 else token
+            for token, values, columns in zip(best, result.values, result.columns, strict=True)
+        ]
 
     def _complete_answer(
         self, index: int, answer: Answer, score: float | None = None

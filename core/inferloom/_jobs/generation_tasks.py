@@ -14,15 +14,17 @@ from inferloom._jobs.chats import Chat
 from inferloom._jobs.decoding import Decoding
 from inferloom._jobs.detokenizer import Detokenizer
 from inferloom._jobs.generation import GenerationTask
-from inferloom._jobs.sampler_chain import make_chain
+from inferloom._jobs.sampler_chain import SamplerChain, make_chain
 from inferloom._jobs.setup import Adapter, Setup
 from inferloom._jobs.thinking import ThoughtBudget
 from inferloom._jobs.translation import DecoderStart
+from inferloom.backend import Readout
 from inferloom.replies._parser import ReplyParser
 from inferloom.sampling import SamplerContext
 
 _LONGEST_ANSWER_OPENING = 32
 _TOKENS_IN_DOUBT = 8
+_MOST_CANDIDATES = 256  # the limit of `Batch.top_k`
 
 
 @attrs.frozen(kw_only=True)
@@ -74,7 +76,7 @@ def generation_task(prepared: Prepared) -> GenerationTask:
         first = _new_answer(prepared, seed, 0)
         return BeamSearch(work, options, first, setup.decoder_rules, start.forced if start else 0)
     answers = [_new_answer(prepared, seed, index) for index in range(options["n"] or 1)]
-    return Decoding(work, options, answers)
+    return Decoding(_with_least_readout(work, prepared, answers[0].chain), options, answers)
 
 
 def check_samplers(prepared: Prepared) -> None:
@@ -83,6 +85,17 @@ def check_samplers(prepared: Prepared) -> None:
     make_chain(
         setup.samplers, prepared.options, setup.defaults, _context(prepared, random.Random())
     )
+
+
+def _with_least_readout(work: Work, prepared: Prepared, chain: SamplerChain) -> Work:
+    """Whole rows of logits are costly to fetch, and would be searched on one thread."""
+    setup, options = prepared.setup, prepared.options
+    if options["logprobs"] is not None:
+        return work
+    if chain.takes_argmax:
+        return attrs.evolve(work, readout=Readout.ARGMAX)
+    count, most = chain.candidates, min(_MOST_CANDIDATES, setup.info.vocabulary_size - 1)
+    return attrs.evolve(work, top_k=count) if setup.has_top_k and count and count <= most else work
 
 
 def _partings(prepared: Prepared) -> list[int]:

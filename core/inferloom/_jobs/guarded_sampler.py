@@ -1,25 +1,15 @@
-"""Turns whatever goes wrong in a sampler plugin into an error that names it."""
+"""A sampler plugin, whose results are checked and whose errors name it."""
 
 import math
 import operator
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import attrs
 
-from inferloom.errors import InferloomError, PluginError
+from inferloom._plugins.guard import guarded
+from inferloom.errors import PluginError
 from inferloom.sampling import Logits, Sampler
-
-Returned = TypeVar("Returned")
-
-
-def guarded(name: str, function: Callable[..., Returned], *arguments: Any) -> Returned:
-    try:
-        return function(*arguments)
-    except (InferloomError, MemoryError):
-        raise
-    except (Exception, SystemExit) as error:
-        raise PluginError(f"The sampler {name!r} failed: {error!r:.300}") from error
 
 
 @attrs.frozen
@@ -28,24 +18,32 @@ class GuardedSampler:
     _sampler: Sampler
     _vocabulary_size: int
 
+    @property
+    def keeps_best(self) -> int | None:
+        return self._sampler.keeps_best
+
+    @property
+    def lowers_at_most(self) -> int | None:
+        return self._sampler.lowers_at_most
+
     def apply(self, logits: Logits) -> bool:
         """Return whether any token is left."""
-        best = guarded(self._name, self._apply, logits)
+        best = guarded("sampler", self._name, self._apply, logits)
         if math.isnan(best):
             raise PluginError(f"The sampler {self._name!r} put a NaN among the logits.")
         return best > -math.inf
 
     def accept(self, token: int) -> None:
-        guarded(self._name, self._sampler.accept, token)
+        guarded("sampler", self._name, self._sampler.accept, token)
 
     def fork(self) -> "GuardedSampler":
-        twin = guarded(self._name, self._sampler.fork)
+        twin = guarded("sampler", self._name, self._sampler.fork)
         if twin is None:
             raise PluginError(f"The sampler {self._name!r} returned nothing from fork().")
         return GuardedSampler(self._name, twin, self._vocabulary_size)
 
     def forced_tokens(self) -> list[int]:
-        tokens = guarded(self._name, self._forced_tokens)
+        tokens = guarded("sampler", self._name, self._forced_tokens)
         if tokens and not 0 <= min(tokens) <= max(tokens) < self._vocabulary_size:
             raise PluginError(
                 f"The sampler {self._name!r} forced the tokens {tokens!r:.80}, but this model's "
@@ -54,7 +52,7 @@ class GuardedSampler:
         return tokens
 
     def parser(self) -> Callable[[str], Any] | None:
-        return guarded(self._name, self._sampler.parser)
+        return guarded("sampler", self._name, self._sampler.parser)
 
     def _apply(self, logits: Logits) -> float:
         self._sampler.apply(logits)

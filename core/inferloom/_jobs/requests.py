@@ -7,13 +7,13 @@ import attrs
 
 from inferloom._jobs.chats import Chat
 from inferloom._jobs.generation_tasks import Prepared, check_samplers
-from inferloom._jobs.guarded_sampler import guarded
 from inferloom._jobs.infill import infill_tokens
 from inferloom._jobs.setup import Prompt, Setup
 from inferloom._jobs.translation import decoder_start, source_tokens
 from inferloom._options.later import own_values
 from inferloom._options.option import Option, resolve
 from inferloom._options.replies import CHAT_OPTIONS, INFILL_OPTIONS
+from inferloom._plugins.guard import guarded
 from inferloom.chat._messages import Conversation, Messages
 from inferloom.chat._prompter import Rendered
 from inferloom.chat._tools import GivenTools, read_tools
@@ -201,7 +201,7 @@ class Preparer:
         return {
             name: text
             for name, kind in self._setup.samplers.items()
-            if kind.instructions and (text := guarded(name, kind.instructions, options))
+            if kind.instructions and (text := guarded("sampler", name, kind.instructions, options))
         }
 
     def _check_combination(self, options: Mapping[str, Any]) -> None:

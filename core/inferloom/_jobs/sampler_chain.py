@@ -7,7 +7,8 @@ from typing import Any
 import attrs
 import numpy as np
 
-from inferloom._jobs.guarded_sampler import GuardedSampler, guarded
+from inferloom._jobs.guarded_sampler import GuardedSampler
+from inferloom._plugins.guard import guarded
 from inferloom.arrays import Floats
 from inferloom.errors import BackendError, InferloomError, InvalidInput, suggest
 from inferloom.results import TokenLogprob
@@ -50,23 +51,37 @@ class SamplerChain:
         """Whether the backend can choose the token by itself."""
         return self.greedy and not self.samplers and not self.banned
 
-    def filter(self, values: Floats) -> Logits:
-        """Apply the samplers, which may overwrite `values`."""
-        for token in self.banned:
-            values[token] = -np.inf
-        logits = Logits(values)
+    @property
+    def candidates(self) -> int | None:
+        """How many of the best logits settle its choice, or None if it may need them all."""
+        lowered = len(self.banned)
+        for sampler in self.samplers:
+            if sampler.keeps_best is not None:
+                return lowered + sampler.keeps_best
+            if sampler.lowers_at_most is None:
+                return None
+            lowered += sampler.lowers_at_most
+        return lowered + 1 if self.greedy else None
+
+    def filter(self, row: Floats | Logits) -> Logits:
+        """Apply the samplers, which may overwrite `row`."""
+        logits = row if isinstance(row, Logits) else Logits(row)
+        if self.banned:
+            logits.values[logits.locate(self.banned)[0]] = -np.inf
         for sampler in self.samplers:
             if not sampler.apply(logits):
                 break
         return logits
 
-    def choose(self, values: Floats) -> int:
-        likeliest = int(values.argmax())  # or the first NaN
-        if not math.isfinite(values[likeliest]):
+    def choose(self, row: Floats | Logits) -> int:
+        """`row` is all the logits, or the `candidates` best at least."""
+        logits = row if isinstance(row, Logits) else Logits(row)
+        place = int(logits.values.argmax())  # or the first NaN
+        if not math.isfinite(logits.values[place]):
             raise broken_logits()
-        if self.greedy and not self.samplers and likeliest not in self.banned:
-            return likeliest
-        logits = self.filter(values)
+        if self.greedy and not self.samplers and logits.token_at(place) not in self.banned:
+            return logits.token_at(place)
+        self.filter(logits)
         best = int(logits.values.argmax()) if len(logits) else None
         if best is None or not logits.values[best] > -np.inf:
             raise no_token_left()
@@ -110,7 +125,8 @@ def make_chain(
     banned: Sequence[int] = (),
 ) -> SamplerChain:
     created = {
-        kind.name: guarded(kind.name, kind.create, options, context) for kind in kinds.values()
+        kind.name: guarded("sampler", kind.name, kind.create, options, context)
+        for kind in kinds.values()
     }
     active = {name: sampler for name, sampler in created.items() if sampler is not None}
     greedy = options["beams"] is not None or any(sampler.greedy for sampler in active.values())

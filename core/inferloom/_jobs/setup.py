@@ -79,6 +79,9 @@ class Setup:
     options: Mapping[str, Option]
     defaults: Mapping[str, Any]
     samplers: Mapping[str, SamplerKind]
+    has_top_k: bool
+    """Whether the backend can read out just the best logits."""
+
     found_tokenizer: Tokenizer | None
     template_source: str | None
 

@@ -109,7 +109,7 @@ class Driver:
             "output_rows": np.arange(sum(map(len, tokens))),
         }
         fields = {
-            name: value if name == "readout" else np.ascontiguousarray(value, np.int32)
+            name: value if name in ("readout", "top_k") else np.ascontiguousarray(value, np.int32)
             for name, value in {**arrays, **fields}.items()
         }
         return self.program.run(routine, Batch(**fields))

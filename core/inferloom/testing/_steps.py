@@ -9,12 +9,13 @@ from numpy.testing import assert_allclose, assert_array_equal, assert_raises
 
 from inferloom import ops
 from inferloom._graph.builder import Graph, Value
+from inferloom._graph.features import TOP_K
 from inferloom._graph.planning import DECODER
 from inferloom.arrays import Floats
 from inferloom.backend import Aborted, Readout
 from inferloom.tensor import Tensor
 from inferloom.testing._driver import Driver
-from inferloom.testing._trial import FLOAT32, SIXTEEN_BITS, Check, Trial, as_logits, given
+from inferloom.testing._trial import FLOAT32, SIXTEEN_BITS, Check, Needing, Trial, as_logits, given
 
 
 def _small_decoder(trial: Trial) -> Value:
@@ -54,6 +55,30 @@ def _argmax(trial: Trial, *, width: int) -> None:
                 DECODER, {"a": np.arange(7)}, readout=Readout.ARGMAX, output_rows=wanted
             )
             assert_array_equal(np.asarray(result.argmax), expected[wanted], strict=True)
+
+
+def _top_k(trial: Trial, *, width: int, count: int) -> None:
+    if TOP_K not in trial.backend.features:
+        return  # the engine then reads whole rows
+    rows = trial.normal(7, width)
+    rows[1] = rows[1].round()
+    rows[2].sort()
+    rows[3, 1:-1] = -np.inf
+    rows[4, -2] = np.nan
+    rows[5, [1, width // 2]] = np.inf
+    rows[6, 2::1024] += 9
+    best = np.sort(np.argsort(-rows, axis=1, kind="stable")[:, :count], axis=1)
+    argmax = np.where(np.isnan(rows).any(axis=1), -1, rows.argmax(axis=1))
+    g = Graph()
+    with trial.drive(g, as_logits(given(g, rows))) as driver:
+        for wanted in (np.arange(7), np.array([1]), np.array([], int)):
+            result = driver.step(DECODER, {"a": np.arange(7)}, top_k=count, output_rows=wanted)
+            assert_array_equal(np.asarray(result.argmax), argmax[wanted])
+            found = zip(wanted, np.asarray(result.values), np.asarray(result.columns), strict=True)
+            for row, values, columns in found:
+                if argmax[row] >= 0:
+                    assert_array_equal(np.sort(columns), best[row])
+                    assert_array_equal(values, rows[row, columns], strict=True)
 
 
 def _logprobs(trial: Trial, *, width: int) -> None:
@@ -135,6 +160,10 @@ CHECKS: dict[str, Check] = {
     "step/output_rows": _output_rows,
     **{f"step/argmax/{width}": partial(_argmax, width=width) for width in (5, 70_001)},
     **{f"step/logprobs/{width}": partial(_logprobs, width=width) for width in (5, 70_001)},
+    **{
+        f"step/top_k/{count}_of_{width}": Needing(TOP_K, partial(_top_k, width=width, count=count))
+        for width, count in ((5, 1), (300, 256), (70_001, 5))
+    },
     "step/wide_head": _wide_head,
     "step/abort": _abort,
     "step/changing_threads": _changing_threads,

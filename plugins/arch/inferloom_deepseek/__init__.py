@@ -4,7 +4,9 @@ from typing import Any
 
 from inferloom import Architecture, Checkpoint, Config, Graph, Outputs, Value, Weights, hookimpl
 from inferloom_layers import (
+    PREDICTION_HEAD_NAMES,
     Layer,
+    declare_draft_blocks,
     decoder,
     expert_feed_forward,
     latent_attention,
@@ -13,7 +15,6 @@ from inferloom_layers import (
 )
 
 _SOFTMAX, _SIGMOID = 1, 2
-_MAX_DRAFT_LAYERS = 64
 # Folders leave out whatever equals transformers' defaults.
 _V2: dict[str, Any] = {
     "kv_lora_rank": 512,
@@ -63,9 +64,8 @@ def from_huggingface(checkpoint: Checkpoint) -> Checkpoint:
     c = checkpoint.config.with_defaults(defaults)
     c.choice("rope_interleave", [True], True)
     c.choice("moe_layer_freq", [1], 1)
-    layers = c.integer("num_hidden_layers")
     drafts = c.integer("num_nextn_predict_layers", 1, minimum=0)
-    return translate_latent_decoder(
+    view = translate_latent_decoder(
         checkpoint,
         "deepseek2",
         translate=translate_expert_decoder,
@@ -75,8 +75,9 @@ def from_huggingface(checkpoint: Checkpoint) -> Checkpoint:
             "expert_weights_scale": c.positive("routed_scaling_factor", 1.0),
             **_translate_route(c, is_v2=defaults is _V2),
         },
-        ignore=[rf"model\.layers\.{layers + i}\..*" for i in range(min(drafts, _MAX_DRAFT_LAYERS))],
+        layer_names=PREDICTION_HEAD_NAMES if drafts else {},
     )
+    return declare_draft_blocks(view, drafts)
 
 
 def _translate_route(c: Config, *, is_v2: bool) -> dict[str, Any]:

@@ -30,6 +30,7 @@ from inferloom_layers._latent_attention_huggingface import translate_latent_deco
 from inferloom_layers._layer import Layer, read_layers
 from inferloom_layers._mamba2 import mamba2, translate_mamba2
 from inferloom_layers._multimodal import select_text_model
+from inferloom_layers._prediction_head import PREDICTION_HEAD_NAMES, declare_draft_blocks
 from inferloom_layers._relative_bias import relative_bias
 from inferloom_layers._rope import read_rope
 from inferloom_layers._rope_huggingface import translate_rope
@@ -37,8 +38,10 @@ from inferloom_layers._short_convolution import short_convolution, translate_sho
 from inferloom_layers._window import translate_window
 
 __all__ = [
+    "PREDICTION_HEAD_NAMES",
     "Layer",
     "cross_attention",
+    "declare_draft_blocks",
     "decoder",
     "decoder_outputs",
     "encoder",

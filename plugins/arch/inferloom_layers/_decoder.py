@@ -2,12 +2,22 @@
 
 import re
 
+import attrs
+
 from inferloom import Config, Graph, Outputs, Value, Weights
 from inferloom_layers._attention import is_causal, self_attention
 from inferloom_layers._embedding import with_embedding_settings
 from inferloom_layers._feed_forward import gated_feed_forward
 from inferloom_layers._head import has_head, with_head
-from inferloom_layers._layer import Block, NormKind, apply_norm, read_draft_blocks, read_layers
+from inferloom_layers._layer import (
+    Block,
+    Layer,
+    NormKind,
+    apply_norm,
+    read_draft_blocks,
+    read_layers,
+)
+from inferloom_layers._prediction_head import read_prediction_head
 
 
 def decoder(
@@ -34,14 +44,19 @@ def decoder(
         raise c.unsupported("expert_count", "this architecture has no experts")
     mixer_norm, feed_forward_norm = norm_names
 
-    x = g.lookup(g.tokens, w["token_embd"]) * embedding_scale
-    for layer in read_layers(w, c, norm=norm):
+    def block(x: Value, layer: Layer) -> Value:
         x = x + mixer(g, layer.norm(x, mixer_norm), layer) * residual_scale
         if cross is not None:
             x = x + cross(g, layer.norm(x, "cross_attn_norm"), layer) * residual_scale
-        x = x + feed_forward(g, layer.norm(x, feed_forward_norm), layer) * residual_scale
+        return x + feed_forward(g, layer.norm(x, feed_forward_norm), layer) * residual_scale
+
+    x = g.lookup(g.tokens, w["token_embd"]) * embedding_scale
+    for layer in read_layers(w, c, norm=norm):
+        x = block(x, layer)
     states = apply_norm(norm, x, w[final_norm], c)
-    return decoder_outputs(g, states, w, c, logit_scale=logit_scale, logit_cap=logit_cap)
+    outputs = decoder_outputs(g, states, w, c, logit_scale=logit_scale, logit_cap=logit_cap)
+    head = read_prediction_head(w, c, block, norm, final_norm) if outputs.logits else None
+    return attrs.evolve(outputs, prediction_head=head)
 
 
 def decoder_outputs(

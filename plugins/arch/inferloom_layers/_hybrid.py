@@ -6,7 +6,7 @@ from inferloom import Config, Graph, Scan, Tensor, Value
 from inferloom.errors import ModelFileError
 from inferloom.tensor import F32
 from inferloom_layers._attention import count_at, is_causal
-from inferloom_layers._layer import Block, Layer
+from inferloom_layers._layer import Block, Layer, read_draft_blocks
 from inferloom_layers._projection import expect_shape
 
 _FLAGS_KEY = "attention.recurrent_layers"
@@ -23,6 +23,8 @@ def hybrid_mixer(g: Graph, x: Value, layer: Layer, *, recurrent: Block, attentio
 
 def _is_recurrent(layer: Layer) -> bool:
     c = layer.config
+    if layer.index in read_draft_blocks(c):
+        return False
     if _FLAGS_KEY in c:
         flags = c.numbers(_FLAGS_KEY)
         if layer.index >= len(flags):

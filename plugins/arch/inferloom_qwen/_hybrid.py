@@ -5,6 +5,8 @@ from typing import Any
 
 from inferloom import Checkpoint, Config, Graph, Outputs, Tensor, Weights
 from inferloom_layers import (
+    PREDICTION_HEAD_NAMES,
+    declare_draft_blocks,
     decoder,
     expert_feed_forward,
     gated_attention,
@@ -38,8 +40,14 @@ _MOE_DEFAULTS = _DEFAULTS | {
 }
 _NEXT_DEFAULTS = _MOE_DEFAULTS | {"num_experts": 512, "num_experts_per_tok": 10}
 _SECTIONS = [11, 11, 10]
-_LEFT_OUT = ("visual", "mtp")  # the vision tower and the draft block
-_NAMES = {
+_MOST_DRAFT_BLOCKS = 8
+_DRAFT_NAMES = {
+    "fc": "eh_proj",
+    "pre_fc_norm_embedding": "enorm",
+    "pre_fc_norm_hidden": "hnorm",
+    "norm": "shared_head.norm",
+}
+_NAMES = PREDICTION_HEAD_NAMES | {
     "post_attention_layernorm": "post_attention_norm",
     "linear_attn.conv1d": "ssm_conv1d",
     "linear_attn.dt_bias": "ssm_dt.bias",
@@ -72,7 +80,7 @@ def build_hybrid(g: Graph, w: Weights, c: Config, *, is_tiled: bool = True) -> O
 def translate_qwen35(checkpoint: Checkpoint, architecture: str) -> Checkpoint:
     is_dense = architecture == "qwen35"
     defaults = _DEFAULTS if is_dense else _MOE_DEFAULTS
-    text_model = select_text_model(checkpoint, towers=_LEFT_OUT, defaults=defaults)
+    text_model = _text_model(checkpoint, defaults)
     c = text_model.config
     view = (translate_decoder if is_dense else translate_expert_decoder)(
         text_model,
@@ -82,11 +90,12 @@ def translate_qwen35(checkpoint: Checkpoint, architecture: str) -> Checkpoint:
         interleave=False,
         partial_rotary=True,
     )
-    return translate_gated_delta(_with_plain_norms(view), is_tiled=True)
+    view = translate_gated_delta(_with_plain_norms(view), is_tiled=True)
+    return declare_draft_blocks(view, _MOST_DRAFT_BLOCKS)
 
 
 def translate_next(checkpoint: Checkpoint, architecture: str) -> Checkpoint:
-    text_model = select_text_model(checkpoint, towers=["mtp"], defaults=_NEXT_DEFAULTS)
+    text_model = _text_model(checkpoint, _NEXT_DEFAULTS)
     c = text_model.config
     view = translate_expert_decoder(
         text_model,
@@ -96,7 +105,15 @@ def translate_next(checkpoint: Checkpoint, architecture: str) -> Checkpoint:
         interleave=False,
         partial_rotary=True,
     )
-    return translate_gated_delta(_with_plain_norms(view))
+    return declare_draft_blocks(translate_gated_delta(_with_plain_norms(view)), _MOST_DRAFT_BLOCKS)
+
+
+def _text_model(checkpoint: Checkpoint, defaults: dict[str, Any]) -> Checkpoint:
+    """Without the vision tower, and with the prediction head as further layers."""
+    count = select_text_model(checkpoint, towers=[]).config.integer("num_hidden_layers")
+    moved = {f"mtp.{old}": f"model.layers.{count}.{new}" for old, new in _DRAFT_NAMES.items()}
+    moved |= {f"mtp.layers.{i}": f"model.layers.{count + i}" for i in range(_MOST_DRAFT_BLOCKS)}
+    return select_text_model(checkpoint, towers=["visual"], defaults=defaults, moved=moved)
 
 
 def _mixer_settings(c: Config) -> dict[str, Any]:
@@ -125,6 +142,6 @@ def _with_plain_norms(view: Checkpoint) -> Checkpoint:
         {
             name: Tensor.from_array(name, tensor.to_numpy() + 1)
             for name, tensor in view.tensors.items()
-            if name.endswith("_norm.weight") and not name.endswith("ssm_norm.weight")
+            if name.endswith("norm.weight") and not name.endswith("ssm_norm.weight")
         }
     )

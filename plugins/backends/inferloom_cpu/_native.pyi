@@ -85,7 +85,13 @@ def add_section(
     machine: Machine, on_outputs: bool, block_rows: int, phases: list[list[dict[str, Any]]], /
 ) -> int: ...
 def run(
-    machine: Machine, first: int, end: int, readout: int, arrays: tuple[NDArray[Any], ...], /
+    machine: Machine,
+    first: int,
+    end: int,
+    readout: int,
+    arrays: tuple[NDArray[Any], ...],
+    top_k: int = 0,
+    /,
 ) -> bool:
     """Run a range of sections without the GIL, and return False if that was aborted.
 

@@ -148,8 +148,9 @@ class CpuProgram(Program):
             self._batch_values = _aligned_floats(prepared.row_floats * len(batch.tokens))
         count = len(batch.output_rows) if prepared.width else 0
         wants_values = batch.readout is Readout.VALUES
-        floats = np.empty((count, prepared.width) if wants_values else count, np.float32)
-        argmax = np.empty(count, np.int32)
+        top_k = batch.top_k
+        floats = np.empty((count, top_k or prepared.width) if wants_values else count, np.float32)
+        argmax = np.empty(count * (1 + top_k), np.int32)
         arrays = (
             *(batch.tokens, batch.positions, batch.segments, batch.starts),
             *(batch.page_tables, batch.source_tables, batch.window_tables, batch.state_pages),
@@ -163,7 +164,7 @@ class CpuProgram(Program):
                 continue
             try:
                 finished = _native.run(
-                    self._machine.get(), piece.start, piece.stop, readout, arrays
+                    self._machine.get(), piece.start, piece.stop, readout, arrays, top_k
                 )
             except ValueError as error:
                 raise InvalidInput(str(error)) from None
@@ -171,6 +172,9 @@ class CpuProgram(Program):
                 raise Aborted
         if not prepared.width:
             return Result()
+        if top_k:
+            columns = argmax[count:].reshape(count, top_k)
+            return Result(values=floats, columns=columns, argmax=argmax[:count])
         if wants_values:
             return Result(values=floats)
         return Result(argmax=argmax, logprobs=floats if batch.readout is Readout.LOGPROBS else None)

@@ -7,7 +7,7 @@ from inferloom_cuda._availability import find_missing_software, find_obstacle
 _FEATURES = frozenset(
     {"clamp", "exp", "experts", "joined_heads", "repeat", "sigmoid", "softplus", "state"}
     | {"attention_sinks", "latent_attention", "value_size", "window_pages"}
-    | {"q4_0_cache", "saved_pages", "shared_slots"}
+    | {"q4_0_cache", "saved_pages", "shared_slots", "top_k"}
 )
 
 

@@ -13,20 +13,18 @@ from inferloom.backend import (
     Pages,
     Plan,
     Program,
-    Readout,
     Result,
     Settings,
 )
 from inferloom_backend_kit import check_cache_types
-from inferloom_cuda._buffers import View, Workspace
+from inferloom_cuda._buffers import Workspace
 from inferloom_cuda._cache import PAGE_SIZE, Cache
-from inferloom_cuda._device import NULL, Address, Device
-from inferloom_cuda._forward import FEW_ROWS, BatchArray, ForwardPass, threads_to_reduce
+from inferloom_cuda._device import Device
+from inferloom_cuda._forward import FEW_ROWS, ForwardPass
 from inferloom_cuda._lowering import Lowered, lower
-from inferloom_cuda._sources import ROW_KERNELS
+from inferloom_cuda._readout import fetch, reduce_rows
 from inferloom_cuda._weights import Weights
 
-_READOUT = np.dtype([("argmax", np.int32), ("logprob", np.float32)])
 _MOST_GRAPHS = 128
 _NEVER_ABORT = np.zeros(1, np.int32)
 
@@ -65,7 +63,7 @@ class CudaProgram(Program):
                 self._run_as_graph(routine, forward, batch)
             else:
                 _enqueue(lowered, forward, batch, batch.abort)
-            return Result() if lowered.output is None else _fetch(forward, lowered.output, batch)
+            return Result() if lowered.output is None else fetch(forward, lowered.output, batch)
 
     def reserve_pages(self, count: int) -> None:
         self._cache.pages["full"].reserve(count)
@@ -90,7 +88,7 @@ class CudaProgram(Program):
 
     def _run_as_graph(self, routine: str, forward: ForwardPass, batch: Batch) -> None:
         lowered = self._routines[routine]
-        shape = (routine, len(batch.tokens), len(batch.output_rows), batch.readout)
+        shape = (routine, len(batch.tokens), len(batch.output_rows), batch.readout, batch.top_k)
         self._drop_stale_graphs()
         if shape not in self._graphs:
             # Nothing may be compiled or allocated during a capture, so a plain run comes first.
@@ -122,22 +120,5 @@ def _enqueue(lowered: Lowered, forward: ForwardPass, batch: Batch, abort: Ints) 
         if abort[0]:
             raise Aborted
         function(forward, *arguments)
-    if (output := lowered.output) and has_output and batch.readout is not Readout.VALUES:
-        targets = BatchArray.TARGETS if batch.readout is Readout.LOGPROBS else NULL
-        arguments = (output.width, output, targets, _readouts(forward, output))
-        grid = (forward.rows(output),)
-        forward.launch(ROW_KERNELS, "read_out", grid, threads_to_reduce(output.width), arguments)
-
-
-def _readouts(forward: ForwardPass, output: View) -> Address:
-    return forward.workspace.area("the results of a step", forward.rows(output) * _READOUT.itemsize)
-
-
-def _fetch(forward: ForwardPass, output: View, batch: Batch) -> Result:
-    if batch.readout is Readout.VALUES:
-        return Result(values=forward.download(output))
-    readouts = forward.device.download(
-        _readouts(forward, output), (forward.rows(output),), _READOUT
-    )
-    logprobs = readouts["logprob"].copy() if batch.readout is Readout.LOGPROBS else None
-    return Result(argmax=readouts["argmax"].copy(), logprobs=logprobs)
+    if lowered.output and has_output:
+        reduce_rows(forward, lowered.output, batch)

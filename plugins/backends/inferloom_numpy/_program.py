@@ -21,6 +21,7 @@ from inferloom.backend import (
     Settings,
 )
 from inferloom.errors import BackendError
+from inferloom.sampling import largest
 from inferloom_backend_kit import check_cache_types, run_on_host
 from inferloom_numpy import _experts, _recurrence, _rows
 from inferloom_numpy._attention import attend
@@ -149,12 +150,17 @@ class NumpyProgram(Program):
 
 
 def _read_out(values: Floats, batch: Batch) -> Result:
-    if batch.readout is Readout.VALUES:
+    if batch.readout is Readout.VALUES and not batch.top_k:
         return Result(values=np.require(values, requirements=["C", "W"]))
     maxima = values.max(axis=1)
     argmax = np.where(np.isnan(maxima), -1, values.argmax(axis=1)).astype(np.int32)
     if batch.readout is Readout.ARGMAX:
         return Result(argmax=argmax)
+    if batch.top_k:
+        columns = np.zeros((len(values), batch.top_k), np.int32)
+        for index in np.flatnonzero(argmax >= 0).tolist():
+            columns[index] = largest(values[index], batch.top_k)
+        return Result(values=np.take_along_axis(values, columns, 1), columns=columns, argmax=argmax)
     logprobs = np.empty(len(values), np.float32)
     for index, (row, target) in enumerate(zip(values, batch.targets, strict=True)):
         shifted = row - maxima[index]

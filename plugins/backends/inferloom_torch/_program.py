@@ -69,7 +69,7 @@ class TorchProgram(Program):
                 live[output] = torch.empty(
                     0, output.width, dtype=torch.float32, device=self._device
                 )
-            return _read_out(live[output], batch.readout, forward)
+            return _read_out(live[output], batch, forward)
 
     def reserve_pages(self, count: int) -> None:
         self._cache.pages["full"].reserve(count)
@@ -118,12 +118,24 @@ def _evaluate(
     return live
 
 
-def _read_out(values: Tensor, readout: Readout, forward: ForwardPass) -> Result:
-    if readout is Readout.VALUES:
+def _read_out(values: Tensor, batch: Batch, forward: ForwardPass) -> Result:
+    if batch.readout is Readout.VALUES and not batch.top_k:
         return Result(values=values.contiguous().cpu().numpy())
     maxima, columns = values.max(dim=1)
     argmax = columns.masked_fill_(maxima.isnan(), -1).cpu().numpy().astype(np.int32)
-    if readout is Readout.ARGMAX:
+    if batch.readout is Readout.ARGMAX:
         return Result(argmax=argmax)
+    if batch.top_k:
+        columns = _best_columns(values.masked_fill(values.isnan(), 0), batch.top_k)
+        best = values.gather(1, columns).cpu().numpy()
+        return Result(values=best, columns=columns.int().cpu().numpy(), argmax=argmax)
     logprobs = values.log_softmax(dim=1).gather(1, forward.column("targets")[:, None])
     return Result(argmax=argmax, logprobs=logprobs[:, 0].cpu().numpy())
+
+
+def _best_columns(values: Tensor, count: int) -> Tensor:
+    """Torch's `topk` alone would take any of the values that tie for the last place."""
+    least = values.topk(count, dim=1).values[:, -1:]
+    above, tied = values > least, values == least
+    kept = above | tied & (tied.cumsum(1) <= count - above.sum(1, keepdim=True))
+    return kept.nonzero()[:, 1].view(len(values), count)

@@ -211,7 +211,7 @@ _DRAFT = (
         "--model-draft",
         "draft",
         metavar="SOURCE",
-        help="A smaller model with the same vocabulary, or a plugin's drafter, to guess tokens.",
+        help="What guesses tokens: a smaller model, mtp for the model's own head, or a plugin's.",
     ),
     _option("--draft-quantize", metavar="TYPE", help="Quantize the draft model at load."),
 )

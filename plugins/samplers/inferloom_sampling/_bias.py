@@ -17,6 +17,8 @@ class LogitBias(ShallowSampler):
     def __init__(self, biases: Mapping[int, float]):
         self._tokens = np.array(list(biases), np.intp)
         self._biases = np.array(list(biases.values()), np.float32)
+        if max(biases.values()) <= 0:
+            self.lowers_at_most = len(biases)
 
     def apply(self, logits: Logits) -> None:
         indices, present = logits.locate(self._tokens)

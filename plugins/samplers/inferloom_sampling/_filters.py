@@ -27,12 +27,14 @@ _MIN_KEEP = Option(
 )
 
 
-@attrs.define
 class TopK(ShallowSampler):
-    count: int
+    keeps_best: int
+
+    def __init__(self, count: int):
+        self.keeps_best = count
 
     def apply(self, logits: Logits) -> None:
-        keep_best(logits, self.count)
+        keep_best(logits, self.keeps_best)
 
 
 @attrs.define

@@ -15,6 +15,8 @@ class Penalties(WindowSampler):
     ):
         super().__init__(prompt, last_n)
         self._repeat, self._frequency, self._presence = repeat, frequency, presence
+        if last_n > 0 and repeat >= 1 and min(frequency, presence) >= 0:
+            self.lowers_at_most = last_n
 
     def apply(self, logits: Logits) -> None:
         tokens, counts = np.unique(self.recent, return_counts=True)

@@ -391,3 +391,18 @@ def test_integer_attention_passes_a_nan_on_but_not_to_a_pages_next_owner(rng, de
         assert np.isnan(driver.values(DECODER, {"old": [39] * 64 + [0]})[-1, :160]).all()
         driver.release("old")
         assert np.isfinite(driver.values(DECODER, {"new": np.arange(35)})).all()
+
+
+@pytest.mark.parametrize("tokens", [1, 2])
+def test_a_wide_row_is_the_same_when_threads_share_its_columns(rng, device, tokens):
+    x = given(rng.standard_normal((2, 32), np.float32))
+    g, width = x.graph, 8224
+    gate, up = (g.linear(x, Tensor.from_array("", rng.normal(size=(width, 32)))) for _ in "gu")
+    gated = g.clamp(g.silu(gate) * up * rng.normal(size=width), high=9.0) + up
+    down = Tensor.from_array("", rng.normal(size=(40, width))).converted(
+        discover().weight_types["Q4_0"]
+    )
+    value = g.linear(gated, down)
+
+    alone, shared = (evaluate(value, np.arange(tokens), device=device, threads=n) for n in (1, 5))
+    np.testing.assert_array_equal(shared, alone)

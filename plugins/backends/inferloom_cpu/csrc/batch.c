@@ -71,9 +71,13 @@ static Outcome check_outputs(const ForwardPass *pass, int width, char *message) 
         return INVALID;
     if (!width)
         return DONE;
-    size_t floats = pass->readout == VALUES ? count * width : pass->readout == LOGPROBS ? count : 0;
-    if (pass->floats.size < 4 * floats ||
-        (pass->readout != VALUES && pass->argmax.size < 4 * count))
+    const size_t top_k = pass->top_k;
+    if (pass->top_k < 0 || pass->top_k > width || (top_k && pass->readout != VALUES))
+        return REFUSE("A batch cannot read out the best %d of these rows.", pass->top_k);
+    const bool is_whole = pass->readout == VALUES && !top_k;
+    const size_t row_floats = is_whole ? (size_t)width : top_k + (pass->readout == LOGPROBS);
+    if (pass->floats.size < 4 * count * row_floats ||
+        (!is_whole && pass->argmax.size < 4 * count * (1 + top_k)))
         return REFUSE("The memory for a step's results is too small.");
     if (pass->readout != LOGPROBS)
         return DONE;

@@ -162,6 +162,7 @@ typedef struct {
     int count;
     int row_floats; /* the floats that its row ops touch in one row, as a measure of work */
     bool stores_kv, stores_convolutions;
+    bool is_elementwise; /* its ops have one width, and none looks across more than a run */
     /* For products: how often it has run on a single row, and its best speed by read pattern. */
     uint64_t single_row_runs;
     double best_speeds[READ_PATTERN_COUNT];
@@ -231,6 +232,7 @@ typedef struct {
     Int32Array output_rows, targets;
     const volatile int32_t *abort;
     Readout readout;
+    int top_k; /* as in Batch; the values' columns follow the rows' argmax */
     Region batch_values, floats, argmax; /* the caller's memory: BATCH values, and the results */
 
     int rows, sequences;
@@ -295,6 +297,9 @@ Outcome pass_prepare(ForwardPass *pass, const Section *sections, int count,
 /* roofline.c: bytes a second, or 0 if there is no memory to read; and operations a second. */
 double read_bandwidth(const Machine *machine);
 double arithmetic_rate(const Machine *machine, bool is_int8);
+
+/* read_out.c */
+void read_out(const ForwardPass *pass, int row, const float *x, int width);
 
 /* route.c */
 void choose_experts(const Route *route, const float *logits, int experts, float *out);

@@ -156,8 +156,8 @@ static PyObject *run(PyObject *module, PyObject *arguments) {
     ForwardPass pass = {0};
     int first, end, readout, acquired = 0;
     PyObject *arrays;
-    if (!PyArg_ParseTuple(arguments, "O&iiiO!", convert_machine, &pass.machine, &first, &end,
-                          &readout, &PyTuple_Type, &arrays))
+    if (!PyArg_ParseTuple(arguments, "O&iiiO!|i", convert_machine, &pass.machine, &first, &end,
+                          &readout, &PyTuple_Type, &arrays, &pass.top_k))
         return NULL;
     if (first < 0 || first >= end || end > pass.machine->section_count || readout < 0 ||
         readout >= READOUT_COUNT || PyTuple_Size(arrays) != RUN_ARRAYS) {

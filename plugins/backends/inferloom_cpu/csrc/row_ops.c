@@ -37,18 +37,35 @@ static void repeat(float *out, const float *x, int width, int times) {
             *out++ = x[i];
 }
 
-static void read_out(const ForwardPass *pass, int row, const float *x, int width) {
+/* Takes `count` columns from `first` on, which is a multiple of PADDING. */
+static void apply_to_columns(const ForwardPass *pass, const Instruction *op, int row, int thread,
+                             int first, int count) {
     const Kernels *kernels = pass->machine->kernels;
-    float *floats = (float *)pass->floats.data;
-    if (pass->readout == VALUES) {
-        memcpy(floats + (size_t)row * width, x, width * sizeof(float));
-        return;
+    const float *x = (const float *)row_of(pass, &op->x, row, thread) + first;
+    const float *y = row_of(pass, &op->y, row, thread);
+    void *whole_out = row_of(pass, &op->out, row, thread);
+    float *out = op->opcode == QUANTIZE ? NULL : (float *)whole_out + first;
+    switch (op->opcode) {
+    case ACTIVATE:
+        kernels->activate(op->activate.kind, out, x, count);
+        break;
+    case ADD:
+        kernels->add_rows(out, x, y + first, count);
+        break;
+    case MULTIPLY:
+        kernels->multiply_rows(out, x, y + first, count);
+        break;
+    case AFFINE:
+        kernels->multiply_rows(out, x, op->affine.scale.values + first, count);
+        kernels->add_rows(out, out, op->affine.shift.values + first, count);
+        break;
+    case CLAMP:
+        clamp(out, x, count, op->clamp.low, op->clamp.high);
+        break;
+    default:
+        kernels->quantize(op->quantize.weight_type, (QuantizedRun *)whole_out + first / RUN, x,
+                          count);
     }
-    int best = ((int32_t *)pass->argmax.data)[row] = kernels->argmax(x, width);
-    if (pass->readout == LOGPROBS)
-        floats[row] = best < 0 ? NAN
-                               : x[pass->targets.values[row]] - x[best] -
-                                     kernels->log_sum_exp(x, width, x[best]);
 }
 
 static void apply(const ForwardPass *pass, const Instruction *op, int row, int thread) {
@@ -65,22 +82,6 @@ static void apply(const ForwardPass *pass, const Instruction *op, int row, int t
         for (int i = 0, size = (int)op->norm.weight.count; i < width; i += size)
             kernels->normalize(out + i, x + i, size, op->norm.is_centered, op->norm.epsilon,
                                op->norm.weight.values, op->norm.bias.values);
-        break;
-    case ACTIVATE:
-        kernels->activate(op->activate.kind, out, x, width);
-        break;
-    case ADD:
-        kernels->add_rows(out, x, y, width);
-        break;
-    case MULTIPLY:
-        kernels->multiply_rows(out, x, y, width);
-        break;
-    case AFFINE:
-        kernels->multiply_rows(out, x, op->affine.scale.values, width);
-        kernels->add_rows(out, out, op->affine.shift.values, width);
-        break;
-    case CLAMP:
-        clamp(out, x, width, op->clamp.low, op->clamp.high);
         break;
     case REPEAT:
         repeat(out, x, width, op->out.width / width);
@@ -110,14 +111,14 @@ static void apply(const ForwardPass *pass, const Instruction *op, int row, int t
         for (int i = 0; i < width; i += op->rotate.head_size)
             kernels->rotate(out + i, x + i, y, op->y.width / 2, op->rotate.is_adjacent);
         break;
-    case QUANTIZE:
-        kernels->quantize(op->quantize.weight_type, (QuantizedRun *)out, x, width);
-        break;
     case STORE:
         store_in_page(pass, &op->store.kv, row, x, y);
         break;
-    default:
+    case READ_OUT:
         read_out(pass, row, x, width);
+        break;
+    default:
+        apply_to_columns(pass, op, row, thread, 0, width);
     }
 }
 
@@ -139,9 +140,30 @@ static void row_task(void *context, int index, int thread) {
             apply(pass, &pass->phase->instructions[i], pass->first_row + row, thread);
 }
 
+/* With fewer rows than threads, an element-wise chain is cut into this many parts for each row. */
+static int parts_per_row(const ForwardPass *pass) {
+    const Phase *phase = pass->phase;
+    if (!phase->is_elementwise)
+        return 1;
+    return MAX(1,
+               MIN(pass->machine->threads / pass->row_count, phase->row_floats / FLOATS_PER_TASK));
+}
+
+static void column_task(void *context, int index, int thread) {
+    const ForwardPass *pass = context;
+    const int parts = parts_per_row(pass), width = pass->phase->instructions[0].x.width;
+    const int share = ROUND_UP(DIVIDE_UP(width, parts), PADDING), first = index % parts * share;
+    for (int i = 0; first < width && i < pass->phase->count; i++)
+        apply_to_columns(pass, &pass->phase->instructions[i], pass->first_row + index / parts,
+                         thread, first, MIN(share, width - first));
+}
+
 void run_row_ops(ForwardPass *pass) {
-    thread_pool_run(pass->machine->thread_pool, row_task, pass,
-                    DIVIDE_UP(pass->row_count, rows_per_task(pass)));
+    ThreadPool *pool = pass->machine->thread_pool;
+    if (parts_per_row(pass) > 1)
+        thread_pool_run(pool, column_task, pass, pass->row_count * parts_per_row(pass));
+    else
+        thread_pool_run(pool, row_task, pass, DIVIDE_UP(pass->row_count, rows_per_task(pass)));
     if (pass->phase->stores_convolutions)
         store_convolutions(pass);
 }

@@ -206,6 +206,11 @@ static bool is_row_op(Opcode opcode) {
     return opcode != LINEAR && opcode != EXPERTS && !takes_all_rows(opcode);
 }
 
+static bool is_elementwise(Opcode opcode) {
+    return opcode == ACTIVATE || opcode == ADD || opcode == MULTIPLY || opcode == AFFINE ||
+           opcode == CLAMP || opcode == QUANTIZE;
+}
+
 static bool is_same(const Operand *a, const Operand *b) {
     return a->space == b->space && a->offset == b->offset && a->width == b->width;
 }
@@ -236,7 +241,10 @@ const char *section_check(Section *section) {
             return "A phase is empty.";
         if (takes_all_rows(ops[0].opcode) && section->block_rows != INT_MAX)
             return "Attention and scans take all rows at once.";
+        phase->is_elementwise = true;
         for (int i = 0; i < phase->count; i++) {
+            phase->is_elementwise &=
+                is_elementwise(ops[i].opcode) && ops[i].x.width == ops[0].x.width;
             if (!is_valid(&ops[i], section->on_outputs))
                 return "An instruction's operands do not fit it.";
             if (i && !may_share_phase(&ops[0], &ops[i]))
