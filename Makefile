@@ -31,7 +31,7 @@ test-slow: .venv-tox/.installed
 	$(TOX) run -e slow
 
 test-cross: dev
-	$(OTHER_BUILDS) neon no-avx avx512 clang
+	$(OTHER_BUILDS) neon i8mm no-avx avx512 clang
 
 test-sanitize: dev
 	$(OTHER_BUILDS) sanitized

@@ -5,17 +5,14 @@ Give it a Python in which the release is installed. Each side runs in a process 
 """
 
 import argparse
-import contextlib
 import functools
 import hashlib
-import json
-import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import inferloom
-from harness import median_pair
+from harness import median_pair, serve, workers
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 T5 = "google-t5/t5-small"
@@ -72,39 +69,29 @@ JOBS = {
 }
 
 
-def serve_jobs(threads):
-    """Run each job that is named on standard input, and print its seconds and its result's hash."""
-
-    @functools.lru_cache(maxsize=1)
-    def load(source, quantize):
-        return inferloom.load(source, backend="cpu", quantize=quantize, threads=threads)
-
-    for line in sys.stdin:
-        source, quantize, job = JOBS[line.strip()]
-        model = load(source, quantize)
-        start = time.perf_counter()
-        result = job(model)
-        seconds = time.perf_counter() - start
-        print(json.dumps([seconds, hashlib.sha256(repr(result).encode()).hexdigest()]), flush=True)
+@functools.lru_cache(maxsize=1)
+def load(source, quantize, threads):
+    return inferloom.load(source, backend="cpu", quantize=quantize, threads=threads)
 
 
-def run(worker, job):
-    print(job, file=worker.stdin, flush=True)
-    return json.loads(worker.stdout.readline())
+def measure(name, threads):
+    """A job's seconds, and its result's hash."""
+    source, quantize, job = JOBS[name]
+    model = load(source, quantize, threads)
+    start = time.perf_counter()
+    result = job(model)
+    return time.perf_counter() - start, hashlib.sha256(repr(result).encode()).hexdigest()
 
 
 def compare(options):
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    arguments = [__file__, "--worker", "--threads", str(options.threads), options.python]
     are_all_same = True
     print("| job | bits | seconds | the release's | times as fast |\n|---|---|--:|--:|--:|")
-    with contextlib.ExitStack() as stack:
-        workers = [
-            stack.enter_context(subprocess.Popen([python, *arguments], **pipes))
-            for python in (sys.executable, options.python)
-        ]
+    with workers(__file__, sys.executable, options.python) as sides:
         for job in (job for job in JOBS if options.only in job):
-            rounds = [[run(worker, job) for worker in workers] for _ in range(1 + options.rounds)]
+            rounds = [
+                [ask(name=job, threads=options.threads) for ask in sides]
+                for _ in range(1 + options.rounds)
+            ]
             is_same = len({digest for pair in rounds for _, digest in pair}) == 1
             are_all_same &= is_same or JOBS[job][1] is not None
             ours, theirs = median_pair([[seconds for seconds, _ in pair] for pair in rounds[1:]])
@@ -116,14 +103,11 @@ def compare(options):
 
 
 if __name__ == "__main__":
+    serve(measure)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("python", help="a Python in which the release is installed")
     parser.add_argument("-t", "--threads", type=int, default=2)
     parser.add_argument("-r", "--rounds", type=int, default=11)
     parser.add_argument("--only", default="", metavar="TEXT", help="just the jobs with this name")
-    parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    if options.worker:
-        serve_jobs(options.threads)
-    elif not compare(options):
+    if not compare(parser.parse_args()):
         sys.exit("Some results differ from the release's.")

@@ -1,6 +1,9 @@
 """What the rows of the speed table share. Each module of rows has `rows(options)`."""
 
 import argparse
+import contextlib
+import functools
+import json
 import re
 import subprocess
 import sys
@@ -72,6 +75,28 @@ def output_of(*command):
     if done.returncode:
         sys.exit(f"{' '.join(words)} failed:\n{done.stderr[-2000:]}")
     return done.stdout
+
+
+@contextlib.contextmanager
+def workers(script, *pythons):
+    """For each Python, a function that hands a job to the script's `serve` in a new process."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with contextlib.ExitStack() as stack:
+        started = (subprocess.Popen([python, script, "--worker"], **pipes) for python in pythons)
+        yield [functools.partial(_ask, stack.enter_context(worker)) for worker in started]
+
+
+def _ask(worker, **job):
+    print(json.dumps(job), file=worker.stdin, flush=True)
+    return json.loads(worker.stdout.readline())
+
+
+def serve(measure):
+    """In a process that `workers` started, do its jobs and exit. Elsewhere, do nothing."""
+    if sys.argv[1:] == ["--worker"]:
+        for line in sys.stdin:
+            print(json.dumps(measure(**json.loads(line))), flush=True)
+        sys.exit()
 
 
 def print_rows(rows, description):

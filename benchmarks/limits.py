@@ -3,16 +3,13 @@
 Give it a Python in which the release is installed. Each side runs in a process of its own.
 """
 
-import contextlib
 import functools
-import json
 import statistics
-import subprocess
 import sys
 import time
 
 import inferloom
-from harness import make_parser, median_pair, wanted
+from harness import make_parser, median_pair, serve, wanted, workers
 from llama_models import QUANTIZED, model_file
 
 PROMPT, DECODED = 512, 16
@@ -30,15 +27,14 @@ def load(path, cache_type, threads, device):
     return inferloom.load(path, threads=threads, device=device, context=20_000, **types)
 
 
-def measure(job):
+def measure(path, cache_type, threads, device, depth, decodes, fresh):
     """Tokens a second, and the share of the limit: of int8 products, or of the memory's reads."""
-    model = load(job["path"], job["cache_type"], job["threads"], job["device"])
-    # After the first round, the prefix cache has the tokens up to the depth.
-    prefix, fresh = token_ids(job["depth"], 0), 1 + job["round"]
-    if job["decodes"]:
+    model = load(path, cache_type, threads, device)
+    prefix = token_ids(depth, 0)  # after the first round, the prefix cache has it
+    if decodes:
         usage = model.generate([*prefix, fresh], max_tokens=DECODED + 1, **GREEDY).usage
         speed = DECODED / usage.generation_seconds
-        read = model.info.weight_bytes + job["depth"] * model.info.cache_bytes_per_token
+        read = model.info.weight_bytes + depth * model.info.cache_bytes_per_token
         return speed, speed * read / model.program.read_bandwidth()
     with model.program.profile() as ops:
         started = time.perf_counter()
@@ -61,19 +57,22 @@ def jobs():
                 yield name, "1B", "Q4_0", depth, cache_type, test == "decode"
 
 
-def ask(worker, job):
-    print(json.dumps(job), file=worker.stdin, flush=True)
-    return json.loads(worker.stdout.readline())
+def sampling_share(options):
+    """Of a step of 64 sequences with the default samplers: the read-out, and all of Python."""
+    with inferloom.load(model_file(options, "1B", "Q4_0"), threads=options.threads) as model:
+        prompts, shares = [[100 + each] for each in range(64)], []
+        for _ in range(1 + options.rounds):
+            with model.program.profile() as ops:
+                started = time.perf_counter()
+                model.generate(prompts, max_tokens=DECODED, ignore_eos=True)
+                seconds = time.perf_counter() - started
+            shares.append(1 - sum(op.seconds for op in ops if "read_out" not in op.name) / seconds)
+    return statistics.median(shares[1:])
 
 
 def compare(options):
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     print("| job | tokens/s | the release's | ratio | of the limit |\n|---|--:|--:|--:|--:|")
-    with contextlib.ExitStack() as stack:
-        ours, theirs = (
-            stack.enter_context(subprocess.Popen([python, __file__, "--worker"], **pipes))
-            for python in (sys.executable, options.python)
-        )
+    with workers(__file__, sys.executable, options.python) as (ours, theirs):
         for name, shape, weights, depth, cache_type, decodes in jobs():
             if not wanted(options, name):
                 continue
@@ -81,21 +80,20 @@ def compare(options):
             job |= {"depth": depth, "cache_type": cache_type, "decodes": decodes}
             sides = (ours, options.device), (theirs, options.release_device)
             rounds = [
-                [ask(worker, job | {"round": number, "device": device}) for worker, device in sides]
+                [ask(**job, fresh=1 + number, device=device) for ask, device in sides]
                 for number in range(1 + options.rounds)
             ][1:]
             new, old = median_pair([[speed for speed, _ in pair] for pair in rounds])
             share = statistics.median(pair[0][1] for pair in rounds)
             print(f"| {name} | {new:.1f} | {old:.1f} | {new / old:.2f} | {share:.0%} |", flush=True)
+    if wanted(options, "sampling"):
+        print(f"\nSampling takes {sampling_share(options):.1%} of a step of 64 sequences.")
 
 
 if __name__ == "__main__":
-    if sys.argv[1:] == ["--worker"]:
-        for line in sys.stdin:
-            print(json.dumps(measure(json.loads(line))), flush=True)
-    else:
-        parser = make_parser(__doc__)
-        parser.add_argument("python", help="a Python in which the release is installed")
-        parser.add_argument("--device", help="this tree's instruction set")
-        parser.add_argument("--release-device", help="the release's")
-        compare(parser.parse_args())
+    serve(measure)
+    parser = make_parser(__doc__)
+    parser.add_argument("python", help="a Python in which the release is installed")
+    parser.add_argument("--device", help="this tree's instruction set")
+    parser.add_argument("--release-device", help="the release's")
+    compare(parser.parse_args())

@@ -3,6 +3,7 @@
     python tests/backends/cpu/other_builds.py BUILD... [-- PYTEST_ARGUMENTS]
 
 neon        gcc for Arm, under qemu, with Debian's Arm Python (fetched once)
+i8mm        the same, as a processor with the 8-bit matrix extension
 no-avx      the ordinary build, under qemu as a processor without AVX
 avx512      the AVX-512 kernels over SIMDe's portable intrinsics, since qemu lacks them
 clang       the ordinary build by clang
@@ -20,6 +21,7 @@ import sys
 import sysconfig
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 HERE = Path(__file__).parent
@@ -95,7 +97,7 @@ def fetch_arm_python(root):
     run(sys.executable, "-m", "pip", "install", "--quiet", *platforms, *target, *ARM_PACKAGES)
 
 
-def neon(folder, arguments):
+def arm(kernels, processor, folder, arguments):
     root = cached("arm64-python", fetch_arm_python)
     (headers,) = root.glob("usr/include/python3*")
     build(folder, "aarch64-linux-gnu-gcc", [f"-I{headers}", f"-idirafter{headers.parent}"])
@@ -103,8 +105,8 @@ def neon(folder, arguments):
     (folder / "inferloom-0.dist-info").mkdir()
     for name in ("METADATA", "entry_points.txt"):
         (folder / "inferloom-0.dist-info" / name).write_text(installed.read_text(name))
-    python = ["qemu-aarch64", "-cpu", "neoverse-n1", "-L", root, root / "usr/bin/python3"]
-    settings = {"INFERLOOM_EXPECTED_KERNELS": "neon", "PYTHONHOME": str(root / "usr")}
+    python = ["qemu-aarch64", "-cpu", processor, "-L", root, root / "usr/bin/python3"]
+    settings = {"INFERLOOM_EXPECTED_KERNELS": kernels, "PYTHONHOME": str(root / "usr")}
     test(folder, [*ARITHMETIC, *arguments], python=python, paths=[root / "site"], **settings)
 
 
@@ -161,7 +163,8 @@ def fuzzed(folder, arguments):
 
 
 BUILDS = {
-    "neon": neon,
+    "neon": partial(arm, "neon", "neoverse-n1"),
+    "i8mm": partial(arm, "i8mm", "max,sve=off,pauth=off"),
     "no-avx": no_avx,
     "avx512": avx512,
     "clang": clang,

@@ -53,10 +53,16 @@ def random_matrix(rng, type_name, rows, columns, fill=None):
     return matrix_of(type_name, blocks.reshape(rows, -1))
 
 
-def exactly_quantizable(rng, rows, columns):
-    """Each run of 32 is a power of two times integers, of which 127 is the largest even summed."""
-    runs = rng.integers(-63, 64, (rows, columns // 32, 32)).astype(np.float32)
-    runs[..., 6:8] = (127, -9)
+def activation_limit(device, type_name):
+    """Winograd's product adds a weight to an activation, within a byte."""
+    limits = {"Q4_0": 120, "Q4_1": 120, "Q4_K": 120, "Q5_0": 112, "Q5_1": 112, "Q5_K": 112}
+    return (limits | {"MXFP4": 115}).get(type_name, 127) if device == "avx512zen" else 127
+
+
+def exactly_quantizable(rng, rows, columns, limit=127):
+    """Each run of 32 is a power of two times integers up to `limit`, even when summed in pairs."""
+    runs = rng.integers(-(limit // 2), limit // 2 + 1, (rows, columns // 32, 32)).astype(np.float32)
+    runs[..., 6:8] = (limit, -9)
     return (runs * 2.0 ** rng.integers(-3, 4, (*runs.shape[:2], 1))).reshape(rows, columns)
 
 
@@ -71,12 +77,13 @@ def test_every_type_has_kernels_and_is_tested_here():
 
 
 @every_type
-def test_a_product_is_exact_and_the_same_in_every_tile(rng, device, type_name):
+def test_a_product_is_exact_and_the_same_in_every_tile(rng, product_device, type_name):
+    device = product_device
     # The rows make several streams and end inside a group,
     # and 2,304 columns inside a second panel.
     columns = 2307 if type_name in FLOAT_TYPES else 2304
     matrix = random_matrix(rng, type_name, 77 if device == "generic" else 301, columns)
-    x = exactly_quantizable(rng, 43, 2336)[:, :columns]
+    x = exactly_quantizable(rng, 43, 2336, activation_limit(device, type_name))[:, :columns]
     value = given(x)
     with driving(value.graph.linear(value, matrix), device=device, threads=2) as driver:
         whole = driver.values(STATES, {"a": np.arange(43)})
@@ -102,14 +109,14 @@ def test_8_bit_products_lose_little_more_than_plain_rounding_and_lean_no_way(rng
 
 
 @pytest.mark.parametrize("type_name", HALVES)
-def test_extreme_weights_and_activations_overflow_no_sum(rng, device, type_name):
+def test_extreme_weights_and_activations_overflow_no_sum(rng, product_device, type_name):
     matrix = random_matrix(rng, type_name, 4, 256, fill=[0x00, 0x7F, 0x80, 0xFF])
     signs = [[1], [-1], [1, -1], [1, 1, -1, -1], [1, 0], [0]]
     x = np.array([np.resize(signs[row % len(signs)], 256) for row in range(30)], np.float32)
     value = given(x)
     product = value.graph.linear(value, matrix)
     for count in (6, 30):
-        assert_product(evaluate(product, count, device=device), x[:count], matrix, 1e-2)
+        assert_product(evaluate(product, count, device=product_device), x[:count], matrix, 1e-2)
 
 
 @every_type
@@ -404,5 +411,5 @@ def test_a_wide_row_is_the_same_when_threads_share_its_columns(rng, device, toke
     )
     value = g.linear(gated, down)
 
-    alone, shared = (evaluate(value, np.arange(tokens), device=device, threads=n) for n in (1, 5))
+    alone, shared = (evaluate(value, tokens, device=device, threads=n) for n in (1, 5))
     np.testing.assert_array_equal(shared, alone)

@@ -15,7 +15,7 @@ enum {
     STRIP = 32,
     TAPS_AT_ONCE = 4,
     /* Each thread's scratch memory for unpacked weights. */
-    PANEL_BYTES = 96 << 10,
+    PANEL_BYTES = 104 << 10,
     PEAK_LOOP_BYTES = 8 << 10,
 };
 
@@ -158,7 +158,10 @@ typedef struct {
     int (*peak_loop)(bool is_int8, void *zeros);
 } Kernels;
 
-extern const Kernels avx512_kernels, avxvnni_kernels, avx2_kernels, neon_kernels, generic_kernels;
+extern const Kernels avx512_kernels, avx512zen_kernels, avxvnni_kernels, avx2_kernels, neon_kernels,
+    i8mm_kernels, generic_kernels;
+
+enum { MOST_KERNEL_SETS = 5 };
 
 /* Lists what this processor can run, best first, and returns how many. */
-int supported_kernels(const Kernels *found[4]);
+int supported_kernels(const Kernels *found[MOST_KERNEL_SETS]);

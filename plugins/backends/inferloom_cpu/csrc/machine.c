@@ -4,7 +4,7 @@
 enum { MOST_THREADS = 1024 };
 
 int convert_kernels(PyObject *name, void *address) {
-    const Kernels *found[4];
+    const Kernels *found[MOST_KERNEL_SETS];
     for (int i = 0, count = supported_kernels(found); i < count; i++) {
         if (PyUnicode_Check(name) && PyUnicode_CompareWithASCIIString(name, found[i]->name) == 0) {
             *(const Kernels **)address = found[i];

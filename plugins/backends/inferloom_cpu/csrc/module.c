@@ -21,7 +21,7 @@ static void destroy(PyObject *capsule) {
 }
 
 static PyObject *instruction_sets(PyObject *module, PyObject *unused) {
-    const Kernels *found[4];
+    const Kernels *found[MOST_KERNEL_SETS];
     int count = supported_kernels(found);
     PyObject *sets = PyList_New(count);
     for (int i = 0; sets && i < count; i++) {

@@ -13,6 +13,9 @@
 #elif defined(__aarch64__) &&                                                                      \
     (defined(__ARM_FEATURE_DOTPROD) || !defined(__clang__) || __clang_major__ >= 16)
 #define ARCH_NEON 1
+#if defined(__clang__) ? __clang_major__ >= 16 : __GNUC__ >= 10
+#define ARCH_I8MM 1
+#endif
 #endif
 
 /* Kernels are specialised by inlining one body with constant arguments and unrolling its loops.

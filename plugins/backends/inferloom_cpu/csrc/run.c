@@ -9,7 +9,7 @@ enum {
     LEAST_TASK_BYTES = 128 << 10,
     TASKS_PER_THREAD = 4,
     /* With many tokens, a task's activations stay in the L2 cache while it reads its weights. */
-    TASK_TOKENS = 144,
+    TASK_TOKENS = 264,
     TASK_GROUPS = 8,
 };
 

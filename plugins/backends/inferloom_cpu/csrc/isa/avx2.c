@@ -35,24 +35,12 @@
 
 #include "avx256.h"
 
-/* Keeps the compiler from reassociating additions, which would spill the products. */
-INLINE Ints in_order(Ints sums) {
-#ifdef __GNUC__
-    __asm__("" : "+x"(sums));
-#endif
-    return sums;
-}
-
 INLINE Ints dot_shorts(Ints sums, Ints pairs, const void *pair) {
-    int32_t both;
-    memcpy(&both, pair, 4);
-    return in_order(add_ints(sums, _mm256_madd_epi16(pairs, splat_int(both))));
+    return in_order(add_ints(sums, _mm256_madd_epi16(pairs, splat_word(pair))));
 }
 
 INLINE Ints dot(Ints sums, Ints weights, const int8_t *run, int quad, Width width) {
-    int32_t four;
-    memcpy(&four, run + 4 * quad, 4);
-    Ints pairs = _mm256_maddubs_epi16(weights, splat_int(four));
+    Ints pairs = _mm256_maddubs_epi16(weights, splat_word(run + 4 * quad));
     if (width == WIDE)
         pairs = _mm256_srai_epi16(pairs, WIDE_SHIFT);
     if (width == MEDIUM)

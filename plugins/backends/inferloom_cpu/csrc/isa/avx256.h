@@ -2,6 +2,7 @@
 #pragma once
 
 #define LANES 8
+#define VECTOR_REGISTER "+x"
 
 typedef __m256 Floats;
 typedef __m256i Ints;

@@ -10,6 +10,7 @@
 #include EMULATE_AVX512 /* a header that defines the intrinsics for a processor without them */
 #else
 #include <immintrin.h>
+#define VECTOR_REGISTER "+v"
 #if defined(__clang__)
 #pragma clang attribute push(__attribute__((target("avx512f,avx512bw,avx512vnni,fma,f16c"))),      \
                              apply_to = function)
@@ -20,6 +21,8 @@
 
 #define KERNELS avx512_kernels
 #define KERNELS_NAME "avx512"
+#define PAIRED_KERNELS avx512zen_kernels
+#define PAIRED_KERNELS_NAME "avx512zen"
 #define LANES 16
 #define GROUP_VECTORS 2
 #define QUANTIZED_TOKENS 6
@@ -181,13 +184,7 @@ INLINE void round_to_shorts(void *to, Floats first, Floats second) {
 }
 
 INLINE Ints dot_shorts(Ints sums, Ints pairs, const void *pair) {
-    int32_t both;
-    memcpy(&both, pair, 4);
-    sums = _mm512_dpwssd_epi32(sums, pairs, splat_int(both));
-#if defined(__GNUC__) && !defined(EMULATE_AVX512)
-    __asm__ volatile("" : "+v"(sums)); /* else gcc bunches up the prefetches between products */
-#endif
-    return sums;
+    return in_order(_mm512_dpwssd_epi32(sums, pairs, splat_word(pair)));
 }
 
 INLINE Ints look_up_bytes(Ints indices, const int8_t table[16], int bias) {
@@ -224,12 +221,11 @@ INLINE void look_up_halves(Ints indices[GROUP_VECTORS], const uint16_t *table, i
 }
 
 INLINE Ints dot(Ints sums, Ints weights, const int8_t *run, int quad, Width width) {
-    int32_t four;
-    memcpy(&four, run + 4 * quad, 4);
-    return _mm512_dpbusd_epi32(sums, weights, splat_int(four));
+    return _mm512_dpbusd_epi32(sums, weights, splat_word(run + 4 * quad));
 }
 
 #include "../kernels/all.h"
+#include "winograd.h"
 
 #if defined(__clang__) && !defined(EMULATE_AVX512)
 #pragma clang attribute pop

@@ -26,19 +26,11 @@
 #include "avx256.h"
 
 INLINE Ints dot_shorts(Ints sums, Ints pairs, const void *pair) {
-    int32_t both;
-    memcpy(&both, pair, 4);
-    sums = _mm256_dpwssd_avx_epi32(sums, pairs, splat_int(both));
-#ifdef __GNUC__
-    __asm__ volatile("" : "+x"(sums)); /* as in avx512.c */
-#endif
-    return sums;
+    return in_order(_mm256_dpwssd_avx_epi32(sums, pairs, splat_word(pair)));
 }
 
 INLINE Ints dot(Ints sums, Ints weights, const int8_t *run, int quad, Width width) {
-    int32_t four;
-    memcpy(&four, run + 4 * quad, 4);
-    return _mm256_dpbusd_avx_epi32(sums, weights, splat_int(four));
+    return _mm256_dpbusd_avx_epi32(sums, weights, splat_word(run + 4 * quad));
 }
 
 #include "../kernels/all.h"

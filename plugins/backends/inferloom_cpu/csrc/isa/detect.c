@@ -68,10 +68,30 @@ static bool has_avx512(void) {
 #endif
 }
 
+static bool is_amd(void) {
+    return cpuid(0).b == 0x68747541; /* "Auth" of AuthenticAMD */
+}
+
 #elif defined(ARCH_NEON)
 
-#ifdef __linux__
+#if defined(__linux__)
 #include <sys/auxv.h>
+#elif defined(__APPLE__)
+#include <sys/sysctl.h>
+#endif
+
+#ifdef ARCH_I8MM
+static bool has_i8mm(void) {
+#if defined(__linux__)
+    return getauxval(AT_HWCAP2) & 1 << 13; /* HWCAP2_I8MM, which older headers lack */
+#elif defined(__APPLE__)
+    int has = 0;
+    size_t size = sizeof has;
+    return sysctlbyname("hw.optional.arm.FEAT_I8MM", &has, &size, NULL, 0) == 0 && has;
+#else
+    return false;
+#endif
+}
 #endif
 
 static bool has_dot_product(void) {
@@ -86,11 +106,13 @@ static bool has_dot_product(void) {
 
 #endif
 
-int supported_kernels(const Kernels *found[4]) {
+int supported_kernels(const Kernels *found[MOST_KERNEL_SETS]) {
     int count = 0;
 #if defined(ARCH_X86)
-    if (has_avx512())
-        found[count++] = &avx512_kernels;
+    if (has_avx512()) {
+        found[count++] = is_amd() ? &avx512zen_kernels : &avx512_kernels;
+        found[count++] = is_amd() ? &avx512_kernels : &avx512zen_kernels;
+    }
 #ifdef ARCH_AVXVNNI
     if (has_avxvnni())
         found[count++] = &avxvnni_kernels;
@@ -98,6 +120,10 @@ int supported_kernels(const Kernels *found[4]) {
     if (has_avx2())
         found[count++] = &avx2_kernels;
 #elif defined(ARCH_NEON)
+#ifdef ARCH_I8MM
+    if (has_dot_product() && has_i8mm())
+        found[count++] = &i8mm_kernels;
+#endif
     if (has_dot_product())
         found[count++] = &neon_kernels;
 #endif

@@ -132,7 +132,7 @@ INLINE void store_integers(CacheType type, bool is_key, uint8_t *head, size_t po
         if (type == CACHE_I16)
             round_scaled((uint8_t *)rounded, run, float_from_bits((uint32_t)scale << 16));
         else
-            scale = float_to_half(type == CACHE_Q8_0 ? quantize_run(rounded, run, false)
+            scale = float_to_half(type == CACHE_Q8_0 ? quantize_run(rounded, run, 127, false)
                                                      : quantize_nibbles(rounded, run));
         memcpy(head + scales_at(type, size, first / scaled_block(type, size)) + 2 * position,
                &scale, 2);

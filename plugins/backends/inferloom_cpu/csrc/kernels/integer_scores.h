@@ -61,12 +61,6 @@ INLINE void accumulate_pairs(CacheType type, bool is_key, Ints *sums, int querie
     }
 }
 
-INLINE void clear_sums(Ints *sums, int count) {
-    UNROLL
-    for (int i = 0; i < count; i++)
-        sums[i] = splat_int(0);
-}
-
 INLINE void score_integers(CacheType type, int queries, float *scores, const float *q,
                            const Slot *slot, const SpanHead *keys, Range range) {
     const int vectors = tile_vectors(queries), width = vectors * LANES;

@@ -6,9 +6,7 @@ enum { PEAK_DEPTH = 64 };
 INLINE void repeat_dots(float *memory) {
     enum { SUMS = QUANTIZED_TOKENS * GROUP_VECTORS };
     Ints sums[SUMS];
-    UNROLL
-    for (int i = 0; i < SUMS; i++)
-        sums[i] = splat_int(0);
+    clear_sums(sums, SUMS);
     for (const float *at = memory; at < memory + PEAK_DEPTH * LANES; at += QUADS * LANES) {
         /* Unrolled, since gcc copies the sums between registers in each iteration of a loop. */
         UNROLL

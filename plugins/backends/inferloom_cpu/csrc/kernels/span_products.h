@@ -20,9 +20,10 @@ INLINE void multiply_span_as(CacheType type, bool is_key, int queries, SpanProdu
         weigh_values(float_type(type), queries, p.out, p.x, p.slot, p.head, p.range);
 }
 
-INLINE void multiply_span(CacheType type, bool is_key, int queries, const SpanProduct *product){
 #define MULTIPLY_SPAN(n) multiply_span_as(type, is_key, n, *product)
-    WITH_CONSTANT(queries, FLOAT_TOKENS, MULTIPLY_SPAN)}
+INLINE void multiply_span(CacheType type, bool is_key, int queries, const SpanProduct *product) {
+    WITH_CONSTANT(queries, FLOAT_TOKENS, MULTIPLY_SPAN);
+}
 
 #define DEFINE_SPAN_PRODUCTS(type)                                                                 \
     static void score_##type(int queries, const SpanProduct *product) {                            \
@@ -33,7 +34,9 @@ INLINE void multiply_span(CacheType type, bool is_key, int queries, const SpanPr
     }
 EACH_CACHE_TYPE(DEFINE_SPAN_PRODUCTS)
 
-#define NAME_SPAN_PRODUCTS(type) [type] = {score_##type, weigh_##type},
-    static const struct {
+typedef struct {
     void (*score)(int, const SpanProduct *), (*weigh)(int, const SpanProduct *);
-} SPAN_PRODUCTS[] = {EACH_CACHE_TYPE(NAME_SPAN_PRODUCTS)};
+} SpanProducts;
+
+#define NAME_SPAN_PRODUCTS(type) [type] = {score_##type, weigh_##type},
+static const SpanProducts SPAN_PRODUCTS[] = {EACH_CACHE_TYPE(NAME_SPAN_PRODUCTS)};

@@ -30,6 +30,12 @@ INLINE void prefetch_floats(const float *from, size_t skip, int count) {
         PREFETCH((uintptr_t)from + (skip + i) * sizeof(float));
 }
 
+INLINE void clear_sums(Ints *sums, int count) {
+    UNROLL
+    for (int i = 0; i < count; i++)
+        sums[i] = splat_int(0);
+}
+
 INLINE void load_tile(Floats *sums, int tokens, int vectors, const float *from, size_t pitch) {
     UNROLL
     for (int t = 0; t < tokens; t++) {

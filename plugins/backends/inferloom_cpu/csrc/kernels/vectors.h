@@ -4,7 +4,8 @@
    QUANTIZED_TOKENS  tokens in a register tile of quantized weights, at most 8
    FLOAT_TOKENS      the same for float weights and attention
    BYTE_BIAS         128 if `dot` wants unsigned weights, 0 if it takes signed ones
-   WIDE_SHIFT        0 unless `dot` sums in 16 bits, as isa/avx2.c explains */
+   WIDE_SHIFT        0 unless `dot` sums in 16 bits, as isa/avx2.c explains
+   VECTOR_REGISTER   optional: the assembler constraint for a vector that is read and written */
 #pragma once
 
 enum { GROUP_ROWS = GROUP_VECTORS * LANES };
@@ -64,6 +65,21 @@ INLINE void look_up_halves(Ints indices[GROUP_VECTORS], const uint16_t *table, i
 /* Adds to each lane the product of its four weights with one quad of a run's activations. Sums
    start at a splat of `dot_prepare`, which corrects for `center`, and `dot_total` finishes them. */
 INLINE Ints dot(Ints sums, Ints weights, const int8_t *run, int quad, Width width);
+
+INLINE Ints splat_word(const void *from) {
+    int32_t word;
+    memcpy(&word, from, 4);
+    return splat_int(word);
+}
+
+/* Keeps the compiler from moving or regrouping a loop's steps, which would spill registers or bunch
+   up prefetches. */
+INLINE Ints in_order(Ints x) {
+#if defined(__GNUC__) && defined(VECTOR_REGISTER)
+    __asm__ volatile("" : VECTOR_REGISTER(x));
+#endif
+    return x;
+}
 
 INLINE void look_up_one_by_one(Ints indices[GROUP_VECTORS], const uint16_t *table) {
     uint16_t halves[2 * GROUP_ROWS];
