@@ -38,11 +38,13 @@
 /* Hides how a pointer came about. Else gcc keeps each of its offsets in a register, and spills. */
 #define OPAQUE(pointer) __asm__("" : "+r"(pointer))
 #define PREFETCH(address) __builtin_prefetch((const void *)(address))
+#define PREFETCH_TO_L2(address) __builtin_prefetch((const void *)(address), 0, 2)
 #else
 #include <intrin.h>
 #define INLINE static __forceinline
 #define NOINLINE static __declspec(noinline)
 #define OPAQUE(pointer)
+#define PREFETCH_TO_L2 PREFETCH
 #ifdef ARCH_X86
 #define PREFETCH(address) _mm_prefetch((const char *)(address), _MM_HINT_T0)
 #else

@@ -47,7 +47,7 @@ INLINE void accumulate_pairs(CacheType type, bool is_key, Ints *sums, int querie
         UNROLL
         for (int byte = ROUND_UP(pair * pair_bytes, CACHE_LINE); byte < (pair + 1) * pair_bytes;
              byte += CACHE_LINE)
-            PREFETCH(ahead + byte);
+            PREFETCH_TO_L2(ahead + byte);
         Ints cached[PADDING / LANES];
         UNROLL
         for (int v = 0; v < vectors; v++)
@@ -72,7 +72,7 @@ INLINE void score_integers(CacheType type, int queries, float *scores, const flo
         for (size_t b = 0, first = 0; first < size; b++) {
             Ints sums[FLOAT_SUMS];
             clear_sums(sums, queries * vectors);
-            PREFETCH((uintptr_t)keys->ahead[page] + scales_at(type, size, b));
+            PREFETCH_TO_L2((uintptr_t)keys->ahead[page] + scales_at(type, size, b));
             for (size_t end = first + block; first < end; first += RUN) {
                 accumulate_pairs(type, true, sums, queries, vectors,
                                  (const uint8_t *)q + query_run(first), 2 * RUN,
@@ -155,7 +155,7 @@ INLINE void weigh_integers(CacheType type, int queries, float *states, const flo
             clear_sums(sums, queries * vectors);
             for (size_t key = pages.first; key < (size_t)pages.end; key += PAGE_TOKENS) {
                 const uintptr_t ahead = (uintptr_t)values->ahead[key / PAGE_TOKENS];
-                PREFETCH(ahead + scales_at(type, size, b));
+                PREFETCH_TO_L2(ahead + scales_at(type, size, b));
                 accumulate_pairs(
                     type, false, sums, queries, vectors, rounded.integers[0] + 2 * key, 2 * SPAN,
                     values->pages[key / PAGE_TOKENS] + value_run(type, column - in_run), in_run,

@@ -63,7 +63,7 @@ INLINE void accumulate(Floats *sums, int tokens, int vectors, const float *x, si
     for (int k = 0; k < depth; k++, columns += k_bytes, ahead += step_bytes) {
         UNROLL
         for (int byte = 0; byte < step_bytes; byte += CACHE_LINE)
-            PREFETCH(ahead + byte);
+            PREFETCH_TO_L2(ahead + byte);
         /* The shorter side of the tile stays in registers while the longer one is streamed. */
         UNROLL
         for (int i = 0; i < tokens * vectors; i++) {
