@@ -13,7 +13,17 @@ from support.tiny_models import tiny_bert, tiny_gpt_oss, tiny_llama, tiny_t5, wr
 from support.tiny_variants import tiny_gemma4, tiny_latent
 
 RECIPES = ["F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K_M", "Q5_K_M", "Q6_K"]
-RECIPES += ["MXFP4_MOE"]
+RECIPES += [
+    "MXFP4_MOE",
+    "Q2_K",
+    "Q3_K_S",
+    "Q3_K_M",
+    "Q3_K_L",
+    "Q4_K_S",
+    "Q5_K_S",
+    "IQ4_NL",
+    "IQ4_XS",
+]
 
 
 def with_shared_experts():
@@ -32,7 +42,7 @@ def with_shared_experts():
 MODELS = {
     # In each model, some rows suit the K-quants' blocks of 256 and others only blocks of 32.
     "deep": lambda: tiny_llama(
-        width=256, layers=17, heads=2, kv_heads=1, head_size=16, feed_forward=32, vocabulary=True
+        width=256, layers=17, heads=4, kv_heads=1, head_size=16, feed_forward=32, vocabulary=True
     ),
     "tied": lambda: tiny_llama(width=32, layers=9, feed_forward=256, tied=True, vocabulary=True),
     "eight experts": lambda: tiny_llama(
@@ -71,7 +81,7 @@ def test_a_recipe_gives_the_tensors_that_llama_quantize_gives(source, recipe, tm
     assert types(ours) == types(theirs)
     assert ours.metadata["general.file_type"] == theirs.metadata["general.file_type"]
     for name, tensor in ours.tensors.items():
-        if tensor.type.name.endswith("_K"):  # the search for scales is our own
+        if tensor.type.name.endswith(("_K", "_NL", "_XS")):  # the search for scales is our own
             errors = [
                 error_of(each.tensors[name], original.tensors[name]) for each in (ours, theirs)
             ]

@@ -4,9 +4,10 @@ It registers nothing. It imports click, so import it inside a command's `build`.
 """
 
 from inferloom_command_kit._appending import append_bytes, open_to_append, writing
+from inferloom_command_kit._calibration_flags import calibration_flags
 from inferloom_command_kit._cluster_flags import ClusterOptions, cluster_flags
 from inferloom_command_kit._command import command
-from inferloom_command_kit._flags import bundle, json_flag, section_option
+from inferloom_command_kit._flags import bundle, byte_count, json_flag, section_option
 from inferloom_command_kit._generation_flags import generation_flags
 from inferloom_command_kit._journal import Journal, open_journal, read_journal
 from inferloom_command_kit._loading import ModelOptions, download_bar, load_model, portable_plugins
@@ -41,6 +42,8 @@ __all__ = [
     "adapter_flag",
     "append_bytes",
     "bundle",
+    "byte_count",
+    "calibration_flags",
     "chat_template_flag",
     "cluster_flags",
     "command",

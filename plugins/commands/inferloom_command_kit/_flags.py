@@ -1,6 +1,7 @@
 """Flags in sections of the help, and groups of flags that reach a command as one value."""
 
 import functools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -58,3 +59,12 @@ def flags_of(function: Callback) -> list[click.Parameter]:
     """The flags that decorators have added to a function so far."""
     # click takes them off the function that it makes a command of, so it is given a copy.
     return click.command()(functools.wraps(function)(lambda: None)).params
+
+
+def byte_count(text: str) -> int:
+    """A click type for sizes such as 700M or 2.5GiB. The units are powers of 1,024."""
+    if not (
+        found := re.fullmatch(r"(\d{1,18}(?:\.\d+)?) *(?:([KMGT])(?:I?B)?)?", text.strip().upper())
+    ):
+        raise click.BadParameter(f"{text!r} is no number of bytes, such as 700M or 2.5G.")
+    return int(float(found[1]) * (1 << 10 * " KMGT".index(found[2] or " ")))

@@ -56,7 +56,7 @@ def load_model(options: ModelOptions, registry: Registry) -> "inferloom.Model":
 
 
 @contextlib.contextmanager
-def download_bar() -> Iterator[Progress]:
+def download_bar(*, unit: str = "B") -> Iterator[Progress]:
     """A `progress` callback that shows a bar for each task in turn."""
     bars: dict[str, tqdm[Any]] = {}
 
@@ -68,7 +68,7 @@ def download_bar() -> Iterator[Progress]:
         if task not in bars:
             close()
             bars[task] = progress_bar(
-                desc=task, total=total, initial=done, unit="B", unit_scale=True, leave=False
+                desc=task, total=total, initial=done, unit=unit, unit_scale=True, leave=False
             )
         bars[task].total = total
         bars[task].update(done - bars[task].n)

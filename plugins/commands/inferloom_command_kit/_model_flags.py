@@ -10,7 +10,7 @@ import inferloom_files as files
 from inferloom.backend import CACHE_TYPES
 from inferloom.errors import InvalidInput
 from inferloom.registry import Registry, discover
-from inferloom_command_kit._flags import Decorator, bundle, section_option
+from inferloom_command_kit._flags import Decorator, bundle, byte_count, section_option
 from inferloom_command_kit._loading import ModelOptions
 from inferloom_command_kit._text import note_blank_ending
 
@@ -100,14 +100,6 @@ def _unless_automatic(
     context: click.Context, flag: click.Parameter, number: int | None
 ) -> int | None:
     return number if number is not None and number > 0 else None
-
-
-def _bytes(context: click.Context, flag: click.Parameter, text: str | None) -> int | None:
-    if text is None:
-        return None
-    if not (found := re.fullmatch(r"(\d{1,18}(?:\.\d+)?)([KMGT]?)", text.upper())):
-        raise click.BadParameter(f"{text!r} is no number of bytes, such as 700M or 2.5G.")
-    return int(float(found[1]) * (1 << 10 * " KMGT".index(found[2] or " ")))
 
 
 _option = section_option("Model")
@@ -200,7 +192,7 @@ _CACHE_DIR = (
     _option("--cache-dir", metavar="FOLDER", help="Keep prompts' KV cache here, for later runs."),
     _option(
         "--cache-dir-size",
-        callback=_bytes,
+        type=byte_count,
         metavar="BYTES",
         help="The most that --cache-dir may take.  [default: 10G]",
     ),

@@ -11,6 +11,7 @@ from inferloom import Tokenizer, sources
 from inferloom.backend import CACHE_TYPES
 from inferloom.errors import InvalidInput
 from inferloom.registry import Registry, discover
+from inferloom_calibration import Calibration
 from inferloom_perplexity._identity import open_weights
 from inferloom_perplexity._perplexity import no_perplexity
 
@@ -22,6 +23,9 @@ class Variant:
     name: str
     source: str
     load_options: Mapping[str, Any]
+
+    calibration: Calibration | None = None
+    """If its `quantize` is to be calibrated, which makes a file of it."""
 
 
 def list_variants(
@@ -51,6 +55,36 @@ def list_variants(
     return [
         Variant(name=name, source=path, load_options={**load_options, **options})
         for name, path, options in entries
+    ]
+
+
+def calibrated_variants(
+    variants: list[Variant],
+    calibrate: bool | str | os.PathLike[str],
+    imatrix: str | os.PathLike[str] | None,
+) -> list[Variant]:
+    """One more for each that quantizes the base."""
+    if calibrate is False and imatrix is None:
+        return []
+    if calibrate is not False and imatrix is not None:
+        raise InvalidInput("Give either calibrate= or imatrix=, not both.")
+    recipes = [each for each in variants if each.load_options.get("quantize")]
+    if not recipes:
+        raise InvalidInput("Calibration needs the types to calibrate, as quantize=.")
+    text = None if isinstance(calibrate, bool) else Path(calibrate)
+    importance = None if imatrix is None else Path(imatrix)
+    for path in filter(None, (text, importance)):
+        if not path.is_file():
+            raise InvalidInput(f"Cannot calibrate with {path}: there is no such file.")
+    return [
+        attrs.evolve(
+            each,
+            name=f"{each.name} {'with imatrix' if importance else 'calibrated'}",
+            calibration=Calibration(
+                quantize=each.load_options["quantize"], text=text, importance=importance
+            ),
+        )
+        for each in recipes
     ]
 
 

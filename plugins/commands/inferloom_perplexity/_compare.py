@@ -15,9 +15,15 @@ import numpy as np
 from inferloom import InferloomError
 from inferloom.errors import InvalidInput
 from inferloom_command_kit import Journal, open_to_append
-from inferloom_perplexity._candidates import Variant, list_variants, shared_vocabulary
+from inferloom_perplexity._candidates import (
+    Variant,
+    calibrated_variants,
+    list_variants,
+    shared_vocabulary,
+)
 from inferloom_perplexity._comparison import Comparison, Row, make_row
 from inferloom_perplexity._estimate import ChunkLoss, Estimate
+from inferloom_perplexity._files import as_loadable, tensor_types
 from inferloom_perplexity._identity import identity, journal_at, open_weights, weights_hash
 from inferloom_perplexity._perplexity import for_chunks, new_tally, saved_losses
 from inferloom_perplexity._protocol import DEFAULT_CONTEXT, Chunk, Chunks, Method
@@ -35,6 +41,8 @@ def compare(
     *candidates: str | os.PathLike[str],
     text: Text,
     quantize: Iterable[str] = (),
+    calibrate: bool | str | os.PathLike[str] = False,
+    imatrix: str | os.PathLike[str] | None = None,
     cache_types: Iterable[str] = (),
     context: int = DEFAULT_CONTEXT,
     protocol: str | None = None,
@@ -51,6 +59,7 @@ def compare(
     variants = list_variants(
         (base, *candidates), _listed(quantize), _listed(cache_types), load_options
     )
+    variants += calibrated_variants(variants, calibrate, imatrix)
     with opened(text) as reader:
         vocabulary = shared_vocabulary(variants, context)
         with tokenized(reader, vocabulary.tokenizer) as ids, contextlib.ExitStack() as stack:
@@ -142,11 +151,14 @@ class _Session:
             return loss, {"crc": crc}
 
         cost, self._base_losses = self._finish(base, journal, losses, save)
-        return make_row(base, cost, self._base_losses, self._base_losses, None)
+        return make_row(base, cost, self._base_losses, self._base_losses, None, tensor_types(base))
 
     def run_candidate(self, candidate: Variant) -> Row:
         first_rows = np.cumsum([0, *(loss.tokens for loss in self._base_losses)]).tolist()
-        with self._store.journal(candidate) as journal:
+        with (
+            as_loadable(candidate, self._store.folder) as loadable,
+            self._store.journal(loadable) as journal,
+        ):
             losses = saved_losses(journal, self._chunks, start=1)
             found = journal.records(_divergence, start=1)[: len(losses)]
 
@@ -157,8 +169,10 @@ class _Session:
                 kl = new.kl.astype(str).astype(float).tolist()  # the shortest exact digits
                 return new.loss, {"kl": kl, "same_top": new.same_top}
 
-            cost, losses = self._finish(candidate, journal, losses, measure)
-        return make_row(candidate, cost, losses, self._base_losses, found)
+            cost, losses = self._finish(loadable, journal, losses, measure)
+            return make_row(
+                candidate, cost, losses, self._base_losses, found, tensor_types(loadable)
+            )
 
     def _finish(
         self,

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,8 @@ import click
 
 from inferloom.registry import Registry
 from inferloom_command_kit import (
+    byte_count,
+    calibration_flags,
     command,
     download_bar,
     json_flag,
@@ -28,13 +29,11 @@ from inferloom_perplexity._plot import picture_format
 from inferloom_perplexity._report import as_record, condition_lines, span
 from inferloom_perplexity._text import Text
 
-_SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*([KMGT])(?:I?B)?\s*")
 
-
-def _bytes(text: str) -> float:
-    if not (size := _SIZE.fullmatch(text.upper())):
+def _bytes(text: str) -> int:
+    if not text.strip()[-1:].isalpha():
         raise click.BadParameter(f"{text!r} is not a size with a unit, such as 8G or 500M.")
-    return float(size[1]) * (1024 << 10 * "KMGT".index(size[2]))
+    return byte_count(text)
 
 
 def _names(context: click.Context, flag: click.Parameter, lists: Sequence[str]) -> list[str]:
@@ -57,6 +56,7 @@ def build(registry: Registry) -> click.Command:
         metavar="TYPE,...",
         help="Add the base at these types as candidates.",
     )
+    @calibration_flags
     @click.option(
         "--cache-type",
         "cache_types",
@@ -130,6 +130,11 @@ def _print(result: Comparison, max_memory: float | None, *, as_json: bool, as_cs
     base = result.rows[0]
     cache = f"{base.cache_type_k} keys, {base.cache_type_v} values, unless a row names its own"
     lines = [("backend", base.backend), ("cache", cache), *condition_lines(result)]
+    lines += (
+        (f"types of {row.name}", _types(row))
+        for row in result.rows[1:]
+        if row.tensor_types != base.tensor_types
+    )
     if max_memory is not None:
         lines.append(("best that fits", _advice(result, max_memory)))
     conditions = table(lines).rstrip("\n")
@@ -140,6 +145,10 @@ def _print(result: Comparison, max_memory: float | None, *, as_json: bool, as_cs
         cells = [_cells(row, row is base) for row in result.rows]
         print_line(table([list(cells[0]), *(list(row.values()) for row in cells)]))
         print_line(conditions)
+
+
+def _types(row: Row) -> str:
+    return ", ".join(f"{count} {name}" for name, count in row.tensor_types.items())
 
 
 def _advice(result: Comparison, max_memory: float) -> str:
@@ -181,7 +190,8 @@ def _csv(rows: Iterable[Row]) -> str:
         low, high = record.pop("difference_interval") or (None, None)
         record |= {"difference_low": low, "difference_high": high}
         record |= {f"kl_p{at}": value for at, value in record.pop("kl_percentiles").items()}
-        records.append(record)
+        del record["tensor_types"]  # it comes last, so that the earlier columns keep their places
+        records.append(record | {"tensor_types": _types(row)})
     text = io.StringIO()
     writer = csv.DictWriter(text, records[0], lineterminator="\n")
     writer.writeheader()

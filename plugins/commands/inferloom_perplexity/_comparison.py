@@ -34,6 +34,9 @@ class Row(Cost):
     top_token_agreement: float
     chunk_losses: list[ChunkLoss] = attrs.field(repr=False)
 
+    tensor_types: dict[str, int] = attrs.field(factory=dict)
+    """How many tensors have each type. A recipe gives others where rows do not suit its own."""
+
 
 @attrs.frozen(kw_only=True)
 class Comparison(Conditions):
@@ -67,6 +70,7 @@ def make_row(
     losses: list[ChunkLoss],
     base_losses: list[ChunkLoss],
     divergences: list[Divergence] | None,
+    tensor_types: dict[str, int],
 ) -> Row:
     tally, base, paired = Tally(len(losses), None), ChunkMean(), ChunkMean()
     for loss, base_loss in zip(losses, base_losses, strict=True):
@@ -96,4 +100,5 @@ def make_row(
         kl_percentiles={at: float(np.percentile(kl, float(at))) for at in PERCENTILES},
         top_token_agreement=same_top / base.tokens,
         chunk_losses=losses,
+        tensor_types=tensor_types,
     )

@@ -11,6 +11,20 @@ from inferloom_gguf import _loader
 if TYPE_CHECKING:
     import click
 
+    from inferloom_gguf._saving import save_model
+else:
+
+    def __getattr__(name: str) -> object:
+        """Import on first use, since every start of inferloom imports this module."""
+        if name != "save_model":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from inferloom_gguf._saving import save_model
+
+        return save_model
+
+
+__all__ = ["save_model"]
+
 
 @inferloom.hookimpl
 def inferloom_loaders() -> list[Loader]:

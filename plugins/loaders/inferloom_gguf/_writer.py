@@ -31,20 +31,25 @@ def write_gguf(
     progress: Progress,
 ) -> None:
     """`metadata` must not set an alignment of its own."""
-    header = [MAGIC, struct.pack("<IQQ", _VERSION, len(tensors), len(metadata))]
-    header += (_string(key) + _value(key, value) for key, value in metadata.items())
-    total = 0
-    for name, tensor in tensors.items():
-        header.append(_tensor_info(name, tensor, offset=total))
-        total += tensor.nbytes + len(_padding(tensor.nbytes))
-    stream.writelines([*header, _padding(sum(map(len, header)))])
-
+    stream.write(header_of(metadata, tensors))
+    total = sum(tensor.nbytes + len(_padding(tensor.nbytes)) for tensor in tensors.values())
     done = 0
     for rows, ends_tensor in _read_ahead(tensors.values(), threads):
         done += stream.write(np.ascontiguousarray(rows).data)
         if ends_tensor:
             done += stream.write(_padding(done))
         progress("Converting", done, total)
+
+
+def header_of(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> bytes:
+    """With its padding. Its size does not depend on the tensors' types."""
+    header = [MAGIC, struct.pack("<IQQ", _VERSION, len(tensors), len(metadata))]
+    header += (_string(key) + _value(key, value) for key, value in metadata.items())
+    offset = 0
+    for name, tensor in tensors.items():
+        header.append(_tensor_info(name, tensor, offset=offset))
+        offset += tensor.nbytes + len(_padding(tensor.nbytes))
+    return b"".join([*header, _padding(sum(map(len, header)))])
 
 
 def _read_ahead(tensors: Iterable[Tensor], threads: int) -> Iterator[tuple[Bytes, bool]]:

@@ -3,10 +3,16 @@
 import inferloom
 from inferloom.loader import Quantization
 from inferloom.tensor import WeightType
-from inferloom_quants._recipes import QUANTIZATIONS, widen_small_tensors
+from inferloom_quants._calibrated import Rounding
+from inferloom_quants._recipes import (
+    QUANTIZATIONS,
+    apply_for_calibration,
+    apply_types,
+    widen_small_tensors,
+)
 from inferloom_quants._types import WEIGHT_TYPES
 
-__all__ = ["widen_small_tensors"]
+__all__ = ["Rounding", "apply_for_calibration", "apply_types", "widen_small_tensors"]
 
 
 @inferloom.hookimpl

@@ -15,7 +15,7 @@ from inferloom_quants._floats import require_finite, to_half
 BlockQuantizer: TypeAlias = Callable[[Floats], list[Bytes]]
 """Turns blocks into their fields, in the order in which they are stored."""
 
-_VALUES_AT_ONCE = 1 << 18  # on Zen 3, a quarter of this takes the K-quants 1.5 times as long
+VALUES_AT_ONCE = 1 << 18  # on Zen 3, a quarter of this takes the K-quants 1.5 times as long
 _SMALLEST_NORMAL = np.finfo(np.float32).smallest_normal
 
 
@@ -24,7 +24,7 @@ def quantize_blocks(
 ) -> Bytes:
     blocks = np.asarray(values, np.float32).reshape(-1, block_size)
     stored = np.empty((len(blocks), block_bytes), np.uint8)
-    step = _VALUES_AT_ONCE // block_size
+    step = VALUES_AT_ONCE // block_size
     # Overflow needs no warning: `to_half` refuses the scale of any block in which it happens.
     with np.errstate(all="ignore"):
         for start in range(0, len(blocks), step):

@@ -27,14 +27,17 @@ def symmetric(blocks: Floats, *, bits: int) -> list[Bytes]:
     middle = 1 << bits - 1
     # There is one more level below zero than above, and the peak gets it.
     scales = peaks(blocks) / np.float32(-middle)
-    return [half_field(scales), *_code_fields(blocks * reciprocal(scales) + (middle + 0.5), bits)]
+    return [
+        half_field(scales),
+        *_truncated_fields(blocks * reciprocal(scales) + (middle + 0.5), bits),
+    ]
 
 
 def asymmetric(blocks: Floats, *, bits: int) -> list[Bytes]:
     lowest = blocks.min(axis=0)
     scales = (blocks.max(axis=0) - lowest) / ((1 << bits) - 1)
     levels = (blocks - lowest) * reciprocal(scales) + 0.5
-    return [half_field(scales), half_field(lowest), *_code_fields(levels, bits)]
+    return [half_field(scales), half_field(lowest), *_truncated_fields(levels, bits)]
 
 
 def mxfp4(blocks: Floats) -> list[Bytes]:
@@ -49,7 +52,10 @@ def mxfp4(blocks: Floats) -> list[Bytes]:
     return [(exponents + 127).astype(np.uint8)[None], bit_field(codes, width=4, span=16)]
 
 
-def _code_fields(levels: Floats, bits: int) -> list[Bytes]:
-    codes = levels.clip(0, (1 << bits) - 1).astype(np.uint8)
+def code_fields(codes: Bytes, bits: int) -> list[Bytes]:
     low = bit_field(codes, width=4, span=16)
     return [bit_field(codes, width=1, span=1, shift=4), low] if bits == 5 else [low]
+
+
+def _truncated_fields(levels: Floats, bits: int) -> list[Bytes]:
+    return code_fields(levels.clip(0, (1 << bits) - 1).astype(np.uint8), bits)

@@ -2,9 +2,12 @@
 
 import logging
 import re
-from functools import partial
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 import attrs
+import numpy as np
 
 from inferloom import Checkpoint
 from inferloom.arrays import Bytes
@@ -27,7 +30,46 @@ _DOWNS = re.compile(r".*\.ffn_down(_exps|_shexp)?\.weight")
 _EXPERTS = re.compile(r".*_exps\.weight")
 _PER_LAYER_PROJECTION = "per_layer_model_proj.weight"  # Gemma 4's, which keeps its type
 # For rows that are no multiple of the K-quants' 256 values.
-_FALLBACK_TYPES = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
+_FALLBACK_TYPES = {
+    "Q2_K": "Q4_0",
+    "Q3_K": "Q4_0",
+    "Q4_K": "Q5_0",
+    "Q5_K": "Q5_1",
+    "Q6_K": "Q8_0",
+    "IQ4_XS": "IQ4_NL",
+}
+
+_ByLayer: TypeAlias = Callable[["_Place"], str | None]
+
+
+class _Place(NamedTuple):
+    """Where a value or down projection stands among its kind, and what else decides its type."""
+
+    number: int
+    layers: int
+    has_few_values: bool
+    """Four query heads or more share a head of values, so more bits there cost little."""
+    is_calibrated: bool
+
+    def is_in_first(self, part: int) -> bool:
+        return self.number < self.layers // part
+
+
+def _always(kind: str) -> _ByLayer:
+    return lambda place: kind
+
+
+def _q6_k_for_half(place: _Place) -> str | None:
+    """The first and last eighth of the layers, and every third one between."""
+    eighth, index = place.layers // 8, place.number
+    is_outer = not eighth <= index < 7 * place.layers // 8
+    return "Q6_K" if is_outer or (index - eighth) % 3 == 2 else None
+
+
+def _first_eighth(kind: str, *, if_calibrated: bool | None = None) -> _ByLayer:
+    return lambda at: (
+        kind if at.is_in_first(8) and if_calibrated in (None, at.is_calibrated) else None
+    )
 
 
 @attrs.frozen
@@ -36,27 +78,70 @@ class _Recipe:
     file_type: int
     """GGUF's label for the recipe."""
     base: str
-    head: str
-    sensitive: str | None = None
-    """For half of the value and down projections."""
+    head: str = "Q6_K"
+    values: _ByLayer | None = None
+    downs: _ByLayer | None = None
     experts: str | None = None
     attention_output: str | None = None
-    """In a model of eight experts."""
+    mixtral_attention_output: str | None = None
+
+    def __call__(self, checkpoint: Checkpoint, *, is_calibrated: bool = False) -> Checkpoint:
+        wanted = _wanted_types(self, checkpoint, is_calibrated)
+        return _with_types(checkpoint, wanted, self.name, self.file_type)
 
 
+_Q5_K_IN_MIXTRAL: dict[str, Any] = {"mixtral_attention_output": "Q5_K"}
+_HALF_IN_Q6_K: dict[str, Any] = {"values": _q6_k_for_half, "downs": _q6_k_for_half}
+_IQ4: dict[str, Any] = _Q5_K_IN_MIXTRAL | {
+    "values": lambda at: "Q5_K" if at.has_few_values else None,
+    "downs": _first_eighth("Q5_K", if_calibrated=False),
+}
 _RECIPES = (
-    _Recipe("F32", 0, base="F32", head="F32"),
-    _Recipe("F16", 1, base="F16", head="F16"),
-    _Recipe("BF16", 32, base="BF16", head="BF16"),
-    _Recipe("Q8_0", 7, base="Q8_0", head="Q8_0"),
-    _Recipe("Q4_0", 2, base="Q4_0", head="Q6_K"),
-    _Recipe("Q4_1", 3, base="Q4_1", head="Q6_K"),
-    _Recipe("Q5_0", 8, base="Q5_0", head="Q6_K"),
-    _Recipe("Q5_1", 9, base="Q5_1", head="Q6_K"),
-    _Recipe("Q4_K_M", 15, base="Q4_K", head="Q6_K", sensitive="Q6_K", attention_output="Q5_K"),
-    _Recipe("Q5_K_M", 17, base="Q5_K", head="Q6_K", sensitive="Q6_K"),
-    _Recipe("Q6_K", 18, base="Q6_K", head="Q6_K"),
-    _Recipe("MXFP4_MOE", 38, base="Q8_0", head="Q8_0", experts="MXFP4"),
+    _Recipe("F32", 0, "F32", head="F32"),
+    _Recipe("F16", 1, "F16", head="F16"),
+    _Recipe("BF16", 32, "BF16", head="BF16"),
+    _Recipe("Q8_0", 7, "Q8_0", head="Q8_0"),
+    _Recipe("Q4_0", 2, "Q4_0", downs=_first_eighth("Q4_1", if_calibrated=True)),
+    _Recipe("Q4_1", 3, "Q4_1"),
+    _Recipe("Q5_0", 8, "Q5_0", downs=_first_eighth("Q5_1", if_calibrated=True)),
+    _Recipe("Q5_1", 9, "Q5_1"),
+    _Recipe(
+        "Q2_K",
+        10,
+        "Q2_K",
+        values=lambda at: "Q4_K" if at.has_few_values else "Q3_K",
+        downs=_always("Q3_K"),
+        attention_output="Q3_K",
+        **_Q5_K_IN_MIXTRAL,
+    ),
+    _Recipe("Q3_K_S", 11, "Q3_K", **_Q5_K_IN_MIXTRAL),
+    _Recipe(
+        "Q3_K_M",
+        12,
+        "Q3_K",
+        values=lambda at: "Q5_K" if at.number < 2 else "Q4_K",
+        downs=lambda at: "Q5_K" if at.is_in_first(16) else "Q4_K",
+        attention_output="Q4_K",
+        **_Q5_K_IN_MIXTRAL,
+    ),
+    _Recipe(
+        "Q3_K_L", 13, "Q3_K", values=_always("Q5_K"), downs=_always("Q5_K"), attention_output="Q5_K"
+    ),
+    _Recipe(
+        "Q4_K_S",
+        14,
+        "Q4_K",
+        values=lambda at: "Q5_K" if at.number < 4 else None,
+        downs=_first_eighth("Q5_K"),
+        **_Q5_K_IN_MIXTRAL,
+    ),
+    _Recipe("Q4_K_M", 15, "Q4_K", **_HALF_IN_Q6_K, **_Q5_K_IN_MIXTRAL),
+    _Recipe("Q5_K_S", 16, "Q5_K"),
+    _Recipe("Q5_K_M", 17, "Q5_K", **_HALF_IN_Q6_K),
+    _Recipe("Q6_K", 18, "Q6_K"),
+    _Recipe("IQ4_NL", 25, "IQ4_NL", **_IQ4),
+    _Recipe("IQ4_XS", 30, "IQ4_XS", **_IQ4),
+    _Recipe("MXFP4_MOE", 38, "Q8_0", head="Q8_0", experts="MXFP4"),
 )
 
 
@@ -66,9 +151,27 @@ def widen_small_tensors(checkpoint: Checkpoint) -> Checkpoint:
     return checkpoint.with_tensors({name: tensor.converted(F32) for name, tensor in small.items()})
 
 
-def _apply(recipe: _Recipe, checkpoint: Checkpoint) -> Checkpoint:
+def apply_for_calibration(recipe: Quantization, checkpoint: Checkpoint) -> Checkpoint:
+    """As `recipe.apply`, with the types that llama.cpp chooses when it has an importance matrix."""
+    if isinstance(recipe.apply, _Recipe):
+        return recipe.apply(checkpoint, is_calibrated=True)
+    return recipe.apply(checkpoint)
+
+
+def apply_types(checkpoint: Checkpoint, types: Mapping[str, str]) -> Checkpoint:
+    """A recipe that names each tensor's type. Small tensors and odd widths are treated as usual."""
+    sizes = Counter[str]()
+    for name, tensor in checkpoint.tensors.items():
+        sizes[_fitting_type(tensor, types[name]).name] += tensor.row_count * tensor.columns
+    commonest = sizes.most_common(1)[0][0]
+    label = next(recipe.file_type for recipe in _RECIPES if recipe.base == commonest)
+    return _with_types(checkpoint, types, "quantizing it again", label)
+
+
+def _with_types(
+    checkpoint: Checkpoint, wanted: Mapping[str, str], recipe: str, file_type: int
+) -> Checkpoint:
     tensors = checkpoint.tensors
-    wanted = _wanted_types(recipe, checkpoint)
     types = {name: _fitting_type(tensor, wanted[name]) for name, tensor in tensors.items()}
 
     rounded_twice = {
@@ -82,24 +185,31 @@ def _apply(recipe: _Recipe, checkpoint: Checkpoint) -> Checkpoint:
             "Start from F16, BF16 or F32 weights for the best quality.",
             checkpoint.source,
             ", ".join(sorted(rounded_twice)),
-            recipe.name,
+            recipe,
         )
     return attrs.evolve(
         checkpoint,
-        metadata={**checkpoint.metadata, "general.file_type": recipe.file_type},
+        metadata={**checkpoint.metadata, "general.file_type": file_type},
         tensors={name: _stored_as(tensor, types[name]) for name, tensor in tensors.items()},
     )
 
 
-def _wanted_types(recipe: _Recipe, checkpoint: Checkpoint) -> dict[str, str]:
+def _wanted_types(recipe: _Recipe, checkpoint: Checkpoint, is_calibrated: bool) -> dict[str, str]:
     tensors = checkpoint.tensors
     wanted = dict.fromkeys(tensors, recipe.base)
-    if recipe.sensitive:
-        wanted |= dict.fromkeys(_sensitive_names(checkpoint), recipe.sensitive)
-    by_role = {_EXPERTS: recipe.experts}
+    has_few_values = _query_heads_per_value_head(checkpoint) >= 4
+    for role, rule in ((_VALUES, recipe.values), (_DOWNS, recipe.downs)):
+        for name, index, count in _numbered(role, checkpoint):
+            if rule and (kind := rule(_Place(index, count, has_few_values, is_calibrated))):
+                wanted[name] = kind
+    by_role = {_EXPERTS: recipe.experts, _ATTENTION_OUTPUTS: recipe.attention_output}
     # llama.cpp's rule for Mixtral, whose attention is so small a part that more bits cost little.
     if _expert_count(checkpoint) == 8 and WEIGHT_TYPES[recipe.base].block_size > 1:
-        by_role |= {_KEYS: "Q8_0", _VALUES: "Q8_0", _ATTENTION_OUTPUTS: recipe.attention_output}
+        by_role |= {
+            _KEYS: "Q8_0",
+            _VALUES: "Q8_0",
+            _ATTENTION_OUTPUTS: recipe.mixtral_attention_output,
+        }
     for role, kind in by_role.items():
         if kind:
             wanted |= dict.fromkeys(filter(role.fullmatch, tensors), kind)
@@ -111,23 +221,26 @@ def _wanted_types(recipe: _Recipe, checkpoint: Checkpoint) -> dict[str, str]:
     return wanted
 
 
-def _sensitive_names(checkpoint: Checkpoint) -> list[str]:
-    values, downs = (
-        sorted(filter(role.fullmatch, checkpoint.tensors), key=_layer_order)
-        for role in (_VALUES, _DOWNS)
-    )
-    chosen = [name for index, name in enumerate(values) if _gets_more_bits(index, len(values))]
-    if not _expert_count(checkpoint):
-        return chosen + [name for i, name in enumerate(downs) if _gets_more_bits(i, len(downs))]
+def _numbered(role: re.Pattern[str], checkpoint: Checkpoint) -> list[tuple[str, int, int]]:
+    """Each tensor of that role, its number, and how many numbers there are."""
+    names = sorted(filter(role.fullmatch, checkpoint.tensors), key=_layer_order)
+    if role is not _DOWNS or not _expert_count(checkpoint):
+        return [(name, index, len(names)) for index, name in enumerate(names)]
     # A layer of a mixture may have two down projections, so the layers' own numbers count.
     layers = checkpoint.config.integer("block_count")
-    numbered = ((name, re.match(r"blk\.(\d{1,9})\.", name)) for name in downs)
-    return chosen + [name for name, at in numbered if at and _gets_more_bits(int(at[1]), layers)]
+    matches = ((name, re.match(r"blk\.(\d{1,9})\.", name)) for name in names)
+    return [(name, int(at[1]), layers) for name, at in matches if at]
 
 
-def _gets_more_bits(index: int, count: int) -> bool:
-    """The first and last eighth of the layers, and every third one between."""
-    return not count // 8 <= index < 7 * count // 8 or (index - count // 8) % 3 == 2
+def _query_heads_per_value_head(checkpoint: Checkpoint) -> float:
+    """In the first layer. A recurrent one has none."""
+    c = checkpoint.config
+    heads = c.get("attention.head_count", 0)
+    first = [
+        np.ravel(each)[0] if np.size(each) else 0
+        for each in (heads, c.get("attention.head_count_kv", heads))
+    ]
+    return float(first[0] / first[1]) if all(isinstance(x, np.integer) and x for x in first) else 0
 
 
 def _expert_count(checkpoint: Checkpoint) -> int:
@@ -166,6 +279,4 @@ def _stored_as(tensor: Tensor, weight_type: WeightType) -> Tensor:
     return attrs.evolve(converted, read=TracedRead(read, (converted,)))
 
 
-QUANTIZATIONS = [
-    Quantization(name=recipe.name, apply=partial(_apply, recipe)) for recipe in _RECIPES
-]
+QUANTIZATIONS = [Quantization(name=recipe.name, apply=recipe) for recipe in _RECIPES]

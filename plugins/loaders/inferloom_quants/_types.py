@@ -6,8 +6,9 @@ import numpy as np
 
 from inferloom.arrays import Bytes, Floats
 from inferloom.tensor import F32, WeightType
-from inferloom_quants import _floats, _k_quants, _low_bits, _plain_quants
+from inferloom_quants import _floats, _low_bits, _plain_quants
 from inferloom_quants._blocks import BlockQuantizer, quantize_blocks
+from inferloom_quants._fits import SCHEMES
 
 # Name, GGUF's id, values in a block, bytes in a block, and how a block is made.
 _BLOCK_TYPES: tuple[tuple[str, int, int, int, BlockQuantizer | None], ...] = (
@@ -16,19 +17,19 @@ _BLOCK_TYPES: tuple[tuple[str, int, int, int, BlockQuantizer | None], ...] = (
     ("Q5_0", 6, 32, 22, partial(_plain_quants.symmetric, bits=5)),
     ("Q5_1", 7, 32, 24, partial(_plain_quants.asymmetric, bits=5)),
     ("Q8_0", 8, 32, 34, _plain_quants.symmetric_bytes),
-    ("Q2_K", 10, 256, 84, None),
-    ("Q3_K", 11, 256, 110, None),
-    ("Q4_K", 12, 256, 144, partial(_k_quants.asymmetric, bits=4)),
-    ("Q5_K", 13, 256, 176, partial(_k_quants.asymmetric, bits=5)),
-    ("Q6_K", 14, 256, 210, _k_quants.symmetric),
+    ("Q2_K", 10, 256, 84, SCHEMES["Q2_K"].quantize),
+    ("Q3_K", 11, 256, 110, SCHEMES["Q3_K"].quantize),
+    ("Q4_K", 12, 256, 144, SCHEMES["Q4_K"].quantize),
+    ("Q5_K", 13, 256, 176, SCHEMES["Q5_K"].quantize),
+    ("Q6_K", 14, 256, 210, SCHEMES["Q6_K"].quantize),
     ("IQ2_XXS", 16, 256, 66, None),
     ("IQ2_XS", 17, 256, 74, None),
     ("IQ3_XXS", 18, 256, 98, None),
     ("IQ1_S", 19, 256, 50, None),
-    ("IQ4_NL", 20, 32, 18, None),
+    ("IQ4_NL", 20, 32, 18, SCHEMES["IQ4_NL"].quantize),
     ("IQ3_S", 21, 256, 110, None),
     ("IQ2_S", 22, 256, 82, None),
-    ("IQ4_XS", 23, 256, 136, None),
+    ("IQ4_XS", 23, 256, 136, SCHEMES["IQ4_XS"].quantize),
     ("IQ1_M", 29, 256, 56, None),
     ("TQ1_0", 34, 256, 54, None),
     ("TQ2_0", 35, 256, 66, None),
