@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from inferloom.errors import InvalidInput
 from inferloom.registry import discover
 from inferloom_quants import Rounding
-from inferloom_quants._fits import SCHEMES
+from inferloom_quants._schemes import SCHEMES
 
 TYPES = discover().weight_types
 every_type = pytest.mark.parametrize("kind", [TYPES[name] for name in SCHEMES], ids=SCHEMES)
@@ -45,7 +45,7 @@ def test_importance_lowers_the_products_error_and_moments_lower_it_further(kind)
     assert (compensated < 0.7 * weighted).all()
 
 
-def test_the_rounding_is_that_of_gptqs_own_formulas():
+def test_the_rounding_is_gptqs_and_then_a_round_of_coordinate_descent():
     """The paper's algorithm, with an inverse and a column at a time, on the same scales."""
     rng, kind = np.random.default_rng(1), TYPES["Q8_0"]
     weights, moments = rng.standard_normal((1, 9, 64), np.float32), correlated_moments(rng, 1, 64)
@@ -55,11 +55,19 @@ def test_the_rounding_is_that_of_gptqs_own_formulas():
 
     left, inverse = weights[0].astype(float), np.linalg.inv(moments[0].astype(float))
     expected = np.empty_like(left)
-    for k in np.argsort(-moments[0].diagonal()):
+    uses = moments[0].diagonal()
+    order = sorted(range(64), key=lambda k: (-uses.reshape(2, 32)[k // 32].sum(), -uses[k]))
+    for k in order:
         expected[:, k] = np.clip(np.rint(left[:, k] / scales[:, k]), -127, 127)
         left -= np.outer(left[:, k] - expected[:, k] * scales[:, k], inverse[k] / inverse[k, k])
         inverse -= np.outer(inverse[:, k], inverse[k]) / inverse[k, k]
+    first_pass = expected.copy()
+    for k in order:
+        slopes = (expected * scales - weights[0]) @ moments[0, k]
+        best = expected[:, k] - slopes / uses[k] / scales[:, k]
+        expected[:, k] = np.clip(np.rint(best), -127, 127)
 
+    assert (expected != first_pass).any()
     np.testing.assert_array_equal(blocks[..., 2:].reshape(9, 64).view(np.int8), expected)
 
 

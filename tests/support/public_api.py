@@ -49,7 +49,7 @@ def parameters(path, function):
     """A line for each parameter, so that adding one changes no other line."""
     for place, parameter in enumerate(inspect.signature(function).parameters.values()):
         if parameter.name != "self":
-            keyword = parameter.kind is parameter.KEYWORD_ONLY
+            keyword = parameter.kind in (parameter.KEYWORD_ONLY, parameter.VAR_KEYWORD)
             line = f"{path}({'*' if keyword else place}: {parameter.name}"
             is_plain = isinstance(parameter.default, int | float | str | tuple | None)
             yield f"{line}={parameter.default!r})" if is_plain else f"{line})"

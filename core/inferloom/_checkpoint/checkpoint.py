@@ -1,11 +1,13 @@
 """What a loader finds: metadata, a vocabulary and lazy tensors, under the file's own names."""
 
+import hashlib
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import attrs
+import numpy as np
 
 from inferloom._checkpoint.config import Config
 from inferloom._fields import strings
@@ -67,6 +69,18 @@ class Checkpoint:
         """The metadata, with keys given without the architecture's prefix."""
         prefix = f"{self.architecture}." if self.architecture else ""
         return Config(source=self.source, values=self.metadata, prefix=prefix)
+
+    def weights_hash(self) -> str:
+        """Hash every weight and the architecture's settings. Stored runs depend on this recipe."""
+        digest = hashlib.sha256()
+        for key, value in sorted(self.metadata.items()):
+            if key.startswith(f"{self.architecture}."):
+                digest.update(f"{key} {np.asarray(value).tolist()!a}\n".encode())
+        for name, tensor in sorted(self.tensors.items()):
+            digest.update(f"{name!a} {tensor.type.name} {list(tensor.shape)}\n".encode())
+            for start, stop in tensor.row_ranges():
+                digest.update(np.ascontiguousarray(tensor.read(start, stop)).data)
+        return digest.hexdigest()
 
     def translate(
         self,

@@ -8,7 +8,7 @@ from inferloom_cuda._device import NULL, Address
 from inferloom_cuda._forward import BatchArray, ForwardPass, threads_to_reduce
 from inferloom_cuda._sources import Module
 
-_KERNELS = Module("read_out.cu")
+READOUT_KERNELS = Module("read_out.cu")
 _READOUT = np.dtype([("argmax", np.int32), ("logprob", np.float32)])
 _CANDIDATE = np.dtype([("value", np.float32), ("column", np.int32)])
 
@@ -19,11 +19,19 @@ def reduce_rows(forward: ForwardPass, output: View, batch: Batch) -> None:
     shape = (forward.rows(output),), threads_to_reduce(output.width)
     targets = BatchArray.TARGETS if batch.readout is Readout.LOGPROBS else NULL
     forward.launch(
-        _KERNELS, "read_out", *shape, output.width, output, targets, _readouts(forward, batch)
+        READOUT_KERNELS,
+        "read_out",
+        *shape,
+        output.width,
+        output,
+        targets,
+        _readouts(forward, batch),
     )
     if batch.top_k:
         candidates = _candidates(forward, batch)
-        forward.launch(_KERNELS, "top_k", *shape, output.width, output, batch.top_k, candidates)
+        forward.launch(
+            READOUT_KERNELS, "top_k", *shape, output.width, output, batch.top_k, candidates
+        )
 
 
 def fetch(forward: ForwardPass, output: View, batch: Batch) -> Result:

@@ -24,7 +24,7 @@ from inferloom_perplexity._candidates import (
 from inferloom_perplexity._comparison import Comparison, Row, make_row
 from inferloom_perplexity._estimate import ChunkLoss, Estimate
 from inferloom_perplexity._files import as_loadable, tensor_types
-from inferloom_perplexity._identity import identity, journal_at, open_weights, weights_hash
+from inferloom_perplexity._identity import identity, journal_at, open_weights
 from inferloom_perplexity._perplexity import for_chunks, new_tally, saved_losses
 from inferloom_perplexity._protocol import DEFAULT_CONTEXT, Chunk, Chunks, Method
 from inferloom_perplexity._report import Conditions
@@ -121,7 +121,7 @@ class _Store:
     def _identity(self, variant: Variant) -> dict[str, Any]:
         source, options = variant.source, variant.load_options
         if source not in self._hashes:
-            self._hashes[source] = weights_hash(open_weights(source, options))
+            self._hashes[source] = open_weights(source, options).weights_hash()
         return identity(self._hashes[source], options, self._chunks)
 
 

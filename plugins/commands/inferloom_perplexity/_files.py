@@ -16,7 +16,7 @@ from inferloom.tensor import F32
 from inferloom_calibration import calibrated
 from inferloom_gguf import save_model
 from inferloom_perplexity._candidates import Variant
-from inferloom_perplexity._identity import open_weights, weights_hash
+from inferloom_perplexity._identity import open_weights
 
 _OF_THE_SOURCE = ("quantize", "revision", "overrides")
 
@@ -32,7 +32,7 @@ def as_loadable(variant: Variant, folder: Path | None) -> Iterator[Variant]:
     with (
         tempfile.TemporaryDirectory() if folder is None else contextlib.nullcontext(folder) as kept
     ):
-        digest = hashlib.sha256(f"{weights_hash(source)} {variant.name}".encode())
+        digest = hashlib.sha256(f"{source.weights_hash()} {variant.name}".encode())
         for given in filter(None, (asked.text, asked.importance)):
             with given.open("rb") as stream:
                 digest.update(hashlib.file_digest(stream, "sha256").digest())

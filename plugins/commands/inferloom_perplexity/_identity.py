@@ -1,12 +1,9 @@
 """What identifies a run in its journal. A run that resumes it must be the same in all of it."""
 
 import contextlib
-import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from inferloom import Checkpoint, sources
 from inferloom.registry import discover
@@ -23,19 +20,6 @@ def open_weights(source: sources.Source, load_options: Mapping[str, Any]) -> Che
         overrides=load_options.get("overrides"),
         progress=load_options.get("progress"),
     )
-
-
-def weights_hash(checkpoint: Checkpoint) -> str:
-    """Hash every weight and the architecture's settings. Stored journals depend on this recipe."""
-    digest = hashlib.sha256()
-    for key, value in sorted(checkpoint.metadata.items()):
-        if key.startswith(f"{checkpoint.architecture}."):
-            digest.update(f"{key} {np.asarray(value).tolist()!a}\n".encode())
-    for name, tensor in sorted(checkpoint.tensors.items()):
-        digest.update(f"{name!a} {tensor.type.name} {list(tensor.shape)}\n".encode())
-        for start, stop in tensor.row_ranges():
-            digest.update(np.ascontiguousarray(tensor.read(start, stop)).data)
-    return digest.hexdigest()
 
 
 def model_settings(load_options: Mapping[str, Any]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from inferloom.errors import ContextOverflow, InvalidInput, UnsupportedJob
 from inferloom.results import ModelInfo
 from inferloom_command_kit import Journal, LocalRunner, Runner
 from inferloom_perplexity._estimate import ChunkLoss, Estimate, Tally
-from inferloom_perplexity._identity import identity, journal_at, open_weights, weights_hash
+from inferloom_perplexity._identity import identity, journal_at, open_weights
 from inferloom_perplexity._protocol import DEFAULT_CONTEXT, Chunk, Chunks, Method
 from inferloom_perplexity._report import Conditions, Report
 from inferloom_perplexity._text import Text, opened, tokenized
@@ -103,7 +103,7 @@ class JournalPlace:
     load_options: Mapping[str, Any]
 
     def open(self, info: ModelInfo, chunks: Chunks) -> contextlib.AbstractContextManager[Journal]:
-        weights = weights_hash(open_weights(self.source, self.load_options))
+        weights = open_weights(self.source, self.load_options).weights_hash()
         options = {**self.load_options, "backend": info.backend}
         return journal_at(self.path, identity(weights, options, chunks))
 

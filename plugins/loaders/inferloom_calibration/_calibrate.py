@@ -122,15 +122,10 @@ class _Run:
 
     def digest(self, plain: Checkpoint) -> str:
         """Stored folders depend on this recipe."""
-        digest = hashlib.sha256(f"{self._asked.size}\n".encode())
+        types = sorted((name, tensor.type.name) for name, tensor in plain.tensors.items())
+        asked = f"{self._source.weights_hash()} {self._asked.size} {types!a}\n"
+        digest = hashlib.sha256(asked.encode())
         digest.update(b"" if self._given is None else self._given.tobytes())
-        for key, value in sorted(self._source.metadata.items()):
-            if key.startswith(f"{self._source.architecture}."):
-                digest.update(f"{key} {np.asarray(value).tolist()!a}\n".encode())
-        for name, tensor in sorted(self._source.tensors.items()):
-            digest.update(f"{name!a} {tensor.type.name} {plain.tensors[name].type.name}\n".encode())
-            for start, stop in tensor.row_ranges():
-                digest.update(np.ascontiguousarray(tensor.read(start, stop)).data)
         return digest.hexdigest()
 
     def finish(self, plain: Checkpoint, work: WorkFolder) -> Calibrated:

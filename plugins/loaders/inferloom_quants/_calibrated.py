@@ -2,10 +2,12 @@
 
 For inputs with the second moments `H`, a row's error `e` costs `e @ H @ e`. The columns are rounded
 one after another, the most used first, and each makes up for the errors of those before it as far
-as its input predicts theirs. Scales are fitted beforehand, so that order may cross the groups.
+as its input predicts theirs. That order keeps each span of 32 columns together, so that the span's
+scales can be searched at its turn, for the values that are really rounded. A second pass
+then moves each value to its best level, given the errors of all the others.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Self
 
 import attrs
@@ -15,11 +17,11 @@ from numpy.typing import NDArray
 from inferloom.arrays import Bytes, Floats
 from inferloom.tensor import WeightType
 from inferloom_quants._blocks import VALUES_AT_ONCE, reciprocal
-from inferloom_quants._fits import SCHEMES, Fit, Scheme
 from inferloom_quants._floats import require_finite
 from inferloom_quants._groups import Groups
-from inferloom_quants._levels import Levels
+from inferloom_quants._schemes import SCHEMES, Scheme
 
+_SPAN = 32  # holds whole groups of every type
 _COLUMNS_IN_TURN = 8  # the errors of larger ranges are passed on by matrix products
 
 
@@ -35,6 +37,9 @@ class Rounding:
     _feedback: Floats | None = None
     """In that order: at `[k, j]`, the share of column `j`'s error that column `k` takes on."""
 
+    _couplings: Floats | None = None
+    """The same for the second pass: the moments, each row divided by its diagonal."""
+
     @classmethod
     def by_importance(cls, importance: Floats) -> Self:
         """From the positive mean squares of the inputs, `[matrices, columns]`."""
@@ -46,13 +51,20 @@ class Rounding:
 
         Unless they are, columns take on more of the others' errors than their scales can hold.
         """
-        rising = np.argsort(moments.diagonal(axis1=1, axis2=2), axis=1, kind="stable")
-        importance, feedback = np.empty(rising.shape, np.float32), np.empty_like(moments)
+        uses = moments.diagonal(axis1=1, axis2=2)
+        spans = np.broadcast_to(np.arange(uses.shape[1]) // _SPAN, uses.shape)
+        span_uses = np.add.reduceat(uses, np.arange(0, uses.shape[1], _SPAN), axis=1)
+        rising = np.lexsort((uses, spans, span_uses[:, spans[0]]))
+        importance = np.empty(rising.shape, np.float32)
+        feedback, couplings = np.empty_like(moments), np.empty_like(moments)
         for index, order in enumerate(rising):
-            factor = np.linalg.cholesky(moments[index].take(order, 0).take(order, 1))
+            ordered = moments[index].take(order, 0).take(order, 1)
+            factor = np.linalg.cholesky(ordered)
             importance[index, order] = factor.diagonal() ** 2
-            feedback[index] = (factor / factor.diagonal()).T[::-1, ::-1]
-        return cls(importance / importance.mean(axis=1, keepdims=True), rising[:, ::-1], feedback)
+            np.divide(factor, factor.diagonal(), out=feedback[index].T[::-1, ::-1])
+            np.divide(ordered, ordered.diagonal()[:, None], out=couplings[index][::-1, ::-1])
+        importance /= importance.mean(axis=1, keepdims=True)
+        return cls(importance, rising[:, ::-1], feedback, couplings)
 
     def quantize(self, weights: Floats, weight_type: WeightType) -> Bytes:
         """The rows of `[matrices, rows, columns]` as stored. A type that is not one of GGUF's
@@ -61,69 +73,118 @@ class Rounding:
         if (scheme := SCHEMES.get(weight_type.name)) is None:
             return weight_type.quantize(weights.reshape(-1, weights.shape[2]))
         require_finite(weights)
+        size = weight_type.block_size
+        parts = _in_blocks(weights, self._importance, size)
         with np.errstate(all="ignore"):
-            scales, offsets, packs = self._fit(weights, scheme, weight_type.block_size)
-            raised = weights if offsets is None else weights + offsets
-            levels = self._round(raised, scales, scheme.levels)
-        blocks = scheme.levels.codes(levels).reshape(-1, weight_type.block_size)
-        stored = [
-            np.concatenate(pack(np.ascontiguousarray(blocks[part].T))).T for part, pack in packs
-        ]
-        return np.concatenate(stored).reshape(weights.shape[0] * weights.shape[1], -1).copy()
-
-    def _fit(
-        self, weights: Floats, scheme: Scheme, block_size: int
-    ) -> tuple[Floats, Floats | None, list[tuple[slice, Callable[[Bytes], list[Bytes]]]]]:
-        """Each weight's scale and offset, and how each range of blocks is packed."""
-        blocks = weights.reshape(-1, block_size)
-        importance = np.repeat(self._importance, weights.shape[1], axis=0).reshape(blocks.shape)
-        step = VALUES_AT_ONCE // block_size
-        parts = [slice(start, start + step) for start in range(0, len(blocks), step)]
-        fits: list[Fit] = []
-        for part in parts:
-            columns = np.ascontiguousarray(blocks[part].T), np.ascontiguousarray(importance[part].T)
-            fits.append(
-                scheme.fit(Groups(columns[0], scheme.group_size, scheme.levels, columns[1]))
-            )
-
-        def spread(by_part: list[Floats]) -> Floats:
-            by_block = [each.reshape(block_size // scheme.group_size, -1).T for each in by_part]
-            return np.concatenate(by_block).repeat(scheme.group_size).reshape(weights.shape)
-
-        offsets = [fit.offsets for fit in fits if fit.offsets is not None]
-        packs = [(part, fit.pack) for part, fit in zip(parts, fits, strict=True)]
-        return spread([fit.scales for fit in fits]), spread(offsets) if offsets else None, packs
-
-    def _round(self, weights: Floats, scales: Floats, levels: Levels) -> Floats:
-        if self._order is None or self._feedback is None:
-            return levels.round(weights * reciprocal(scales))
-        matrices = np.arange(len(weights))[:, None]
-        in_order = (each.swapaxes(1, 2)[matrices, self._order] for each in (weights, scales))
-        rounded = np.empty_like(weights)
-        rounded.swapaxes(1, 2)[matrices, self._order] = _round_in_turn(
-            *in_order, feedback=self._feedback, levels=levels
-        )
-        return rounded
+            if self._order is None or self._feedback is None or self._couplings is None:
+                fields = [scheme.by_importance(*part) for part in parts]
+            else:
+                rough = (
+                    Groups(blocks, scheme.group_size, scheme.levels, importance, roughly=True)
+                    for blocks, importance in parts
+                )
+                units = np.hstack([scheme.scaling.units(groups) for groups in rough])
+                turns = _Turns(weights, scheme, units, self._importance, self._order)
+                turns.round(self._feedback)
+                turns.improve(self._couplings)
+                fields = [scheme.pack(units, *turns.by_blocks(size))]
+        stored = np.concatenate([np.concatenate(part).T for part in fields])
+        return stored.reshape(weights.shape[0] * weights.shape[1], -1).copy()
 
 
-def _round_in_turn(weights: Floats, scales: Floats, *, feedback: Floats, levels: Levels) -> Floats:
-    """The levels for `[matrices, columns, rows]`. It overwrites `weights` with their errors."""
-    targets, factors, errors = weights.copy(), reciprocal(scales), weights
+def _in_blocks(weights: Floats, importance: Floats, size: int) -> Iterator[tuple[Floats, Floats]]:
+    """Some blocks at a time as columns, with the importance of their values."""
+    blocks = weights.reshape(-1, size)
+    spread = np.repeat(importance, weights.shape[1], axis=0).reshape(blocks.shape)
+    for start in range(0, len(blocks), step := VALUES_AT_ONCE // size):
+        part = slice(start, start + step)
+        yield np.ascontiguousarray(blocks[part].T), np.ascontiguousarray(spread[part].T)
 
-    def round_range(start: int, stop: int) -> None:
-        if stop - start > _COLUMNS_IN_TURN:
-            middle = (start + stop) // 2
-            round_range(start, middle)
+
+class _Turns:
+    """The rounding under way. Its arrays end in `[matrices, columns or their groups, rows]`."""
+
+    def __init__(
+        self,
+        weights: Floats,
+        scheme: Scheme,
+        units: Floats,
+        importance: Floats,
+        order: NDArray[np.intp],
+    ):
+        count, rows, columns = weights.shape
+        self._scheme, self._importance, self._order = scheme, importance, order
+        self._matrices = np.arange(count)[:, None]
+        self._units = units.reshape(len(units), count, rows, -1).swapaxes(2, 3)
+        shape = len(units), count, columns // scheme.group_size, rows
+        self._factors = np.empty(shape, np.float32)
+        # These three are in the order of rounding. A column's target becomes its level.
+        self._errors = weights.swapaxes(1, 2)[self._matrices, order]
+        self._targets = self._errors.copy()
+        self._scales = np.empty_like(self._errors)
+
+    def round(self, feedback: Floats) -> None:
+        self._pass_over(feedback, 0, feedback.shape[1], self._choose_scales)
+
+    def improve(self, couplings: Floats) -> None:
+        """What is passed on here is the change in each column's error."""
+        present = self._targets * self._scales
+        self._targets = present + couplings @ self._errors
+        old = self._errors
+        self._errors = present
+        self._pass_over(couplings, 0, couplings.shape[1], lambda _: None)
+        self._errors += old
+
+    def _pass_over(
+        self, feedback: Floats, start: int, stop: int, before_span: Callable[[slice], None]
+    ) -> None:
+        targets, errors, width = self._targets, self._errors, stop - start
+        if width == _SPAN:
+            before_span(slice(start, stop))
+        if width > _COLUMNS_IN_TURN:
+            middle = start + (width // (2 * _SPAN) * _SPAN or width // 2)
+            self._pass_over(feedback, start, middle, before_span)
             targets[:, middle:stop] += (
                 feedback[:, middle:stop, start:middle] @ errors[:, start:middle]
             )
-            return round_range(middle, stop)
+            return self._pass_over(feedback, middle, stop, before_span)
+        scales = self._scales[:, start:stop]
+        inverses = reciprocal(scales)
         for k in range(start, stop):
-            target = targets[:, k : k + 1]
+            target = targets[:, k]
             if k > start:
-                target += feedback[:, k : k + 1, start:k] @ errors[:, start:k]
-            target *= factors[:, k : k + 1]
-            errors[:, k : k + 1] -= levels.round(target) * scales[:, k : k + 1]
+                target += (feedback[:, k : k + 1, start:k] @ errors[:, start:k])[:, 0]
+            target *= inverses[:, k - start]
+            errors[:, k] -= self._scheme.levels.round(target) * scales[:, k - start]
 
-    round_range(0, weights.shape[1])
-    return targets
+    def by_blocks(self, size: int) -> tuple[Floats, Bytes]:
+        """The factors and the codes, with the blocks on their last axis."""
+        codes = np.empty(self._targets.shape, np.uint8)
+        codes[self._matrices, self._order] = self._scheme.levels.codes(self._targets)
+        shape = len(self._factors), -1, size // self._scheme.group_size
+        factors = self._factors.swapaxes(2, 3).reshape(shape).swapaxes(1, 2)
+        return factors, np.ascontiguousarray(codes.swapaxes(1, 2).reshape(-1, size).T)
+
+    def _choose_scales(self, span: slice) -> None:
+        scheme, matrices = self._scheme, self._matrices
+        count, columns, rows = self._targets.shape
+        first, places = self._order[:, span].min(axis=1)[:, None], self._order[:, span] % _SPAN
+        values = np.empty((_SPAN, count, rows), np.float32)
+        values[places, matrices] = self._targets[:, span]
+        importance = self._importance[matrices, first + np.arange(_SPAN)].T.repeat(rows, axis=1)
+        groups = Groups(values.reshape(_SPAN, -1), scheme.group_size, scheme.levels, importance)
+
+        blocks = first * self._units.shape[2] // columns
+        units = groups.per_group(self._units[:, matrices, blocks].reshape(len(self._units), -1))
+        factors = scheme.scaling.factors(groups, units)
+        shape = len(factors), -1, count, rows
+        own = first // scheme.group_size + np.arange(_SPAN // scheme.group_size)
+        self._factors[:, matrices, own] = factors.reshape(shape).swapaxes(1, 2)
+
+        scales, *offsets = (factors * units).reshape(shape)[
+            :, places // scheme.group_size, matrices
+        ]
+        self._scales[:, span] = scales
+        for offset in offsets:
+            self._targets[:, span] += offset
+            self._errors[:, span] += offset

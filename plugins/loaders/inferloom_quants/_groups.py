@@ -1,6 +1,7 @@
 """Searches for the scale of each group of values that leaves the least weighted squared error."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import TypeAlias
 
 import numpy as np
@@ -17,16 +18,27 @@ _CLIPPINGS = ((0.0, 0.0), (0.3, -0.3), (-0.3, 0.3), (0.3, 0.3), (-0.3, -0.3))
 _MORE_CLIPPINGS = (*_CLIPPINGS, (0.7, 0.0), (0.0, 0.7), (0.7, 0.7))
 # Where a group's peak is put, as a share of the lowest level or, if negative, of the highest.
 _REACHES = (0.86, 0.93, 1.0, 1.05, 1.11, 1.2, -0.9, -1.0, -1.08)
+# A rough search errs towards a large scale, so that units made from it leave room for the best.
+_ROOMY_CLIPPING, _ROOMY_REACH = (-0.5, -0.5), 0.85
 
 
 class Groups:
     """The groups of some blocks as columns. A value is stored as `scale * level - offset`."""
 
-    def __init__(self, blocks: Floats, size: int, levels: Levels, importance: Floats | None):
-        self._block_count = blocks.shape[1]
-        self._clippings = (
-            _CLIPPINGS if importance is None and levels.highest > 3 else _MORE_CLIPPINGS
-        )
+    def __init__(
+        self,
+        blocks: Floats,
+        size: int,
+        levels: Levels,
+        importance: Floats | None,
+        *,
+        roughly: bool = False,
+    ):
+        """`roughly` makes each search one trial."""
+        self.block_count = blocks.shape[1]
+        few = _CLIPPINGS if importance is None and levels.highest > 3 else _MORE_CLIPPINGS
+        self._clippings: Clippings = [_ROOMY_CLIPPING] if roughly else few
+        self._reaches: Sequence[float] = [_ROOMY_REACH] if roughly else _REACHES
         self.levels = levels
         self.values = self._grouped(blocks, size)
         if importance is None:
@@ -38,16 +50,16 @@ class Groups:
         self._scratch = np.empty_like(self.values)
 
     def per_block(self, group_values: Floats) -> Floats:
-        """Reshape one value for each group to `[groups in a block, blocks]`."""
-        return group_values.reshape(-1, self._block_count)
+        """Reshape `[rows, groups]` to `[rows, groups in a block, blocks]`."""
+        return group_values.reshape(len(group_values), -1, self.block_count)
 
     def per_group(self, block_values: Floats) -> Floats:
-        """Repeat each block's value for all its groups."""
-        return np.tile(block_values, self.values.shape[1] // self._block_count)
+        """Repeat each block's values for all its groups."""
+        return np.tile(block_values, self.values.shape[1] // self.block_count)
 
     def in_block_order(self, codes: Bytes) -> Bytes:
-        grouped = codes.reshape(len(codes), -1, self._block_count)
-        return grouped.swapaxes(0, 1).reshape(-1, self._block_count)
+        grouped = codes.reshape(len(codes), -1, self.block_count)
+        return grouped.swapaxes(0, 1).reshape(-1, self.block_count)
 
     def nearest(self, scales: Floats, offsets: Floats | None = None) -> Floats:
         """The nearest levels, in an array that the next call overwrites."""
@@ -62,20 +74,23 @@ class Groups:
             residuals -= offsets
         return _dot(np.square(residuals, out=residuals), self._importance)
 
+    @cached_property
     def best_scales(self) -> Floats:
-        """Without offsets. A scale may be negative."""
-        return least_error(self._fitted_scales())[0]
+        """One row, for a type without offsets. A scale may be negative."""
+        return least_error(self._fitted_scales())
 
-    def best_scales_and_offsets(self) -> tuple[Floats, ...]:
-        return least_error(self._fitted_lines(self._clippings))
+    @cached_property
+    def best_lines(self) -> Floats:
+        """A row of scales and one of offsets."""
+        return least_error(self._fitted_lines())
 
     def _grouped(self, blocks: Floats, size: int) -> Floats:
-        return blocks.reshape(-1, size, self._block_count).swapaxes(0, 1).reshape(size, -1)
+        return blocks.reshape(-1, size, self.block_count).swapaxes(0, 1).reshape(size, -1)
 
     def _fitted_scales(self) -> Iterator[tuple[Floats, Floats]]:
         """For each reach, round to levels and refit by least squares: (error, scale)."""
         peak, weighted = peaks(self.values), self._importance * self.values
-        for reach in _REACHES:
+        for reach in self._reaches:
             level = reach * (self.levels.lowest if reach > 0 else -self.levels.highest)
             levels = self.nearest(peak / level)
             product = _dot(weighted, levels)
@@ -83,7 +98,7 @@ class Groups:
             # This leaves out the values' own squares, which add the same to every error.
             yield -product * scales, scales
 
-    def _fitted_lines(self, clippings: Clippings) -> Iterator[tuple[Floats, Floats, Floats]]:
+    def _fitted_lines(self) -> Iterator[tuple[Floats, Floats, Floats]]:
         """For each clipping, round to codes and refit by least squares: (error, scale, offset)."""
         lowest = np.minimum(self.values.min(axis=0), 0)
         span = self.values.max(axis=0) - lowest
@@ -91,7 +106,7 @@ class Groups:
         mean = _dot(weights, self.values)
         deviations = weights * (self.values - mean)
         top = self.levels.highest
-        for below, above in clippings:
+        for below, above in self._clippings:
             step = span / (below + top + above)
             codes = self.nearest(step, -lowest - step * below)
             code_mean, covariance = _dot(weights, codes), _dot(deviations, codes)
@@ -112,8 +127,8 @@ def _dot(first: Floats, second: Floats) -> Floats:
     return sums
 
 
-def least_error(trials: Iterable[tuple[Floats, ...]]) -> tuple[Floats, ...]:
+def least_error(trials: Iterable[tuple[Floats, ...]]) -> Floats:
     """From trials of (error, *choices), take for each group the choices with the least error."""
     errors, *choices = (np.stack(part) for part in zip(*trials, strict=True))
     winners = errors.argmin(axis=0), np.arange(errors.shape[1])
-    return tuple(choice[winners] for choice in choices)
+    return np.stack([choice[winners] for choice in choices])

@@ -8,7 +8,7 @@ from inferloom.arrays import Bytes, Floats
 from inferloom.tensor import F32, WeightType
 from inferloom_quants import _floats, _low_bits, _plain_quants
 from inferloom_quants._blocks import BlockQuantizer, quantize_blocks
-from inferloom_quants._fits import SCHEMES
+from inferloom_quants._schemes import SCHEMES
 
 # Name, GGUF's id, values in a block, bytes in a block, and how a block is made.
 _BLOCK_TYPES: tuple[tuple[str, int, int, int, BlockQuantizer | None], ...] = (

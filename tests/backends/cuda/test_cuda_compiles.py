@@ -15,6 +15,7 @@ def every_module():
     from inferloom_cuda._attention import LARGEST_HEAD, STORE_KERNELS, attention_kernels
     from inferloom_cuda._experts import ROUTING_KERNELS
     from inferloom_cuda._formats import KNOWN_TYPES, matrix_kernels
+    from inferloom_cuda._readout import READOUT_KERNELS
     from inferloom_cuda._recurrence import CONVOLUTION_KERNELS, LARGEST_KEY, scan_kernels
     from inferloom_cuda._sources import ROW_KERNELS
 
@@ -22,7 +23,7 @@ def every_module():
     heads = [Attention(heads=1, kv_heads=1, head_size=n) for n in (7, 128, 256, LARGEST_HEAD)]
     heads.append(Attention(heads=1, kv_heads=1, head_size=576, value_size=512, is_latent=True))
     return [
-        *(ROW_KERNELS, ROUTING_KERNELS, STORE_KERNELS, CONVOLUTION_KERNELS),
+        *(ROW_KERNELS, ROUTING_KERNELS, STORE_KERNELS, CONVOLUTION_KERNELS, READOUT_KERNELS),
         *map(attention_kernels, heads),
         *map(scan_kernels, (20, 128, LARGEST_KEY)),
         *map(matrix_kernels, KNOWN_TYPES),
