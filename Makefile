@@ -28,7 +28,7 @@ test: .venv-tox/.installed
 	$(TOX) run
 
 test-slow: .venv-tox/.installed
-	$(TOX) run -e slow
+	$(TOX) run -e slow,cuda13
 
 test-cross: dev
 	$(OTHER_BUILDS) neon i8mm no-avx avx512 clang

@@ -233,6 +233,9 @@ class Program(abc.ABC):
     step_tokens: int = 512
     """The rows that a step should have. An uncached sequence comes whole, however long."""
 
+    cache_bytes: int = 2 << 30
+    """What running sequences may hold of each kind of page, unless the user says otherwise."""
+
     device: str = ""
     """What it runs on, for reports."""
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 __all__ = [
     "BackendError",
     "ContextOverflow",
+    "DeviceFailed",
     "InferloomError",
     "InvalidInput",
     "ModelClosed",
@@ -49,6 +50,10 @@ class BackendError(InferloomError):
 
 class ModelTooLarge(BackendError):
     """A model's weights do not fit the host's memory, so `auto` tries no other backend."""
+
+
+class DeviceFailed(BackendError):
+    """A device can run nothing more in this process, so the model closes."""
 
 
 class PluginError(InferloomError):

@@ -17,7 +17,7 @@ def prompt(first, pages):
 def device(watch, monkeypatch):
     """Gives the watched backend a memory of that many pages, and scales the fixed sizes down."""
     monkeypatch.setattr(sizing, "_BRIEF_IDLE_BYTES", 4 * PAGE_BYTES)
-    monkeypatch.setattr(sizing, "_DEFAULT_CACHE_BYTES", 32 * PAGE_BYTES)
+    monkeypatch.setattr("inferloom.backend.Program.cache_bytes", 32 * PAGE_BYTES)
 
     def resize(pages):
         watch.free_memory = lambda: (pages - watch.reserved) * PAGE_BYTES

@@ -11,7 +11,7 @@ from typing import Any
 from inferloom._engine.fairness import Client
 from inferloom._engine.runner import Runner
 from inferloom._engine.task import Task
-from inferloom.errors import ModelClosed
+from inferloom.errors import DeviceFailed, ModelClosed
 from inferloom.results import Stats
 
 
@@ -73,7 +73,8 @@ class Engine:
     def _closed_error(self) -> ModelClosed:
         if self._crash is None:
             return ModelClosed("The model is closed.")
-        error = ModelClosed(f"The model's engine stopped on {self._crash!r}. Load it again.")
+        reason = f"The model's engine stopped on {self._crash!r}. Load it again."
+        error = ModelClosed(str(self._crash) if isinstance(self._crash, DeviceFailed) else reason)
         error.__cause__ = self._crash
         return error
 

@@ -9,7 +9,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 
 from inferloom.backend import PageKind
-from inferloom.errors import BackendError
+from inferloom.errors import BackendError, DeviceFailed
 
 
 def root_key(salt: bytes, encoder_input: Sequence[int]) -> bytes:
@@ -184,6 +184,8 @@ class PagePool:
         new_pages = range(self.reserved, self.reserved + count)
         try:
             self._supply.reserve(new_pages.stop)
+        except DeviceFailed:
+            raise
         except BackendError as error:
             self.failure = str(error)
             return False

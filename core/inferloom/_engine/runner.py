@@ -14,7 +14,7 @@ from inferloom._graph.adapted import variant_name
 from inferloom._graph.stages import Stages, stage_name
 from inferloom.arrays import Floats
 from inferloom.backend import Aborted, Batch, Program, Result
-from inferloom.errors import BackendError, PluginError
+from inferloom.errors import BackendError, DeviceFailed, PluginError
 from inferloom.results import Stats
 
 
@@ -78,6 +78,8 @@ class Runner:
             result = self._run(step)
         except Aborted:
             self.scheduler.roster.abandon(step)
+        except DeviceFailed:
+            raise  # which stops the engine
         except (Exception, SystemExit) as error:
             if (culprit := self.scheduler.isolate_failure(step)) is not None:
                 self._fail(culprit, error)

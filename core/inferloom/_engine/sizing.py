@@ -18,7 +18,6 @@ from inferloom._graph.planning import DECODER, ENCODER, PREFILL
 from inferloom.backend import PageKind, Plan, Program, Settings
 from inferloom.errors import BackendError, InvalidInput
 
-_DEFAULT_CACHE_BYTES = 2 << 30
 _BRIEF_IDLE_BYTES = 128 << 20
 _BOOKKEEPING_BYTES = 512  # of a page, which in a model without full attention holds nothing else
 _LOGITS_PER_STEP = 16 << 20
@@ -118,7 +117,7 @@ def make_memory(
         if kind == STATE:
             limit = sys.maxsize
         elif cache_tokens is None:
-            limit = max(one_sequence, _DEFAULT_CACHE_BYTES // page_bytes)
+            limit = max(one_sequence, program.cache_bytes // page_bytes)
         else:
             limit = brief = max(one_sequence, -(-cache_tokens // page_size))
         supply = _ProgramSupply(

@@ -2,7 +2,7 @@
 
 from inferloom import hookimpl
 from inferloom.backend import Backend, Plan, Program, Settings
-from inferloom_cuda._availability import find_missing_software, find_obstacle
+from inferloom_cuda._availability import check_kernels, find_missing_software, find_obstacle
 
 _FEATURES = frozenset(
     {"clamp", "exp", "experts", "joined_heads", "repeat", "sigmoid", "softplus", "state"}
@@ -12,8 +12,10 @@ _FEATURES = frozenset(
 
 
 def _compile(plan: Plan, settings: Settings) -> Program:
+    from inferloom_cuda._device import device_index
     from inferloom_cuda._program import CudaProgram
 
+    check_kernels(device_index(settings.device))
     return CudaProgram(plan, settings)
 
 
@@ -22,7 +24,7 @@ def inferloom_backends() -> list[Backend]:
     backend = Backend(
         name="cuda",
         compile=_compile,
-        unavailable=lambda: find_obstacle(_compile),
+        unavailable=find_obstacle,
         priority=100,
         # With CuPy and a driver installed, `auto` should warn if the GPU goes unused.
         expected=find_missing_software() is None,

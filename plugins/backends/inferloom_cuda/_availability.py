@@ -1,13 +1,14 @@
 """Finds what keeps the backend from running, trying the cheapest checks first."""
 
+import contextlib
 import ctypes
 import functools
 import importlib.util
 import sys
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from inferloom.backend import Backend, Plan, Program, Settings
+from inferloom.backend import Backend
 from inferloom.errors import BackendError, install_hint
 
 if TYPE_CHECKING:
@@ -39,22 +40,49 @@ def find_missing_software() -> str | None:
     return None
 
 
-def find_obstacle(compile_plan: Callable[[Plan, Settings], Program]) -> str | None:
+def find_obstacle() -> str | None:
+    """This touches no GPU, since the one to use is not known yet."""
     if missing := find_missing_software():
         return missing
     try:
-        _check_device()
-        _check_kernels(compile_plan)
+        with _explained():
+            _count_devices()
     except BackendError as error:
         return str(error)
-    except ImportError as error:
-        return f"CuPy or a CUDA library that it needs does not load: {error} {_EXTRAS}"
-    except Exception as error:  # NVRTC, cuBLAS and the driver each have their own
-        return (
-            f"Its kernels failed their self-check against NumPy. {type(error).__name__}: {error} "
-            "Choose another backend, and please report this with the name of your GPU."
-        )
     return None
+
+
+@functools.cache  # a failure raises, so only success is remembered
+def check_kernels(device: int) -> None:
+    from inferloom_cuda._program import CudaProgram
+
+    with _explained():
+        for case in self_check_cases():
+            case.run(Backend(name="cuda", compile=CudaProgram), device=f"cuda:{device}")
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except BackendError:
+        raise
+    except AssertionError as error:
+        raise BackendError(
+            f"The cuda backend's kernels failed their self-check against NumPy. {error} "
+            "Choose another backend, and please report this with the name of your GPU."
+        ) from error
+    except ImportError as error:
+        if error.name == "gguf":
+            raise BackendError("The package gguf is missing. Reinstall inferloom.") from error
+        raise BackendError(
+            f"CuPy or a CUDA library that it needs does not load: {error} {_EXTRAS}"
+        ) from error
+    except Exception as error:  # NVRTC, cuBLAS and the driver each have their own
+        raise BackendError(
+            f"CuPy cannot run a kernel here. {type(error).__name__}: {error} It needs a folder "
+            f"that it may write to, which CUPY_CACHE_DIR names, and CUDA's headers. {_EXTRAS}"
+        ) from error
 
 
 def _has_driver() -> bool:
@@ -65,7 +93,7 @@ def _has_driver() -> bool:
     return True
 
 
-def _check_device() -> None:
+def _count_devices() -> None:
     import cupy
 
     try:
@@ -85,12 +113,6 @@ def _check_device() -> None:
         )
 
 
-@functools.cache  # a failure raises, so only success is remembered
-def _check_kernels(compile_plan: Callable[[Plan, Settings], Program]) -> None:
-    for case in self_check_cases():
-        case.run(Backend(name="cuda", compile=compile_plan))
-
-
 def self_check_cases() -> list["Case"]:
     """A missing case is an error of its own: neither passed over, nor blamed on the GPU."""
     from inferloom.testing import cases
@@ -98,7 +120,7 @@ def self_check_cases() -> list["Case"]:
     by_name = {case.name: case for case in cases()}
     if missing := [name for name in _SELF_CHECKS if name not in by_name]:
         raise BackendError(
-            f"Its self-check needs the conformance cases {', '.join(missing)}, which this "
+            f"The self-check needs the conformance cases {', '.join(missing)}, which this "
             "installation lacks. Reinstall inferloom, and please report it if that does not help."
         )
     return [by_name[name] for name in _SELF_CHECKS]

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -9,7 +10,7 @@ import cupy
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from inferloom.errors import BackendError
+from inferloom.errors import BackendError, DeviceFailed
 from inferloom_cuda._sources import COMPILER_OPTIONS, Module, source_of
 
 Address: TypeAlias = np.uint64
@@ -19,9 +20,14 @@ NULL = Address(0)
 WARP = 32
 
 _OLDEST_CAPABILITY = (7, 5)
-_CUDA_ERROR_MEMORY_ALLOCATION = 2
+# CuPy's errors, by their class's name and their status. Naming cuBLAS's class would load cuBLAS.
+_OUT_OF_MEMORY = {("CUDARuntimeError", 2), ("CUDADriverError", 2), ("CUBLASError", 3)}
+_SPOILT_CAPTURE = {("CUDARuntimeError", 901), ("CUDADriverError", 901)}
 _CUBLAS_BYTES = 32 << 20  # the workspace that it allocates for itself on recent GPUs
 _ONE_AND_ZERO = np.array([1, 0], np.float32)
+
+# Freeing, loading and cuBLAS's handles synchronize the whole device, which spoils any capture.
+_NO_CAPTURE = threading.RLock()
 
 
 class Operand(NamedTuple):
@@ -36,7 +42,7 @@ class Device:
     """Every method but `close` is called inside `with device.active()`."""
 
     def __init__(self, name: str | None):
-        self._index = _device_index(name)
+        self._index = device_index(name)
         properties = cupy.cuda.runtime.getDeviceProperties(self._index)
         self.name = f"cuda:{self._index} ({properties['name'].decode()})"
         self.multiprocessors: int = properties["multiProcessorCount"]
@@ -45,7 +51,7 @@ class Device:
                 f"{self.name} has compute capability {properties['major']}.{properties['minor']}, "
                 "and the cuda backend needs 7.5 or more. Use the backend 'torch' or 'cpu'."
             )
-        with cupy.cuda.Device(self._index):
+        with self._current():
             self._stream = cupy.cuda.Stream(non_blocking=True)
         self._allocations: dict[Address, Any] = {}
         self._modules: dict[Module, Any] = {}
@@ -56,44 +62,48 @@ class Device:
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         """Make the device and stream this thread's current ones, and leave no work pending."""
-        with cupy.cuda.Device(self._index), self._stream:
+        with self._current(), self._stream:
             try:
                 yield
             finally:
-                self.synchronize()
+                self._finish()
 
     def synchronize(self) -> None:
         self._stream.synchronize()
         self._uploading.clear()
 
     def close(self) -> None:
-        with self.active():
+        with contextlib.suppress(DeviceFailed), _NO_CAPTURE, self.active():
             self._allocations.clear()
-            if self._cublas_handle is not None:
-                cupy.cuda.cublas.destroy(self._cublas_handle)
-                self._cublas_handle = None
+            self._kernels.clear()
+            self._modules.clear()
+            handle, self._cublas_handle = self._cublas_handle, None
+            if handle is not None:
+                cupy.cuda.cublas.destroy(handle)
 
     def free_bytes(self) -> int:
         return int(cupy.cuda.runtime.memGetInfo()[0])
 
     def require_memory(self, size: int, purpose: str) -> None:
         if size > self.free_bytes():
-            raise self._out_of_memory(size, purpose)
+            raise self._out_of_memory(_needed(size, purpose))
 
     def allocate(self, size: int, purpose: str) -> Address:
         """This bypasses CuPy's memory pool, which frees nothing when the model is closed."""
         try:
-            memory = cupy.cuda.Memory(size)
+            with _NO_CAPTURE:
+                memory = cupy.cuda.Memory(size)
         except cupy.cuda.runtime.CUDARuntimeError as error:
-            if error.status != _CUDA_ERROR_MEMORY_ALLOCATION:
+            if _kind_of(error) not in _OUT_OF_MEMORY:
                 raise
-            raise self._out_of_memory(size, purpose) from None
+            raise self._out_of_memory(_needed(size, purpose)) from None
         self._allocations[Address(memory.ptr)] = memory
         return Address(memory.ptr)
 
     def free(self, address: Address) -> None:
         self.synchronize()
-        del self._allocations[address]
+        with _NO_CAPTURE:
+            del self._allocations[address]
 
     def upload(self, address: Address, array: NDArray[Any]) -> None:
         """`array` must not change until the next `synchronize`."""
@@ -110,10 +120,22 @@ class Device:
     def copy(self, destination: Address, source: Address, size: int) -> None:
         self._copy(destination, source, size, cupy.cuda.runtime.memcpyDeviceToDevice)
 
+    def from_any_array(self, array: Any) -> Any:
+        """CuPy's arrays take no values from NumPy's."""
+        return cupy.asarray(array)
+
     def as_array(self, address: Address, rows: int, columns: int) -> Any:
         """A CuPy view of float32 rows."""
         memory = cupy.cuda.UnownedMemory(int(address), 4 * rows * columns, self, self._index)
         return cupy.ndarray((rows, columns), np.float32, cupy.cuda.MemoryPointer(memory, 0))
+
+    def load(self, module: Module) -> None:
+        """Compile a module, or take it from CuPy's cache on disk, before its first launch."""
+        if module not in self._modules:
+            loaded = cupy.RawModule(code=source_of(module), options=COMPILER_OPTIONS)
+            with _NO_CAPTURE:
+                loaded.compile()
+            self._modules[module] = loaded
 
     def launch(
         self,
@@ -124,10 +146,8 @@ class Device:
         arguments: Sequence[Address | int | float],
     ) -> None:
         if (module, kernel) not in self._kernels:
-            if module not in self._modules:
-                code = source_of(module)
-                self._modules[module] = cupy.RawModule(code=code, options=COMPILER_OPTIONS)
-            self._kernels[module, kernel] = self._modules[module].get_function(kernel)
+            with _NO_CAPTURE:
+                self._kernels[module, kernel] = self._modules[module].get_function(kernel)
         self._kernels[module, kernel](grid, (threads,), tuple(map(_as_scalar, arguments)))
 
     def multiply(
@@ -137,7 +157,8 @@ class Device:
         cublas, runtime = cupy.cuda.cublas, cupy.cuda.runtime
         if self._cublas_handle is None:
             self.require_memory(_CUBLAS_BYTES, "cuBLAS")
-            self._cublas_handle = cublas.create()
+            with _NO_CAPTURE:
+                self._cublas_handle = cublas.create()
         element = runtime.CUDA_R_16F if halves else runtime.CUDA_R_32F
         one = _ONE_AND_ZERO.ctypes.data
         zero = one + _ONE_AND_ZERO.itemsize
@@ -157,12 +178,21 @@ class Device:
         )
 
     def capture(self, enqueue: Callable[[], None]) -> Any:
-        """Record launches, with their addresses and numbers as they are now, and run none."""
-        self._stream.begin_capture()
+        """Record launches, with their addresses and numbers as they are now, and run none.
+
+        Returns None if other code in the process spoilt that, by synchronizing the device.
+        """
         try:
-            enqueue()
-        finally:
-            graph = self._stream.end_capture()
+            with _NO_CAPTURE:
+                self._stream.begin_capture()
+                try:
+                    enqueue()
+                finally:
+                    graph = self._stream.end_capture()
+        except Exception as error:
+            if _kind_of(error) not in _SPOILT_CAPTURE:
+                raise
+            return None
         return graph
 
     def replay(self, graph: Any) -> None:
@@ -175,16 +205,56 @@ class Device:
             stream = self._stream.ptr
             cupy.cuda.runtime.memcpyAsync(int(destination), int(source), size, kind, stream)
 
-    def _out_of_memory(self, size: int, purpose: str) -> BackendError:
-        free, total = cupy.cuda.runtime.memGetInfo()
+    @contextlib.contextmanager
+    def _current(self) -> Iterator[None]:
+        """Choosing a GPU takes hundreds of megabytes on it, so an unused one is not restored."""
+        runtime = cupy.cuda.runtime
+        previous, was_used = runtime.getDevice(), cupy.cuda.driver.ctxGetCurrent()
+        try:
+            runtime.setDevice(self._index)
+            yield
+        except Exception as error:
+            if _kind_of(error) not in _OUT_OF_MEMORY:
+                raise
+            raise self._out_of_memory(f"CUDA needs more for itself ({error})") from None
+        finally:
+            if was_used and previous != self._index:
+                runtime.setDevice(previous)
+
+    def _finish(self) -> None:
+        """A fault such as an illegal address makes every later call fail too."""
+        failure = cupy.cuda.runtime.CUDARuntimeError
+        try:
+            self.synchronize()
+        except failure:
+            try:
+                self.synchronize()
+            except failure as error:
+                raise DeviceFailed(
+                    f"{self.name} has failed, and stays so until the process ends: {error}."
+                ) from error
+            raise
+
+    def _out_of_memory(self, need: str) -> BackendError:
+        room = ""
+        with contextlib.suppress(cupy.cuda.runtime.CUDARuntimeError):  # without room for a context
+            free, total = cupy.cuda.runtime.memGetInfo()
+            room = f", and {free / 2**20:,.1f} of its {total / 2**20:,.0f} MiB are free"
         return BackendError(
-            f"{self.name} is out of memory: {size / 2**20:,.1f} MiB are needed for {purpose}, and "
-            f"{free / 2**20:,.1f} of its {total / 2**20:,.0f} MiB are free. Quantize the model, "
+            f"{self.name} is out of memory: {need}{room}. Quantize the model, "
             "lower cache_tokens or step_tokens, or use the backend 'cpu'."
         )
 
 
-def _device_index(name: str | None) -> int:
+def _needed(size: int, purpose: str) -> str:
+    return f"{size / 2**20:,.1f} MiB are needed for {purpose}"
+
+
+def _kind_of(error: Exception) -> tuple[str, int | None]:
+    return type(error).__name__, getattr(error, "status", None)
+
+
+def device_index(name: str | None) -> int:
     count = cupy.cuda.runtime.getDeviceCount()
     match = re.fullmatch(r"cuda|(?:cuda:)?([0-9]{1,4})", "cuda" if name is None else str(name))
     if not match or int(match[1] or 0) >= count:

@@ -19,8 +19,10 @@ from inferloom_cuda import _attention, _experts, _recurrence, _rows
 from inferloom_cuda._buffers import ALIGNED_FLOATS, Buffer, Int8Buffer, View, place_buffers
 from inferloom_cuda._cache import Cache, SlotLayout
 from inferloom_cuda._device import NULL, Address
-from inferloom_cuda._formats import takes_int8
+from inferloom_cuda._formats import matrix_kernels, takes_int8
 from inferloom_cuda._forward import NO_VIEW, BatchArray
+from inferloom_cuda._readout import READOUT_KERNELS
+from inferloom_cuda._sources import ROW_KERNELS, Module
 from inferloom_cuda._weights import Weights
 
 _Op = TypeVar("_Op", ops.Linear, ops.Activation, ops.Rope)
@@ -51,6 +53,8 @@ class Lowered:
     output: View | None
     bytes_per_row: dict[bool, int]
     can_be_captured: bool
+    modules: frozenset[Module]
+    """All that its instructions may launch."""
 
 
 def lower(routine: Routine, weights: Weights, cache: Cache) -> Lowered:
@@ -66,7 +70,31 @@ def lower(routine: Routine, weights: Weights, cache: Cache) -> Lowered:
         output=output,
         bytes_per_row=place_buffers(uses),
         can_be_captured=not any(isinstance(node.op, ops.Custom) for node in routine.nodes),
+        modules=frozenset(each for node in routine.nodes for each in _modules(node.op, weights)),
     )
+
+
+def _modules(op: object, weights: Weights) -> list[Module]:
+    match op:
+        case ops.Input():
+            return [ROW_KERNELS, READOUT_KERNELS]
+        case ops.Lookup(table=matrix) | ops.Linear(weight=matrix):
+            return [matrix_kernels(weights.type_of(matrix).name)]
+        case ops.ExpertLinear():
+            return [matrix_kernels(weights.type_of(op.weight).name), _experts.ROUTING_KERNELS]
+        case ops.Route():
+            return [_experts.ROUTING_KERNELS]
+        case ops.Store():
+            return [_attention.STORE_KERNELS]
+        case ops.Attention():
+            return [_attention.STORE_KERNELS, _attention.attention_kernels(op)]
+        case ops.Convolution():
+            return [_recurrence.CONVOLUTION_KERNELS]
+        case ops.Scan():
+            return [_recurrence.scan_kernels(op.key_size)]
+        case ops.CachedAttention(attention=inner) | ops.Stateful(op=inner):
+            return _modules(inner, weights)
+    return []
 
 
 class _Lowering:

@@ -40,7 +40,7 @@ class CudaProgram(Program):
         self._cache = Cache(device, plan, settings)
         self._workspace = Workspace(device)
         self._graphs: dict[Hashable, Any] = {}
-        """By the shape of the step, least recently used first; None if it has run only once."""
+        """By the shape of the step, least recently used first; None until one is captured."""
         self._moves_at_capture = 0
         try:
             with device.active():
@@ -49,6 +49,10 @@ class CudaProgram(Program):
                     name: lower(routine, weights, self._cache)
                     for name, routine in plan.routines.items()
                 }
+                for lowered in self._routines.values():
+                    for module in lowered.modules:
+                        device.load(module)
+            self.cache_bytes = self.free_memory()
         except BaseException:
             device.close()
             raise
@@ -91,7 +95,7 @@ class CudaProgram(Program):
         shape = (routine, len(batch.tokens), len(batch.output_rows), batch.readout, batch.top_k)
         self._drop_stale_graphs()
         if shape not in self._graphs:
-            # Nothing may be compiled or allocated during a capture, so a plain run comes first.
+            # Nothing may be allocated during a capture, so a plain run comes first.
             _enqueue(lowered, forward, batch, batch.abort)
             self._drop_stale_graphs()
             self._graphs[shape] = None
@@ -104,7 +108,10 @@ class CudaProgram(Program):
         if graph is None:
             graph = self._device.capture(lambda: _enqueue(lowered, forward, batch, _NEVER_ABORT))
         self._graphs[shape] = graph
-        self._device.replay(graph)
+        if graph is None:
+            _enqueue(lowered, forward, batch, batch.abort)
+        else:
+            self._device.replay(graph)
 
     def _drop_stale_graphs(self) -> None:
         """A graph contains the addresses that the workspace had when it was captured."""

@@ -46,7 +46,7 @@ def custom(forward: ForwardPass, op: ops.Custom, values: Sequence[Value], *views
     if op.kernel:
         results = run_custom(op, [forward.as_array(view) for view in inputs], values)
         for out, result in zip(outputs, results, strict=True):
-            forward.as_array(out)[...] = result
+            forward.as_array(out)[...] = forward.device.from_any_array(result)
         return
     computed = run_on_host(op, [forward.download(view) for view in inputs], values)
     for out, result in zip(outputs, computed, strict=True):

@@ -2,8 +2,10 @@
 
 import importlib.util
 import logging
+import re
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 
@@ -14,19 +16,22 @@ from inferloom_cuda import _availability
 from support.tiny_models import tiny_llama
 
 
-@pytest.fixture(autouse=True)
-def unchecked():
-    _availability._check_kernels.cache_clear()
+@pytest.fixture
+def gpu(gpu, monkeypatch):
+    """With the self-check."""
+    monkeypatch.setattr(inferloom_cuda, "check_kernels", _availability.check_kernels)
+    _availability.check_kernels.cache_clear()
+    return gpu
 
 
 @pytest.fixture
 def assert_passed_over(caplog):
     def check(reason):
-        with pytest.raises(BackendError, match=f"(?s)'cuda' cannot run.*{reason}"):
+        with pytest.raises(BackendError, match=f"(?s){reason}"):
             inferloom.load(tiny_llama(), backend="cuda")
         with caplog.at_level(logging.INFO, "inferloom"), inferloom.load(tiny_llama()) as model:
             assert model.info.backend != "cuda"
-        assert "Not using the backend 'cuda'" in caplog.text
+        assert re.search(f"(?s)(Not using the backend|in place of) 'cuda'.*{reason}", caplog.text)
 
     return check
 
@@ -95,7 +100,46 @@ def test_the_self_check_covers_each_path_and_runs_once(gpu):
     assert {"multiply_one", "gemmEx", "attend", "read_out", "graph"} <= set(gpu.calls)
     gpu.calls.clear()
     inferloom.load(tiny_llama(), backend="cuda").close()
-    assert not gpu.calls
+    assert set(gpu.calls) == {"compile"}
+
+
+def test_another_gpu_is_checked_and_used_without_touching_the_first(gpu, monkeypatch):
+    monkeypatch.setattr(_availability, "_SELF_CHECKS", ("step/abort",))
+    gpu.count = 2
+    with inferloom.load(tiny_llama(), device="cuda:1") as model:
+        model.logits([1, 2])
+    assert gpu.contexts == {1}
+
+    gpu.calls.clear()
+    inferloom.load(tiny_llama(), device="cuda:0").close()
+    assert gpu.calls["graph"], "the first has had no check yet"
+    assert gpu.current.device == 1, "this thread had used the second"
+
+
+@pytest.mark.parametrize(
+    ("error", "advice"),
+    [
+        (PermissionError(13, "Permission denied", "/.cupy"), "/.cupy.*CUPY_CACHE_DIR"),
+        (RuntimeError("Failed to find CUDA headers."), "cannot run a kernel.*CUDA's headers"),
+        (ModuleNotFoundError("No module named 'gguf'", name="gguf"), "gguf is missing"),
+    ],
+)
+def test_a_fault_of_the_set_up_is_not_blamed_on_the_kernels(
+    gpu, assert_passed_over, monkeypatch, caplog, error, advice
+):
+    monkeypatch.setattr("cupy.RawModule", Mock(side_effect=error))
+    assert_passed_over(advice)
+    assert "self-check" not in caplog.text
+
+
+@pytest.mark.parametrize("lacking", ["device", "memory", "heads"])
+def test_auto_goes_on_where_the_gpu_cannot_take_the_model(gpu, monkeypatch, caplog, lacking):
+    monkeypatch.setattr(_availability, "_SELF_CHECKS", ())
+    gpu.total_bytes = 1000 if lacking == "memory" else gpu.total_bytes
+    checkpoint = tiny_llama(head_size=580) if lacking == "heads" else tiny_llama()
+    with inferloom.load(checkpoint, device="cpu" if lacking == "device" else None) as model:
+        assert model.info.backend != "cuda"
+    assert re.search(f"in place of 'cuda'.*{lacking}", caplog.text)
 
 
 def test_finding_no_driver_imports_no_cupy():

@@ -40,7 +40,7 @@ def test_every_kernel_compiles_without_warnings_or_spills(architecture):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("architecture", [*ARCHITECTURES, "86", "89"])
+@pytest.mark.parametrize("architecture", [*ARCHITECTURES, "86", "89", "120"])
 def test_every_weight_type_compiles_for_every_architecture(architecture):
     assert_compile(every_module(), architecture)
 
@@ -50,8 +50,9 @@ def assert_compile(modules, architecture):
 
     from inferloom_cuda._sources import COMPILER_OPTIONS, source_of
 
-    # CuPy's own wrapper asks the driver for a device first. It adds -ftz.
-    options = [*COMPILER_OPTIONS, "-ftz=true", f"-arch=sm_{architecture}", "--ptxas-options=-v"]
+    # CuPy's own wrapper asks the driver for a device first. These are the options that it adds.
+    options = [*COMPILER_OPTIONS, "-ftz=true", "--device-as-default-execution-space"]
+    options += [f"-arch=sm_{architecture}", "--ptxas-options=-v"]
     for module in modules:
         program = nvrtc.createProgram(source_of(module), module.file, (), ())
         with contextlib.suppress(nvrtc.NVRTCError):

@@ -15,8 +15,15 @@ from support.tiny_models import tiny_llama, tiny_t5
 
 pytestmark = pytest.mark.usefixtures("any_gpu")
 
+
+def _compile(plan, settings):
+    from inferloom_cuda._program import CudaProgram
+
+    return CudaProgram(plan, settings)
+
+
 # Without its self-check, where one wrong kernel would fail every case and so hide which it is.
-UNCHECKED = attrs.evolve(discover().backends["cuda"], unavailable=lambda: None)
+UNCHECKED = attrs.evolve(discover().backends["cuda"], compile=_compile)
 
 
 def on_both(checkpoint, job, **options):
@@ -67,6 +74,12 @@ def test_batches_generate_what_numpy_does():
 
     tokens, expected = on_both(tiny_llama(), job)
     assert tokens == expected
+
+
+def test_a_plugins_kernel_may_return_a_numpy_array():
+    op = inferloom.Op(name="square", compute=np.negative)
+    kernel = inferloom.Kernel(op="square", backend="cuda", compute=lambda x: np.ones(x.shape))
+    assert (logits_through("square", "cuda", [plugin("inferloom_ops", op, kernel)]) == 1).all()
 
 
 def test_a_plugins_kernel_takes_the_place_of_its_op():

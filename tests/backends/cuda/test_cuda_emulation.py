@@ -7,15 +7,12 @@ import pytest
 
 from backends.cuda.emulation.gpu import CudaViolation
 from backends.cuda.emulation.host_build import machine
-from inferloom.registry import discover
 from support.conformance import CASES
 
 
 @pytest.fixture
 def run(gpu):
-    backend = discover().backends["cuda"]
-    assert backend.unavailable() is None  # before anything is broken
-    return lambda case: CASES[case].run(backend)
+    return lambda case: CASES[case].run("cuda")
 
 
 @pytest.mark.parametrize(
@@ -86,6 +83,7 @@ def test_launch_limits_are_enforced(gpu, grid, threads):
 
     device = Device(None)
     with device.active(), pytest.raises(CudaViolation, match="quantize: invalid"):
+        device.load(ROW_KERNELS)
         device.launch(ROW_KERNELS, "quantize", grid, threads, [])
 
 

@@ -24,7 +24,7 @@ from support.tiny_models import tiny_llama, tiny_t5
 def test_decode_replays_one_graph_while_the_cache_grows(gpu, monkeypatch):
     monkeypatch.setattr("inferloom_cuda._cache._SMALLEST_ALLOCATION", 1)
     with inferloom.load(tiny_llama(), backend="cuda", quantize="Q4_0") as model:
-        gpu.calls.clear()
+        assert gpu.calls.pop("compile")  # at load, and the total below has none
         model.generate([1], max_tokens=40, temperature=0, ignore_eos=True)
     # One plain run and one capture, of a lookup, ten launches a layer, and six for the head.
     replays = gpu.calls.pop("graph")

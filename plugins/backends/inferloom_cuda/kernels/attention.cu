@@ -82,7 +82,7 @@ struct Heads {
 
 // Past `count` a page has stale data, which may be NaN, so the tile gets zeros there.
 template <int TYPE> DEVICE void fill_tile(Tile &tile, Heads heads, int first_quad) {
-#pragma unroll
+#pragma unroll 4 // unrolled whole, it spills registers on sm_120
     for (int first = 0; first < PAGE_SIZE * TILE_QUADS; first += THREADS) {
         const int key = (first + threadIdx.x) / TILE_QUADS;
         const int quad = (first + threadIdx.x) % TILE_QUADS;

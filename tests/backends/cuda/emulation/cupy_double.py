@@ -21,6 +21,15 @@ from inferloom.registry import discover
 
 _CUDA_ERROR_MEMORY_ALLOCATION = 2
 _CUDA_ERROR_NO_DEVICE = 100
+_CUDA_ERROR_STREAM_CAPTURE_INVALIDATED = 901
+
+
+class DeviceArray(np.ndarray):
+    """NumPy stands in for CuPy's arrays."""
+
+    def __setitem__(self, key, value):
+        require(isinstance(value, DeviceArray) or not np.ndim(value), "CuPy takes no NumPy array")
+        super().__setitem__(key, value)
 
 
 def install(monkeypatch):
@@ -29,10 +38,13 @@ def install(monkeypatch):
     gpu = Gpu()
     discover()  # what plugins register is kept, so they must register on the real machine
     monkeypatch.setattr("inferloom_cuda._availability._has_driver", lambda: True)
+    # Only the tests of the self-check want its launches among their own.
+    monkeypatch.setattr("inferloom_cuda.check_kernels", lambda device: None)
     monkeypatch.setitem(vars(cupy.cuda), "cublas", _cublas_bindings())
     for owner, doubles in (
         (cupy, _kernels_and_arrays(gpu, cupy)),
         (cupy.cuda, _streams(gpu, cupy) | _memory(gpu, cupy)),
+        (cupy.cuda.driver, {"ctxGetCurrent": lambda: int(gpu.current.device is not None)}),
         (cupy.cuda.runtime, _runtime(gpu, cupy.cuda.runtime)),
         (cupy.cuda.cublas, _cublas(gpu, cupy.cuda.cublas, cupy.cuda.runtime)),
     ):
@@ -63,17 +75,6 @@ def _cublas_bindings():
 def _streams(gpu, cupy):
     real_stream, real_graph = cupy.cuda.Stream, cupy.cuda.Graph
 
-    class Device:
-        def __init__(self, device):
-            require(0 <= device < gpu.count, "invalid device")
-            self.id = device
-
-        def __enter__(self):
-            self.previous, gpu.current.device = gpu.current.device, self.id
-
-        def __exit__(self, *error):
-            gpu.current.device = self.previous
-
     class Graph:
         def __init__(self, works):
             self.works = works
@@ -99,6 +100,8 @@ def _streams(gpu, cupy):
 
         @functools.partial(_checked, real_stream.synchronize)
         def synchronize(self):
+            if gpu.fault:
+                raise cupy.cuda.runtime.CUDARuntimeError(gpu.fault)
             self.queue.drain()
 
         @functools.partial(_checked, real_stream.begin_capture)
@@ -109,13 +112,17 @@ def _streams(gpu, cupy):
         @functools.partial(_checked, real_stream.end_capture)
         def end_capture(self):
             works, self.queue.captured = self.queue.captured, None
+            if self.queue.is_spoilt:
+                self.queue.is_spoilt = False
+                raise cupy.cuda.runtime.CUDARuntimeError(_CUDA_ERROR_STREAM_CAPTURE_INVALIDATED)
             return Graph(works)
 
-    return {"Device": Device, "Stream": Stream}
+    return {"Stream": Stream}
 
 
 def _memory(gpu, cupy):
     def release(address, size):
+        gpu.synchronize()
         gpu.used_bytes -= size
         machine().release(address, size)
 
@@ -151,15 +158,24 @@ def _kernels_and_arrays(gpu, cupy):
             checked = _checked(real_kernel.__call__, lambda kernel, *rest: launch(*rest))
             return functools.partial(checked, None)
 
-        checked = _checked(real_module.get_function, get_function)
-        return SimpleNamespace(get_function=functools.partial(checked, None))
+        def compile_module(module):
+            gpu.forbid_during_capture("loading a module")
+            gpu.calls["compile"] += 1
+
+        doubles = {"get_function": get_function, "compile": compile_module}
+        checked = {name: _checked(getattr(real_module, name), f) for name, f in doubles.items()}
+        return SimpleNamespace(**{name: functools.partial(f, None) for name, f in checked.items()})
 
     def ndarray(shape, dtype, memptr):
-        """NumPy stands in for CuPy's arrays. It computes at once, so the stream has to catch up."""
+        """NumPy computes at once, so the stream has to catch up."""
         gpu.queue.drain()
-        return np.ndarray(shape, dtype, memptr)
+        return DeviceArray(shape, dtype, memptr)
 
-    return {"RawModule": raw_module, "ndarray": ndarray}
+    return {
+        "RawModule": raw_module,
+        "ndarray": ndarray,
+        "asarray": lambda a: np.asarray(a).view(DeviceArray),
+    }
 
 
 def _runtime(gpu, runtime):
@@ -167,6 +183,11 @@ def _runtime(gpu, runtime):
         if not gpu.count:
             raise runtime.CUDARuntimeError(_CUDA_ERROR_NO_DEVICE)
         return gpu.count
+
+    def set_device(device):
+        require(0 <= device < gpu.count, "invalid device")
+        gpu.contexts.add(device)
+        gpu.current.device = device
 
     def memcpy_async(destination, source, size, kind, stream):
         from_host, to_host = kind == runtime.memcpyHostToDevice, kind == runtime.memcpyDeviceToHost
@@ -178,6 +199,8 @@ def _runtime(gpu, runtime):
     }
     return {
         "deviceGetAttribute": lambda attribute, device: attributes[attribute],
+        "getDevice": lambda: gpu.current.device or 0,
+        "setDevice": set_device,
         "getDeviceCount": device_count,
         "getDeviceProperties": lambda device: gpu.properties,
         "memGetInfo": lambda: (gpu.total_bytes - gpu.used_bytes, gpu.total_bytes),
@@ -195,6 +218,10 @@ def _cublas(gpu, cublas, runtime):
         handles.add(handle := max(handles, default=0) + 1)
         return handle
 
+    def destroy(handle):
+        gpu.synchronize()
+        handles.remove(handle)
+
     def gemm(*arguments):
         # Named as CuPy names them, so that an argument in the wrong place is misread here too.
         p = SimpleNamespace(**dict(zip(names, arguments, strict=True)))
@@ -211,4 +238,4 @@ def _cublas(gpu, cublas, runtime):
             (p.C, np.float32, p.ldc, p.m, p.n, False),
         )
 
-    return {"create": create, "destroy": handles.remove, "gemmEx": gemm}
+    return {"create": create, "destroy": destroy, "gemmEx": gemm}

@@ -39,6 +39,7 @@ class Queue:
     def __init__(self):
         self.pending = []
         self.captured = None
+        self.is_spoilt = False
 
     def add(self, work):
         (self.pending if self.captured is None else self.captured).append(work)
@@ -67,6 +68,10 @@ class Gpu:
         self.queues = {}
         self.calls = Counter()
         self.grids = []
+        self.contexts = set()
+        """The devices that were ever chosen."""
+        self.fault = None
+        """The status with which every synchronization fails."""
 
     @property
     def queue(self):
@@ -77,6 +82,11 @@ class Gpu:
     def forbid_during_capture(self, what):
         capturing = any(queue.captured is not None for queue in self.queues.values())
         require(not capturing, f"{what} is not allowed during capture")
+
+    def synchronize(self):
+        """Of the whole device, as freeing memory or destroying a cuBLAS handle does."""
+        for queue in self.queues.values():
+            queue.is_spoilt = queue.captured is not None
 
     def launch(self, name, kernel, grid, block, arguments):
         grid = (*grid, 1, 1)[:3]
