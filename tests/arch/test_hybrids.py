@@ -90,7 +90,12 @@ def test_what_convert_writes_matches_transformers_here_and_in_llama_cpp(variant,
     cli.run("convert", folder, path, "-t", 1)
 
     assert_logits(path, expected)
+    c = open_checkpoint(path, discover()).config
+    if "attention.recurrent_layers" in c:  # as llama.cpp demands since it reads them
+        assert len(c.numbers("attention.recurrent_layers")) == c.integer("block_count")
     if variant in IN_LLAMA_CPP:
+        # The build that the tests install is older than most of these families' heads.
+        cli.run("convert", path, path := tmp_path / "headless.gguf", "--no-mtp", "-t", 1)
         assert_allclose(references.llama_cpp_logits(path), expected[: len(BYTE_IDS)], atol=1e-3)
 
 
@@ -125,7 +130,8 @@ def test_quantizing_chooses_llama_quantizes_types(variant, llama_cpps, tmp_path)
 @pytest.mark.parametrize("variant", WIDE)
 def test_a_quantized_folder_runs_alike_here_and_in_llama_cpp(variant, saved, tmp_path):
     folder, exact = saved(variant)
-    cli.run("convert", folder, path := tmp_path / "model.gguf", "--quantize", "Q4_K_M", "-t", 1)
+    path = tmp_path / "model.gguf"
+    cli.run("convert", folder, path, "--quantize", "Q4_K_M", "--no-mtp", "-t", 1)
     with load(path) as model:
         expected = model.logits(BYTE_IDS)
     with load(folder, quantize="Q8_0") as model:

@@ -68,6 +68,8 @@ def test_what_convert_writes_matches_transformers_here_and_in_llama_cpp(variant,
 
     assert_logits(path, expected)
     if variant in IN_LLAMA_CPP:
+        # The build that the tests install is older than most of these families' heads.
+        cli.run("convert", path, path := tmp_path / "headless.gguf", "--no-mtp", "-t", 1)
         assert_allclose(references.llama_cpp_logits(path), expected, atol=1e-3)
 
 

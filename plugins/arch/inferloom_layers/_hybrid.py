@@ -6,10 +6,9 @@ from inferloom import Config, Graph, Scan, Tensor, Value
 from inferloom.errors import ModelFileError
 from inferloom.tensor import F32
 from inferloom_layers._attention import count_at, is_causal
-from inferloom_layers._layer import Block, Layer, read_draft_blocks
+from inferloom_layers._layer import RECURRENT_FLAGS_KEY, Block, Layer, read_draft_blocks
 from inferloom_layers._projection import expect_shape
 
-_FLAGS_KEY = "attention.recurrent_layers"
 _INTERVAL_KEY = "full_attention_interval"
 _ATTENTION_TYPES = ("full_attention", "attention")
 
@@ -25,10 +24,10 @@ def _is_recurrent(layer: Layer) -> bool:
     c = layer.config
     if layer.index in read_draft_blocks(c):
         return False
-    if _FLAGS_KEY in c:
-        flags = c.numbers(_FLAGS_KEY)
+    if RECURRENT_FLAGS_KEY in c:
+        flags = c.numbers(RECURRENT_FLAGS_KEY)
         if layer.index >= len(flags):
-            raise c.wrong(_FLAGS_KEY, "a flag for each layer")
+            raise c.wrong(RECURRENT_FLAGS_KEY, "a flag for each layer")
         return bool(flags[layer.index])
     if _INTERVAL_KEY in c:
         return (layer.index + 1) % c.integer(_INTERVAL_KEY) != 0

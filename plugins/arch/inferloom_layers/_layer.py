@@ -8,6 +8,8 @@ import attrs
 from inferloom import Config, Graph, Value, Weights
 from inferloom.errors import PluginError
 
+RECURRENT_FLAGS_KEY = "attention.recurrent_layers"
+
 NormKind: TypeAlias = Literal["rms", "layer"]
 
 

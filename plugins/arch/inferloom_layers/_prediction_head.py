@@ -5,7 +5,14 @@ from collections.abc import Callable
 import attrs
 
 from inferloom import Checkpoint, Config, Value, Weights
-from inferloom_layers._layer import Layer, NormKind, apply_norm, read_draft_blocks, read_layers
+from inferloom_layers._layer import (
+    RECURRENT_FLAGS_KEY,
+    Layer,
+    NormKind,
+    apply_norm,
+    read_draft_blocks,
+    read_layers,
+)
 
 PREDICTION_HEAD_NAMES = {
     "eh_proj": "nextn.eh_proj",
@@ -51,6 +58,10 @@ def declare_draft_blocks(view: Checkpoint, most: int) -> Checkpoint:
         return view
     while drafts < most and f"blk.{layers + drafts}.attn_norm.weight" in view.tensors:
         drafts += 1
-    keys = {"block_count": layers + drafts, "nextn_predict_layers": drafts} if drafts else {}
+    if not drafts:
+        return view
+    keys: dict[str, object] = {"block_count": layers + drafts, "nextn_predict_layers": drafts}
+    if RECURRENT_FLAGS_KEY in c:  # llama.cpp wants one for every block
+        keys[RECURRENT_FLAGS_KEY] = [*map(bool, c.numbers(RECURRENT_FLAGS_KEY)), *[False] * drafts]
     prefixed = {c.prefix + key: value for key, value in keys.items()}
     return attrs.evolve(view, metadata={**view.metadata, **prefixed})

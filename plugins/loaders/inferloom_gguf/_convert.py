@@ -12,6 +12,7 @@ from urllib.parse import quote
 
 import attrs
 import click
+import numpy as np
 
 from inferloom import Checkpoint
 from inferloom.errors import InvalidInput
@@ -41,6 +42,12 @@ from inferloom_quants import widen_small_tensors
 # More threads gain little because of the GIL, and each holds its own rows in memory.
 _USEFUL_THREADS = 4
 _MOST_THREADS = 16  # calibration spends its time in BLAS and in the backend
+_KEYS_BY_LAYER = (
+    "feed_forward_length",
+    "attention.head_count",
+    "attention.head_count_kv",
+    "attention.recurrent_layers",
+)
 
 
 def build(registry: Registry) -> click.Command:
@@ -84,6 +91,11 @@ def build(registry: Registry) -> click.Command:
         metavar="SOURCE",
         help="Merge this LoRA adapter into the weights. May be repeated.",
     )
+    @click.option(
+        "--no-mtp",
+        is_flag=True,
+        help="Leave out the prediction head, which an older llama.cpp may refuse.",
+    )
     @revision_flag
     @override_flag
     @json_flag
@@ -97,6 +109,7 @@ def build(registry: Registry) -> click.Command:
         save_imatrix: Path | None,
         threads: int | None,
         adapters: tuple[str, ...],
+        no_mtp: bool,
         revision: str | None,
         overrides: dict[str, Any] | None,
         as_json: bool,
@@ -120,6 +133,7 @@ def build(registry: Registry) -> click.Command:
                 progress=progress,
                 merge=adapters,
             )
+            checkpoint = _without_draft_blocks(checkpoint) if no_mtp else checkpoint
             own_adapters = _adapter_paths(checkpoint, source, output)
             result = None
             if asked is not None:
@@ -135,6 +149,22 @@ def build(registry: Registry) -> click.Command:
         _report(output, written, widen_small_tensors(checkpoint), result, as_json=as_json)
 
     return convert
+
+
+def _without_draft_blocks(checkpoint: Checkpoint) -> Checkpoint:
+    c = checkpoint.config
+    if not (drafts := c.integer("nextn_predict_layers", 0, minimum=0)):
+        return checkpoint
+    blocks = c.integer("block_count")
+    kept = blocks - drafts
+    metadata = {**checkpoint.metadata, c.prefix + "block_count": kept}
+    del metadata[c.prefix + "nextn_predict_layers"]
+    for key in (c.prefix + each for each in _KEYS_BY_LAYER):
+        if np.ndim(metadata.get(key, 0)):
+            metadata[key] = metadata[key][:kept]
+    prefixes = tuple(f"blk.{index}." for index in range(kept, blocks))
+    dropped = dict.fromkeys(name for name in checkpoint.tensors if name.startswith(prefixes))
+    return attrs.evolve(checkpoint.with_tensors(dropped), metadata=metadata)
 
 
 def _calibration(
