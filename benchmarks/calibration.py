@@ -91,12 +91,13 @@ def draw(points, path):
     import matplotlib.pyplot as plt
 
     figure, axes = plt.subplots(figsize=(6.4, 4), layout="constrained")
-    for tool, marker in zip(TOOLS, "so^D", strict=True):
+    for tool, style in zip(TOOLS, ("s-", "o-", "^-", "D"), strict=True):
         own = sorted((size, kl, recipe) for each, recipe, size, kl in points if each == tool)
-        axes.plot([each[0] for each in own], [each[1] for each in own], marker=marker, label=tool)
+        axes.plot([each[0] for each in own], [each[1] for each in own], style, label=tool)
         for size, kl, recipe in own if tool == PEER else ():
             axes.annotate(recipe, (size, kl), xytext=(4, 6), textcoords="offset points")
-    axes.set(xlabel="file size, MB", ylabel="mean KL divergence from F16", ylim=0, xmargin=0.1)
+    axes.set(xlabel="file size, MB", ylabel="mean KL divergence from F16", xmargin=0.15)
+    axes.set_ylim(0, 1.12 * max(kl for *_, kl in points))
     axes.set_title("granite-3.1-1b-a400m, mean over the texts (lower is better)")
     axes.grid(alpha=0.3)
     axes.legend()
