@@ -1,7 +1,6 @@
 """Searches for the scale of each group of values that leaves the least weighted squared error."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
 from typing import TypeAlias
 
 import numpy as np
@@ -48,6 +47,9 @@ class Groups:
         else:
             self._importance = self._grouped(importance, size)
         self._scratch = np.empty_like(self.values)
+        # Not `cached_property`, which in Python 3.11 lets only one thread search at a time.
+        self._best_scales: Floats | None = None
+        self._best_lines: Floats | None = None
 
     def per_block(self, group_values: Floats) -> Floats:
         """Reshape `[rows, groups]` to `[rows, groups in a block, blocks]`."""
@@ -74,15 +76,19 @@ class Groups:
             residuals -= offsets
         return _dot(np.square(residuals, out=residuals), self._importance)
 
-    @cached_property
+    @property
     def best_scales(self) -> Floats:
         """One row, for a type without offsets. A scale may be negative."""
-        return least_error(self._fitted_scales())
+        if self._best_scales is None:
+            self._best_scales = least_error(self._fitted_scales())
+        return self._best_scales
 
-    @cached_property
+    @property
     def best_lines(self) -> Floats:
         """A row of scales and one of offsets."""
-        return least_error(self._fitted_lines())
+        if self._best_lines is None:
+            self._best_lines = least_error(self._fitted_lines())
+        return self._best_lines
 
     def _grouped(self, blocks: Floats, size: int) -> Floats:
         return blocks.reshape(-1, size, self.block_count).swapaxes(0, 1).reshape(size, -1)
