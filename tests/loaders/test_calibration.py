@@ -118,6 +118,30 @@ def test_calibration_halves_the_divergence_and_gives_the_same_bytes_again(
     assert first.read_bytes() == second.read_bytes()
 
 
+def test_first_tokens_are_calibrated_too_unless_all_texts_start_alike():
+    windows = np.random.default_rng(0).integers(1000, size=(8, 512))
+    openings = _windows.openings(windows)
+    assert openings.shape == (384, 1) and len(np.unique(openings)) == 384
+    assert np.isin(openings, windows).all()
+    windows[:, 0] = 1
+    assert not len(_windows.openings(windows))
+
+
+def test_openings_change_the_rounding_and_not_the_importance(mixture, text, tmp_path, monkeypatch):
+    def run(name):
+        output, matrix = tmp_path / f"{name}.gguf", tmp_path / f"{name}.imatrix"
+        convert(
+            mixture, output, "--quantize", "Q4_0", "--calibrate", text, "--save-imatrix", matrix
+        )
+        tensors = open_untranslated(matrix, discover()).tensors
+        return output.read_bytes(), tensors["blk.0.attn_q.weight.in_sum2"].to_numpy().tolist()
+
+    with_them = run("with")
+    monkeypatch.setattr(_windows, "_OPENINGS", 0)
+    without = run("without")
+    assert with_them[0] != without[0] and with_them[1] == without[1]
+
+
 def test_without_a_file_the_model_writes_the_same_text_each_time(mixture, tmp_path):
     first, second, plain = (tmp_path / f"{name}.gguf" for name in "abc")
     assert (
@@ -133,11 +157,11 @@ def stop_after(monkeypatch, count):
     """Returns the groups of matrices that get calibrated."""
     groups, calibrate = [], _rounding.Calibrator._calibrate
 
-    def counted(self, node, group, values):
+    def counted(self, node, group, *values):
         if len(groups) == count:
             raise KeyboardInterrupt
         groups.append([each.source.name for each in group])
-        calibrate(self, node, group, values)
+        calibrate(self, node, group, *values)
 
     monkeypatch.setattr(_rounding.Calibrator, "_calibrate", counted)
     return groups

@@ -1,6 +1,7 @@
 """From a model and what is asked of it to its calibrated checkpoint."""
 
 import contextlib
+import functools
 import hashlib
 import logging
 from collections.abc import Iterator, Mapping
@@ -11,7 +12,7 @@ import attrs
 import numpy as np
 import threadpoolctl
 
-from inferloom import Checkpoint, Outputs, Tokenizer, ops
+from inferloom import Checkpoint, Tokenizer, ops
 from inferloom.arrays import Ints
 from inferloom.errors import InvalidInput
 from inferloom.loader import Progress
@@ -108,6 +109,7 @@ class _Run:
         self._source, self._asked, self._host, self._progress = source, asked, host, progress
         graph, outputs = build_graph(source, host.registry)
         self._has_logits = outputs.logits is not None
+        self._is_decoder = self._has_logits and outputs.decoder_start_token is None
         self._sizing = None
         if asked.size is not None:
             self._sizing = Sizing(source, asked.size, asked.header_bytes, host)
@@ -118,7 +120,7 @@ class _Run:
             max((op.weight.columns for op in products), default=0)
         )
         self._wanted += _HELD_OUT_WINDOWS * self._length if self._sizing else 0
-        self._given = self._given_windows(outputs, self._tokenizer())
+        self._given = self._given_windows(self._tokenizer())
 
     def digest(self, plain: Checkpoint) -> str:
         """Stored folders depend on this recipe."""
@@ -156,11 +158,11 @@ class _Run:
             raise InvalidInput(f"{self._source.source} has no tokenizer, which calibration needs.")
         return open_tokenizer(self._source.vocabulary, self._host.registry)
 
-    def _given_windows(self, outputs: Outputs, tokenizer: Tokenizer) -> Ints | None:
+    def _given_windows(self, tokenizer: Tokenizer) -> Ints | None:
         if (path := self._asked.text) is not None:
             text = read_text(path)
             return _windows.windows_of_text(text, str(path), tokenizer, self._length, self._wanted)
-        if outputs.logits is None or outputs.decoder_start_token is not None:
+        if not self._is_decoder:
             raise InvalidInput(
                 f"{self._source.source} cannot write a text to calibrate on. Give --calibrate a "
                 "file of the kind of text that it will read."
@@ -174,10 +176,11 @@ class _Run:
         self, plain: Checkpoint, windows: Ints, work: WorkFolder, task: str
     ) -> tuple[Checkpoint, dict[str, Importance]]:
         late, matrices = with_late_weights(self._source, plain.tensors)
+        openings = list(_windows.openings(windows)) if self._is_decoder else []
         with ThreadPoolExecutor(self._host.threads) as pool:
             calibrator = Calibrator(StagedModel(late, self._host), work, pool)
             try:
-                calibrator.run(list(windows), lambda done, total: self._progress(task, done, total))
+                calibrator.run(list(windows), openings, functools.partial(self._progress, task))
             finally:
                 pool.shutdown(cancel_futures=True)
         rounded = {name: matrix.current for name, matrix in matrices.items()}

@@ -28,27 +28,38 @@ class Importance(NamedTuple):
 
 
 class Inputs:
-    """What reaches a product. Without `by_expert`, all experts count as one."""
+    """What reaches a product. Without `by_expert`, all experts count as one.
+
+    `openings` add to the moments but not to the importance, which is the text's alone.
+    """
 
     def __init__(
-        self, node: Node, weights: Value | None, values: Sequence[Values], *, by_expert: bool
+        self,
+        node: Node,
+        weights: Value | None,
+        text: Sequence[Values],
+        openings: Sequence[Values],
+        *,
+        by_expert: bool,
     ):
         assert isinstance(node.op, ops.Linear | ops.ExpertLinear)
         self.columns = node.op.weight.columns
         self.experts = node.op.weight.shape[0] if by_expert else 1
-        self._node, self._weights, self._values = node, weights, values
+        self._node, self._weights, self._text, self._openings = node, weights, text, openings
         self._by_expert = by_expert
 
     def moments(self, expert: int, *, is_shared: bool) -> tuple[Floats, Importance]:
         """Positive definite. `is_shared` says that the matrix has other uses than this product."""
         moments = np.zeros((self.columns, self.columns), np.float32)
         sums, count = np.zeros(self.columns, np.float32), 0
-        for rows, weights in self._batches(expert):
-            sums += np.einsum("ij,ij->j", rows, rows)
-            count += len(rows)
-            if weights is not None:
-                rows *= weights[:, None]
-            moments += rows.T @ rows
+        for windows in (self._text, self._openings):
+            for rows, weights in self._batches(windows, expert):
+                if windows is self._text:
+                    sums += np.einsum("ij,ij->j", rows, rows)
+                    count += len(rows)
+                if weights is not None:
+                    rows *= weights[:, None]
+                moments += rows.T @ rows
         diagonal = moments.reshape(-1)[:: self.columns + 1]
         usual = np.median(diagonal) or diagonal.mean() or 1
         doubt = _SHRINKAGE_AT_ONE_TOKEN_A_COLUMN * self.columns / max(count, 1)
@@ -56,11 +67,13 @@ class Inputs:
         diagonal += diagonal.mean() if is_shared else (_FLOOR + doubt) * usual
         return moments, Importance(sums, np.array(count, np.float32))
 
-    def _batches(self, expert: int) -> Iterator[tuple[Floats, Floats | None]]:
+    def _batches(
+        self, windows: Sequence[Values], expert: int
+    ) -> Iterator[tuple[Floats, Floats | None]]:
         """Copies of the rows, each with the weight that the router gave the expert."""
         rows: list[Floats] = []
         weights: list[Floats] = []
-        for values in self._values:
+        for values in windows:
             x = values[self._node.inputs[0]]
             parts = x.reshape(len(x), -1, self.columns)
             if self._by_expert:
@@ -70,6 +83,6 @@ class Inputs:
                     weights.append(values[self._weights][tokens, places])
             else:
                 rows.append(parts.reshape(-1, self.columns))
-            if sum(map(len, rows)) >= _ROWS_AT_ONCE or values is self._values[-1]:
+            if sum(map(len, rows)) >= _ROWS_AT_ONCE or values is windows[-1]:
                 yield np.concatenate(rows), np.concatenate(weights) if weights else None
                 rows, weights = [], []

@@ -50,8 +50,11 @@ class Calibrator:
             for matrix in matrices_of(node):
                 self._uses.setdefault(matrix, set()).add(node.inputs)
 
-    def run(self, windows: Sequence[Ints], progress: Callable[[int, int], None]) -> None:
+    def run(
+        self, text: Sequence[Ints], openings: Sequence[Ints], progress: Callable[[int, int], None]
+    ) -> None:
         """`progress` is told the weights that are done, and their total."""
+        windows = [*text, *openings]
         values: list[Values] = [{} for _ in windows]
         stages = self._model.stages
         done = 0
@@ -61,7 +64,7 @@ class Calibrator:
         for stage in stages:
             for node, group in _groups(stage):
                 if missing := [each for each in group if not self._folder.has(each.source.name)]:
-                    self._calibrate(node, missing, values)
+                    self._calibrate(node, missing, values[: len(text)], values[len(text) :])
                 for matrix in group:
                     name = matrix.source.name
                     matrix.current, self.importance[name] = self._folder.load(matrix.current)
@@ -69,10 +72,12 @@ class Calibrator:
             if stage is not stages[-1]:
                 self._model.advance(stage, windows, values)
 
-    def _calibrate(self, node: Node, group: list[Matrix], values: list[Values]) -> None:
+    def _calibrate(
+        self, node: Node, group: list[Matrix], text: list[Values], openings: list[Values]
+    ) -> None:
         by_expert = _is_by_expert(node, group[0])
         weights = self._route_weights.get(node.inputs[1]) if by_expert else None
-        inputs = Inputs(node, weights, values, by_expert=by_expert)
+        inputs = Inputs(node, weights, text, openings, by_expert=by_expert)
         is_shared = any(len(self._uses[matrix]) > 1 for matrix in group)
         rows = group[0].source.row_count // inputs.experts
         step = max(1, min(_LEAST_ROWS // rows, _MOST_MOMENTS // inputs.columns**2))

@@ -13,6 +13,7 @@ WINDOW_TOKENS = 512
 LEAST_TOKENS = 2048
 _USUAL_TOKENS = 16_384
 _TOKENS_PER_COLUMN = 8
+_OPENINGS = 384
 # A longer text is sampled before it is tokenized, in pieces of this many characters.
 _PIECE = 16_384
 _MOST_CHARACTERS = 1 << 22
@@ -52,6 +53,17 @@ def cut(ids: Sequence[int], tokenizer: Tokenizer, length: int) -> Ints:
     room = max(1, length - len(before) - len(after))
     starts = range(0, len(ids) - room + 1, room)
     return np.array([[*before, *ids[start : start + room], *after] for start in starts], np.int32)
+
+
+def openings(windows: Ints) -> Ints:
+    """Windows of one token, from the text's distinct tokens.
+
+    Every token attends to the first, whose activations are unlike any other's. Unless a text
+    always starts with the same token, the few that open the windows are too small a sample.
+    """
+    if (windows[:, 0] == windows[0, 0]).all():
+        return windows[:0, :1]
+    return np.random.default_rng(0).permutation(np.unique(windows))[:_OPENINGS, None]
 
 
 def spread(count: int, chosen: int) -> Ints:
