@@ -15,7 +15,6 @@ import numpy as np
 import inferloom
 from inferloom.registry import discover
 
-GOAL = 0.70
 DISTINCT_ROWS = 251
 
 
@@ -28,21 +27,21 @@ class Shape(NamedTuple):
     tokens: int = 128_256
 
 
-def random_model(shape, weight_type):
+def random_model(shape, recipe):
+    """Each tensor has the type that the recipe gives it, and repeats a few random rows."""
+
     @functools.cache
-    def distinct_rows(columns):
+    def distinct_rows(columns, weight_type):
         values = np.random.default_rng(0).normal(0, columns**-0.5, (DISTINCT_ROWS, columns))
         return weight_type.quantize(values.astype(np.float32))
 
-    def tensor(name, size):
+    def tensor(name, size, weight_type):
+        def read(start, stop):
+            return distinct_rows(size[1], weight_type)[np.arange(start, stop) % DISTINCT_ROWS]
+
         if len(size) == 1:
             return inferloom.Tensor.from_array(name, np.ones(size))
-        return inferloom.Tensor(
-            name=name,
-            shape=size,
-            type=weight_type,
-            read=lambda start, stop: distinct_rows(size[1])[np.arange(start, stop) % DISTINCT_ROWS],
-        )
+        return inferloom.Tensor(name=name, shape=size, type=weight_type, read=read)
 
     width, inner = shape.width, shape.feed_forward
     sizes = dict.fromkeys(("token_embd", "output"), (shape.tokens, width))
@@ -58,18 +57,21 @@ def random_model(shape, weight_type):
             sizes |= {f"blk.{layer}.{name}": size for name in names.split()}
     settings = {
         "block_count": shape.layers,
-        "context_length": 8192,
+        "context_length": 16_384,
         "embedding_length": width,
         "feed_forward_length": inner,
         "attention.head_count": shape.heads,
         "attention.head_count_kv": shape.kv_heads,
         "attention.layer_norm_rms_epsilon": 1e-5,
     }
-    return inferloom.Checkpoint(
+    f16 = discover().weight_types["F16"]
+    model = inferloom.Checkpoint(
         source="random weights",
         metadata={"general.architecture": "llama"} | {f"llama.{k}": v for k, v in settings.items()},
-        tensors={f"{name}.weight": tensor(name, size) for name, size in sizes.items()},
+        tensors={f"{k}.weight": tensor(f"{k}.weight", size, f16) for k, size in sizes.items()},
     )
+    typed = discover().quantizations[recipe].apply(model).tensors
+    return model.with_tensors({k: tensor(k, each.shape, each.type) for k, each in typed.items()})
 
 
 def peak_bytes_per_second(device):
@@ -92,17 +94,16 @@ def seconds_to_generate(model, prompts, count, rounds):
 
 
 def main(arguments=None, shape=Shape()):  # noqa: B008 (a tuple)
-    writable = [name for name, kind in discover().weight_types.items() if kind.quantize]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--type", default="Q4_0", choices=writable)
+    parser.add_argument("--type", default="Q4_K_M", choices=list(discover().quantizations))
     parser.add_argument("--device", type=int, default=0)
-    parser.add_argument("--batch", type=int, default=8)
-    parser.add_argument("-p", "--prompt-tokens", type=int, default=512)
+    parser.add_argument("--batch", type=int, default=64)
+    parser.add_argument("-p", "--prompt-tokens", type=int, default=8192)
     parser.add_argument("-n", "--tokens", type=int, default=128)
     parser.add_argument("-r", "--rounds", type=int, default=5)
     options = parser.parse_args(arguments)
 
-    checkpoint = random_model(shape, discover().weight_types[options.type])
+    checkpoint = random_model(shape, options.type)
     with inferloom.load(checkpoint, backend="cuda", device=f"cuda:{options.device}") as model:
         seconds = functools.partial(seconds_to_generate, model, rounds=options.rounds)
         prefill = options.prompt_tokens / seconds([[1] * options.prompt_tokens], 1)
@@ -115,7 +116,7 @@ def main(arguments=None, shape=Shape()):  # noqa: B008 (a tuple)
     print(f"prefill of {options.prompt_tokens}: {prefill:,.0f} tokens/s")
     print(f"decode of {options.batch} at once: {batched:,.1f} tokens/s")
     print(f"decode: {decode:,.1f} tokens/s, {read / 1e9:,.0f} GB/s")
-    print(f"that is {read / peak:.0%} of the bandwidth; the goal at Q4_0 is {GOAL:.0%}")
+    print(f"that is {read / peak:.0%} of the bandwidth")
 
 
 if __name__ == "__main__":

@@ -122,7 +122,8 @@ class Batch:
 
     page_tables: Ints
     """`[sequences, n]`: position `p` lies in page `page_tables[s, p // page_size]`. Unused
-    entries are 0. Past a sequence's end, a page holds whatever its last owner left."""
+    entries are 0. Past a sequence's end, a page holds whatever its last owner left. No sequence
+    reads a page that another one of the batch writes."""
 
     source_tables: Ints
     source_lengths: Ints
@@ -148,6 +149,10 @@ class Batch:
     """For `VALUES`: unless 0, only so many of each row's largest are wanted, fewer than it has
     and at most 256. Set only for a backend that has the feature "top_k"."""
 
+    whole_rows: Ints = attrs.field(factory=lambda: np.zeros(0, np.int32))
+    """With `top_k`, the output rows that are also wanted whole: ascending places in `output_rows`.
+    Set only for a backend that has the feature "whole_rows"."""
+
     abort: Ints = attrs.field(factory=lambda: np.zeros(1, np.int32))
     """Another thread sets this to 1 once nobody waits for the step."""
 
@@ -168,6 +173,9 @@ class Result:
     columns: Ints | None = None
     """With `top_k`, where each value stood. Of equal values the first are taken. For a row with a
     NaN, neither array means anything."""
+
+    whole_rows: Floats | None = None
+    """Unlike the others, this has a row only for each of the batch's `whole_rows`."""
 
 
 @attrs.define(kw_only=True)

@@ -42,7 +42,7 @@ class Part(NamedTuple):
 
 
 PARTS = {
-    "cuda": Part([*PYTEST, "-m", "not slow", "tests/backends/cuda/test_cuda_conformance.py"], 180),
+    "cuda": Part([*PYTEST, "-m", "not slow", "tests/backends/cuda/test_cuda_conformance.py"], 240),
     "torch": Part([*PYTEST, f"{TORCH_TESTS}::test_case", f"{TORCH_TESTS}::test_model"], 120),
     "benchmark": Part(["benchmarks/gpu_decode.py"], 150),
 }

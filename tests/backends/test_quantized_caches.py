@@ -25,4 +25,7 @@ def test_values_are_rounded_as_llama_cpp_rounds_them(backend, cache_type, reques
     with trial.drive(g, as_logits(value), key_type=cache_type, value_type=cache_type) as driver:
         found = driver.values(DECODER, {str(token): [token] for token in range(len(rows))})
     kind = gguf.GGMLQuantizationType[cache_type.upper()]
-    np.testing.assert_allclose(found, gguf.dequantize(gguf.quantize(rows, kind), kind), atol=1e-5)
+    expected = gguf.dequantize(gguf.quantize(rows, kind), kind)
+    if backend == "cuda":  # whose tensor cores read the cache as float16
+        expected = expected.astype(np.float16)
+    np.testing.assert_allclose(found, expected, atol=1e-5)

@@ -23,7 +23,7 @@ from inferloom._engine.runner import Runner
 from inferloom._engine.scheduler import Scheduler
 from inferloom._graph.architecture import Outputs
 from inferloom._graph.builder import Graph
-from inferloom._graph.features import TOP_K
+from inferloom._graph.features import TOP_K, WHOLE_ROWS
 from inferloom._graph.planning import DECODER, ENCODER, make_plan
 from inferloom._graph.prediction_head import PredictionHead, add_prediction_head
 from inferloom._jobs.setup import Setup
@@ -151,6 +151,7 @@ def assemble(
             parallel=info.parallel,
             step_tokens=checked["step_tokens"] or program.step_tokens,
             stage_counts=compiled.stages.counts,
+            has_whole_rows=WHOLE_ROWS in compiled.backend.features,
         )
         memory = sizing.make_memory(
             plan,

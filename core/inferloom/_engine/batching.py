@@ -13,7 +13,8 @@ from inferloom.arrays import Ints
 from inferloom.backend import Batch, Readout, Result
 
 
-def make_batch(step: Step) -> Batch:
+def make_batch(step: Step, *, has_whole_rows: bool = False) -> Batch:
+    """Without the backend's feature "whole_rows", one whole row makes all rows whole."""
     tokens: list[int] = []
     positions: list[int] = []
     starts = [0]
@@ -22,7 +23,8 @@ def make_batch(step: Step) -> Batch:
     encoder_lengths: list[int] = []
     second_segments: list[slice] = []
     adapted: list[tuple[slice, int]] = []
-    top_ks: list[int] = []
+    whole_rows: list[int] = []
+    top_k = 0
     readout, is_partial = Readout.ARGMAX, step.is_partial
     for sequence, start, piece_tokens, wanted in step.pieces:
         work = sequence.task.work
@@ -41,10 +43,16 @@ def make_batch(step: Step) -> Batch:
         elif wanted:
             output_rows += range(row_of_position_0 + wanted.start, row_of_position_0 + wanted.stop)
             targets += work.targets[wanted.start : wanted.stop]
-            # A step has one readout. Whole rows also serve those who asked only for the argmax.
+            # A step has one readout. Values also serve those who asked only for the argmax.
             if work.readout is not Readout.ARGMAX:
-                readout = work.readout
-                top_ks.append(work.top_k)
+                readout, top_k = work.readout, max(top_k, work.top_k)
+            if work.readout is Readout.VALUES and not work.top_k:
+                whole_rows += range(len(output_rows) - len(wanted), len(output_rows))
+
+    if has_whole_rows and 0 < len(whole_rows) < len(output_rows):
+        top_k = max(top_k, 1)
+    elif whole_rows:
+        top_k, whole_rows = 0, []
 
     segments = np.zeros(len(tokens), np.int32)
     for rows in second_segments:
@@ -64,12 +72,17 @@ def make_batch(step: Step) -> Batch:
         state_pages=_page_tables(step, STATE),
         output_rows=np.array(output_rows, np.int32),
         readout=readout,
-        top_k=max(top_ks) if top_ks and all(top_ks) else 0,
+        top_k=top_k,
+        whole_rows=np.array(whole_rows, np.int32),
         targets=np.array(targets, np.int32),
     )
 
 
-def result_rows(result: Result, start: int, stop: int) -> Result:
+def result_rows(batch: Batch, result: Result, start: int, stop: int) -> Result:
+    """Those of one sequence."""
+    if result.whole_rows is not None and start in batch.whole_rows:
+        first = np.searchsorted(batch.whole_rows, start)
+        return Result(values=result.whole_rows[first : first + stop - start])
     return Result(
         values=None if result.values is None else result.values[start:stop],
         argmax=None if result.argmax is None else result.argmax[start:stop],

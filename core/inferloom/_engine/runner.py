@@ -75,7 +75,8 @@ class Runner:
         if step is None:
             return self._is_stopped
         try:
-            result = self._run(step)
+            batch = make_batch(step, has_whole_rows=self.scheduler.limits.has_whole_rows)
+            result = self._run(step, batch)
         except Aborted:
             self.scheduler.roster.abandon(step)
         except DeviceFailed:
@@ -84,7 +85,7 @@ class Runner:
             if (culprit := self.scheduler.isolate_failure(step)) is not None:
                 self._fail(culprit, error)
         else:
-            self._deliver(step, result)
+            self._deliver(step, batch, result)
         finally:
             self._current = self._stages.hidden_states = None
         return True
@@ -95,8 +96,7 @@ class Runner:
             if self._is_stopped or all(piece.sequence.task.future.done() for piece in step.pieces):
                 batch.abort[0] = 1
 
-    def _run(self, step: Step) -> Result:
-        batch = make_batch(step)
+    def _run(self, step: Step, batch: Batch) -> Result:
         self._current = step, batch
         if self._is_stopped or self._has_tasks_to_drop:
             self._abort_if_unwanted()
@@ -115,7 +115,7 @@ class Runner:
         self._computed_tokens += 0 if step.is_partial else len(batch.tokens)
         return result
 
-    def _deliver(self, step: Step, result: Result) -> None:
+    def _deliver(self, step: Step, batch: Batch, result: Result) -> None:
         scheduler = self.scheduler
         scheduler.mark_computed(step)
         if step.is_partial:
@@ -133,7 +133,7 @@ class Runner:
                 continue
             if not wanted:
                 continue
-            rows = result if len(step.pieces) == 1 else result_rows(result, first_row, row)
+            rows = result if len(step.pieces) == 1 else result_rows(batch, result, first_row, row)
             output = Output(
                 sequence.branch, wanted.start, rows, sequence.cached_tokens or 0, running
             )

@@ -42,12 +42,13 @@ class Limits:
     stage_counts: Mapping[str, int] = attrs.field(factory=dict)
     """For each routine that can be run in stages."""
     has_prefill_routine: bool = False
+    has_whole_rows: bool = False
 
 
 class Scheduler:
     def __init__(self, memory: Memory, limits: Limits):
         self.roster = Roster(memory)
-        self._limits = limits
+        self.limits = limits
         self._plain_rows = min(limits.parallel, limits.output_rows, limits.step_tokens)
         self._throttle = Throttle(limits.step_tokens)
         self._admission = Admission(
@@ -60,11 +61,11 @@ class Scheduler:
     @property
     def running_count(self) -> int:
         """Forks beyond `parallel` keep the pages that they share, but wait for a seat."""
-        return min(len(self.roster.admitted), self._limits.parallel)
+        return min(len(self.roster.admitted), self.limits.parallel)
 
     @property
     def waiting_count(self) -> int:
-        return self.roster.waiting_count + max(0, len(self.roster.admitted) - self._limits.parallel)
+        return self.roster.waiting_count + max(0, len(self.roster.admitted) - self.limits.parallel)
 
     @property
     def tasks(self) -> Collection[Task[Any]]:
@@ -152,7 +153,7 @@ class Scheduler:
 
     def _lanes(self) -> dict[Lane, ByClient]:
         with_kv_cache: dict[Lane, dict[Client, list[Sequence]]] = {}
-        has_prefill = self._limits.has_prefill_routine
+        has_prefill = self.limits.has_prefill_routine
         for sequence in self.roster.admitted:
             if sequence.ready:
                 if sequence.status is Status.ENCODING:
@@ -221,7 +222,7 @@ class Scheduler:
         """A token from every sequence in decode, then chunks of prompts, then heavy clients."""
         seated = self._share_seats(ready, heavy)
         seated.sort(key=lambda each: (each.client in heavy, _is_in_prefill(each), each.arrival))
-        budget, rows, beside = self._limits.step_tokens, self._limits.output_rows, seated
+        budget, rows, beside = self.limits.step_tokens, self.limits.output_rows, seated
         if routine == PREFILL:
             rows, beside = 0, [each for each in self.roster.admitted if each.ready]
         # Sequences in decode wait for the whole step, so beside them prefill gets only part of one.
@@ -253,15 +254,15 @@ class Scheduler:
     def _share_seats(self, ready: ByClient, heavy: set[Client]) -> list[Sequence]:
         """At most `parallel` sequences: each client's oldest, then its second oldest, and so on."""
         sequences = [sequence for queue in ready.values() for sequence in queue]
-        if len(sequences) > self._limits.parallel:
+        if len(sequences) > self.limits.parallel:
             place = {each: place for queue in ready.values() for place, each in enumerate(queue)}
             sequences.sort(key=lambda each: (place[each], each.client in heavy))
-        return sequences[: self._limits.parallel]
+        return sequences[: self.limits.parallel]
 
     def _unsplit_pieces(self, routine: str, ready: ByClient, heavy: set[Client]) -> list[Piece]:
         """Attention without a cache needs all of a sequence at once. Clients take turns."""
         pieces: list[Piece] = []
-        budget = self._limits.step_tokens
+        budget = self.limits.step_tokens
         for client in sorted(ready, key=lambda client: client.last_turn):
             for sequence in ready[client]:
                 piece = _unsplit(sequence)
@@ -284,8 +285,8 @@ class Scheduler:
         return Stage(number, is_last=number == count - 1) if count > 1 else None
 
     def _stage_count(self, routine: str, piece: Piece) -> int:
-        is_long = len(piece.tokens) > self._limits.step_tokens
-        return self._limits.stage_counts.get(routine, 1) if is_long else 1
+        is_long = len(piece.tokens) > self.limits.step_tokens
+        return self.limits.stage_counts.get(routine, 1) if is_long else 1
 
     def _next_turn(self) -> int:
         self._turn += 1

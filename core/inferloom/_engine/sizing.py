@@ -87,6 +87,7 @@ def make_limits(
     parallel: int,
     step_tokens: int,
     stage_counts: Mapping[str, int],
+    has_whole_rows: bool,
 ) -> Limits:
     return Limits(
         step_tokens=step_tokens,
@@ -94,6 +95,7 @@ def make_limits(
         parallel=parallel,
         stage_counts=stage_counts,
         has_prefill_routine=PREFILL in plan.routines,
+        has_whole_rows=has_whole_rows,
     )
 
 

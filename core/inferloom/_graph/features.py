@@ -19,6 +19,9 @@ Q4_0_CACHE = "q4_0_cache"
 TOP_K = "top_k"
 """The feature of backends that obey `Batch.top_k`."""
 
+WHOLE_ROWS = "whole_rows"
+"""The feature of backends that obey `Batch.whole_rows`."""
+
 
 @attrs.frozen(kw_only=True)
 class Feature:

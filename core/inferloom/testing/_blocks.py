@@ -10,7 +10,7 @@ from inferloom._graph.builder import Graph, Value
 from inferloom.errors import PluginError
 from inferloom.tensor import WeightType
 from inferloom.testing._row_ops import layer, norm_weights
-from inferloom.testing._trial import SIXTEEN_BITS, Check, Trial
+from inferloom.testing._trial import LONG_STEP, ROW_COUNTS, SIXTEEN_BITS, Check, Trial
 from inferloom.testing._weight_types import random_matrix, tolerance_of
 
 _WIDTH = 96
@@ -68,15 +68,23 @@ def _residual_made_later(p: _Parts) -> Value:
     return (second + later * 0.1) + (first + first)
 
 
-def _check(trial: Trial, *, build: Callable[[_Parts], Value], type_names: Sequence[str]) -> None:
+def _check(
+    trial: Trial,
+    *,
+    build: Callable[[_Parts], Value],
+    type_names: Sequence[str],
+    counts: Sequence[int],
+) -> None:
     types = [trial.registry.weight_types.require(name, PluginError) for name in type_names]
     # Two products in a row each add their error.
     tolerance = 2 * max(SIXTEEN_BITS, *map(tolerance_of, types))
-    trial.compare_rows(build(_Parts(trial, types)), tolerance)
+    trial.compare_rows(build(_Parts(trial, types)), tolerance, counts)
 
 
 CHECKS: dict[str, Check] = {
-    f"block/{build.__name__[1:]}/{'+'.join(names)}": partial(_check, build=build, type_names=names)
+    f"block/{build.__name__[1:]}/{'+'.join(names)}{suffix}": partial(
+        _check, build=build, type_names=names, counts=counts
+    )
     for build in (
         _gated_feed_forward,
         _gate_from_one_matrix,
@@ -85,4 +93,5 @@ CHECKS: dict[str, Check] = {
         _residual_made_later,
     )
     for names in (["F32"], ["Q4_0"], ["Q5_0", "F16", "Q8_0"])
+    for suffix, counts in (("", ROW_COUNTS), ("/long_step", LONG_STEP))
 }

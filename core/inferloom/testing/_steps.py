@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal, assert_raises
 
 from inferloom import ops
 from inferloom._graph.builder import Graph, Value
-from inferloom._graph.features import TOP_K
+from inferloom._graph.features import TOP_K, WHOLE_ROWS
 from inferloom._graph.planning import DECODER
 from inferloom.arrays import Floats
 from inferloom.backend import Aborted, Readout
@@ -79,6 +79,18 @@ def _top_k(trial: Trial, *, width: int, count: int) -> None:
                 if argmax[row] >= 0:
                     assert_array_equal(np.sort(columns), best[row])
                     assert_array_equal(values, rows[row, columns], strict=True)
+
+
+def _whole_rows(trial: Trial) -> None:
+    if WHOLE_ROWS not in trial.backend.features:
+        return  # the engine then reads all rows whole
+    g, rows, wanted = Graph(), trial.normal(7, 37), np.array([0, 2, 3, 5, 6])
+    with trial.drive(g, as_logits(given(g, rows))) as driver:
+        for whole in ([1], [0, 1, 4], [3, 4]):
+            fields = {"top_k": 1, "output_rows": wanted, "whole_rows": whole}
+            result = driver.step(DECODER, {"a": np.arange(7)}, **fields)
+            assert_array_equal(np.asarray(result.whole_rows), rows[wanted[whole]], strict=True)
+            assert_array_equal(np.asarray(result.values)[:, 0], rows[wanted].max(axis=1))
 
 
 def _logprobs(trial: Trial, *, width: int) -> None:
@@ -164,6 +176,7 @@ CHECKS: dict[str, Check] = {
         f"step/top_k/{count}_of_{width}": Needing(TOP_K, partial(_top_k, width=width, count=count))
         for width, count in ((5, 1), (300, 256), (70_001, 5))
     },
+    "step/whole_rows": _whole_rows,
     "step/wide_head": _wide_head,
     "step/abort": _abort,
     "step/changing_threads": _changing_threads,

@@ -34,6 +34,9 @@ INPUT_ROWS = 101
 ROW_COUNTS = (1, 3, 8, 9, 70, 2, 33)
 """Both sides of the usual tiles, in an order that makes buffers grow and then serve less."""
 
+LONG_STEP = (130,)
+"""Enough rows that a backend may hand its products to a library."""
+
 Script: TypeAlias = Callable[[Driver], Iterable[Floats]]
 
 
@@ -83,9 +86,11 @@ class Trial:
         for step, (found, wanted) in enumerate(zip(actual, expected, strict=True)):
             assert_close(found, wanted, tolerance, f"Result {step}")
 
-    def compare_rows(self, value: Value, tolerance: float = FLOAT32) -> None:
+    def compare_rows(
+        self, value: Value, tolerance: float = FLOAT32, counts: Iterable[int] = ROW_COUNTS
+    ) -> None:
         """Compare a value that needs no cache, in steps of several sizes."""
-        steps = [{"only": self.tokens(count)} for count in ROW_COUNTS]
+        steps = [{"only": self.tokens(count)} for count in counts]
 
         def script(driver: Driver) -> list[Floats]:
             return [driver.values(STATES, step) for step in steps]

@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from inferloom._graph.builder import Graph
+from inferloom._graph.builder import Graph, Value
 from inferloom.arrays import Bytes, Floats
 from inferloom.registry import Registry
 from inferloom.tensor import Tensor, WeightType
@@ -13,6 +13,7 @@ from inferloom.testing._trial import (
     EIGHT_BITS,
     FLOAT32,
     INPUT_ROWS,
+    LONG_STEP,
     SIXTEEN_BITS,
     Check,
     Trial,
@@ -83,21 +84,32 @@ def _lookup(trial: Trial, *, weight_type: WeightType) -> None:
     trial.compare_rows(g.lookup(g.tokens, table), tolerance)
 
 
+def _product(
+    trial: Trial, weight_type: WeightType, rows: int, width: int, *, biased: bool
+) -> Value:
+    g = Graph()
+    weight = random_matrix(trial, weight_type, rows, odd_columns(weight_type, width))
+    x = trial.normal(INPUT_ROWS, weight.columns)
+    x[::4] *= 3e5  # beyond float16, as in T5
+    x[1::8] *= 1e-7
+    x[2::16] = 0
+    return g.linear(given(g, x), layer(weight, trial.normal(rows, scale=4) if biased else None))
+
+
 def _linear(trial: Trial, *, weight_type: WeightType) -> None:
     for rows, width, biased in ((37, 67, True), (21, 1100, False)):
-        g = Graph()
-        weight = random_matrix(trial, weight_type, rows, odd_columns(weight_type, width))
-        x = trial.normal(INPUT_ROWS, weight.columns)
-        x[::4] *= 3e5  # beyond float16, as in T5
-        x[1::8] *= 1e-7
-        x[2::16] = 0
-        weights = layer(weight, trial.normal(rows, scale=4) if biased else None)
-        trial.compare_rows(g.linear(given(g, x), weights), tolerance_of(weight_type))
+        product = _product(trial, weight_type, rows, width, biased=biased)
+        trial.compare_rows(product, tolerance_of(weight_type))
+
+
+def _long_step(trial: Trial, *, weight_type: WeightType) -> None:
+    product = _product(trial, weight_type, 75, 300, biased=True)
+    trial.compare_rows(product, tolerance_of(weight_type), LONG_STEP)
 
 
 def checks(registry: Registry) -> dict[str, Check]:
     return {
         f"weights/{weight_type.name}/{name}": partial(check, weight_type=weight_type)
         for weight_type in (*registry.weight_types.values(), WITHOUT_KERNELS)
-        for name, check in (("lookup", _lookup), ("linear", _linear))
+        for name, check in (("lookup", _lookup), ("linear", _linear), ("long_step", _long_step))
     }

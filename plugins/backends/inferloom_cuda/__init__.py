@@ -7,16 +7,17 @@ from inferloom_cuda._availability import check_kernels, find_missing_software, f
 _FEATURES = frozenset(
     {"clamp", "exp", "experts", "joined_heads", "repeat", "sigmoid", "softplus", "state"}
     | {"attention_sinks", "latent_attention", "value_size", "window_pages"}
-    | {"q4_0_cache", "saved_pages", "shared_slots", "top_k"}
+    | {"q4_0_cache", "saved_pages", "shared_slots", "top_k", "whole_rows"}
 )
 
 
 def _compile(plan: Plan, settings: Settings) -> Program:
+    from inferloom_cuda._comparison import approved_modules
     from inferloom_cuda._device import device_index
     from inferloom_cuda._program import CudaProgram
 
     check_kernels(device_index(settings.device))
-    return CudaProgram(plan, settings)
+    return CudaProgram(plan, settings, approved_modules(plan, settings))
 
 
 @hookimpl

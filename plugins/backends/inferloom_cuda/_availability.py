@@ -23,10 +23,12 @@ _CUDA_ERROR_NO_DEVICE = 100
 _SELF_CHECKS = (
     "block/projections_into_attention/Q5_0+F16+Q8_0",
     "block/gated_feed_forward/Q4_0",
+    "block/gated_feed_forward/Q4_0/long_step",
+    "weights/BF16/long_step",
     "step/abort",
     "step/logprobs/5",
 )
-"""Conformance cases that between them use int8 products, cuBLAS, attention, the KV cache and a
+"""Conformance cases that between them use plain products, cuBLAS, attention, the KV cache and a
 replayed graph. The suite may rename its cases, so tests/backends/test_conformance.py checks these.
 """
 

@@ -1,8 +1,9 @@
 """The memory for a routine's values. It is planned per row, so the plan fits any step."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import attrs
+import numpy as np
 
 from inferloom_backend_kit import Lifetime, assign_offsets
 from inferloom_cuda._device import NULL, Address, Device, round_up
@@ -12,6 +13,7 @@ ALIGNED_FLOATS = 4
 """Rows start on 16 bytes, for the kernels' vector loads."""
 
 _CACHE_LINE = 128
+_SMALL_AREA = 8 << 20
 
 
 @attrs.define(eq=False)
@@ -21,14 +23,6 @@ class Buffer:
     row_bytes: int
     selected: bool
     offset_per_row: int = attrs.field(init=False, default=0)
-
-
-@attrs.define(eq=False)
-class Int8Buffer(Buffer):
-    """A value quantized as in int8_rows.cuh."""
-
-    is_for_experts: bool = False
-    """If not, long steps leave it out, since their other products go through cuBLAS."""
 
 
 @attrs.frozen
@@ -49,9 +43,6 @@ class View:
 
     def columns(self, start: int, width: int) -> "View":
         return View(self.buffer, width, self.first_column + start)
-
-    def int8_buffer(self) -> Int8Buffer:
-        return Int8Buffer(self.width * 3 // 2, self.buffer.selected)
 
 
 def place_buffers(uses: Sequence[Sequence[Buffer]]) -> dict[bool, int]:
@@ -82,18 +73,41 @@ class Workspace:
         self._device = device
         self._areas: dict[str, tuple[Address, int]] = {}
 
-    @property
-    def size(self) -> int:
-        return sum(capacity for _, capacity in self._areas.values())
+    def lacks(self, sizes: Mapping[str, int]) -> int:
+        """The bytes that it would take beyond what it has, for areas of these sizes."""
+        capacities = {purpose: capacity for purpose, (_, capacity) in self._areas.items()}
+        return sum(
+            _with_margin(size) - capacities.get(purpose, 0)
+            for purpose, size in sizes.items()
+            if size > capacities.get(purpose, 0)
+        )
 
-    def area(self, purpose: str, size: int) -> Address:
+    def area(self, purpose: str, size: int, *, zeroed: bool = False) -> Address:
         address, capacity = self._areas.get(purpose, (NULL, 0))
         if size > capacity:
             self.moves += 1
             if self._areas.pop(purpose, None):
                 self._device.free(address)
-            # The margin keeps a slowly growing need, such as the page tables, from moving often.
-            capacity = size + size // 4
+            capacity = _with_margin(size)
             address = self._device.allocate(capacity, purpose)
             self._areas[purpose] = address, capacity
+            if zeroed:
+                self._device.upload(address, np.zeros(capacity, np.uint8))
         return address
+
+
+class PlannedWorkspace(Workspace):
+    """Notes what is asked of it, and takes no memory."""
+
+    def __init__(self, device: Device):
+        super().__init__(device)
+        self.sizes: dict[str, int] = {}
+
+    def area(self, purpose: str, size: int, *, zeroed: bool = False) -> Address:
+        self.sizes[purpose] = max(size, self.sizes.get(purpose, 0))
+        return NULL
+
+
+def _with_margin(size: int) -> int:
+    """A move costs every graph, so a small area doubles and a large one grows by a quarter."""
+    return size + max(size // 4, min(size, _SMALL_AREA))

@@ -100,6 +100,7 @@ class Cache:
 
     def __init__(self, device: Device, plan: Plan, settings: Settings):
         page_bytes: dict[PageKind, int] = {"full": 0, "window": 0}
+        self.uncached_type = uncached_type(settings)
         self.layouts: list[SlotLayout] = []
         for slot in plan.slots:
             layout = SlotLayout(slot, settings.key_type, settings.value_type, page_bytes[slot.kind])
@@ -111,3 +112,8 @@ class Cache:
             kind: _DevicePages(device, size, f"growing the cache's {kind} pages")
             for kind, size in page_bytes.items()
         }
+
+
+def uncached_type(settings: Settings) -> str:
+    """That of the keys and values of attention that has no cache."""
+    return "f32" if "f32" in (settings.key_type, settings.value_type) else "f16"

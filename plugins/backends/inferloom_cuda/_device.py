@@ -1,6 +1,9 @@
 """A GPU and one stream on it. All of the backend's work goes through here to CuPy."""
 
 import contextlib
+import ctypes
+import functools
+import math
 import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -11,6 +14,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from inferloom.errors import BackendError, DeviceFailed
+from inferloom_cuda._arguments import as_kernel_argument
 from inferloom_cuda._sources import COMPILER_OPTIONS, Module, source_of
 
 Address: TypeAlias = np.uint64
@@ -24,6 +28,7 @@ _OLDEST_CAPABILITY = (7, 5)
 _OUT_OF_MEMORY = {("CUDARuntimeError", 2), ("CUDADriverError", 2), ("CUBLASError", 3)}
 _SPOILT_CAPTURE = {("CUDARuntimeError", 901), ("CUDADriverError", 901)}
 _CUBLAS_BYTES = 32 << 20  # the workspace that it allocates for itself on recent GPUs
+_PINNED_BYTES = 4 << 20
 _ONE_AND_ZERO = np.array([1, 0], np.float32)
 
 # Freeing, loading and cuBLAS's handles synchronize the whole device, which spoils any capture.
@@ -51,8 +56,11 @@ class Device:
                 f"{self.name} has compute capability {properties['major']}.{properties['minor']}, "
                 "and the cuda backend needs 7.5 or more. Use the backend 'torch' or 'cpu'."
             )
-        with self._current():
+        self.has_bfloat: bool = properties["major"] >= 8
+        with self._current(), _NO_CAPTURE:
             self._stream = cupy.cuda.Stream(non_blocking=True)
+            self._pinned_memory = cupy.cuda.PinnedMemory(_PINNED_BYTES)
+        self._pinned_used = 0
         self._allocations: dict[Address, Any] = {}
         self._modules: dict[Module, Any] = {}
         self._kernels: dict[tuple[Module, str], Any] = {}
@@ -71,12 +79,15 @@ class Device:
     def synchronize(self) -> None:
         self._stream.synchronize()
         self._uploading.clear()
+        self._pinned_used = 0
 
     def close(self) -> None:
         with contextlib.suppress(DeviceFailed), _NO_CAPTURE, self.active():
             self._allocations.clear()
             self._kernels.clear()
             self._modules.clear()
+            self.synchronize()
+            self._pinned_memory = None
             handle, self._cublas_handle = self._cublas_handle, None
             if handle is not None:
                 cupy.cuda.cublas.destroy(handle)
@@ -107,15 +118,19 @@ class Device:
 
     def upload(self, address: Address, array: NDArray[Any]) -> None:
         """`array` must not change until the next `synchronize`."""
-        array = np.ascontiguousarray(array)
-        self._uploading.append(array)
-        self._copy(address, array.ctypes.data, array.nbytes, cupy.cuda.runtime.memcpyHostToDevice)
+        source = self._pinned(array.shape, array.dtype)
+        if source is None:
+            self._uploading.append(source := np.ascontiguousarray(array))
+        else:
+            source[...] = array
+        self._copy(address, source.ctypes.data, array.nbytes, cupy.cuda.runtime.memcpyHostToDevice)
 
     def download(self, address: Address, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
-        array = np.empty(shape, dtype)
+        pinned = self._pinned(shape, np.dtype(dtype))
+        array = np.empty(shape, dtype) if pinned is None else pinned
         self._copy(array.ctypes.data, address, array.nbytes, cupy.cuda.runtime.memcpyDeviceToHost)
         self.synchronize()
-        return array
+        return array if pinned is None else array.copy()
 
     def copy(self, destination: Address, source: Address, size: int) -> None:
         self._copy(destination, source, size, cupy.cuda.runtime.memcpyDeviceToDevice)
@@ -137,29 +152,44 @@ class Device:
                 loaded.compile()
             self._modules[module] = loaded
 
-    def launch(
+    def bind(
         self,
         module: Module,
         kernel: str,
         grid: tuple[int, ...],
         threads: int,
-        arguments: Sequence[Address | int | float],
-    ) -> None:
+        arguments: Sequence[Any],
+    ) -> Callable[[], None]:
+        """What launches the kernel. An argument is an address, a number or a struct's tuple."""
         if (module, kernel) not in self._kernels:
             with _NO_CAPTURE:
                 self._kernels[module, kernel] = self._modules[module].get_function(kernel)
-        self._kernels[module, kernel](grid, (threads,), tuple(map(_as_scalar, arguments)))
+        packed = tuple(map(as_kernel_argument, arguments))
+        return functools.partial(self._kernels[module, kernel], grid, (threads,), packed)
+
+    def timed(self, enqueue: Callable[[], None]) -> Callable[[], float]:
+        """What gives the seconds that the work took on the device, after the next `synchronize`."""
+        start, end = cupy.cuda.Event(), cupy.cuda.Event()
+        start.record(self._stream)
+        enqueue()
+        end.record(self._stream)
+        return lambda: float(cupy.cuda.get_elapsed_time(start, end)) / 1000
 
     def multiply(
-        self, x: Operand, weights: Operand, out: Operand, columns: int, *, halves: bool
+        self, x: Operand, weights: Operand, out: Operand, columns: int, type_name: str
     ) -> None:
-        """Set float32 `out` to `x @ weights.T`, from float16 or float32, summing in float32."""
+        """Set float32 `out` to `x @ weights.T`, from F32, F16 or BF16, summing in float32."""
         cublas, runtime = cupy.cuda.cublas, cupy.cuda.runtime
         if self._cublas_handle is None:
             self.require_memory(_CUBLAS_BYTES, "cuBLAS")
             with _NO_CAPTURE:
                 self._cublas_handle = cublas.create()
-        element = runtime.CUDA_R_16F if halves else runtime.CUDA_R_32F
+        elements = {
+            "F32": runtime.CUDA_R_32F,
+            "F16": runtime.CUDA_R_16F,
+            "BF16": runtime.CUDA_R_16BF,
+        }
+        element = elements[type_name]
         one = _ONE_AND_ZERO.ctypes.data
         zero = one + _ONE_AND_ZERO.itemsize
         # cuBLAS reads by columns, so it sees each matrix transposed: out' = weights @ x'.
@@ -197,6 +227,15 @@ class Device:
 
     def replay(self, graph: Any) -> None:
         graph.launch(self._stream)
+
+    def _pinned(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any] | None:
+        """Memory that the GPU copies without the driver's help, until the next `synchronize`."""
+        size = math.prod(shape) * dtype.itemsize
+        if self._pinned_used + size > _PINNED_BYTES:
+            return None
+        memory = (ctypes.c_char * size).from_address(self._pinned_memory.ptr + self._pinned_used)
+        self._pinned_used += round_up(size, 16)
+        return np.ndarray(shape, dtype, memoryview(memory))
 
     def _copy(
         self, destination: Address | int, source: Address | int, size: int, kind: int
@@ -261,13 +300,6 @@ def device_index(name: str | None) -> int:
         known = ", ".join(f"'cuda:{index}'" for index in range(count))
         raise BackendError(f"The cuda backend has no device {name!r}. It has {known}.")
     return int(match[1] or 0)
-
-
-def _as_scalar(argument: Address | int | float) -> np.generic:
-    """CuPy would pass Python's numbers as 64 bits, whatever the kernel declares."""
-    if isinstance(argument, np.uint64):
-        return argument
-    return np.float32(argument) if isinstance(argument, float) else np.int32(argument)
 
 
 def round_up(count: int, multiple: int) -> int:

@@ -1,30 +1,25 @@
-"""Launches routing, and products with the chosen experts.
+"""Launches what surrounds products with experts: routing, sorting and summing.
 
 No launch depends on which experts are chosen, so a step never waits for them and can be replayed.
 """
 
-import attrs
-
 from inferloom import ops
 from inferloom.errors import BackendError
-from inferloom_cuda._buffers import Buffer, Int8Buffer, View
+from inferloom_cuda._buffers import Buffer, View
 from inferloom_cuda._device import WARP, Address, divide_up, round_up
-from inferloom_cuda._formats import TILING
-from inferloom_cuda._forward import FEW_ROWS, ForwardPass
-from inferloom_cuda._matrices import Matrix, inputs_of_product
+from inferloom_cuda._formats import NARROW_TILE, WIDE_TILE
+from inferloom_cuda._forward import ForwardPass
+from inferloom_cuda._products import Choice
 from inferloom_cuda._sources import Module
 
 MOST_EXPERTS = 2048
 """Routing keeps five numbers for each in shared memory."""
 
 _THREADS = 256
-_PAIRS_PER_TILE = TILING["PAIRS_PER_TILE"]
 _PAIR_BYTES = 4
+_LEAST_SORTED_ROWS = 4  # with fewer, an expert seldom has two
 
-ROUTING_KERNELS = Module(
-    "routing.cu",
-    (("MOST_EXPERTS", MOST_EXPERTS), ("THREADS", _THREADS), ("PAIRS_PER_TILE", _PAIRS_PER_TILE)),
-)
+ROUTING_KERNELS = Module("routing.cu", (("MOST_EXPERTS", MOST_EXPERTS), ("THREADS", _THREADS)))
 
 
 def check_expert_count(experts: int) -> None:
@@ -48,18 +43,30 @@ def route(
     )
 
 
-def tile_buffer(ids: View, experts: int) -> Buffer:
-    """Room for the tiles of any step that has them, which is one of more than `FEW_ROWS`."""
-    tiles_per_row = divide_up(ids.width, _PAIRS_PER_TILE) + divide_up(experts, FEW_ROWS)
-    return Buffer(tiles_per_row * _PAIRS_PER_TILE * _PAIR_BYTES, ids.buffer.selected)
+def new_choice(ids: View, experts: int) -> Choice:
+    """Each expert may leave a tile almost empty, and there is room for that in any step."""
+    unused = max(
+        divide_up(experts * NARROW_TILE, _LEAST_SORTED_ROWS), ids.width * WIDE_TILE // NARROW_TILE
+    )
+    return Choice(ids, experts, Buffer((ids.width + unused) * _PAIR_BYTES, ids.buffer.selected))
 
 
-def sort_pairs(forward: ForwardPass, tiles: Buffer, ids: View, experts: int) -> None:
-    tokens = forward.rows(ids)
-    if tokens > FEW_ROWS:
+def tiles_of_sorted_pairs(forward: ForwardPass, choice: Choice) -> tuple[int, int] | None:
+    """Their size and their count, if the step's pairs are sorted."""
+    tokens = forward.rows(choice.ids)
+    if tokens < _LEAST_SORTED_ROWS:
+        return None
+    pairs = tokens * choice.ids.width
+    tile = NARROW_TILE if pairs <= NARROW_TILE * choice.experts else WIDE_TILE
+    return tile, pairs // tile + choice.experts
+
+
+def sort_pairs(forward: ForwardPass, choice: Choice) -> None:
+    if tiles := tiles_of_sorted_pairs(forward, choice):
+        tokens = forward.rows(choice.ids)
         threads = min(_THREADS, round_up(tokens, WARP))
-        arguments = (tiles, ids, ids.width, tokens)
-        forward.launch(ROUTING_KERNELS, "sort_pairs", (experts,), threads, arguments)
+        arguments = (choice.sorted_pairs, tiles[0], choice.ids, choice.ids.width, tokens)
+        forward.launch(ROUTING_KERNELS, "sort_pairs", (choice.experts,), threads, arguments)
 
 
 def sum_products(forward: ForwardPass, out: View, products: View, weights: View) -> None:
@@ -67,43 +74,3 @@ def sum_products(forward: ForwardPass, out: View, products: View, weights: View)
     forward.launch_elementwise(
         ROUTING_KERNELS, "sum_products", forward.rows(out), out.width, arguments
     )
-
-
-@attrs.frozen(kw_only=True)
-class Stack:
-    """The matrices of `experts`, one after another, with their scales and biases."""
-
-    matrix: Matrix
-    experts: int
-    scales: Address
-    biases: Address
-
-    def multiply(
-        self,
-        forward: ForwardPass,
-        out: View,
-        x: View,
-        int8_x: Int8Buffer | None,
-        ids: View,
-        tiles: Buffer,
-    ) -> None:
-        """Set `out` to the products with each row's experts, side by side."""
-        rows, pairs = self.matrix.rows // self.experts, forward.rows(ids) * ids.width
-        if forward.rows(ids) <= FEW_ROWS:
-            kernel, count, rows_per_warp = "multiply_pairs", pairs, TILING["ROWS_PER_WARP"]
-            work: tuple[Buffer | int, ...] = (count,)
-        else:
-            kernel, count = "multiply_tiles", pairs // _PAIRS_PER_TILE + self.experts
-            rows_per_warp, work = WARP * TILING["ROWS_PER_THREAD"], (tiles, count)
-        warps = TILING["WARPS_PER_BLOCK"]
-        forward.launch(
-            self.matrix.kernels,
-            kernel,
-            (count * divide_up(rows, warps * rows_per_warp),),
-            warps * WARP,
-            (self.matrix.arguments(0, rows), self.scales, self.biases),
-            (inputs_of_product(forward, x, int8_x), x.width),
-            (ids, ids.width),
-            out,
-            work,
-        )

@@ -1,33 +1,31 @@
 """Turns a routine into as few launches as it can, since their overhead dominates a decode step.
 
 Products of one input become one product. A product, activation or rope with a single reader is
-deferred, so that the reader can fuse it. A value is quantized by the kernel that makes it.
+deferred, so that the reader can fuse it, and so is a store until its attention.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, TypeVar, assert_never, get_args
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple, assert_never
 
 import attrs
 import numpy as np
 
 from inferloom import Value, ops
 from inferloom.backend import Node, Routine, Slot
-from inferloom.tensor import WeightType
 from inferloom_backend_kit import group_linears
 from inferloom_cuda import _attention, _experts, _recurrence, _rows
-from inferloom_cuda._buffers import ALIGNED_FLOATS, Buffer, Int8Buffer, View, place_buffers
+from inferloom_cuda._attention import NO_ROPE, Attention, Entries, NewEntries
+from inferloom_cuda._buffers import ALIGNED_FLOATS, Buffer, View, place_buffers
 from inferloom_cuda._cache import Cache, SlotLayout
-from inferloom_cuda._device import NULL, Address
-from inferloom_cuda._formats import matrix_kernels, takes_int8
-from inferloom_cuda._forward import NO_VIEW, BatchArray
-from inferloom_cuda._readout import READOUT_KERNELS
-from inferloom_cuda._sources import ROW_KERNELS, Module
+from inferloom_cuda._device import NULL, Device
+from inferloom_cuda._forward import NO_VIEW, Struct
+from inferloom_cuda._fusion import Fusion
+from inferloom_cuda._inputs import BatchArray
+from inferloom_cuda._multiplying import multiply
+from inferloom_cuda._products import NO_NORM, Choice, Product, Projection, activation_number
+from inferloom_cuda._shares import Sharing
+from inferloom_cuda._sources import Module
 from inferloom_cuda._weights import Weights
-
-_Op = TypeVar("_Op", ops.Linear, ops.Activation, ops.Rope)
-
-_NO_ROPE = (NULL, 0, False, 1.0)
 
 
 class Instruction(NamedTuple):
@@ -38,8 +36,7 @@ class Instruction(NamedTuple):
 
     @property
     def buffers(self) -> list[Buffer]:
-        buffers = [x.buffer if isinstance(x, View) else x for x in self.arguments]
-        return [buffer for buffer in buffers if isinstance(buffer, Buffer)]
+        return list(_buffers_in(self.arguments))
 
     @property
     def is_for_output_rows(self) -> bool:
@@ -53,13 +50,15 @@ class Lowered:
     output: View | None
     bytes_per_row: dict[bool, int]
     can_be_captured: bool
-    modules: frozenset[Module]
-    """All that its instructions may launch."""
+    sharings: frozenset[Sharing]
 
 
-def lower(routine: Routine, weights: Weights, cache: Cache) -> Lowered:
-    lowering = _Lowering(routine, weights, cache)
-    for group in group_linears(routine.nodes, key=lowering.matrix_key):
+def lower(
+    routine: Routine, device: Device, weights: Weights, cache: Cache, approved: Container[Module]
+) -> Lowered:
+    fusion = Fusion(routine, weights.type_of)
+    lowering = _Lowering(routine, fusion, device, weights, cache, approved)
+    for group in group_linears(fusion.other_nodes, key=lowering.matrix_key):
         lowering.add(group)
     output = None if routine.output is None else lowering.view(routine.output)
     instructions = lowering.instructions
@@ -70,50 +69,42 @@ def lower(routine: Routine, weights: Weights, cache: Cache) -> Lowered:
         output=output,
         bytes_per_row=place_buffers(uses),
         can_be_captured=not any(isinstance(node.op, ops.Custom) for node in routine.nodes),
-        modules=frozenset(each for node in routine.nodes for each in _modules(node.op, weights)),
+        sharings=frozenset(lowering.sharings),
     )
 
 
-def _modules(op: object, weights: Weights) -> list[Module]:
-    match op:
-        case ops.Input():
-            return [ROW_KERNELS, READOUT_KERNELS]
-        case ops.Lookup(table=matrix) | ops.Linear(weight=matrix):
-            return [matrix_kernels(weights.type_of(matrix).name)]
-        case ops.ExpertLinear():
-            return [matrix_kernels(weights.type_of(op.weight).name), _experts.ROUTING_KERNELS]
-        case ops.Route():
-            return [_experts.ROUTING_KERNELS]
-        case ops.Store():
-            return [_attention.STORE_KERNELS]
-        case ops.Attention():
-            return [_attention.STORE_KERNELS, _attention.attention_kernels(op)]
-        case ops.Convolution():
-            return [_recurrence.CONVOLUTION_KERNELS]
-        case ops.Scan():
-            return [_recurrence.scan_kernels(op.key_size)]
-        case ops.CachedAttention(attention=inner) | ops.Stateful(op=inner):
-            return _modules(inner, weights)
-    return []
+def _buffers_in(argument: Any) -> Iterator[Buffer]:
+    if isinstance(argument, tuple):
+        for member in argument:
+            yield from _buffers_in(member)
+    elif isinstance(argument, View | Buffer):
+        yield argument.buffer if isinstance(argument, View) else argument
 
 
 class _Lowering:
-    def __init__(self, routine: Routine, weights: Weights, cache: Cache):
+    def __init__(
+        self,
+        routine: Routine,
+        fusion: Fusion,
+        device: Device,
+        weights: Weights,
+        cache: Cache,
+        approved: Container[Module],
+    ):
         self.instructions: list[Instruction] = []
-        self._output = routine.output
-        self._weights = weights
-        self._slots = cache.layouts
-        self._state_offsets = cache.state_offsets
+        self.sharings: set[Sharing] = set()
+        self._fusion, self._device, self._approved = fusion, device, approved
+        self._weights, self._cache = weights, cache
         self._views: dict[Value, View] = {}
-        self._int8: dict[Value, Int8Buffer] = {}
-        self._tiles: dict[Value, Buffer] = {}
+        self._choices: dict[Value, Choice] = {}
         self._deferred: dict[Value, Node] = {}
+        self._unstored: dict[int, NewEntries] = {}
         self._ids: dict[Value, str] = {}
         self._selected: set[Value] = set()
-        self._readers: defaultdict[Value, list[Node]] = defaultdict(list)
+        self._attended_slots: set[int] = set()
         for node in routine.nodes:
-            for value in node.inputs:
-                self._readers[value].append(node)
+            if isinstance(node.op, ops.CachedAttention) and node.op.attention.kind != "cross":
+                self._attended_slots.add(node.op.slot)
             if isinstance(node.op, ops.SelectRows) or self._selected.intersection(node.inputs):
                 self._selected.update(node.outputs)
 
@@ -138,10 +129,8 @@ class _Lowering:
         return self._views[value]
 
     def _may_fuse_into_reader(self, node: Node) -> bool:
-        if not isinstance(node.op, ops.Linear | ops.Activation | ops.Rope):
-            return False
-        (result,) = node.outputs
-        return len(self._readers[result]) == 1 and result is not self._output
+        is_fusable = isinstance(node.op, ops.Linear | ops.Activation | ops.Rope)
+        return is_fusable and self._fusion.has_one_reader(node.outputs[0])
 
     def _lower(self, node: Node) -> None:
         constant, inputs, outputs = self._weights.constant, node.inputs, node.outputs
@@ -159,15 +148,30 @@ class _Lowering:
                 self._emit(
                     _experts.route, *map(self._new_view, outputs), logits, op, constant(op.bias)
                 )
+            case ops.ExpertLinear() if len(inputs) == 2:
+                self._multiply(self._new_view(outputs[0]), [node])
             case ops.ExpertLinear():
-                self._multiply_experts(outputs[0], op, *inputs)
+                products = View.new(
+                    inputs[1].width * outputs[0].width, outputs[0] in self._selected
+                )
+                self._multiply(products, [node])
+                self._emit(
+                    _experts.sum_products,
+                    self._new_view(outputs[0]),
+                    products,
+                    self.view(inputs[2]),
+                )
             case ops.Norm():
-                x, is_whole_row = self.view(inputs[0]), len(op.weight) == inputs[0].width
-                int8_out = self._int8_out(outputs[0]) if is_whole_row else NULL
-                tables = constant(op.weight), constant(op.bias)
-                self._emit(_rows.normalize, self._new_view(outputs[0]), int8_out, x, op, tables)
+                x, tables = self.view(inputs[0]), (constant(op.weight), constant(op.bias))
+                self._emit(_rows.normalize, self._new_view(outputs[0]), x, op, tables)
             case ops.Activation():
-                self._activate(outputs[0], op, inputs[0], NO_VIEW)
+                if product := self._take(inputs[0], ops.Linear):
+                    self._multiply(self._new_view(outputs[0]), [product], activation=node)
+                else:
+                    self._activate(outputs[0], node, NO_VIEW)
+            case ops.Multiply() if node in self._fusion.gates:
+                activation, gate, up = self._fusion.gates[node]
+                self._multiply(self._new_view(outputs[0]), [gate], up=up, activation=activation)
             case ops.Add() | ops.Multiply():
                 self._combine(outputs[0], *inputs, is_product=isinstance(op, ops.Multiply))
             case ops.Affine():
@@ -195,23 +199,33 @@ class _Lowering:
                     "copy_rows", outputs[0], self.view(inputs[0]), BatchArray.OUTPUT_ROWS
                 )
             case ops.Rope():
-                arguments = (BatchArray.ROWS, op.head_size, self._rope_arguments(op))
+                arguments = (BatchArray.ROWS, op.head_size, Struct(self._rope_arguments(op)))
                 self._elementwise("rotate_heads", outputs[0], self.view(inputs[0]), arguments)
             case ops.Attention():
                 value_size = 0 if op.is_latent else op.value_head_size
                 slot = Slot(kv_heads=op.kv_heads, head_size=op.head_size, value_size=value_size)
-                layout = SlotLayout(slot, "f32", "f32")
-                scratch = Buffer(layout.entry_bytes, selected=False)
-                self._store(scratch, layout, *inputs[1:])
-                self._attend(outputs[0], inputs[0], op, scratch, layout)
+                layout = SlotLayout(slot, self._cache.uncached_type, self._cache.uncached_type)
+                entries = Entries(layout, Buffer(layout.entry_bytes, selected=False))
+                self._attend(
+                    outputs[0], inputs[0], op, entries, self._new_entries(slot, *inputs[1:])
+                )
             case ops.Store():
-                self._store(NULL, self._slots[op.slot], *inputs)
+                layout = self._cache.layouts[op.slot]
+                new_entries = self._new_entries(layout.slot, *inputs)
+                if op.slot in self._attended_slots:
+                    self._unstored[op.slot] = new_entries
+                else:
+                    self._emit(_attention.store, Entries(layout), new_entries)
             case ops.CachedAttention():
-                self._attend(outputs[0], inputs[0], op.attention, NULL, self._slots[op.slot])
+                entries = Entries(self._cache.layouts[op.slot])
+                unstored = (
+                    None if op.attention.kind == "cross" else self._unstored.pop(op.slot, None)
+                )
+                self._attend(outputs[0], inputs[0], op.attention, entries, unstored)
             case ops.Convolution() | ops.Scan():
                 self._recur(outputs[0], inputs, op, _recurrence.NO_STATE)
             case ops.Stateful():
-                self._recur(outputs[0], inputs, op.op, self._state_offsets[op.state])
+                self._recur(outputs[0], inputs, op.op, self._cache.state_offsets[op.state])
             case ops.Custom():
                 views = [*map(self.view, inputs), *map(self._new_view, outputs)]
                 self._emit(_rows.custom, op, outputs, *views)
@@ -226,63 +240,65 @@ class _Lowering:
         for result in results:
             self._views[result] = out.columns(start, result.width)
             start += result.width
-        linears = [node.op for node in group if isinstance(node.op, ops.Linear)]
-        self._multiply(out, linears, x, None)
+        self._multiply(out, group)
 
     def _multiply(
-        self, out: View, linears: Sequence[ops.Linear], value: Value, residual: View | None
-    ) -> None:
-        matrix, x = self._weights.matrix([op.weight for op in linears]), self.view(value)
-        int8_x = self._int8_in(value, matrix.type)
-        bias = NULL
-        if any(op.bias is not None for op in linears):
-            biases = [
-                np.zeros(op.weight.row_count) if op.bias is None else op.bias for op in linears
-            ]
-            bias = self._weights.constant(np.concatenate(biases, dtype=np.float32))
-        self._emit(matrix.multiply, out, x, int8_x, bias, residual)
-
-    def _multiply_experts(
         self,
-        result: Value,
-        op: ops.ExpertLinear,
-        value: Value,
-        ids: Value,
-        weights: Value | None = None,
+        out: View,
+        group: Sequence[Node],
+        *,
+        up: Node | None = None,
+        activation: Node | None = None,
+        residual: View | None = None,
     ) -> None:
-        experts, rows, _ = op.weight.shape
-        stack = _experts.Stack(
-            matrix=self._weights.matrix([op.weight]),
-            experts=experts,
-            scales=self._weights.constant(op.scale),
-            biases=self._weights.constant(op.bias),
+        op, (x, *routing), norm = group[0].op, group[0].inputs, NO_NORM
+        if (node := self._fusion.norms.get(x)) and isinstance(node.op, ops.Norm):
+            x, norm = node.inputs[0], (self._weights.constant(node.op.weight), float(node.op.eps))
+        is_routed = isinstance(op, ops.ExpertLinear)
+        product = Product(
+            first=self._projection(group),
+            up=self._projection([up]) if up else None,
+            x=self.view(x),
+            norm=norm,
+            choice=self._choice(routing[0], op.weight.shape[0])
+            if isinstance(op, ops.ExpertLinear)
+            else None,
+            activation=activation_number(activation.op) if activation else None,
+            residual=residual,
+            out=out,
         )
-        x, chosen = self.view(value), self.view(ids)
-        if int8_x := self._int8_in(value, stack.matrix.type):
-            int8_x.is_for_experts = True
-        if ids not in self._tiles:
-            self._tiles[ids] = _experts.tile_buffer(chosen, experts)
-            self._emit(_experts.sort_pairs, self._tiles[ids], chosen, experts)
-        products = View.new(ids.width * rows, result in self._selected)
-        self._emit(stack.multiply, products, x, int8_x, chosen, self._tiles[ids])
-        if weights is None:
-            self._views[result] = products
-        else:
-            self._emit(_experts.sum_products, self._new_view(result), products, self.view(weights))
+        up_sums = View.new(out.width, out.buffer.selected) if up and not is_routed else None
+        self._emit(multiply, product, up_sums, self._approved)
+
+    def _projection(self, group: Sequence[Node]) -> Projection:
+        parts = [node.op for node in group if isinstance(node.op, ops.Linear | ops.ExpertLinear)]
+        constant, biases = self._weights.constant, None
+        if any(op.bias is not None for op in parts):
+            rows = [np.zeros(op.weight.row_count) if op.bias is None else op.bias for op in parts]
+            biases = np.concatenate(rows, dtype=np.float32)
+        scales = parts[0].scale if isinstance(parts[0], ops.ExpertLinear) else None
+        matrix = self._weights.matrix([op.weight for op in parts])
+        return Projection(matrix, constant(biases), constant(scales))
+
+    def _choice(self, ids: Value, experts: int) -> Choice:
+        if ids not in self._choices:
+            self._choices[ids] = _experts.new_choice(self.view(ids), experts)
+            self._emit(_experts.sort_pairs, self._choices[ids])
+        return self._choices[ids]
 
     def _combine(self, result: Value, left: Value, right: Value, *, is_product: bool) -> None:
         for first, other in ((left, right), (right, left)):
             if is_product and (activation := self._take(first, ops.Activation)):
-                self._activate(result, *activation, self.view(other))
+                self._activate(result, activation, self.view(other))
                 return
             if not is_product and (product := self._take(first, ops.Linear)):
-                self._multiply(self._new_view(result), [product[0]], product[1], self.view(other))
+                self._multiply(self._new_view(result), [product], residual=self.view(other))
                 return
         self._elementwise("combine", result, self.view(left), self.view(right), is_product)
 
-    def _activate(self, result: Value, op: ops.Activation, x: Value, factors: Any) -> None:
-        kind = get_args(ops.ActivationKind).index(op.kind)
-        self._elementwise("activate", result, self._int8_out(result), self.view(x), factors, kind)
+    def _activate(self, result: Value, node: Node, factors: Any) -> None:
+        x = self.view(node.inputs[0])
+        self._elementwise("activate", result, x, factors, activation_number(node.op))
 
     def _recur(
         self,
@@ -299,27 +315,26 @@ class _Lowering:
             tables = self._weights.constant(op.weight.T), self._weights.constant(op.bias)
             self._emit(_recurrence.convolve, out, *views, op, tables, state_offset)
 
-    def _store(
-        self, scratch: Buffer | Address, layout: SlotLayout, k: Value, v: Value | None = None
-    ) -> None:
-        keys, rope = self._before_rope(k, layout.slot.head_size)
-        values = None if v is None else self.view(v)
-        self._emit(_attention.store, keys, values, scratch, layout, rope)
+    def _new_entries(self, slot: Slot, k: Value, v: Value | None = None) -> NewEntries:
+        keys, rope = self._before_rope(k, slot.head_size)
+        values = NO_VIEW if v is None else self.view(v)
+        return NewEntries(keys, slot.head_size, values, slot.value_size, rope)
 
     def _attend(
-        self,
-        result: Value,
-        q: Value,
-        op: ops.Attention,
-        scratch: Buffer | Address,
-        layout: SlotLayout,
+        self, result: Value, q: Value, op: ops.Attention, entries: Entries, new: NewEntries | None
     ) -> None:
         _attention.check_head_size(op)
         queries, rope = self._before_rope(q, op.head_size)
         constant = self._weights.constant
-        biases, sinks = (constant(op.alibi_slopes), constant(op.relative_bias)), constant(op.sinks)
-        outputs = self._new_view(result), self._int8_out(result)
-        self._emit(_attention.attend, *outputs, queries, scratch, layout, rope, op, biases, sinks)
+        tables = constant(op.alibi_slopes), constant(op.relative_bias), constant(op.sinks)
+        attention = Attention(op, queries, rope, entries, new, *tables, self._new_view(result))
+        layout = entries.layout
+        kernels = _attention.tensor_attention_kernels(op, layout.key_type, layout.value_type)
+        if kernels in self._approved:
+            self.sharings.add(sharing := _attention.sharing_of(op, self._device))
+            self._emit(_attention.attend_on_tensor_cores, attention, kernels, sharing)
+        else:
+            self._emit(_attention.attend_plainly, attention)
 
     def _before_rope(self, value: Value, head_size: int) -> tuple[View, tuple[Any, ...]]:
         """The heads to read, and the rope that the reader has yet to apply."""
@@ -327,40 +342,16 @@ class _Lowering:
         if node and isinstance(node.op, ops.Rope) and node.op.head_size == head_size:
             del self._deferred[value]
             return self.view(node.inputs[0]), self._rope_arguments(node.op)
-        return self.view(value), _NO_ROPE
+        return self.view(value), NO_ROPE
 
     def _rope_arguments(self, op: ops.Rope) -> tuple[Any, ...]:
         frequencies = self._weights.constant(op.frequencies)
         return frequencies, len(op.frequencies), op.pairing == "adjacent", float(op.magnitude)
 
-    def _take(self, value: Value, kind: type[_Op]) -> tuple[_Op, Value] | None:
-        """Take over the deferred op that makes `value`, with its input, if it is of this kind."""
+    def _take(self, value: Value, kind: type) -> Node | None:
+        """Take over the deferred op that makes `value`, if it is of this kind."""
         node = self._deferred.get(value)
-        if node is None or not isinstance(node.op, kind):
-            return None
-        del self._deferred[value]
-        return node.op, node.inputs[0]
-
-    def _int8_in(self, value: Value, weight_type: WeightType) -> Int8Buffer | None:
-        """`value` quantized, if a product with such weights takes it so."""
-        if not takes_int8(weight_type):
-            return None
-        if value not in self._int8:
-            self._int8[value] = self.view(value).int8_buffer()
-            self._emit(_rows.quantize, self.view(value), self._int8[value])
-        return self._int8[value]
-
-    def _int8_out(self, value: Value) -> Int8Buffer | Address:
-        """Where the kernel that makes `value` should also write it quantized, if anywhere."""
-        for node in self._readers[value]:
-            if (
-                isinstance(node.op, ops.Linear | ops.ExpertLinear)
-                and node.inputs[0] is value
-                and takes_int8(self._weights.type_of(node.op.weight))
-            ):
-                self._int8[value] = View.new(value.width, value in self._selected).int8_buffer()
-                return self._int8[value]
-        return NULL
+        return self._deferred.pop(value) if node and isinstance(node.op, kind) else None
 
     def _new_view(self, value: Value) -> View:
         self._views[value] = View.new(value.width, value in self._selected)

@@ -1,14 +1,16 @@
 """Runs steps launch by launch, or as a CUDA graph when a small step's shape has run before."""
 
-from collections.abc import Hashable, Sequence
+import contextlib
+from collections import defaultdict
+from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
+import attrs
 
-from inferloom.arrays import Ints
 from inferloom.backend import (
     Aborted,
     Batch,
+    OpTime,
     PageKind,
     Pages,
     Plan,
@@ -17,57 +19,87 @@ from inferloom.backend import (
     Settings,
 )
 from inferloom_backend_kit import check_cache_types
-from inferloom_cuda._buffers import Workspace
+from inferloom_cuda._buffers import PlannedWorkspace, Workspace
 from inferloom_cuda._cache import PAGE_SIZE, Cache
-from inferloom_cuda._device import Device
-from inferloom_cuda._forward import FEW_ROWS, ForwardPass
+from inferloom_cuda._device import NULL, Address, Device
+from inferloom_cuda._forward import MOST_OWN_ROWS, ForwardPass, Launch, Shape
+from inferloom_cuda._inputs import upload_inputs
 from inferloom_cuda._lowering import Lowered, lower
+from inferloom_cuda._modules import plain_modules
+from inferloom_cuda._profile import measure_bandwidth, run_timed
 from inferloom_cuda._readout import fetch, reduce_rows
+from inferloom_cuda._sources import Module
 from inferloom_cuda._weights import Weights
 
-_MOST_GRAPHS = 128
-_NEVER_ABORT = np.zeros(1, np.int32)
+_MOST_SHAPES = 256
+
+
+@attrs.define
+class _Bound:
+    forward: ForwardPass
+    has_run: bool = False
+    graph: Any = None
 
 
 class CudaProgram(Program):
     page_size = PAGE_SIZE
     step_tokens = 1024  # a long step amortizes dequantizing each matrix for cuBLAS
 
-    def __init__(self, plan: Plan, settings: Settings):
+    def __init__(
+        self,
+        plan: Plan,
+        settings: Settings,
+        approved: frozenset[Module] = frozenset(),
+        *,
+        multiprocessors: int | None = None,
+    ):
+        """It may use the `approved` fast modules. Work is shared out as for `multiprocessors`."""
         check_cache_types(plan, settings)
         self._device = device = Device(settings.device)
+        device.multiprocessors = multiprocessors or device.multiprocessors
         self.device = device.name
+        self._approved: Container[Module] = approved
         self._cache = Cache(device, plan, settings)
         self._workspace = Workspace(device)
-        self._graphs: dict[Hashable, Any] = {}
-        """By the shape of the step, least recently used first; None until one is captured."""
-        self._moves_at_capture = 0
+        self._full_step = PlannedWorkspace(device)
+        self._bound: dict[tuple[str, Shape], _Bound] = {}
+        """Least recently used first."""
+        self._moves_at_binding = 0
+        self._times: dict[str, OpTime] | None = None
         try:
             with device.active():
                 weights = Weights(device, plan)
                 self._routines = {
-                    name: lower(routine, weights, self._cache)
+                    name: lower(routine, device, weights, self._cache, approved)
                     for name, routine in plan.routines.items()
                 }
+                for module in (*plain_modules(plan), *approved):
+                    device.load(module)
                 for lowered in self._routines.values():
-                    for module in lowered.modules:
-                        device.load(module)
+                    nowhere: Mapping[Hashable, Address] = defaultdict(lambda: NULL)
+                    self._bind(lowered, Shape(self.step_tokens), self._full_step, nowhere)
             self.cache_bytes = self.free_memory()
         except BaseException:
             device.close()
             raise
 
     def run(self, routine: str, batch: Batch) -> Result:
-        lowered = self._routines[routine]
-        with self._device.active():
-            forward = ForwardPass(
-                self._device, self._workspace, self._cache, batch, lowered.bytes_per_row
-            )
-            if len(batch.tokens) <= FEW_ROWS and lowered.can_be_captured:
-                self._run_as_graph(routine, forward, batch)
+        lowered, device = self._routines[routine], self._device
+        with device.active():
+            bound = self._bound_for(routine, batch)
+            launches = _until_aborted(bound.forward.launches, batch)
+            if self._times is not None:
+                run_timed(device, launches, self._times)
+            elif graph := self._graph_of(bound, lowered):
+                if batch.abort[0]:
+                    raise Aborted
+                device.replay(graph)
             else:
-                _enqueue(lowered, forward, batch, batch.abort)
-            return Result() if lowered.output is None else fetch(forward, lowered.output, batch)
+                _run_each(launches)
+            bound.has_run = True
+            if lowered.output is None:
+                return Result()
+            return fetch(bound.forward, lowered.output, batch, self._approved)
 
     def reserve_pages(self, count: int) -> None:
         self._cache.pages["full"].reserve(count)
@@ -80,52 +112,85 @@ class CudaProgram(Program):
 
     def free_memory(self) -> int:
         """Pages are never given back, so this leaves out the room that a full step will need."""
-        row_bytes = max((each.bytes_per_row[False] for each in self._routines.values()), default=0)
-        yet_to_take = max(0, self.step_tokens * row_bytes - self._workspace.size)
+        yet_to_take = self._workspace.lacks(self._full_step.sizes)
         with self._device.active():
             return max(0, self._device.free_bytes() - yet_to_take)
 
+    @contextlib.contextmanager
+    def profile(self) -> Iterator[list[OpTime]]:
+        """Steps run without graphs meanwhile, with an event before and after each launch."""
+        times: list[OpTime] = []
+        self._times = {}
+        try:
+            yield times
+            times += sorted(self._times.values(), key=lambda each: -each.seconds)
+        finally:
+            self._times = None
+
+    def read_bandwidth(self) -> float:
+        with self._device.active():
+            return measure_bandwidth(self._device)
+
     def close(self) -> None:
-        self._graphs.clear()
+        self._bound.clear()
         self._routines = {}
         self._device.close()
 
-    def _run_as_graph(self, routine: str, forward: ForwardPass, batch: Batch) -> None:
-        lowered = self._routines[routine]
-        shape = (routine, len(batch.tokens), len(batch.output_rows), batch.readout, batch.top_k)
-        self._drop_stale_graphs()
-        if shape not in self._graphs:
-            # Nothing may be allocated during a capture, so a plain run comes first.
-            _enqueue(lowered, forward, batch, batch.abort)
-            self._drop_stale_graphs()
-            self._graphs[shape] = None
-            if len(self._graphs) > _MOST_GRAPHS:
-                del self._graphs[next(iter(self._graphs))]
-            return
+    def _bound_for(self, routine: str, batch: Batch) -> _Bound:
+        """Sends the batch, and gives the launches for its shape."""
+        lowered, workspace, shape = self._routines[routine], self._workspace, Shape.of(batch)
+        shares = {sharing: sharing.shares(batch) for sharing in lowered.sharings}
+        inputs = upload_inputs(self._device, workspace, self._cache, batch, shares)
+        self._forget_stale_launches()
+        bound = self._bound.pop((routine, shape), None)
+        while bound is None:
+            bound = _Bound(self._bind(lowered, shape, workspace, inputs))
+            if self._forget_stale_launches():
+                bound = None
+        self._bound[routine, shape] = bound
+        if len(self._bound) > _MOST_SHAPES:
+            del self._bound[next(iter(self._bound))]
+        return bound
+
+    def _bind(
+        self,
+        lowered: Lowered,
+        shape: Shape,
+        workspace: Workspace,
+        inputs: Mapping[Hashable, Address],
+    ) -> ForwardPass:
+        forward = ForwardPass(self._device, workspace, shape, lowered.bytes_per_row, inputs)
+        has_output = shape.output_rows > 0
+        instructions = lowered.instructions if has_output else lowered.instructions_without_output
+        for function, arguments in instructions:
+            function(forward, *arguments)
+        if lowered.output and has_output:
+            reduce_rows(forward, lowered.output, self._approved)
+        return forward
+
+    def _forget_stale_launches(self) -> bool:
+        """They hold the addresses that the workspace had when they were bound."""
+        has_moved = self._moves_at_binding != self._workspace.moves
+        if has_moved:
+            self._moves_at_binding = self._workspace.moves
+            self._bound.clear()
+        return has_moved
+
+    def _graph_of(self, bound: _Bound, lowered: Lowered) -> Any:
+        """A capture costs more than a run, so a shape that may never come again gets none."""
+        is_small = bound.forward.shape.rows <= MOST_OWN_ROWS
+        if bound.graph is None and bound.has_run and is_small and lowered.can_be_captured:
+            bound.graph = self._device.capture(lambda: _run_each(iter(bound.forward.launches)))
+        return bound.graph
+
+
+def _until_aborted(launches: Sequence[Launch], batch: Batch) -> Iterator[Launch]:
+    for launch in launches:
         if batch.abort[0]:
             raise Aborted
-        graph = self._graphs.pop(shape)
-        if graph is None:
-            graph = self._device.capture(lambda: _enqueue(lowered, forward, batch, _NEVER_ABORT))
-        self._graphs[shape] = graph
-        if graph is None:
-            _enqueue(lowered, forward, batch, batch.abort)
-        else:
-            self._device.replay(graph)
-
-    def _drop_stale_graphs(self) -> None:
-        """A graph contains the addresses that the workspace had when it was captured."""
-        if self._moves_at_capture != self._workspace.moves:
-            self._moves_at_capture = self._workspace.moves
-            self._graphs.clear()
+        yield launch
 
 
-def _enqueue(lowered: Lowered, forward: ForwardPass, batch: Batch, abort: Ints) -> None:
-    has_output = len(batch.output_rows) > 0
-    instructions = lowered.instructions if has_output else lowered.instructions_without_output
-    for function, arguments in instructions:
-        if abort[0]:
-            raise Aborted
-        function(forward, *arguments)
-    if lowered.output and has_output:
-        reduce_rows(forward, lowered.output, batch)
+def _run_each(launches: Iterator[Launch]) -> None:
+    for launch in launches:
+        launch.run()

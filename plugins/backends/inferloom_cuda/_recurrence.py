@@ -7,7 +7,8 @@ from inferloom import ops
 from inferloom.errors import BackendError
 from inferloom_cuda._buffers import View
 from inferloom_cuda._device import WARP, Address
-from inferloom_cuda._forward import BatchArray, ForwardPass
+from inferloom_cuda._forward import ForwardPass
+from inferloom_cuda._inputs import BatchArray
 from inferloom_cuda._sources import Module
 
 NO_STATE = -1

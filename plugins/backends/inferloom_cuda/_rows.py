@@ -7,9 +7,9 @@ import numpy as np
 
 from inferloom import Value, ops
 from inferloom_backend_kit import run_custom, run_on_host
-from inferloom_cuda._buffers import Int8Buffer, View
+from inferloom_cuda._buffers import View
 from inferloom_cuda._device import Address
-from inferloom_cuda._forward import ForwardPass, threads_to_reduce
+from inferloom_cuda._forward import ForwardPass, Work, threads_to_reduce
 from inferloom_cuda._sources import ROW_KERNELS
 
 
@@ -17,15 +17,9 @@ def elementwise(forward: ForwardPass, kernel: str, out: View, *arguments: Any) -
     forward.launch_elementwise(ROW_KERNELS, kernel, forward.rows(out), out.width, out, *arguments)
 
 
-def quantize(forward: ForwardPass, x: View, int8_x: Int8Buffer) -> None:
-    if forward.address(int8_x):
-        elementwise(forward, "quantize", x, int8_x)
-
-
 def normalize(
     forward: ForwardPass,
     out: View,
-    int8_out: Int8Buffer | Address,
     x: View,
     op: ops.Norm,
     weight_and_bias: tuple[Address, Address],
@@ -36,12 +30,18 @@ def normalize(
         "normalize",
         (forward.rows(x) * (x.width // size),),
         threads_to_reduce(size),
-        *(x.width, out, int8_out, x, size, weight_and_bias, float(op.eps), op.kind == "layer"),
+        *(x.width, out, x, size, weight_and_bias, float(op.eps), op.kind == "layer"),
     )
 
 
 def custom(forward: ForwardPass, op: ops.Custom, values: Sequence[Value], *views: View) -> None:
     """`views` are the op's inputs, and then new ones for its output `values`."""
+    forward.call(lambda: _run_custom(forward, op, values, views), Work(op.op.name))
+
+
+def _run_custom(
+    forward: ForwardPass, op: ops.Custom, values: Sequence[Value], views: Sequence[View]
+) -> None:
     inputs, outputs = views[: -len(values)], views[-len(values) :]
     if op.kernel:
         results = run_custom(op, [forward.as_array(view) for view in inputs], values)

@@ -15,6 +15,8 @@ class Module(NamedTuple):
 
     file: str
     macros: tuple[tuple[str, str | int], ...] = ()
+    header: str | None = None
+    """A file to include before it."""
 
 
 ROW_KERNELS = Module("rows.cu")
@@ -33,4 +35,4 @@ def source_of(module: Module) -> str:
         return _INCLUDE.sub(lambda match: expanded(match[1]), text)
 
     macros = "".join(f"#define {name} {value}\n" for name, value in module.macros)
-    return macros + expanded(module.file)
+    return macros + "".join(map(expanded, filter(None, (module.header, module.file))))

@@ -10,14 +10,14 @@ from inferloom.registry import discover
 from inferloom.tensor import Tensor, WeightType
 from inferloom_backend_kit import codebook, stored_matrices
 from inferloom_cuda._device import NULL, Address, Device
-from inferloom_cuda._formats import KNOWN_TYPES
+from inferloom_cuda._formats import FALLBACK_TYPE, KNOWN_TYPES
 from inferloom_cuda._matrices import Matrix
 
 
 class Weights:
     def __init__(self, device: Device, plan: Plan):
         self._device = device
-        self._stored = stored_matrices(plan, KNOWN_TYPES, discover().weight_types["F16"])
+        self._stored = stored_matrices(plan, KNOWN_TYPES, discover().weight_types[FALLBACK_TYPE])
         self._matrices: dict[tuple[Tensor, ...], Matrix] = {}
         self._constants: dict[bytes, Address] = {}
         device.require_memory(sum(stored.nbytes for stored in self._stored.values()), "the weights")

@@ -6,7 +6,7 @@ from inferloom.backend import Backend, Plan, Program, Settings
 _FEATURES = frozenset(
     {"clamp", "exp", "experts", "joined_heads", "repeat", "sigmoid", "softplus", "state"}
     | {"attention_sinks", "latent_attention", "value_size", "window_pages"}
-    | {"mapped", "q4_0_cache", "saved_pages", "shared_slots", "stages", "top_k"}
+    | {"mapped", "q4_0_cache", "saved_pages", "shared_slots", "stages", "top_k", "whole_rows"}
 )
 
 

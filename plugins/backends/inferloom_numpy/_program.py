@@ -160,7 +160,8 @@ def _read_out(values: Floats, batch: Batch) -> Result:
         columns = np.zeros((len(values), batch.top_k), np.int32)
         for index in np.flatnonzero(argmax >= 0).tolist():
             columns[index] = largest(values[index], batch.top_k)
-        return Result(values=np.take_along_axis(values, columns, 1), columns=columns, argmax=argmax)
+        best, whole_rows = np.take_along_axis(values, columns, 1), values[batch.whole_rows]
+        return Result(values=best, columns=columns, argmax=argmax, whole_rows=whole_rows)
     logprobs = np.empty(len(values), np.float32)
     for index, (row, target) in enumerate(zip(values, batch.targets, strict=True)):
         shifted = row - maxima[index]

@@ -9,7 +9,7 @@ from inferloom.errors import install_hint
 _FEATURES = frozenset(
     {"clamp", "exp", "experts", "joined_heads", "repeat", "sigmoid", "softplus", "state"}
     | {"attention_sinks", "latent_attention", "value_size", "window_pages"}
-    | {"q4_0_cache", "saved_pages", "shared_slots", "top_k"}
+    | {"q4_0_cache", "saved_pages", "shared_slots", "top_k", "whole_rows"}
 )
 
 

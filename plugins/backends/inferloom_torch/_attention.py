@@ -15,7 +15,9 @@ from inferloom import ops
 from inferloom.arrays import Ints
 from inferloom.backend import Batch
 
+# A CPU wants a tile in its cache, and an accelerator wants few launches.
 _SCORES_PER_TILE = 1 << 22
+_SCORES_PER_ACCELERATOR_TILE = 1 << 27
 
 
 class _Piece(NamedTuple):
@@ -45,7 +47,8 @@ def make_tiles(
 ) -> list[Tile]:
     """`tables` has the pages of the keys, or is None if they are the step's own rows."""
     alike: defaultdict[tuple[int, int], list[_Piece]] = defaultdict(list)
-    for piece in _pieces(op, batch):
+    budget = _SCORES_PER_TILE if device.type == "cpu" else _SCORES_PER_ACCELERATOR_TILE
+    for piece in _pieces(op, batch, budget):
         alike[len(piece.rows), len(piece.keys).bit_length()].append(piece)
 
     def key_rows(sequences: Ints, positions: Ints) -> Ints:
@@ -57,18 +60,18 @@ def make_tiles(
     for (query_count, key_bits), pieces in alike.items():
         # Gathering a key costs as much memory as its scores with `head_size` queries.
         cost = op.heads * max(query_count, op.head_size) << key_bits
-        count = max(1, _SCORES_PER_TILE // cost)
+        count = max(1, budget // cost)
         for start in range(0, len(pieces), count):
             tiles.append(_tile(pieces[start : start + count], batch, key_rows, device))
     return tiles
 
 
-def _pieces(op: ops.Attention, batch: Batch) -> Iterator[_Piece]:
+def _pieces(op: ops.Attention, batch: Batch, budget: int) -> Iterator[_Piece]:
     for sequence, (start, stop) in enumerate(itertools.pairwise(batch.starts.tolist())):
         position_of_row_0 = int(batch.positions[start]) - start
         is_cross = op.kind == "cross"
         length = int(batch.source_lengths[sequence]) if is_cross else position_of_row_0 + stop
-        at_once = max(op.head_size, _SCORES_PER_TILE // (op.heads * length))
+        at_once = max(op.head_size, budget // (op.heads * length))
         for row in range(start, stop, at_once):
             rows = range(row, min(row + at_once, stop))
             first, last = position_of_row_0 + rows[0], position_of_row_0 + rows[-1]
@@ -98,8 +101,11 @@ def _tile(
 class DeviceAttention:
     """One attention op, with its tables on the device."""
 
-    def __init__(self, op: ops.Attention, device: torch.device):
+    def __init__(self, op: ops.Attention, device: torch.device, *, in_halves: bool):
         self._op = op
+        self._is_fused = not op.soft_cap and op.sinks is None  # Torch's kernels have neither
+        self.dtype = torch.float16 if in_halves and self._is_fused else torch.float32
+        """That of the keys and values which it takes."""
         self._slopes, self._relative_bias, self._sinks = (
             None if table is None else torch.tensor(table, device=device)
             for table in (op.alibi_slopes, op.relative_bias, op.sinks)
@@ -121,12 +127,14 @@ class DeviceAttention:
         if bias is not None and op.heads > op.kv_heads:
             bias = bias.expand(count, op.heads, query_count, -1).reshape(*q.shape[:3], -1)
 
-        if op.soft_cap or self._sinks is not None:  # the fused kernels have neither
-            output = self._weights(q, k, bias) @ v
-        else:
+        if self._is_fused:
+            # A GPU's kernels need aligned queries, which a slice of columns may not be.
+            q, bias = q.to(self.dtype).contiguous(), None if bias is None else bias.to(self.dtype)
             output = functional.scaled_dot_product_attention(q, k, v, bias, scale=op.score_scale)
+        else:
+            output = self._weights(q, k, bias) @ v
         output = output.reshape(count, op.heads, query_count, -1).transpose(1, 2)
-        return output.reshape(count * query_count, -1)
+        return output.reshape(count * query_count, -1).float()
 
     def _weights(self, q: Tensor, k: Tensor, bias: Tensor | None) -> Tensor:
         """The softmax of the scores, as `[pieces, kv_heads, queries, keys]`."""

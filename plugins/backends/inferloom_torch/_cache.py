@@ -116,11 +116,11 @@ class CacheRows:
         for plane, part in zip(self._planes, parts, strict=True):
             plane.tensor.flatten(0, 1)[indices] = part.to(plane.tensor.dtype)
 
-    def read(self, indices: Tensor) -> Tensor:
+    def read(self, indices: Tensor, dtype: torch.dtype) -> Tensor:
         parts = [plane.tensor.flatten(0, 1).index_select(0, indices) for plane in self._planes]
         if self._has_nibbles:
             parts[0] = torch.stack([parts[0] << 4 >> 4, parts[0] >> 4], dim=2).flatten(1)
-        rows = parts[0].float()
+        rows = parts[0].to(dtype)
         if self._quantize:
             torch.unflatten(rows, 1, (-1, Q8_0_BLOCK)).mul_(parts[1][..., None])
         return rows

@@ -1,6 +1,7 @@
 """Weights on the device, and the products and lookups that read them."""
 
 import math
+from collections.abc import Iterable, Iterator
 from typing import Protocol
 
 import attrs
@@ -11,6 +12,7 @@ from torch.nn import functional
 import inferloom
 from inferloom.tensor import WeightType
 from inferloom_torch._blocks import DEQUANTIZERS
+from inferloom_torch._device import free_bytes
 
 _FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 KNOWN_TYPES = frozenset(_FLOAT_TYPES | DEQUANTIZERS)
@@ -33,7 +35,7 @@ class Matrix(Protocol):
 
 @attrs.frozen(eq=False)
 class FloatMatrix:
-    """Is multiplied in the type in which it is stored."""
+    """Is multiplied in the type in which it is held."""
 
     _values: Tensor
 
@@ -54,15 +56,14 @@ class FloatMatrix:
 
 @attrs.frozen(eq=False)
 class PackedMatrix:
-    """Stays as it is in the file, and is turned into float32 a slice at a time at each use."""
+    """Stays as it is in the file, and is dequantized a slice at a time at each use."""
 
     _bytes: Tensor
     _type: WeightType
 
     def multiply(self, x: Tensor) -> Tensor:
-        budget = _CPU_SLICE if x.is_cpu else _ACCELERATOR_SLICE
-        slices = torch.split(self._bytes, max(1, budget // x.shape[1]))
-        parts = [_product(x, self._dequantize(rows)) for rows in slices]
+        dtype = torch.float16 if has_fast_halves(x.device) else torch.float32
+        parts = [FloatMatrix(rows).multiply(x) for rows in self.slices(dtype)]
         return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
 
     def lookup(self, ids: Tensor) -> Tensor:
@@ -71,16 +72,29 @@ class PackedMatrix:
     def rows(self, start: int, stop: int) -> Matrix:
         return PackedMatrix(self._bytes[start:stop], self._type)
 
+    def slices(self, dtype: torch.dtype) -> Iterator[Tensor]:
+        columns = self._bytes.shape[1] // self._type.block_bytes * self._type.block_size
+        budget = _CPU_SLICE if self._bytes.is_cpu else _ACCELERATOR_SLICE
+        for rows in torch.split(self._bytes, max(1, budget // columns)):
+            yield self._dequantize(rows).to(dtype)
+
     def _dequantize(self, rows: Tensor) -> Tensor:
         blocks = rows.view(-1, self._type.block_bytes)
         return DEQUANTIZERS[self._type.name](blocks).view(len(rows), -1)
 
 
-def load_matrix(tensor: inferloom.Tensor, device: torch.device) -> Matrix:
+def has_room_for_halves(tensors: Iterable[inferloom.Tensor], device: torch.device) -> bool:
+    """Whether all may be kept as float16, with as much again left for the cache and the steps."""
+    size = sum(max(tensor.nbytes, 2 * tensor.row_count * tensor.columns) for tensor in tensors)
+    return has_fast_halves(device) and 2 * size <= (free_bytes(device) or 0)
+
+
+def load_matrix(tensor: inferloom.Tensor, device: torch.device, *, as_halves: bool) -> Matrix:
     name, stored = tensor.type.name, _upload(tensor, device)
-    if name == "F32" or (name in _FLOAT_TYPES and _has_fast_halves(device)):
+    if name == "F32" or (name in _FLOAT_TYPES and has_fast_halves(device)):
         return FloatMatrix(stored.view(_FLOAT_TYPES[name]))
-    return PackedMatrix(stored, tensor.type)
+    packed = PackedMatrix(stored, tensor.type)
+    return FloatMatrix(torch.cat([*packed.slices(torch.float16)])) if as_halves else packed
 
 
 def _product(x: Tensor, weights: Tensor) -> Tensor:
@@ -91,7 +105,7 @@ def _product(x: Tensor, weights: Tensor) -> Tensor:
     return torch.bmm(weights.view(parts, -1, x.shape[1]), x.T.expand(parts, -1, 1)).view(1, -1)
 
 
-def _has_fast_halves(device: torch.device) -> bool:
+def has_fast_halves(device: torch.device) -> bool:
     """On most CPUs, Torch multiplies 16-bit matrices many times slower than float32 ones."""
     return device.type != "cpu"
 

@@ -40,6 +40,7 @@ class Binder:
     device: torch.device
     matrices: Mapping[inferloom.Tensor, Matrix]
     cache: Cache
+    attends_in_halves: bool
 
     def bind(self, node: Node) -> Bound:
         match op := node.op:
@@ -82,11 +83,11 @@ class Binder:
             case ops.Rope():
                 return partial(_rope, op)
             case ops.Attention():
-                return partial(_attend, op, DeviceAttention(op, self.device), (), None)
+                return partial(_attend, op, self._attention(op), (), None)
             case ops.Store():
                 return partial(_store, self.cache.slots[op.slot], self.cache.kinds[op.slot])
             case ops.CachedAttention():
-                attention = DeviceAttention(op.attention, self.device)
+                attention = self._attention(op.attention)
                 slot, kind = self.cache.slots[op.slot], self.cache.kinds[op.slot]
                 return partial(_attend, op.attention, attention, slot, kind)
             case ops.Convolution() | ops.Scan():
@@ -97,6 +98,9 @@ class Binder:
                 return partial(_custom, op, node.outputs)
             case _:
                 assert_never(op)
+
+    def _attention(self, op: ops.Attention) -> DeviceAttention:
+        return DeviceAttention(op, self.device, in_halves=self.attends_in_halves)
 
     def _recurrent(self, op: ops.Convolution | ops.Scan, pages: Plane | None) -> Bound:
         if isinstance(op, ops.Scan):
@@ -163,9 +167,9 @@ def _attend(
     for tile in tiles:
         forward.check_abort()
         if kind is None:
-            seen = [x.index_select(0, tile.key_rows) for x in keys_and_values]
+            seen = [x.index_select(0, tile.key_rows).to(attention.dtype) for x in keys_and_values]
         else:
-            seen = [cache.read(tile.key_rows) for cache in slot]
+            seen = [cache.read(tile.key_rows, attention.dtype) for cache in slot]
         if len(tiles) == 1:
             return attention.attend(tile, q, *seen)
         output[tile.query_rows] = attention.attend(tile, q.index_select(0, tile.query_rows), *seen)

@@ -26,7 +26,7 @@ from inferloom_backend_kit import check_cache_types, stored_matrices
 from inferloom_torch._cache import Cache
 from inferloom_torch._device import free_bytes, open_device, running
 from inferloom_torch._forward import ForwardPass
-from inferloom_torch._matrices import KNOWN_TYPES, load_matrix
+from inferloom_torch._matrices import KNOWN_TYPES, has_fast_halves, has_room_for_halves, load_matrix
 from inferloom_torch._ops import Binder, Bound
 
 
@@ -48,12 +48,16 @@ class TorchProgram(Program):
         self._instructions: dict[str, list[_Instruction]] = {}
         stored = stored_matrices(plan, KNOWN_TYPES, discover().weight_types["F16"])
         with self._running("loading the weights"):
+            as_halves = has_room_for_halves(stored.values(), device)
+            is_exact = "f32" in (settings.key_type, settings.value_type)
             self._binder = Binder(
                 device=device,
                 matrices={
-                    tensor: load_matrix(converted, device) for tensor, converted in stored.items()
+                    tensor: load_matrix(converted, device, as_halves=as_halves)
+                    for tensor, converted in stored.items()
                 },
                 cache=self._cache,
+                attends_in_halves=has_fast_halves(device) and not is_exact,
             )
 
     def run(self, routine: str, batch: Batch) -> Result:
@@ -88,6 +92,8 @@ class TorchProgram(Program):
         self._routines = {}
         self._binder = attrs.evolve(self._binder, matrices={})
         self._cache.clear()
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()  # or nothing but Torch could use that memory
 
     def _prepare(self, routine: Routine) -> list[_Instruction]:
         last_readers = {value: node for node in routine.nodes for value in node.inputs}
@@ -128,7 +134,10 @@ def _read_out(values: Tensor, batch: Batch, forward: ForwardPass) -> Result:
     if batch.top_k:
         columns = _best_columns(values.masked_fill(values.isnan(), 0), batch.top_k)
         best = values.gather(1, columns).cpu().numpy()
-        return Result(values=best, columns=columns.int().cpu().numpy(), argmax=argmax)
+        whole_rows = values[batch.whole_rows.tolist()].cpu().numpy()
+        return Result(
+            values=best, columns=columns.int().cpu().numpy(), argmax=argmax, whole_rows=whole_rows
+        )
     logprobs = values.log_softmax(dim=1).gather(1, forward.column("targets")[:, None])
     return Result(argmax=argmax, logprobs=logprobs[:, 0].cpu().numpy())
 

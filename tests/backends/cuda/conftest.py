@@ -1,6 +1,9 @@
+import importlib.resources
 import os
 
 import pytest
+
+KERNELS = importlib.resources.files("inferloom_cuda") / "kernels"
 
 
 @pytest.fixture
@@ -16,6 +19,7 @@ def edit_kernels(monkeypatch):
     from inferloom_cuda import _device
 
     def edit(old, new):
+        assert any(old in path.read_text() for path in KERNELS.iterdir()), "no kernel has that text"
         source_of = _device.source_of
         monkeypatch.setattr(_device, "source_of", lambda each: source_of(each).replace(old, new))
 

@@ -12,21 +12,31 @@ ARCHITECTURES = ("75", "80", "90")
 
 
 def every_module():
-    from inferloom_cuda._attention import LARGEST_HEAD, STORE_KERNELS, attention_kernels
+    from inferloom_cuda import _attention, _formats
+    from inferloom_cuda._cublas import CUBLAS_KERNELS
     from inferloom_cuda._experts import ROUTING_KERNELS
-    from inferloom_cuda._formats import KNOWN_TYPES, matrix_kernels
-    from inferloom_cuda._readout import READOUT_KERNELS
+    from inferloom_cuda._readout import READOUT_KERNELS, TOP_K_KERNELS
     from inferloom_cuda._recurrence import CONVOLUTION_KERNELS, LARGEST_KEY, scan_kernels
     from inferloom_cuda._sources import ROW_KERNELS
 
+    def head(size, **more):
+        return Attention(heads=1, kv_heads=1, head_size=size, **more)
+
     # The largest head of each tiling needs the most shared memory and registers.
-    heads = [Attention(heads=1, kv_heads=1, head_size=n) for n in (7, 128, 256, LARGEST_HEAD)]
-    heads.append(Attention(heads=1, kv_heads=1, head_size=576, value_size=512, is_latent=True))
+    heads = [
+        *map(head, (7, 128, 256, _attention.LARGEST_HEAD)),
+        head(576, value_size=512, is_latent=True),
+    ]
+    caches = [(7, "f16"), (64, "f16"), (128, "f16"), (128, "q4_0"), (256, "f16"), (256, "q8_0")]
     return [
-        *(ROW_KERNELS, ROUTING_KERNELS, STORE_KERNELS, CONVOLUTION_KERNELS, READOUT_KERNELS),
-        *map(attention_kernels, heads),
+        *(ROW_KERNELS, ROUTING_KERNELS, _attention.STORE_KERNELS, CONVOLUTION_KERNELS),
+        *(READOUT_KERNELS, TOP_K_KERNELS, CUBLAS_KERNELS),
+        *map(_attention.plain_attention_kernels, heads),
+        *(_attention.tensor_attention_kernels(head(size), kind, kind) for size, kind in caches),
         *map(scan_kernels, (20, 128, LARGEST_KEY)),
-        *map(matrix_kernels, KNOWN_TYPES),
+        *map(_formats.plain_kernels, _formats.KNOWN_TYPES),
+        *map(_formats.vector_kernels, filter(_formats.is_block_type, _formats.KNOWN_TYPES)),
+        *(_formats.tensor_kernels(name) for name in _formats.KNOWN_TYPES if name != "F32"),
     ]
 
 

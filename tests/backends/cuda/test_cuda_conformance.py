@@ -8,18 +8,21 @@ import inferloom
 from inferloom.errors import BackendError
 from inferloom.registry import discover
 from inferloom.testing import check_model
+from inferloom_cuda import _comparison
 from support import assets, llama_cpp
 from support.conformance import CASES, every_case, every_model
 from support.plugin_ops import TABLE, logits_through, plugin
 from support.tiny_models import tiny_llama, tiny_t5
 
 pytestmark = pytest.mark.usefixtures("any_gpu")
+FIND_FAULT = _comparison._find_fault
 
 
 def _compile(plan, settings):
+    from inferloom_cuda._modules import fast_modules
     from inferloom_cuda._program import CudaProgram
 
-    return CudaProgram(plan, settings)
+    return CudaProgram(plan, settings, frozenset(fast_modules(plan, settings)))
 
 
 # Without its self-check, where one wrong kernel would fail every case and so hide which it is.
@@ -43,8 +46,8 @@ def test_model(make_model, quantize):
 
 
 def test_a_matrix_that_goes_to_cublas_in_parts(monkeypatch):
-    monkeypatch.setattr("inferloom_cuda._matrices._HALVES_AT_ONCE", 1)
-    CASES["weights/Q6_K/linear"].run("cuda")
+    monkeypatch.setattr("inferloom_cuda._cublas._HALVES_AT_ONCE", 1)
+    CASES["weights/Q6_K/long_step"].run("cuda")
 
 
 def test_a_t5_input_of_258_tokens(rng):
@@ -57,8 +60,8 @@ def test_a_t5_input_of_258_tokens(rng):
 
 def test_a_vocabulary_of_256_000_rows():
     def job(model):
-        # One row takes our own product, and forty take cuBLAS.
-        return np.vstack([model.logits([255_999]), model.logits(range(255_960, 256_000))])
+        # One row takes our own product, and 130 take cuBLAS.
+        return np.vstack([model.logits([255_999]), model.logits(range(255_870, 256_000))])
 
     checkpoint = tiny_llama(width=32, heads=1, kv_heads=1, layers=1, vocabulary_size=256_000)
     logits, expected = on_both(checkpoint, job, quantize="Q8_0")
@@ -87,6 +90,14 @@ def test_a_plugins_kernel_takes_the_place_of_its_op():
     kernel = inferloom.Kernel(op="square", backend="cuda", compute=lambda x: x * x)
     logits = logits_through("square", "cuda", [plugin("inferloom_ops", op, kernel)])
     np.testing.assert_allclose(logits, TABLE[:, 4:] ** 2, rtol=1e-6)
+
+
+@pytest.mark.parametrize("head_size", [64, 128])
+def test_the_fast_kernels_agree_with_the_plain_ones(head_size, monkeypatch, caplog):
+    monkeypatch.setattr(_comparison, "_find_fault", FIND_FAULT)  # which the emulation leaves out
+    checkpoint = tiny_llama(width=256, feed_forward=256, head_size=head_size, layers=1)
+    inferloom.load(checkpoint, backend="cuda", quantize="Q4_K_M").close()
+    assert not caplog.records
 
 
 def test_auto_takes_it():

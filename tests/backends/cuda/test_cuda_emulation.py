@@ -19,7 +19,10 @@ def run(gpu):
     ("case", "old", "new"),
     [
         ("weights/Q4_K/linear", "header.z >> shift & 63", "header.z >> shift & 31"),
-        ("attention/cached/long", "key < count; key++", "key < count - 1; key++"),
+        ("attention/cached/plain", "key < count; key++", "key < count - 1; key++"),
+        ("weights/BF16/long_step", "(bits >> 16 & 1)) >> 16", "(bits >> 16 & 1)) >> 17"),
+        ("block/gated_feed_forward/F32/long_step", "second * factors[token]", "second"),
+        ("block/gated_feed_forward/F32", "second * factor)", "second)"),
     ],
 )
 def test_a_wrong_kernel_fails_the_suite(run, edit_kernels, case, old, new):
@@ -36,11 +39,18 @@ def test_a_wrong_kernel_fails_the_suite(run, edit_kernels, case, old, new):
         ("weights/Q8_0/lookup", "block * Format::BODY_BYTES;", "block * 8;", "misaligned"),
         (
             "weights/F32/linear",
-            "min(first_row + r, rows - 1)",
-            "first_row + r",
+            "2 * twin + side, rows - 1)",
+            "2 * twin + side, rows)",
             "outside allocated",
         ),
-        ("weights/F32/linear", "if (first_row >= rows)", "if (threadIdx.x == 9)", "part of a warp"),
+        (
+            "weights/F32/linear",
+            "if (twin >= product.twin_count()",
+            "if (lane == 9",
+            "part of a warp",
+        ),
+        ("weights/F16/linear", "__syncthreads(); // every warp", "//", "race in shared memory"),
+        ("cache/stale_pages", "__syncthreads(); // the keys", "//", "race in shared memory"),
         ("step/argmax/70001", "if (targets)", "if (threadIdx.x < 32)", "part of a block"),
     ],
 )
@@ -51,13 +61,15 @@ def test_what_would_fault_on_a_gpu_is_caught(run, edit_kernels, case, old, new, 
 
 
 def test_a_graph_that_outlives_its_buffers_is_caught(run, monkeypatch):
-    monkeypatch.setattr("inferloom_cuda._program.CudaProgram._drop_stale_graphs", lambda _: None)
+    monkeypatch.setattr(
+        "inferloom_cuda._program.CudaProgram._forget_stale_launches", lambda _: None
+    )
     with pytest.raises(CudaViolation, match="outside allocated memory"):
         run("step/long_decode")
 
 
 def test_cublas_during_capture_is_caught(run, monkeypatch):
-    monkeypatch.setattr("inferloom_cuda._matrices.FEW_ROWS", 0)
+    monkeypatch.setattr("inferloom_cuda._multiplying.MOST_OWN_ROWS", 0)
     with pytest.raises(CudaViolation, match="cuBLAS is not allowed during capture"):
         run("step/long_decode")
 
@@ -69,9 +81,15 @@ def test_a_missing_synchronization_is_caught(run, monkeypatch):
 
 
 def test_an_argument_of_the_wrong_width_is_caught(run, monkeypatch):
-    monkeypatch.setattr("inferloom_cuda._device._as_scalar", lambda value: value)
+    monkeypatch.setattr("inferloom_cuda._device.as_kernel_argument", lambda value: value)
     with pytest.raises(CudaViolation, match="but was given"):
         run("op/relu")
+
+
+def test_a_struct_of_the_wrong_size_is_caught(run, edit_kernels):
+    edit_kernels("int is_adjacent;", "int is_adjacent, more[2];")
+    with pytest.raises(CudaViolation, match="but was given"):
+        run("cache/stale_pages")
 
 
 @pytest.mark.parametrize(
@@ -82,9 +100,9 @@ def test_launch_limits_are_enforced(gpu, grid, threads):
     from inferloom_cuda._sources import ROW_KERNELS
 
     device = Device(None)
-    with device.active(), pytest.raises(CudaViolation, match="quantize: invalid"):
+    with device.active(), pytest.raises(CudaViolation, match="affine: invalid"):
         device.load(ROW_KERNELS)
-        device.launch(ROW_KERNELS, "quantize", grid, threads, [])
+        device.bind(ROW_KERNELS, "affine", grid, threads, [])()
 
 
 def test_calls_are_checked_against_the_installed_cupy(gpu):

@@ -44,7 +44,7 @@ def test_a_step_whose_capture_is_spoilt_runs_plainly(gpu, model, expected, monke
 
 def test_closing_another_model_waits_for_a_capture(gpu, model, expected, monkeypatch):
     other = inferloom.load(tiny_llama(), backend="cuda")
-    other.logits(range(40))
+    other.logits([5] * 130)
     closing = threading.Thread(target=other.close)
     during_the_first_capture(gpu, monkeypatch, lambda: (closing.start(), closing.join(0.5)))
 
@@ -86,7 +86,7 @@ def test_memory_that_cuda_lacks_for_itself_is_a_backend_error(gpu, model, monkey
     cublas, runtime = cupy.cuda.cublas, cupy.cuda.runtime
     monkeypatch.setattr(cublas, "create", Mock(side_effect=cublas.CUBLASError(3)))
     with pytest.raises(BackendError, match=r"out of memory.*ALLOC_FAILED.* are free"):
-        model.logits(range(40))
+        model.logits([5] * 130)
     monkeypatch.setattr(cupy, "RawModule", Mock(side_effect=runtime.CUDARuntimeError(2)))
     with pytest.raises(BackendError, match="out of memory"):
         inferloom.load(tiny_llama(), backend="cuda")

@@ -25,6 +25,9 @@ OPS = {
     "activation": lambda t, g, x, y: g.tanh(x),
     "sum": lambda t, g, x, y: x + y,
     "gate": lambda t, g, x, y: g.tanh(x) * y,
+    "gated products": lambda t, g, x, y: (
+        g.tanh(g.linear(x, matrix(t, "F16"))) * g.linear(x, matrix(t, "F16"))
+    ),
     "aligned slice": lambda t, g, x, y: g.split(g.concatenate(x, y), [8, WIDTH, 24])[1],
     "unaligned slice": lambda t, g, x, y: g.split(g.concatenate(x, y), [5, WIDTH, 27])[1],
     "attention": lambda t, g, x, y: g.attention(
@@ -44,7 +47,7 @@ def test_random_graphs(gpu, graph_steps):
     for name, *distances in graph_steps:
         values.append(OPS[name](trial, g, *(values[-d % len(values)] for d in distances)))
     output = g.concatenate(values[-1], values[-2], values[0])
-    pieces = [{"a": trial.tokens(count)} for count in (34, 1, 1, 1)]
+    pieces = [{"a": trial.tokens(count)} for count in (129, 5, 1, 1)]
 
     def script(driver):
         return [driver.values(DECODER, piece) for piece in pieces]

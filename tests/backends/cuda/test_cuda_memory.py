@@ -27,7 +27,8 @@ def compiled(slots=(), states=()):
     return discover().backends["cuda"].compile(plan, Settings())
 
 
-def test_one_graph_serves_a_hybrid_however_its_rows_are_divided(trial, gpu, monkeypatch):
+def test_two_graphs_serve_a_hybrid_however_its_rows_are_divided(trial, gpu, monkeypatch):
+    """One is for steps in which each sequence has one row."""
     monkeypatch.setattr("inferloom_cuda._cache._SMALLEST_ALLOCATION", 1)
     g = Graph()
     latent = _attention._attend(trial, g, head_size=32, value_size=20, is_latent=True)
@@ -41,10 +42,10 @@ def test_one_graph_serves_a_hybrid_however_its_rows_are_divided(trial, gpu, monk
         return [driver.values(DECODER, step) for step in steps]
 
     trial.compare(g, outputs, script, SIXTEEN_BITS)
-    assert (gpu.calls["graph"], gpu.calls["scan"]) == (len(steps) - 1, 2)
+    assert (gpu.calls["graph"], gpu.calls["scan"]) == (len(steps) - 2, 4)
 
 
-@pytest.mark.parametrize(("size", "cache_type"), [(128, "f16"), (512, "q8_0")])
+@pytest.mark.parametrize(("size", "cache_type"), [(128, "f32"), (512, "q8_0")])
 def test_real_heads_with_their_keys_split_as_on_a_large_gpu(trial, gpu, size, cache_type):
     gpu.properties["multiProcessorCount"] = 132
     value = _attention._attend(trial, Graph(), heads=2, kv_heads=1, head_size=size, window=40)
@@ -86,7 +87,7 @@ def test_free_memory_leaves_out_what_a_full_step_has_yet_to_take(gpu):
     with driving(given(np.ones((1024, 32), np.float32)), backend="cuda") as driver:
         program = driver.program
         gpu.total_bytes = gpu.used_bytes + 9 * MIB
-        assert program.free_memory() == 9 * MIB - 1024 * 32 * 4
+        assert program.free_memory() == 9 * MIB - 2 * 1024 * 32 * 4  # with a margin
         driver.step(STATES, {"a": range(1024)}, output_rows=[])
         assert program.free_memory() == gpu.total_bytes - gpu.used_bytes < 9 * MIB
 

@@ -15,10 +15,11 @@ from inferloom.errors import BackendError
 from inferloom.registry import discover
 from inferloom.testing._trial import SIXTEEN_BITS, Trial
 from inferloom_backend_kit import codebook
+from support import cli
 from support.assets import ROOT
 from support.conformance import CASES, every_use_of, every_weight_type
 from support.programs import driving, evaluate, given
-from support.tiny_models import tiny_llama, tiny_t5
+from support.tiny_models import tiny_llama, tiny_t5, write_gguf
 
 
 def test_decode_replays_one_graph_while_the_cache_grows(gpu, monkeypatch):
@@ -26,10 +27,10 @@ def test_decode_replays_one_graph_while_the_cache_grows(gpu, monkeypatch):
     with inferloom.load(tiny_llama(), backend="cuda", quantize="Q4_0") as model:
         assert gpu.calls.pop("compile")  # at load, and the total below has none
         model.generate([1], max_tokens=40, temperature=0, ignore_eos=True)
-    # One plain run and one capture, of a lookup, ten launches a layer, and six for the head.
+    # One plain run and one capture, of a lookup, five launches a layer, and four for the head.
     replays = gpu.calls.pop("graph")
     assert replays == 39
-    assert gpu.calls.total() == 2 * (1 + 10 * 2 + 6)
+    assert gpu.calls.total() == 2 * (1 + 5 * 2 + 4)
 
 
 def test_one_graph_serves_whichever_experts_are_chosen(gpu, rng):
@@ -51,16 +52,74 @@ def test_too_many_experts_are_refused(gpu):
         evaluate(x.graph.route(x, inferloom.Route(used=1)).weights, 1, backend="cuda")
 
 
-def test_prefill_goes_through_cublas(gpu):
-    with inferloom.load(tiny_llama(), backend="cuda", quantize="Q4_0") as model:
-        gpu.calls.clear()
-        model.logits(range(33))
-    assert gpu.calls["gemmEx"] == 4 * 2 + 1
-    assert not gpu.calls["multiply_several"]
+@pytest.mark.parametrize(
+    ("rows", "kernel"),
+    [
+        (1, "vector"),
+        (2, "narrow_tiles"),
+        (16, "narrow_tiles"),
+        (33, "wide_tiles"),
+        (128, "wide_tiles"),
+    ],
+)
+def test_up_to_128_rows_read_the_weights_as_stored_in_one_graph(gpu, rows, kernel):
+    with inferloom.load(tiny_llama(layers=1), backend="cuda", quantize="Q4_0") as model:
+        for _ in range(3):
+            model.logits([5] * rows)
+    products = {name for name in gpu.calls if name.startswith(("multiply", "gemm"))}
+    assert (products, gpu.calls["graph"]) == ({f"multiply_{kernel}"}, 2)
+
+
+@pytest.mark.parametrize(
+    ("type_name", "major", "is_copied"),
+    [("Q4_0", 8, True), ("F16", 8, False), ("BF16", 8, False), ("BF16", 7, True)],
+)
+def test_longer_steps_go_through_cublas(gpu, type_name, major, is_copied):
+    gpu.properties.update(major=major, minor=5)
+    CASES[f"weights/{type_name}/long_step"].run("cuda")
+    assert gpu.calls["gemmEx"] == 1
+    assert bool(gpu.calls["to_halves"]) == is_copied
+
+
+def test_a_long_step_is_bound_once_too(gpu, monkeypatch):
+    with inferloom.load(tiny_llama(layers=1), backend="cuda") as model:
+        first = model.logits([5] * 130)
+        monkeypatch.setattr("inferloom_cuda._device.Device.bind", None)
+        np.testing.assert_array_equal(model.logits([5] * 130), first)
+
+
+def test_only_a_sequence_that_needs_whole_rows_fetches_them(gpu):
+    checkpoint, row_bytes = tiny_llama(layers=1, vocabulary_size=4000), 4 * 4000
+    usual = {"max_tokens": 3, "seed": 1, "ignore_eos": True}
+    options = [usual, usual | {"temperature": 0}, usual | {"logprobs": 2}, usual]
+    with inferloom.load(checkpoint, backend="cuda") as model:
+        alone = [model.generate([1, 2], **each) for each in options]
+        gpu.copied.clear()
+        model.generate([[1, 2]] * 4, **usual)
+        assert gpu.copied["to host"] < row_bytes / 3
+
+        gpu.copied.clear()
+        together = model.generate([model.prepare([1, 2], **each) for each in options])
+    assert 3 * row_bytes < gpu.copied["to host"] < 3.5 * row_bytes
+    assert not gpu.copied["pageable"]
+    assert [each.tokens for each in together] == [each.tokens for each in alone]
+
+
+def test_bench_profiles_each_kernel(gpu, tmp_path):
+    path = write_gguf(tiny_llama(vocabulary=True), tmp_path / "model.gguf")
+    gpu.total_bytes = 64 << 20
+    flags = ("--backend", "cuda", "--quantize", "Q8_0", "--profile", "--json", "-r", 1)
+    (record,) = cli.run("bench", "-m", path, "-p", 8, "-n", 4, *flags).records
+    ops = {op["name"]: op for op in record["decode_profile"]}
+    assert ops["attend_shares"]["calls"] == 2 * (1 + 4)
+    assert all(
+        op["weight_bytes"] for name, op in ops.items() if name.startswith("multiply_vector Q8_0")
+    )
+    assert min(op["seconds"] for op in ops.values()) > 0 < record["read_bandwidth"]
 
 
 def test_few_graphs_are_kept(gpu, monkeypatch):
-    monkeypatch.setattr("inferloom_cuda._program._MOST_GRAPHS", 2)
+    monkeypatch.setattr("inferloom_cuda._program._MOST_SHAPES", 2)
     table = np.arange(40, dtype=np.float32).reshape(10, 4)
 
     with driving(given(table) * 2.0, backend="cuda") as driver:
@@ -98,8 +157,8 @@ def test_weights_stay_quantized_and_closing_frees_everything(gpu):
     checkpoint = tiny_llama(width=256, feed_forward=512, tied=True)
     with inferloom.load(checkpoint, backend="cuda", quantize="Q4_0") as model:
         assert gpu.used_bytes == pytest.approx(model.info.weight_bytes, rel=0.02)
-        model.logits(range(40))
-    assert gpu.used_bytes == 0
+        model.logits([5] * 130)
+    assert gpu.used_bytes == 0 and not gpu.pinned
 
 
 @every_weight_type
@@ -129,9 +188,9 @@ def test_a_step_that_does_not_fit_is_an_error_and_the_next_one_runs(gpu, room, p
     with inferloom.load(tiny_llama(), backend="cuda") as model:
         gpu.total_bytes = gpu.used_bytes + room
         with pytest.raises(BackendError, match=f"out of memory.* needed for {purpose}.* are free"):
-            model.logits(range(100))
+            model.logits([5] * 130)
         gpu.total_bytes = 1 << 30
-        assert model.logits(range(100)).shape == (100, 101)
+        assert model.logits([5] * 130).shape == (130, 101)
 
 
 def test_sizes_that_are_numpy_integers_make_no_address_a_float(gpu):

@@ -2,6 +2,7 @@ import gc
 import importlib.util
 import os
 from functools import partial
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -55,10 +56,50 @@ def test_products_shared_among_threads(name):
     CASES[name].run("torch", threads=2)
 
 
-@named("weights/F16/", "weights/BF16/", "experts/products/F16")
-def test_the_16_bit_products_of_an_accelerator(name, monkeypatch):
-    monkeypatch.setattr("inferloom_torch._matrices._has_fast_halves", lambda device: True)
+@pytest.fixture
+def as_accelerator(monkeypatch):
+    """Takes the bytes that are free there."""
+
+    def pretend(free_bytes):
+        for module in ("_matrices", "_program"):
+            monkeypatch.setattr(f"inferloom_torch.{module}.has_fast_halves", lambda device: True)
+        monkeypatch.setattr("inferloom_torch._matrices.free_bytes", lambda device: free_bytes)
+
+    return pretend
+
+
+@pytest.mark.parametrize("free_bytes", [0, 1 << 40], ids=["packed", "kept"])
+@named("weights/F16/", "weights/BF16/", "weights/Q4_K/", "weights/F8", "experts/products/Q4_K")
+def test_the_16_bit_products_of_an_accelerator(name, free_bytes, as_accelerator):
+    as_accelerator(free_bytes)
     CASES[name].run("torch")
+
+
+@named("attention/", "cache/")
+def test_the_16_bit_attention_of_an_accelerator(name, as_accelerator):
+    as_accelerator(0)
+    CASES[name].run("torch")
+
+
+@pytest.mark.parametrize("is_kept", [False, True])
+def test_an_accelerator_keeps_float16_weights_in_half_its_memory(
+    is_kept, as_accelerator, monkeypatch
+):
+    from torch.nn import functional
+
+    from inferloom_torch._blocks import DEQUANTIZERS
+
+    checkpoint = discover().quantizations["Q8_0"].apply(tiny_llama())
+    weights = sum(t.row_count * t.columns for t in checkpoint.tensors.values() if len(t.shape) == 2)
+    as_accelerator(2 * 2 * weights - (not is_kept))
+    with inferloom.load(checkpoint, backend="torch") as model:
+        monkeypatch.setitem(DEQUANTIZERS, "Q8_0", dequantize := Mock(wraps=DEQUANTIZERS["Q8_0"]))
+        for name in ("linear", "scaled_dot_product_attention"):
+            monkeypatch.setattr(functional, name, Mock(wraps=getattr(functional, name)))
+        model.logits([1, 2, 3])
+    calls = functional.linear.mock_calls + functional.scaled_dot_product_attention.mock_calls
+    assert {str(call.args[0].dtype) for call in calls} == {"torch.float16"}
+    assert dequantize.called != is_kept
 
 
 @pytest.mark.parametrize(

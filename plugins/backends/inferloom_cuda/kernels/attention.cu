@@ -1,9 +1,10 @@
-// Attention with an online softmax. _attention.py defines the capitalised sizes, and IS_LATENT.
+// Plain attention, with an online softmax in float32. _attention.py defines the capitalised sizes,
+// and IS_LATENT.
 //
-// A block takes a few queries that read the same keys: the heads of one group, for consecutive
-// tokens. The keys are split among blocks as in flash decoding, and `merge` joins the splits.
+// The keys are split among blocks as in flash decoding, and `merge` joins the splits. Query `i` of
+// a block belongs to warp `i % WARPS`, to spread even a few evenly.
 
-#include "cache.cuh"
+#include "attention.cuh"
 
 constexpr int THREADS = WARPS * WARP;
 constexpr int QUERIES = WARPS * QUERIES_PER_WARP;
@@ -17,58 +18,11 @@ static_assert(PAGE_SIZE * TILE_QUADS % THREADS == 0, "the threads fill a tile in
 // An odd number of quads to a row, so that lanes which each read a row hit different banks.
 typedef float4 Tile[PAGE_SIZE][TILE_QUADS | 1];
 
-enum Kind { CAUSAL, BIDIRECTIONAL, CROSS };
-
 // One query's result over one split of the keys. Its weights are `exp(score - max_score)`.
 struct Split {
     float max_score;
     float weight_sum;
     float output[VALUE_SIZE];
-};
-
-struct Scoring {
-    int kind;
-    int window;
-    float soft_cap;
-    const float *slopes;
-    const float *relative_bias;
-    int bias_radius;
-
-    // `distance` is the key's position less the query's.
-    DEVICE float finish(float score, int head, int distance) const {
-        if (soft_cap != 0) {
-            score = soft_cap * tanhf(score / soft_cap);
-        }
-        if (slopes) {
-            score -= slopes[head] * abs(distance);
-        }
-        if (relative_bias) {
-            const int column = bias_radius + max(-bias_radius, min(distance, bias_radius));
-            score += row_of(relative_bias, 2 * bias_radius + 1, head)[column];
-        }
-        const bool is_hidden = (kind == CAUSAL && distance > 0) || abs(distance) >= window;
-        return is_hidden ? minus_infinity() : score;
-    }
-};
-
-// Which queries a block has. Query `i` belongs to warp `i % WARPS`, to spread even a few evenly.
-struct Queries {
-    int heads_per_token;
-    int first_head;
-    int head_count;
-    int token_count;
-
-    DEVICE int token(int i) const {
-        return i / heads_per_token;
-    }
-
-    DEVICE int head(int i) const {
-        return first_head + i % heads_per_token;
-    }
-
-    DEVICE bool has(int i) const {
-        return token(i) < token_count && i % heads_per_token < head_count;
-    }
 };
 
 // One head's keys or values in a page, of which each is stored as `size` values.
@@ -201,29 +155,18 @@ DEVICE void accumulate_values(Softmax *softmaxes, const Tile &tile, int first, i
 // among sequences, so a captured launch fits any step of as many rows. The bound of three blocks to
 // a multiprocessor keeps the compiler from spilling registers.
 KERNEL(THREADS, 3)
-attend(const Row *rows, Split *splits, const float *q, int q_stride, int heads, float scale,
-       int kind, int window, float soft_cap, const float *slopes, const float *relative_bias,
-       int bias_radius, SLOT_PARAMETERS, const float *frequencies, int pairs, int is_adjacent,
-       float magnitude) {
+attend(Attention attention, Split *splits) {
     __shared__ Tile tile;
     __shared__ float4 scaled_queries[QUERIES][KEY_QUADS];
     __shared__ float weights[QUERIES][PAGE_SIZE];
 
+    const auto &[rows, q, rope, heads, scale, scoring, slot] = attention;
     const Row row = rows[blockIdx.x];
-    const int group = heads / kv_heads;
-    const int heads_per_token = min(group, QUERIES);
-    const int tokens_per_block = QUERIES / heads_per_token;
-    if (row.rows_before % tokens_per_block != 0) {
+    const Queries queries = attention.queries_of_block(QUERIES, row.rows_after + 1);
+    if (row.rows_before % (QUERIES / queries.heads_per_token) != 0) {
         return; // an earlier row's block takes this row too
     }
-    const int blocks_per_group = divide_up(group, heads_per_token);
-    const int kv_head = blockIdx.y / blocks_per_group;
-    const int heads_before = blockIdx.y % blocks_per_group * heads_per_token;
-    const Queries queries = {heads_per_token, kv_head * group + heads_before, group - heads_before,
-                             min(tokens_per_block, row.rows_after + 1)};
-    const Scoring scoring = {kind, window, soft_cap, slopes, relative_bias, bias_radius};
-    const Slot slot = SLOT;
-    const Rope rope = {frequencies, pairs, is_adjacent, magnitude};
+    const int kind = scoring.kind, window = scoring.window;
 
     const int last_position = row.position + queries.token_count - 1;
     const int length = kind == CROSS    ? row.source_length
@@ -246,7 +189,7 @@ attend(const Row *rows, Split *splits, const float *q, int q_stride, int heads, 
     }
     for (int i = warp; i < QUERIES && first_key < key_limit; i += WARPS) {
         const int token = queries.token(i);
-        const float *head = row_of(q, q_stride, blockIdx.x + token) + queries.head(i) * HEAD_SIZE;
+        const float *head = q.row(blockIdx.x + token) + queries.head(i) * HEAD_SIZE;
         for (int index = lane; index < 4 * KEY_QUADS && queries.has(i); index += WARP) {
             reinterpret_cast<float *>(scaled_queries[i])[index] =
                 index < HEAD_SIZE ? rope.rotated(head, index, row.position + token) * scale : 0;
@@ -256,10 +199,10 @@ attend(const Row *rows, Split *splits, const float *q, int q_stride, int heads, 
     for (int key = first_key; key < key_limit; key += PAGE_SIZE) {
         const int count = min(PAGE_SIZE, key_limit - key);
         const uint8 *entries = slot.entry(rows, blockIdx.x, key);
-        const Heads keys = {entries + slot.key_offset(kv_head), key_type, HEAD_SIZE,
+        const Heads keys = {entries + slot.key_offset(queries.kv_head), slot.key_type, HEAD_SIZE,
                             slot.entry_bytes(), count};
-        const Heads values = {entries + slot.value_offset(kv_head), value_type, VALUE_SIZE,
-                              slot.entry_bytes(), count};
+        const Heads values = {entries + slot.value_offset(queries.kv_head), slot.value_type,
+                              VALUE_SIZE, slot.entry_bytes(), count};
         float scores[QUERIES_PER_WARP] = {};
 #pragma unroll 1
         for (int first_quad = 0; first_quad < KEY_QUADS; first_quad += TILE_QUADS) {
@@ -294,7 +237,7 @@ attend(const Row *rows, Split *splits, const float *q, int q_stride, int heads, 
 
 // A head's sink, if there are `sinks`, is one more score in its softmax, with no value.
 KERNEL(256)
-merge(int width, float *out, int out_stride, uint8 *int8_rows, const Split *splits, int split_count,
+merge(int width, float *out, int out_stride, const Split *splits, int split_count,
       const float *sinks) {
     const Element element = element_of_thread(width);
     if (element.column >= width) {
@@ -317,5 +260,4 @@ merge(int width, float *out, int out_stride, uint8 *int8_rows, const Split *spli
         output += weight * of_head[i].output[element.column % VALUE_SIZE];
     }
     row_of(out, out_stride, element.row)[element.column] = output / weight_sum;
-    write_int8(int8_rows, width, element, output / weight_sum);
 }

@@ -4,10 +4,10 @@
 // is its codes and then a float16 scale for every 32. So is a q4_0 head, whose neighbouring
 // codes share a byte. Latent attention has no value heads.
 
-#include "int8_rows.cuh"
 #include "rope.cuh"
 
 constexpr int PAGE_SIZE = WARP;
+constexpr int GROUP = 32;
 
 enum CacheType { CACHE_F32, CACHE_F16, CACHE_Q8_0, CACHE_Q4_0 };
 
@@ -20,6 +20,8 @@ struct Slot {
     int kv_heads;
     int key_bytes;
     int value_bytes;
+    int key_type;
+    int value_type;
 
     DEVICE int entry_bytes() const {
         return kv_heads * (key_bytes + value_bytes);
@@ -43,11 +45,18 @@ struct Slot {
     }
 };
 
-// A kernel is given a slot as these parameters.
-#define SLOT_PARAMETERS                                                                            \
-    uint8 *scratch, int table, int offset, int kv_heads, int key_bytes, int value_bytes,           \
-        int key_type, int value_type
-#define SLOT (Slot{scratch, table, offset, kv_heads, key_bytes, value_bytes})
+struct Code {
+    int code;
+    float scale;
+};
+
+// Each lane passes one value of a group.
+DEVICE Code byte_across_warp(float value) {
+    // Compared as integers a NaN is the greatest, so it reaches the scale and is not lost.
+    const int largest = warp_reduce<Maximum>(__float_as_int(value) & 0x7fffffff);
+    const float scale = __int_as_float(largest) / 127;
+    return {scale > 0 ? __float2int_rn(value / scale) : 0, scale};
+}
 
 // As in llama.cpp's Q4_0, the value of the largest size becomes -8.
 DEVICE Code nibble_across_warp(float value) {
@@ -66,8 +75,7 @@ DEVICE void write_value(uint8 *head, int type, int size, int index, float value)
         reinterpret_cast<uint16 *>(head)[index] = float_to_half(value);
     } else {
         const bool has_nibbles = type == CACHE_Q4_0;
-        const Code quantized =
-            has_nibbles ? nibble_across_warp(value) : quantize_across_warp(value);
+        const Code quantized = has_nibbles ? nibble_across_warp(value) : byte_across_warp(value);
         if (has_nibbles) {
             const int next = __shfl_xor_sync(ALL_LANES, quantized.code, 1);
             if (index % 2 == 0) {
@@ -82,6 +90,36 @@ DEVICE void write_value(uint8 *head, int type, int size, int index, float value)
         }
     }
 }
+
+// Heads are read four values at a time, so the last four are filled up with zeros.
+DEVICE void write_head(uint8 *head, int type, const float *values, int size, const Rope &rope,
+                       int position) {
+    for (int index = threadIdx.x; index < 4 * divide_up(size, 4); index += blockDim.x) {
+        const float value = index < size ? rope.rotated(values, index, position) : 0;
+        write_value(head, type, size, index, value);
+    }
+}
+
+// A step's keys and values, which have yet to be stored. The rope is that of the keys.
+struct NewEntries {
+    View keys;
+    int key_size;
+    View values;
+    int value_size;
+    Rope rope;
+
+    // The whole block must call it.
+    DEVICE void store(const Slot &slot, const Row *rows, int row, int head) const {
+        const int position = rows[row].position;
+        uint8 *entry = slot.entry(rows, row, position);
+        write_head(entry + slot.key_offset(head), slot.key_type, keys.row(row) + head * key_size,
+                   key_size, rope, position);
+        if (values.first) {
+            write_head(entry + slot.value_offset(head), slot.value_type,
+                       values.row(row) + head * value_size, value_size, {}, position);
+        }
+    }
+};
 
 template <int TYPE> DEVICE float4 read_quad(const uint8 *head, int size, int quad) {
     if (TYPE == CACHE_F32) {

@@ -1,6 +1,7 @@
 // What all kernels share. Nothing comes from the toolkit's headers.
 //
 // A matrix of activations is passed as a pointer and a stride, both multiples of 16 bytes.
+// A struct that is passed by value has its members in the order in which Python lists them.
 // Rows and tokens are only ever counted along the grid's x, since y and z stop at 65,535.
 
 typedef signed char int8;
@@ -19,7 +20,7 @@ constexpr int WARP = 32;
 // A sequence's lists of pages. Those of its state are the one to read and the one to write.
 enum Table { FULL_PAGES, WINDOW_PAGES, SOURCE_PAGES, STATE_PAGES, TABLE_COUNT };
 
-// One row of a step, laid out as in _forward.py.
+// One row of a step, laid out as in _inputs.py.
 struct Row {
     uint8 *const *tables[TABLE_COUNT];
     int token;
@@ -44,6 +45,10 @@ DEVICE uint16 float_to_half(float value) {
 }
 #endif
 
+DEVICE uint32 two_halves(float low, float high) {
+    return float_to_half(low) | uint32(float_to_half(high)) << 16;
+}
+
 // The seven bits of an E4M3 float below its sign. Moved into a float16 they mean 256 times less.
 DEVICE float e4m3_magnitude(uint32 code) {
     return half_to_float(uint16((code & 127) << 7)) * 256;
@@ -61,6 +66,16 @@ template <typename T> DEVICE T load(const void *address) {
 template <typename T> DEVICE T *row_of(T *matrix, int stride, int row) {
     return matrix + int64(row) * stride;
 }
+
+// A matrix of activations as a member of a struct. It may be absent.
+struct View {
+    float *first;
+    int stride;
+
+    DEVICE float *row(int index) const {
+        return row_of(first, stride, index);
+    }
+};
 
 DEVICE int divide_up(int count, int size) {
     return (count + size - 1) / size;
@@ -117,10 +132,3 @@ DEVICE Element element_of_thread(int width) {
     return {int(blockIdx.x / blocks_per_row),
             int(blockIdx.x % blocks_per_row * blockDim.x + threadIdx.x)};
 }
-
-// One token's inputs to a product: those from column `first` on, of a row of `width` values.
-struct InputRow {
-    const uint8 *bytes;
-    int width;
-    int first;
-};

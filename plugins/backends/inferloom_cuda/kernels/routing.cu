@@ -1,4 +1,4 @@
-// Chooses experts, sorts the choices for experts.cuh, and sums the experts' products.
+// Chooses experts, sorts the choices for the products, and sums the experts' products.
 // _experts.py defines the capitalised sizes.
 
 #include "common.cuh"
@@ -99,9 +99,10 @@ route(float *ids, int id_stride, float *weights, int weight_stride, const float 
 }
 
 // Lists the pairs in tiles of one expert each, with -1 in the places left over. A block takes one
-// expert. With `n` pairs of lower experts, expert `e` starts at tile `n / PAIRS_PER_TILE + e`. That
+// expert. With `n` pairs of lower experts, expert `e` starts at tile `n / tile_size + e`. That
 // leaves room for each, and no block needs another's result.
-KERNEL(THREADS) sort_pairs(int *tiles, const float *ids, int id_stride, int used, int tokens) {
+KERNEL(THREADS)
+sort_pairs(int *tiles, int tile_size, const float *ids, int id_stride, int used, int tokens) {
     __shared__ int partial_sums[WARP];
     __shared__ int counts[THREADS];
     const int expert = blockIdx.x;
@@ -116,10 +117,10 @@ KERNEL(THREADS) sort_pairs(int *tiles, const float *ids, int id_stride, int used
     lower = block_reduce<Sum>(lower, 0, partial_sums);
     const int total = block_reduce<Sum>(count, 0, partial_sums);
 
-    const int first_tile = lower / PAIRS_PER_TILE;
-    const int tile_count = (lower + total) / PAIRS_PER_TILE + 1 - first_tile;
-    int *places = row_of(tiles, PAIRS_PER_TILE, first_tile + expert);
-    for (int i = total + threadIdx.x; i < tile_count * PAIRS_PER_TILE; i += blockDim.x) {
+    const int first_tile = lower / tile_size;
+    const int tile_count = (lower + total) / tile_size + 1 - first_tile;
+    int *places = row_of(tiles, tile_size, first_tile + expert);
+    for (int i = total + threadIdx.x; i < tile_count * tile_size; i += blockDim.x) {
         places[i] = -1;
     }
     if (count == 0) {

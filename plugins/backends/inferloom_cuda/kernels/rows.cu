@@ -1,37 +1,12 @@
-// The row-wise ops, other than products and lookups. A kernel that is given `int8_rows` also writes
-// its result there, quantized.
+// The row-wise ops, other than products and lookups.
 
-#include "int8_rows.cuh"
+#include "activation.cuh"
 #include "rope.cuh"
-
-// In the order of `ops.ActivationKind`.
-enum Activation { SILU, RELU, TANH, GELU_ERF, GELU_TANH, SIGMOID, SOFTPLUS, EXP };
-
-DEVICE float activated(float x, int kind) {
-    switch (kind) {
-    case SILU:
-        return x / (1 + expf(-x));
-    case RELU:
-        return x < 0 ? 0 : x;
-    case TANH:
-        return tanhf(x);
-    case SIGMOID:
-        return 1 / (1 + expf(-x));
-    case SOFTPLUS:
-        return x > 20 ? x : log1pf(expf(x));
-    case EXP:
-        return expf(x);
-    case GELU_ERF:
-        return x / 2 * (1 + erff(x * 0.70710678f));
-    default:
-        return x / 2 * (1 + tanhf(0.79788456f * (x + 0.044715f * x * x * x)));
-    }
-}
 
 // Multiplies the result by `factors`, if they are given.
 KERNEL(256)
-activate(int width, float *out, int out_stride, uint8 *int8_rows, const float *x, int x_stride,
-         const float *factors, int factor_stride, int kind) {
+activate(int width, float *out, int out_stride, const float *x, int x_stride, const float *factors,
+         int factor_stride, int kind) {
     const Element element = element_of_thread(width);
     if (element.column >= width) {
         return;
@@ -41,7 +16,6 @@ activate(int width, float *out, int out_stride, uint8 *int8_rows, const float *x
         value *= row_of(factors, factor_stride, element.row)[element.column];
     }
     row_of(out, out_stride, element.row)[element.column] = value;
-    write_int8(int8_rows, width, element, value);
 }
 
 KERNEL(256)
@@ -112,19 +86,11 @@ place_heads(int width, const float *x, int x_stride, float *out, int out_stride,
     }
 }
 
-KERNEL(256) quantize(int width, const float *x, int x_stride, uint8 *int8_rows) {
-    const Element element = element_of_thread(width);
-    if (element.column < width) {
-        write_int8(int8_rows, width, element, row_of(x, x_stride, element.row)[element.column]);
-    }
-}
-
 KERNEL(256)
 rotate_heads(int width, float *out, int out_stride, const float *x, int x_stride, const Row *rows,
-             int head_size, const float *frequencies, int pairs, int is_adjacent, float magnitude) {
+             int head_size, Rope rope) {
     const Element element = element_of_thread(width);
     if (element.column < width) {
-        const Rope rope = {frequencies, pairs, is_adjacent, magnitude};
         const int index = element.column % head_size;
         const float *head = row_of(x, x_stride, element.row) + element.column - index;
         row_of(out, out_stride, element.row)[element.column] =
@@ -132,10 +98,10 @@ rotate_heads(int width, float *out, int out_stride, const float *x, int x_stride
     }
 }
 
-// A block normalizes `size` values. With `int8_rows`, `size` must be the whole row.
+// A block normalizes `size` values.
 KERNEL(1024)
-normalize(int width, float *out, int out_stride, uint8 *int8_rows, const float *x, int x_stride,
-          int size, const float *weight, const float *bias, float epsilon, int subtracts_mean) {
+normalize(int width, float *out, int out_stride, const float *x, int x_stride, int size,
+          const float *weight, const float *bias, float epsilon, int subtracts_mean) {
     __shared__ float partial_sums[WARP];
     const int row = blockIdx.x / (width / size);
     const int first_column = blockIdx.x % (width / size) * size;
@@ -155,41 +121,7 @@ normalize(int width, float *out, int out_stride, uint8 *int8_rows, const float *
     squares = block_reduce<Sum>(squares, 0.0f, partial_sums);
     const float factor = 1 / sqrtf(squares / size + epsilon);
     for (int i = threadIdx.x; i < size; i += blockDim.x) {
-        const float value = (run[i] - mean) * factor * weight[i] + (bias ? bias[i] : 0);
-        row_of(out, out_stride, row)[first_column + i] = value;
-        write_int8(int8_rows, width, {row, i}, value);
-    }
-}
-
-// Converts rows to float16 for cuBLAS. Each is scaled first, since T5's activations would overflow.
-// A block takes one row.
-KERNEL(1024)
-to_scaled_halves(int width, uint16 *halves, int half_stride, float *row_scales, const float *x,
-                 int x_stride) {
-    __shared__ float partial_maxima[WARP];
-    const float *row = row_of(x, x_stride, blockIdx.x);
-    float maximum = 1e-30f;
-    for (int i = threadIdx.x; i < width; i += blockDim.x) {
-        maximum = max(maximum, fabsf(row[i]));
-    }
-    const float scale = block_reduce<Maximum>(maximum, 0.0f, partial_maxima) / 16384;
-    for (int i = threadIdx.x; i < width; i += blockDim.x) {
-        row_of(halves, half_stride, blockIdx.x)[i] = float_to_half(row[i] / scale);
-    }
-    if (threadIdx.x == 0) {
-        row_scales[blockIdx.x] = scale;
-    }
-}
-
-// Applies the row scales, the bias and the residual, where given, to cuBLAS's result.
-KERNEL(256)
-finish_product(int width, float *out, int out_stride, const float *row_scales, const float *bias,
-               const float *residual, int residual_stride) {
-    const Element element = element_of_thread(width);
-    if (element.column < width) {
-        float &value = row_of(out, out_stride, element.row)[element.column];
-        value = value * (row_scales ? row_scales[element.row] : 1) +
-                (bias ? bias[element.column] : 0) +
-                (residual ? row_of(residual, residual_stride, element.row)[element.column] : 0);
+        row_of(out, out_stride, row)[first_column + i] =
+            (run[i] - mean) * factor * weight[i] + (bias ? bias[i] : 0);
     }
 }

@@ -22,6 +22,9 @@ struct alignas(16) int4 {
 struct alignas(16) uint4 {
     unsigned x, y, z, w;
 };
+struct alignas(8) float2 {
+    float x, y;
+};
 struct alignas(8) uint2 {
     unsigned x, y;
 };
@@ -97,13 +100,50 @@ template <typename T> T __shfl_xor_sync(unsigned lanes, T value, int distance) {
     return __builtin_bit_cast(T, shuffle(lanes, __builtin_bit_cast(unsigned, value), distance));
 }
 
+inline float __expf(float x) {
+    return expf(x);
+}
+
+// Blocks run one at a time, so memory needs no ordering.
+inline void __threadfence() {
+}
+
+template <typename T> T __ldcg(const T *address) {
+    return *address;
+}
+
+inline unsigned atomicInc(unsigned *counter, unsigned most) {
+    const unsigned old = *counter;
+    *counter = old >= most ? 0 : old + 1;
+    return old;
+}
+
+// The inline PTX of instructions.cuh, where machine.hpp does not declare it as it is.
+
+inline void prefetch(const void *) {
+}
+
+inline void multiply_fragments(float4 &sums, uint4 a, uint2 b) {
+    multiply_in_warp(&sums.x, &a.x, &b.x);
+}
+
+inline uint4 load_fragments(const uint4 *row, bool is_transposed = false) {
+    uint4 words;
+    load_in_warp(&words.x, row, is_transposed);
+    return words;
+}
+
+inline uint4 load_transposed_fragments(const uint4 *row) {
+    return load_fragments(row, true);
+}
+
 // What follows lets Python read a kernel's parameters, and the machine call it.
 
 extern "C" char __start_shared_memory[] __attribute__((weak, visibility("hidden")));
 extern "C" char __stop_shared_memory[] __attribute__((weak, visibility("hidden")));
 
 // NumPy's name for what a parameter must be given.
-template <typename T> constexpr char TYPE_CODE = '?';
+template <typename T> constexpr char TYPE_CODE = __is_class(T) ? 'V' : '?';
 template <typename T> constexpr char TYPE_CODE<T *> = 'L';
 template <> constexpr char TYPE_CODE<int> = 'i';
 template <> constexpr char TYPE_CODE<float> = 'f';
@@ -112,17 +152,26 @@ template <auto kernel> struct Caller;
 
 template <typename... Parameters, void (*kernel)(Parameters...)> struct Caller<kernel> {
     static constexpr char types[] = {TYPE_CODE<Parameters>..., 0};
+    static constexpr int sizes[] = {sizeof(Parameters)...};
+
+    static constexpr int offset_of(int index) {
+        return index ? offset_of(index - 1) + (sizes[index - 1] + 7) / 8 * 8 : 0;
+    }
+
+    template <int index> struct Offset {
+        static constexpr int BYTES = offset_of(index);
+    };
 
     template <int... indices> __attribute__((no_sanitize("thread"))) static void call(char *slots) {
         if constexpr (sizeof...(indices) < sizeof...(Parameters)) {
             call<indices..., sizeof...(indices)>(slots);
         } else {
-            kernel(*reinterpret_cast<Parameters *>(slots + 8 * indices)...);
+            kernel(*reinterpret_cast<Parameters *>(slots + Offset<indices>::BYTES)...);
         }
     }
 };
 
 #define DESCRIBE(kernel, max_threads, ...)                                                         \
-    extern "C" const Kernel about_##kernel = {Caller<kernel>::call<>, Caller<kernel>::types,       \
+    extern "C" const Kernel about_##kernel = {Caller<kernel>::call<>, Caller<kernel>::types, Caller<kernel>::sizes,     \
                                               max_threads, __start_shared_memory,                  \
                                               __stop_shared_memory};

@@ -9,6 +9,7 @@ import functools
 import importlib
 import os
 import sys
+import time
 import weakref
 from types import SimpleNamespace
 
@@ -40,6 +41,8 @@ def install(monkeypatch):
     monkeypatch.setattr("inferloom_cuda._availability._has_driver", lambda: True)
     # Only the tests of the self-check want its launches among their own.
     monkeypatch.setattr("inferloom_cuda.check_kernels", lambda device: None)
+    monkeypatch.setattr("inferloom_cuda._comparison._find_fault", lambda *_: None)
+    monkeypatch.setattr("inferloom_cuda._comparison._passed", set())
     monkeypatch.setitem(vars(cupy.cuda), "cublas", _cublas_bindings())
     for owner, doubles in (
         (cupy, _kernels_and_arrays(gpu, cupy)),
@@ -73,7 +76,7 @@ def _cublas_bindings():
 
 
 def _streams(gpu, cupy):
-    real_stream, real_graph = cupy.cuda.Stream, cupy.cuda.Graph
+    real_stream, real_graph, real_event = cupy.cuda.Stream, cupy.cuda.Graph, cupy.cuda.Event
 
     class Graph:
         def __init__(self, works):
@@ -117,13 +120,25 @@ def _streams(gpu, cupy):
                 raise cupy.cuda.runtime.CUDARuntimeError(_CUDA_ERROR_STREAM_CAPTURE_INVALIDATED)
             return Graph(works)
 
-    return {"Stream": Stream}
+    class Event:
+        time = None
+
+        @functools.partial(_checked, real_event.record)
+        def record(self, stream):
+            gpu.forbid_during_capture("timing")
+            stream.queue.add(lambda: setattr(self, "time", time.perf_counter()))
+
+    def get_elapsed_time(start, end):
+        require(start.time and end.time, "an event has not happened yet")
+        return 1000 * (end.time - start.time)
+
+    return {"Stream": Stream, "Event": Event, "get_elapsed_time": get_elapsed_time}
 
 
 def _memory(gpu, cupy):
     def release(address, size):
         gpu.synchronize()
-        gpu.used_bytes -= size
+        gpu.used_bytes -= gpu.allocations.pop(address)
         machine().release(address, size)
 
     class Memory:
@@ -135,7 +150,16 @@ def _memory(gpu, cupy):
             gpu.used_bytes += size
             self.ptr = machine().allocate(size)
             require(self.ptr, "the emulation has used up its addresses")
+            gpu.allocations[self.ptr] = size
             weakref.finalize(self, release, self.ptr, size)
+
+    class PinnedMemory:
+        def __init__(self, size):
+            gpu.forbid_during_capture("allocating")
+            self.bytes = np.empty(size, np.uint8)
+            self.ptr = self.bytes.ctypes.data
+            gpu.pinned[self.ptr] = size
+            weakref.finalize(self, lambda ptr: (gpu.synchronize(), gpu.pinned.pop(ptr)), self.ptr)
 
     def unowned_memory(ptr, size, owner, device_id):
         require_allocated(ptr, size)
@@ -143,6 +167,7 @@ def _memory(gpu, cupy):
 
     return {
         "Memory": Memory,
+        "PinnedMemory": PinnedMemory,
         "UnownedMemory": unowned_memory,
         "MemoryPointer": lambda memory, offset: memory[offset:],
     }
@@ -209,7 +234,11 @@ def _runtime(gpu, runtime):
 
 
 def _cublas(gpu, cublas, runtime):
-    dtypes = {runtime.CUDA_R_16F: np.float16, runtime.CUDA_R_32F: np.float32}
+    dtypes = {
+        runtime.CUDA_R_16F: np.float16,
+        runtime.CUDA_R_16BF: np.uint16,
+        runtime.CUDA_R_32F: np.float32,
+    }
     transposes = {cublas.CUBLAS_OP_N: False, cublas.CUBLAS_OP_T: True}
     names = parameter_names(cublas.gemmEx)
     handles = set()
@@ -230,6 +259,8 @@ def _cublas(gpu, cublas, runtime):
         require(
             is_supported and p.computeType == cublas.CUBLAS_COMPUTE_32F, "cuBLAS: invalid types"
         )
+        has_bfloat = gpu.properties["major"] >= 8
+        require(has_bfloat or p.Atype != runtime.CUDA_R_16BF, "cuBLAS: no bfloat16 on this GPU")
         gpu.multiply(
             ctypes.c_float.from_address(p.alpha).value,
             (p.A, dtypes[p.Atype], p.lda, p.m, p.k, transposes[p.transa]),

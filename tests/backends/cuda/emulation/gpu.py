@@ -68,6 +68,11 @@ class Gpu:
         self.queues = {}
         self.calls = Counter()
         self.grids = []
+        self.allocations = {}
+        self.pinned = {}
+        """Both have sizes by address."""
+        self.copied = Counter()
+        """Bytes by direction, and those that came from or went to "pageable" memory."""
         self.contexts = set()
         """The devices that were ever chosen."""
         self.fault = None
@@ -97,11 +102,11 @@ class Gpu:
         require(0 < threads <= most and threads % 32 == 0, f"{name}: invalid block {block}")
         shared_bytes = kernel.shared_stop - kernel.shared_start
         require(shared_bytes <= SHARED_BYTES, f"{name}: too much shared memory")
-        given = [getattr(argument, "dtype", type(argument).__name__) for argument in arguments]
-        declared = [np.dtype(code) for code in kernel.types.decode()]
-        matches = [*map(str, given)] == [*map(str, declared)]
-        require(matches, f"{name}: takes {declared}, but was given {given}")
-        slots = b"".join(argument.tobytes().ljust(8, b"\0") for argument in arguments)
+        given = [*map(_type_of, arguments)]
+        codes = kernel.types.decode()
+        declared = [f"{code}{size}" for code, size in zip(codes, kernel.sizes, strict=False)]
+        require(given == declared, f"{name}: takes {declared}, but was given {given}")
+        slots = b"".join(each.tobytes() + bytes(-each.nbytes % 8) for each in arguments)
 
         def run():
             if failure := machine().launch(kernel, slots, *grid, threads):
@@ -113,7 +118,11 @@ class Gpu:
 
     def copy(self, destination, source, size, stream, *, from_host, to_host):
         if from_host or to_host:
-            self.forbid_during_capture("a copy to or from pageable memory")
+            self.forbid_during_capture("a copy to or from the host")
+            self.copied["to device" if from_host else "to host"] += size
+            address = source if from_host else destination
+            if not any(0 <= address - first <= room - size for first, room in self.pinned.items()):
+                self.copied["pageable"] += size
         promised = bytes_at(source, size).copy() if from_host else None
 
         def run():
@@ -134,10 +143,23 @@ class Gpu:
 
         def run():
             left, right, out = (_column_major(*matrix) for matrix in (a, b, c))
-            product = alpha * (left.astype(np.float32) @ right.astype(np.float32))
+            product = alpha * (_as_float32(left) @ _as_float32(right))
             out[...] = product + beta * out if beta else product
 
         self.queue.add(run)
+
+
+def _type_of(argument):
+    if isinstance(argument, np.generic | np.ndarray) and argument.size == 1:
+        return f"{argument.dtype.char}{argument.nbytes}"
+    return type(argument).__name__
+
+
+def _as_float32(matrix):
+    """NumPy has no bfloat16, so that comes as uint16."""
+    if matrix.dtype == np.uint16:
+        return (matrix.astype(np.uint32) << 16).view(np.float32)
+    return matrix.astype(np.float32)
 
 
 def _column_major(address, dtype, leading, rows, columns, is_transposed):

@@ -24,6 +24,7 @@ class Kernel(ctypes.Structure):
     _fields_ = (
         ("call", ctypes.c_void_p),
         ("types", ctypes.c_char_p),
+        ("sizes", ctypes.POINTER(ctypes.c_int)),
         ("max_threads", ctypes.c_long),
         ("shared_start", ctypes.c_size_t),
         ("shared_stop", ctypes.c_size_t),
@@ -33,13 +34,17 @@ class Kernel(ctypes.Structure):
 @functools.cache
 def machine():
     source = (HERE / "machine.cpp").read_text()
-    library = _library(source, lambda: source, ["-O2"], [])
+    library = _library(
+        source, lambda: source, ["-O3", "-fno-semantic-interposition", "-fcf-protection=none"], []
+    )
     address, size, count = ctypes.c_size_t, ctypes.c_size_t, ctypes.c_uint
     for name, result, parameters in (
         ("launch", ctypes.c_char_p, [ctypes.POINTER(Kernel), ctypes.c_char_p, *[count] * 4]),
         ("allocate", address, [size]),
         ("release", None, [address, size]),
         ("is_allocated", ctypes.c_bool, [address, size]),
+        ("count_reads", None, [ctypes.c_bool]),
+        ("take_bytes_read", size, [address, size]),
     ):
         function = getattr(library, name)
         function.restype, function.argtypes = result, parameters
@@ -76,7 +81,7 @@ def _library(source, whole_source, flags, needed):
         # Linking apart keeps the sanitizers' own libraries out.
         _compiler("-shared", "-Wl,-Bsymbolic,--no-undefined", compiled, *needed, "-o", path)
 
-    files = [(HERE / name).read_text() for name in ("cuda.hpp", "machine.hpp", "host_build.py")]
+    files = [path.read_text() for path in (*sorted(HERE.glob("*.hpp")), Path(__file__))]
     digest = hashlib.sha256(repr((source, files, needed, platform.machine())).encode()).hexdigest()
     # PyDLL keeps the GIL, which serves as the machine's lock.
     return ctypes.PyDLL(str(assets.cached(f"cuda-emulation-{digest[:24]}.so", build)))

@@ -5,14 +5,16 @@
 // of what nobody wrote. These would be faults on a GPU, but mostly go unnoticed on a CPU.
 
 #include "machine.hpp"
+#include "tensor_cores.hpp"
 
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
-#include <setjmp.h>
 #include <sys/mman.h>
 #include <ucontext.h>
+#include <utility>
+#include <vector>
 
 namespace {
 
@@ -23,14 +25,26 @@ constexpr size_t SHARED_BYTES = 48 << 10;
 constexpr size_t HEAP_BYTES = size_t(16) << 30;
 constexpr size_t GRANULE = 256; // the alignment that cudaMalloc promises
 
-enum State { RUNNABLE, AT_SHUFFLE, AT_BARRIER, FINISHED };
+enum State { RUNNABLE, AT_WARP_INSTRUCTION, AT_BARRIER, FINISHED };
+
+// It is given the operands of all 32 lanes.
+typedef void (*WarpInstruction)(void *const *lanes);
+
+// For GCC's own setjmp, which is several times as fast as the C library's. Other fibers run within
+// a function that switches, so the compiler must conclude nothing from its body.
+typedef void *Place[5];
+#define SWITCHES __attribute__((noipa))
+
+[[noreturn]] SWITCHES void jump_to(Place place) {
+    __builtin_longjmp(place, 1);
+}
 
 struct Thread {
-    jmp_buf place;
+    Place place;
     State state;
     int barrier_line;
-    unsigned offered, received;
-    int distance;
+    WarpInstruction instruction;
+    std::vector<std::pair<void *, const void *>> copies;
 };
 
 // The last accesses to a word of shared memory. An epoch is the time between two barriers.
@@ -50,9 +64,17 @@ char *const heap = static_cast<char *>(reserve(HEAP_BYTES));
 uint16_t *const owned_bytes = static_cast<uint16_t *>(reserve(HEAP_BYTES / GRANULE * 2));
 size_t heap_used;
 
+// While `is_counting`, a sector counts once for each block that reads it, as a GPU's L2 serves it.
+constexpr size_t SECTOR = 32;
+uint32_t *const last_readers = static_cast<uint32_t *>(reserve(HEAP_BYTES / SECTOR * 4));
+uint32_t *const sectors_read = static_cast<uint32_t *>(reserve(HEAP_BYTES / GRANULE * 4));
+uint32_t blocks_run;
+bool is_counting;
+
 Thread threads[MAX_THREADS];
+void *operands[MAX_THREADS];
 int started_threads, current;
-jmp_buf scheduler, launcher;
+Place scheduler, launcher;
 History histories[SHARED_BYTES / 4];
 uint64_t epoch, first_epoch_of_block;
 const Kernel *kernel;
@@ -64,39 +86,40 @@ unsigned thread_count;
 [[noreturn]] void fail(const char *reason) {
     failure = reason;
     started_threads = 0; // some are in the middle of the kernel
-    _longjmp(launcher, 1);
+    jump_to(launcher);
 }
 
-void yield(State state) {
+SWITCHES void yield(State state) {
     threads[current].state = state;
-    if (!_setjmp(threads[current].place)) {
-        _longjmp(scheduler, 1);
+    if (!__builtin_setjmp(threads[current].place)) {
+        jump_to(scheduler);
     }
 }
 
 void thread_main() {
     for (;;) {
         yield(FINISHED);
+        threads[current].copies.clear();
         kernel->call(arguments);
     }
 }
 
 // A fiber is entered once through ucontext; later switches avoid its system calls.
-void start(int thread) {
+SWITCHES void start(int thread) {
     ucontext_t context;
     getcontext(&context);
     context.uc_stack = {stacks + thread * STACK_BYTES, 0, STACK_BYTES};
     makecontext(&context, thread_main, 0);
     current = thread;
-    if (!_setjmp(scheduler)) {
+    if (!__builtin_setjmp(scheduler)) {
         setcontext(&context);
     }
 }
 
-void resume(int thread) {
+SWITCHES void resume(int thread) {
     current = thread;
-    if (!_setjmp(scheduler)) {
-        _longjmp(threads[thread].place, 1);
+    if (!__builtin_setjmp(scheduler)) {
+        jump_to(threads[thread].place);
     }
 }
 
@@ -104,25 +127,43 @@ void resume(int thread) {
 void run_warp(int first) {
     Thread *lanes = threads + first;
     for (;;) {
-        int shuffling = 0;
         for (int lane = 0; lane < WARP; lane++) {
             resume(first + lane);
-            shuffling += lanes[lane].state == AT_SHUFFLE;
         }
-        if (shuffling == 0) {
+        const auto waits = [](const Thread &lane) { return lane.state == AT_WARP_INSTRUCTION; };
+        if (std::none_of(lanes, lanes + WARP, waits)) {
             return;
         }
-        if (shuffling < WARP) {
-            fail("only part of a warp reached a shuffle");
+        for (const Thread *lane = lanes; lane < lanes + WARP; lane++) {
+            if (!waits(*lane) || lane->instruction != lanes->instruction) {
+                fail("only part of a warp reached an instruction for the whole of it");
+            }
         }
-        for (int lane = 0; lane < WARP; lane++) {
-            lanes[lane].received = lanes[lane ^ lanes[lane].distance].offered;
-        }
+        lanes->instruction(operands + first);
+    }
+}
+
+void run_in_warp(WarpInstruction instruction, void *own_operands) {
+    threads[current].instruction = instruction;
+    operands[current] = own_operands;
+    yield(AT_WARP_INSTRUCTION);
+}
+
+struct ShuffleOperands {
+    unsigned offered, received;
+    int distance;
+};
+
+void exchange(void *const *lanes) {
+    for (int lane = 0; lane < WARP; lane++) {
+        ShuffleOperands &own = *static_cast<ShuffleOperands *>(lanes[lane]);
+        own.received = static_cast<ShuffleOperands *>(lanes[lane ^ own.distance])->offered;
     }
 }
 
 void run_block() {
     first_epoch_of_block = epoch + 1;
+    blocks_run++;
     do {
         epoch++;
         for (unsigned first = 0; first < thread_count; first += WARP) {
@@ -172,7 +213,18 @@ inline void check_access(const char *address, size_t size, bool is_write) {
         }
     } else if (!is_owned(address) || !is_owned(address + size - 1)) {
         fail("access outside allocated memory");
+    } else if (is_counting && !is_write) {
+        const size_t sector = (address - heap) / SECTOR;
+        sectors_read[sector * SECTOR / GRANULE] += std::exchange(last_readers[sector], blocks_run) != blocks_run;
     }
+}
+
+void check_shared_vector(const void *address, bool is_write) {
+    const char *bytes = static_cast<const char *>(address);
+    if (bytes < kernel->shared_start || bytes + 16 > kernel->shared_stop || uintptr_t(bytes) % 16) {
+        fail("an instruction needs an aligned address in shared memory");
+    }
+    check_access(bytes, 16, is_write);
 }
 
 } // namespace
@@ -202,10 +254,51 @@ unsigned shuffle(unsigned lanes, unsigned value, int distance) {
     if (lanes != 0xffffffff || distance >= WARP) {
         fail("only shuffles within a whole warp are emulated");
     }
-    threads[current].offered = value;
-    threads[current].distance = distance;
-    yield(AT_SHUFFLE);
-    return threads[current].received;
+    ShuffleOperands own = {value, 0, distance};
+    run_in_warp(exchange, &own);
+    return own.received;
+}
+
+void multiply_in_warp(float *sums, const unsigned *a, const unsigned *b) {
+    MultiplyOperands own;
+    memcpy(own.a, a, sizeof own.a);
+    memcpy(own.b, b, sizeof own.b);
+    memcpy(own.c, sums, sizeof own.c);
+    run_in_warp(mma_m16n8k16, &own);
+    memcpy(sums, own.c, sizeof own.c);
+}
+
+void load_in_warp(unsigned *words, const void *row, bool is_transposed) {
+    check_shared_vector(row, false);
+    LoadOperands own = {static_cast<const unsigned short *>(row)};
+    run_in_warp(is_transposed ? ldmatrix_x4<true> : ldmatrix_x4<false>, &own);
+    memcpy(words, own.registers, sizeof own.registers);
+}
+
+// The destination holds NaN until the wait, which counts as a write too.
+void start_copy(void *shared, const void *global) {
+    if (uintptr_t(global) % 16) {
+        fail("misaligned access");
+    }
+    check_access(static_cast<const char *>(global), 16, false);
+    check_shared_vector(shared, true);
+    memset(shared, 0xff, 16);
+    threads[current].copies.emplace_back(shared, global);
+}
+
+void wait_for_copies() {
+    for (const auto &[shared, global] : threads[current].copies) {
+        check_shared_vector(shared, true);
+        memcpy(shared, global, 16);
+    }
+    threads[current].copies.clear();
+}
+
+unsigned multiply_add_halves(unsigned a, unsigned b, unsigned c) {
+    const auto one = [&](int shift) -> unsigned {
+        return float_to_half(half_to_float(a >> shift) * half_to_float(b >> shift) + half_to_float(c >> shift));
+    };
+    return one(0) | one(16) << 16;
 }
 
 float half_to_float(unsigned short bits) {
@@ -238,7 +331,7 @@ const char *launch(const Kernel *launched, char *slots, unsigned x, unsigned y, 
     arguments = slots;
     grid = {x, y, z};
     thread_count = threads_per_block;
-    if (_setjmp(launcher)) {
+    if (__builtin_setjmp(launcher)) {
         return failure;
     }
     while (started_threads < int(thread_count)) {
@@ -281,6 +374,19 @@ bool is_allocated(const char *address, size_t size) {
         }
     }
     return is_owned(address + size - 1);
+}
+
+void count_reads(bool is_on) {
+    is_counting = is_on;
+}
+
+// Of a whole allocation, since the last call.
+size_t take_bytes_read(const char *address, size_t size) {
+    size_t sectors = 0;
+    for (size_t done = 0; done < size; done += GRANULE) {
+        sectors += std::exchange(sectors_read[(address - heap + done) / GRANULE], 0);
+    }
+    return sectors * SECTOR;
 }
 
 #define ACCESS_HOOKS(size)                                                                         \

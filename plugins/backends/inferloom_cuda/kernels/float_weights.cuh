@@ -1,4 +1,4 @@
-// The matrix kernels for the float type FORMAT, whose products take float32 activations.
+// How weights of the float type FORMAT are read.
 // Rows of weights are padded with zeros to whole chunks.
 
 #include "common.cuh"
@@ -9,9 +9,10 @@ struct Floats {
     float values[CHUNK];
 };
 typedef Floats Weights;
-typedef Floats Inputs;
 
 struct F32 {
+    static constexpr int BYTES = 4;
+
     static DEVICE Floats read(const uint8 *row, int chunk) {
         const float4 a = load<float4>(row + 32 * chunk);
         const float4 b = load<float4>(row + 32 * chunk + 16);
@@ -20,6 +21,8 @@ struct F32 {
 };
 
 template <bool IS_BFLOAT> struct SixteenBits {
+    static constexpr int BYTES = 2;
+
     static DEVICE Floats read(const uint8 *row, int chunk) {
         const uint4 loaded = load<uint4>(row + 16 * chunk);
         const uint32 words[4] = {loaded.x, loaded.y, loaded.z, loaded.w};
@@ -37,6 +40,8 @@ typedef SixteenBits<false> F16;
 typedef SixteenBits<true> BF16;
 
 struct F8_E4M3 {
+    static constexpr int BYTES = 1;
+
     static DEVICE Floats read(const uint8 *row, int chunk) {
         const uint2 words = load<uint2>(row + 8 * chunk);
         Floats floats;
@@ -59,28 +64,11 @@ DEVICE float weight_at(const Weights &weights, int i) {
     return weights.values[i];
 }
 
-DEVICE Inputs load_inputs(InputRow row, int columns, int chunk) {
-    const uint8 *values = row.bytes + 4 * row.first;
-    const int first = chunk * CHUNK;
-    const bool is_aligned = row.first % 4 == 0;
-    if (is_aligned && first + CHUNK <= columns) {
-        return F32::read(values, chunk);
-    }
-    Inputs inputs;
-#pragma unroll
-    for (int i = 0; i < CHUNK; i++) {
-        inputs.values[i] = first + i < columns ? load<float>(values + 4 * (first + i)) : 0;
-    }
-    return inputs;
+// Weights `i` and `i + 1` as float16.
+DEVICE uint32 halves_at(const Weights &weights, int i) {
+    return two_halves(weights.values[i], weights.values[i + 1]);
 }
 
-DEVICE float dot(const Weights &weights, const Inputs &inputs) {
-    float sum = 0;
-#pragma unroll
-    for (int i = 0; i < CHUNK; i++) {
-        sum += weights.values[i] * inputs.values[i];
-    }
-    return sum;
+DEVICE const uint8 *start_of_chunk(const uint8 *row, int chunk) {
+    return row + chunk * CHUNK * FORMAT::BYTES;
 }
-
-#include "experts.cuh"
