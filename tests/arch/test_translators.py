@@ -269,3 +269,16 @@ def test_languages_are_told_as_transformers_tells_them(
         assert model.generate(request, max_tokens=len(expected)).tokens == expected
         with pytest.raises(InvalidInput, match="prompt is fixed"):
             model.generate(request, target_language=source)
+
+
+def test_untied_embeddings_are_refused_unless_they_are_copies(tmp_path):
+    model = saved("BartForConditionalGeneration", tmp_path, tie_word_embeddings=False)
+    with pytest.raises(UnsupportedModel, match=r"tie_word_embeddings.*embed_tokens.weight differ"):
+        load(tmp_path)
+
+    for stack in (model.model.encoder, model.model.decoder):
+        stack.embed_tokens.weight.data = model.model.shared.weight.data.clone()
+    model.save_pretrained(tmp_path)
+    expected = forward(model, SOURCE, decoder_input_ids=[EOS, 5])
+    with load_exact(tmp_path) as ours:
+        assert_allclose(ours.logits([EOS, 5], source=SOURCE), expected, atol=1e-3)

@@ -1,5 +1,9 @@
 """A folder of the BART family under GGUF's names. The decoder's own keys start with `decoder.`."""
 
+import itertools
+
+import numpy as np
+
 from inferloom import Checkpoint
 from inferloom.errors import ModelFileError
 from inferloom_layers import translate_activation, translate_head
@@ -53,8 +57,11 @@ def from_huggingface(checkpoint: Checkpoint) -> Checkpoint:
     }
     # A folder may hold the one table under any or all of its names.
     tables = [name for name in checkpoint.tensors if "embed_tokens" in name or "shared" in name]
+    tables.sort(key=lambda name: "shared" not in name)
     is_tied = c.flag("tie_word_embeddings", True)
-    ignore = [_STACK + "version", *sorted(tables, key=lambda name: "shared" not in name)[1:]]
+    if not is_tied:
+        _check_copies(checkpoint, tables)
+    ignore = [_STACK + "version", *tables[1:]]
     if VARIANTS[kind]:
         ignore.append(_STACK + r"embed_positions\..*")
     if not (is_tied or head or "lm_head.weight" in checkpoint.tensors):
@@ -68,3 +75,14 @@ def from_huggingface(checkpoint: Checkpoint) -> Checkpoint:
     return view.with_tensors(
         {each.name: each.slice_rows(_UNUSED_POSITIONS, each.row_count) for each in positions}
     )
+
+
+def _check_copies(checkpoint: Checkpoint, tables: list[str]) -> None:
+    """Untied, transformers 4 still shares one embedding table, but 5 gives each stack its own."""
+    for first, second in itertools.pairwise(tables):
+        a, b = checkpoint.tensors[first], checkpoint.tensors[second]
+        if a.shape != b.shape or not all(
+            np.array_equal(a.floats(*rows), b.floats(*rows)) for rows in a.row_ranges()
+        ):
+            why = f"both stacks must share one embedding table, but {first} and {second} differ"
+            raise checkpoint.config.unsupported("tie_word_embeddings", why)
