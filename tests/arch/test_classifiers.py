@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from inferloom import Tensor, testing
+from inferloom import Tensor, sources, testing
 from inferloom.errors import ContextOverflow, InvalidInput, ModelFileError, UnsupportedJob
+from inferloom.registry import discover
 from support import assets, references
 from support.references import BACKENDS, edit_json, forward, load, load_exact, random_bert
 from support.tiny_models import TURN_END, TURN_START, tiny_llama
@@ -227,3 +228,13 @@ def test_qwens_folder_is_asked_as_its_model_card_does(mark, tmp_path):
         assert ranked.tokens == tokenizer.encode(shown)
         row = forward(reference, ranked.tokens)[-1]
         assert ranked.score == pytest.approx(1 / (1 + np.exp(row[no] - row[yes])), abs=1e-4)
+
+
+@pytest.mark.parametrize(("title", "reranks"), [("Qwen3-Reranker", True), ("Mine", False)])
+def test_a_readme_in_another_encoding_does_not_keep_qwen_from_loading(title, reranks, tmp_path):
+    references.random_model("Qwen3ForCausalLM", tmp_path, **references.BERT_GEOMETRY | DECODER)
+    (tmp_path / "README.md").write_bytes(f"# {title}\n\n通义千问\n".encode("gbk"))
+
+    metadata = sources.open_checkpoint(tmp_path, discover()).metadata
+
+    assert ("qwen3.inferloom.rerank_answers" in metadata) == reranks

@@ -3,13 +3,15 @@
 No setting says so. As in llama.cpp's converter, a model is known by its name or its README.
 """
 
+import contextlib
 import re
+from pathlib import Path
 
 import attrs
 
 from inferloom import Checkpoint, Config, Outputs, PairPrompt
 from inferloom.errors import ModelFileError
-from inferloom_files import read_text
+from inferloom_files import open_text
 
 _ANSWERS_KEY = "inferloom.rerank_answers"
 _TEMPLATE_KEY = "tokenizer.chat_template.rerank"
@@ -29,9 +31,7 @@ def reranker_settings(checkpoint: Checkpoint) -> dict[str, object]:
     """Empty for any other folder."""
     folder, c = checkpoint.folder, checkpoint.config
     is_named = re.search(_NAME, f"{checkpoint.source} {c.get('_name_or_path')}", re.IGNORECASE)
-    if not is_named and folder and (readme := folder / "README.md").is_file():
-        is_named = re.search(f"(?im)^# {_NAME}", read_text(readme, ModelFileError))
-    if not is_named:
+    if not (is_named or (folder and _has_reranker_heading(folder / "README.md"))):
         return {}
     classes = str(c.get("architectures"))
     return {
@@ -39,6 +39,14 @@ def reranker_settings(checkpoint: Checkpoint) -> dict[str, object]:
         "inferloom.score_activation": "sigmoid" if "Classification" in classes else None,
         "inferloom.default_prompt": None,  # it is the instruction, which has a slot of its own
     }
+
+
+def _has_reranker_heading(readme: Path) -> bool:
+    """The model runs without its README, so that is read only as far as it can be decoded."""
+    if readme.is_file():
+        with contextlib.suppress(ModelFileError), open_text(readme, ModelFileError) as reader:
+            return any(re.match(f"# {_NAME}", line, re.IGNORECASE) for line in reader.lines())
+    return False
 
 
 def with_pair_prompt(outputs: Outputs, c: Config) -> Outputs:
