@@ -1,5 +1,6 @@
 import codecs
 import io
+import os
 
 import pytest
 
@@ -133,6 +134,25 @@ def test_replacing_a_file_follows_a_link_and_keeps_the_permissions(tmp_path):
 
     assert link.is_symlink()
     assert (private.read_bytes(), private.stat().st_mode & 0o777) == (b"new", 0o600)
+
+
+@pytest.mark.parametrize("maker", ["mkdir", "mkfifo"])
+def test_only_a_regular_file_is_replaced(tmp_path, maker):
+    if not hasattr(os, maker):
+        pytest.skip("this system has no named pipes")
+    getattr(os, maker)(path := tmp_path / "out")
+
+    with pytest.raises(InferloomError, match="not a regular file"), files.write_whole(path):
+        pytest.fail("the refusal must come before the work of writing")
+
+    assert list(tmp_path.iterdir()) == [path] and not path.is_file()
+
+
+def test_a_file_may_have_the_longest_name(tmp_path):
+    with files.write_whole(path := tmp_path / ("鰻" * 85)) as stream:
+        stream.write(b"whole")
+
+    assert path.read_bytes() == b"whole"
 
 
 def test_the_limit_of_a_stream_counts_bytes(monkeypatch):

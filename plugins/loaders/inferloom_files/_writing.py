@@ -10,6 +10,9 @@ from typing import BinaryIO
 
 from inferloom.errors import InferloomError
 
+# The temporary name ends as the file's does, and fits in 255 bytes at four bytes a character.
+_KEPT_CHARACTERS = 59
+
 
 @contextlib.contextmanager
 def write_whole(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
@@ -18,8 +21,10 @@ def write_whole(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     As when a file is written in place, a link is followed and the permissions stay.
     """
     target = Path(os.path.realpath(path))
-    partial = target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")
+    partial = target.parent / f".{target.name[-_KEPT_CHARACTERS:]}.{secrets.token_hex(4)}.partial"
     try:
+        if target.exists() and not target.is_file():  # renaming would replace a pipe or a device
+            raise InferloomError(f"Cannot write {path}: it is not a regular file.")
         unnamed = _open_unnamed(target.parent)
         with unnamed or partial.open("xb") as stream:
             yield stream
