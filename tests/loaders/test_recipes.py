@@ -7,6 +7,7 @@ import pytest
 import inferloom
 from inferloom import Tensor
 from inferloom.errors import InvalidInput
+from inferloom_quants import apply_types
 from support import llama_cpp
 from support.gguf_files import opened, stored
 from support.tiny_models import tiny_bert, tiny_gpt_oss, tiny_llama, tiny_t5, write_gguf
@@ -144,3 +145,23 @@ def test_a_value_out_of_range_names_its_tensor():
 
     with pytest.raises(InvalidInput, match=r"'blk.1.ffn_up.weight' cannot be stored as F16.*BF16"):
         inferloom.load(model, quantize="F16", threads=1).logits([1])
+
+
+def test_named_types_may_be_ones_that_no_recipe_is_built_on():
+    model = tiny_llama()
+    view = apply_types(model, dict.fromkeys(model.tensors, "MXFP4"))
+
+    assert view.tensors["blk.0.attn_q.weight"].type.name == "MXFP4"
+    assert view.metadata["general.file_type"] == 38
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [(None, "no type for 'output.weight'"), ("Q4_K_M", "'Q4_K_M'.*Q4_K,"), ("IQ1_S", "'IQ1_S'")],
+)
+def test_a_named_type_that_cannot_be_written_is_refused(kind, message):
+    model = tiny_llama(width=256)
+    types = {name: "Q8_0" for name in model.tensors if name != "output.weight"}
+
+    with pytest.raises(InvalidInput, match=message):
+        apply_types(model, types | ({"output.weight": kind} if kind else {}))

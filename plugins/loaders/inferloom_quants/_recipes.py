@@ -162,10 +162,24 @@ def apply_types(checkpoint: Checkpoint, types: Mapping[str, str]) -> Checkpoint:
     """A recipe that names each tensor's type. Small tensors and odd widths are treated as usual."""
     sizes = Counter[str]()
     for name, tensor in checkpoint.tensors.items():
+        _check_named_type(tensor, types.get(name))
         sizes[_fitting_type(tensor, types[name]).name] += tensor.row_count * tensor.columns
     commonest = sizes.most_common(1)[0][0]
-    label = next(recipe.file_type for recipe in _RECIPES if recipe.base == commonest)
+    labels = (each.file_type for each in _RECIPES if commonest in (each.base, each.experts))
+    # A type that no recipe writes has been kept from the source, so its label stays too.
+    label = next(labels, checkpoint.metadata.get("general.file_type", 0))
     return _with_types(checkpoint, types, "quantizing it again", label)
+
+
+def _check_named_type(tensor: Tensor, wanted: str | None) -> None:
+    if wanted is None:
+        raise InvalidInput(f"types has no type for {tensor.name!r}, but needs one for each tensor.")
+    choices = [name for name, kind in WEIGHT_TYPES.items() if kind.quantize or kind == tensor.type]
+    if wanted not in choices and not _is_small(tensor):
+        raise InvalidInput(
+            f"The tensor {tensor.name!r} cannot be stored as {wanted!r:.40}. "
+            f"Choose one of: {', '.join(choices)}."
+        )
 
 
 def _with_types(
