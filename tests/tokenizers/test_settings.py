@@ -99,6 +99,28 @@ def test_folder_gives_its_end_tokens_and_template_and_exports_them(tmp_path):
         assert tokenizer.encode("abword") == [2, 8]
 
 
+def test_end_tokens_that_gguf_has_no_key_left_for_are_warned_of(tmp_path, caplog):
+    settings = {"special_tokens_map": {"eos_token": "<3>"}}
+    write_json(write_bpe(tmp_path), **settings, generation_config={"eos_token_id": [4, 5]})
+    inferloom.load_tokenizer(tmp_path).gguf_metadata()
+    assert not caplog.records
+
+    write_json(tmp_path, generation_config={"eos_token_id": [4, 5, 7]})
+    inferloom.load_tokenizer(tmp_path).gguf_metadata()
+
+    (record,) = caplog.records
+    assert record.levelname == "WARNING" and "will not stop at '<7>'" in record.getMessage()
+
+
+@pytest.mark.parametrize("setting", ["continuing_subword_prefix", "end_of_word_suffix"])
+@pytest.mark.parametrize("pre_tokenizer", [BYTE_LEVEL, {"type": "Metaspace", "replacement": "▁"}])
+def test_a_bpe_that_marks_the_parts_of_words_is_refused(pre_tokenizer, setting, tmp_path):
+    model = {"type": "BPE", "vocab": {"a": 0, "b": 1, "ab": 2}, "merges": ["a b"], setting: "@@"}
+
+    with pytest.raises(UnsupportedModel, match=setting):
+        inferloom.load_tokenizer(write_bpe(tmp_path, model=model, pre_tokenizer=pre_tokenizer))
+
+
 def test_an_end_token_that_is_no_number_is_blamed_on_its_file(tmp_path):
     write_json(write_bpe(tmp_path), generation_config={"eos_token_id": ["4"]})
 

@@ -107,6 +107,9 @@ def _from_tokenizer_json(files: TokenizerFiles) -> Tokenizer | None:
         return None
     keys, names = _family_settings(files)
     if files.model_type == "BPE":
+        for setting in ("continuing_subword_prefix", "end_of_word_suffix"):
+            if model.get(setting):
+                raise UnsupportedModel(f"{files.path} sets {setting}, which is not supported.")
         tokens, keys["model"], unknown = model["vocab"], "llama", model.get("unk_token")
     else:
         tokens, keys["model"] = [piece for piece, _ in model["vocab"]], "t5"

@@ -112,16 +112,7 @@ class TableTokenizer(Tokenizer):
             if key.startswith("tokenizer.") and value is not None
         }
         metadata[KEY_PREFIX + "token_type"] = self.table.types
-        keyed = {self.table.token_id(role) for role in ("eos", "eot", "eom")}
-        free = [role for role in ("eot", "eom") if self.table.token_id(role) is None]
-        # If the keys run out, those that are recognized by their text can do without one.
-        known = self._known_end_tokens()
-        unkeyed = (self.table.end_tokens or known) - keyed
-        others = sorted(unkeyed, key=lambda token: (token in known, token))
-        metadata |= {
-            f"{KEY_PREFIX}{role}_token_id": t for role, t in zip(free, others, strict=False)
-        }
-        return metadata
+        return metadata | self._end_token_keys()
 
     @functools.cached_property
     def markers(self) -> Markers:
@@ -185,3 +176,20 @@ class TableTokenizer(Tokenizer):
     def _known_end_tokens(self) -> frozenset[int]:
         ends = known_ends({self._pieces[token] for token in self.control_tokens})
         return frozenset(token for token in self.control_tokens if self._pieces[token] in ends)
+
+    def _end_token_keys(self) -> dict[str, int]:
+        """Give GGUF's unused keys for end tokens to those that have none."""
+        keyed = {self.table.token_id(role) for role in ("eos", "eot", "eom")}
+        free = [role for role in ("eot", "eom") if self.table.token_id(role) is None]
+        # If the keys run out, those that are recognized by their text can do without one.
+        known = self._known_end_tokens()
+        unkeyed = (self.table.end_tokens or known) - keyed
+        others = sorted(unkeyed, key=lambda token: (token in known, token))
+        recognized = known | {self.infill_tokens.get(role) for role in ENDING_ROLES}
+        if lost := [token for token in others[len(free) :] if token not in recognized]:
+            _log.warning(
+                "%s has more end tokens than GGUF has keys for, so the file will not stop at %s.",
+                self.table.source,
+                ", ".join(repr(self._pieces[token]) for token in lost),
+            )
+        return {f"{KEY_PREFIX}{role}_token_id": t for role, t in zip(free, others, strict=False)}
