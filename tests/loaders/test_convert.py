@@ -167,6 +167,21 @@ def test_a_failure_leaves_an_earlier_file_as_it_was(tmp_path, output, changes, m
     assert [path.read_bytes() for path in output.parent.iterdir()] == [b"GGUF from before"]
 
 
+@pytest.mark.parametrize(
+    ("blocks", "drafts", "message"),
+    [
+        (2, 5, "nextn_predict_layers' is 5, but must be below the 2 blocks"),
+        (2, 2**32 - 1, "must be below the 2 blocks"),
+        (2**32 - 1, 2**32 - 4, "blk.2.attn_norm"),
+    ],
+)
+def test_no_mtp_names_a_wrong_count_of_blocks(tmp_path, output, blocks, drafts, message):
+    model = tiny_llama(layers=2, settings={"block_count": blocks, "nextn_predict_layers": drafts})
+    source = write_gguf(model, tmp_path / "bad.gguf")
+
+    assert message in cli.refusal("convert", source, output, "--no-mtp")
+
+
 def test_memory_does_not_grow_with_the_tensors(large, output):
     tracemalloc.start()
     try:

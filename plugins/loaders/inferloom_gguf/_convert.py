@@ -3,20 +3,13 @@
 import collections
 import contextlib
 import os
-import signal
-import threading
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 import attrs
 import click
-import numpy as np
 
 from inferloom import Checkpoint
-from inferloom.errors import InvalidInput
-from inferloom.loader import Progress
 from inferloom.registry import Registry
 from inferloom.sources import open_checkpoint
 from inferloom_calibration import Calibrated, Calibration, calibrated
@@ -32,22 +25,18 @@ from inferloom_command_kit import (
     print_line,
     revision_flag,
 )
-from inferloom_files import existing_path, write_whole
-from inferloom_gguf._loader import files_of, has_magic
+from inferloom_files import write_whole
+from inferloom_gguf._draft_blocks import without_draft_blocks
 from inferloom_gguf._metadata import gguf_metadata
+from inferloom_gguf._outputs import adapter_paths, check_outputs
 from inferloom_gguf._saving import save_model
+from inferloom_gguf._signals import interruptible
 from inferloom_gguf._writer import header_of, write_gguf
 from inferloom_quants import widen_small_tensors
 
 # More threads gain little because of the GIL, and each holds its own rows in memory.
 _USEFUL_THREADS = 4
 _MOST_THREADS = 16  # calibration spends its time in BLAS and in the backend
-_KEYS_BY_LAYER = (
-    "feed_forward_length",
-    "attention.head_count",
-    "attention.head_count_kv",
-    "attention.recurrent_layers",
-)
 
 
 def build(registry: Registry) -> click.Command:
@@ -117,12 +106,8 @@ def build(registry: Registry) -> click.Command:
         """Write SOURCE (a Hugging Face folder, a hub id or a GGUF file) as the GGUF file OUTPUT."""
         asked = _calibration(quantize, size, calibrate, imatrix, save_imatrix)
         threads = threads or min(_MOST_THREADS if asked else _USEFUL_THREADS, os.cpu_count() or 1)
-        for each in (source, *adapters, *([str(imatrix)] if imatrix else [])):
-            _check_output(each, output)
-            if save_imatrix is not None:
-                _check_output(each, save_imatrix)
-        if save_imatrix is not None and save_imatrix.resolve() == output.resolve():
-            raise InvalidInput("The importance matrix needs another name than the model.")
+        sources = [source, *adapters, *([str(imatrix)] if imatrix else [])]
+        check_outputs(sources, output, save_imatrix)
         with download_bar() as progress, contextlib.ExitStack() as stack:
             checkpoint = open_checkpoint(
                 source,
@@ -133,38 +118,22 @@ def build(registry: Registry) -> click.Command:
                 progress=progress,
                 merge=adapters,
             )
-            checkpoint = _without_draft_blocks(checkpoint) if no_mtp else checkpoint
-            own_adapters = _adapter_paths(checkpoint, source, output)
+            checkpoint = without_draft_blocks(checkpoint) if no_mtp else checkpoint
+            own_adapters = adapter_paths(checkpoint, source, output)
             result = None
             if asked is not None:
                 result = _calibrate(checkpoint, asked, registry, output, threads, stack)
                 checkpoint = result.checkpoint
-            with _interruptible(progress) as report:
+            with interruptible(progress) as report:
                 written = save_model(checkpoint, output, registry, threads=threads, progress=report)
             if save_imatrix and result and result.importance:
-                _save_as_it_is(result.importance, save_imatrix)
+                _save_verbatim(result.importance, save_imatrix)
             for path, adapter in own_adapters.items():
-                _save_as_it_is(adapter, path)
+                _save_verbatim(adapter, path)
                 note(f"Wrote the model's adapter {path}, for --lora.")
         _report(output, written, widen_small_tensors(checkpoint), result, as_json=as_json)
 
     return convert
-
-
-def _without_draft_blocks(checkpoint: Checkpoint) -> Checkpoint:
-    c = checkpoint.config
-    if not (drafts := c.integer("nextn_predict_layers", 0, minimum=0)):
-        return checkpoint
-    blocks = c.integer("block_count")
-    kept = blocks - drafts
-    metadata = {**checkpoint.metadata, c.prefix + "block_count": kept}
-    del metadata[c.prefix + "nextn_predict_layers"]
-    for key in (c.prefix + each for each in _KEYS_BY_LAYER):
-        if np.ndim(metadata.get(key, 0)):
-            metadata[key] = metadata[key][:kept]
-    prefixes = tuple(f"blk.{index}." for index in range(kept, blocks))
-    dropped = dict.fromkeys(name for name in checkpoint.tensors if name.startswith(prefixes))
-    return attrs.evolve(checkpoint.with_tensors(dropped), metadata=metadata)
 
 
 def _calibration(
@@ -208,7 +177,7 @@ def _calibrate(
         )
 
 
-def _save_as_it_is(checkpoint: Checkpoint, path: Path) -> None:
+def _save_verbatim(checkpoint: Checkpoint, path: Path) -> None:
     with write_whole(path) as stream:
         write_gguf(
             stream, checkpoint.metadata, checkpoint.tensors, threads=1, progress=lambda *_: None
@@ -232,61 +201,3 @@ def _report(
         print_json(record)
     else:
         print_line("\n".join(lines))
-
-
-def _adapter_paths(checkpoint: Checkpoint, source: str, output: Path) -> dict[Path, Checkpoint]:
-    """A GGUF holds no adapters, so those that come with the model get files beside it."""
-    paths = {
-        output.with_name(f"{output.stem}-lora-{quote(name, safe='')}.gguf"): adapter
-        for name, adapter in checkpoint.adapters.items()
-    }
-    for path in paths:
-        _check_output(source, path)
-    return paths
-
-
-@contextlib.contextmanager
-def _interruptible(progress: Progress) -> Iterator[Progress]:
-    """Yield a `progress` that raises after Ctrl-C or SIGTERM, so that the partial file is removed.
-
-    A handler that raised by itself could do so inside a mapped view's finalizer, where Python
-    swallows exceptions.
-    """
-    if threading.current_thread() is not threading.main_thread():
-        yield progress
-        return
-    received: list[int] = []
-
-    def report(task: str, done: int, total: int) -> None:
-        if received:
-            is_ctrl_c = received[0] == signal.SIGINT
-            raise KeyboardInterrupt if is_ctrl_c else SystemExit(128 + received[0])
-        progress(task, done, total)
-
-    previous = {
-        number: signal.signal(number, lambda number, frame: received.append(number))
-        for number in (signal.SIGINT, signal.SIGTERM)
-        if signal.getsignal(number) is not signal.SIG_IGN
-    }
-    try:
-        yield report
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
-
-
-def _check_output(source: str, output: Path) -> None:
-    if existing_path(str(output)) is None:
-        if existing_path(str(output.parent)) is None:
-            raise InvalidInput(f"Cannot write {output}: the folder {output.parent} does not exist.")
-        return
-    if not output.is_file():
-        raise InvalidInput(f"{output} is not a file. Give the name of the GGUF file to write.")
-    path = existing_path(source)
-    if path and any(file.exists() and output.samefile(file) for file in files_of(path)):
-        raise InvalidInput(f"{output} is the source itself. Give the new file another name.")
-    # This also protects the source folder's files, and guards against swapped arguments.
-    if output.stat().st_size and not has_magic(output):
-        raise InvalidInput(
-            f"{output} exists and is not a GGUF file, so it is left alone. Give another name."
-        )
