@@ -2,6 +2,7 @@
 
 import asyncio
 
+import attrs
 import numpy as np
 import pytest
 
@@ -71,6 +72,26 @@ def test_options_beside_a_request_replace_its_own(model):
     assert model.chat(model.prepare(MESSAGES, **OPTIONS), logprobs=False).logprobs is None
     with pytest.raises(ContextOverflow, match=f"Set max_tokens to {request.room} or less"):
         model.chat(request, max_tokens=request.room + 1)
+
+
+@pytest.mark.parametrize(
+    ("early", "late", "searches"),
+    [
+        ({}, {"temperature": 0.8}, False),
+        ({"temperature": 0.8}, {"max_tokens": 4}, False),
+        ({"temperature": 0.8}, {"temperature": 0}, True),
+        ({"beams": 2}, {"temperature": 0.8}, True),
+    ],
+)
+def test_a_temperature_switches_default_beams_off_whenever_it_is_given(load, early, late, searches):
+    source = tiny_llama(vocabulary=True)
+    model = load(attrs.evolve(source, sampling={"general.sampling.beams": 2}), backend="cpu")
+    early = {"max_tokens": 5, "seed": 1} | early
+
+    done = model.generate(model.prepare("Tea", **early), **late)
+
+    assert (done.score is not None) == searches
+    assert done == model.generate("Tea", **early | late)
 
 
 @pytest.mark.parametrize(

@@ -34,6 +34,8 @@ class Prepared:
     setup: Setup
     tokens: list[int]
     options: Mapping[str, Any]
+    given: Mapping[str, Any]
+    """Those of the options that the caller set."""
     max_tokens: int
     is_chat: bool
 

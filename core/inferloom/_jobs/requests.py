@@ -53,10 +53,9 @@ class Preparer:
             given = {**given, "logprobs": 0 if given["logprobs"] else None}
         self._setup = setup
         self._tools = read_tools(tools)
-        self._options = resolve(setup.options, given, setup.defaults)
-        if "beams" not in names and "temperature" in names and self._options["temperature"] > 0:
-            self._options["beams"] = None  # a caller who asks for draws gets no maker's beams
-        self._given = {name: self._options[name] for name in names}
+        checked = resolve(setup.options, given, setup.defaults)
+        self._given = {name: checked[name] for name in names}
+        self._options = _with_defaults(setup, self._given)
         self._own = own_values(self._options, setup.options)
 
     def check_options(self, *, chat: bool) -> None:
@@ -120,7 +119,8 @@ class Preparer:
         """Options given beside a request replace its own, unless they shaped its tokens."""
         if earlier.setup is not self._setup:
             raise InvalidInput("This request was prepared by another model.")
-        options = {**earlier.options, **self._given}
+        given = {**earlier.given, **self._given}
+        options = _with_defaults(self._setup, given)
         chat = earlier.chat and attrs.evolve(earlier.chat, options=options)
         settings = self._prompt_settings(earlier.options, earlier.chat)
         if self._tools or self._prompt_settings(options, chat) != settings:
@@ -128,7 +128,8 @@ class Preparer:
                 "A request's prompt is fixed. Give tools, and options that shape the prompt such "
                 "as template_variables, to prepare()."
             )
-        return self._checked(earlier.tokens, options, is_chat=earlier.is_chat, chat=chat)
+        prepared = self._checked(earlier.tokens, options, is_chat=earlier.is_chat, chat=chat)
+        return attrs.evolve(prepared, given=given)
 
     def _prompt_settings(self, options: Mapping[str, Any], chat: Chat | None) -> object:
         own = own_values(options, self._setup.options)
@@ -158,6 +159,7 @@ class Preparer:
             setup=self._setup,
             tokens=tokens,
             options=options,
+            given=self._given,
             max_tokens=max_tokens,
             is_chat=is_chat,
             chat=chat,
@@ -234,6 +236,14 @@ class Preparer:
                 f"{context}. Set max_tokens to {room} or less, or load with a larger context."
             )
         return room if asked is None else asked
+
+
+def _with_defaults(setup: Setup, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Every option's value, from those that the caller gave, which are checked already."""
+    options = {**resolve(setup.options, {}, setup.defaults), **given}
+    if "beams" not in given and "temperature" in given and given["temperature"] > 0:
+        options["beams"] = None  # asking to sample overrides a model's default of beam search
+    return options
 
 
 def _last_user_message(messages: Conversation) -> dict[str, Any]:
