@@ -323,7 +323,8 @@ def _unknown_architecture(
 
 
 def _check_overrides(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> None:
-    prefixes = ("general.", "tokenizer.", f"{checkpoint.architecture}.")
+    # A folder that is opened only for its tokenizer has no architecture.
+    prefixes = tuple(f"{x}." for x in ("general", "tokenizer", checkpoint.architecture) if x)
     for key in overrides:
         if not str(key).startswith(prefixes):
             raise InvalidInput(

@@ -120,6 +120,13 @@ def test_numpy_keeps_no_copy_of_mapped_weights(load):
     assert len(reads) == 2
 
 
+def test_a_wrong_override_for_a_folders_tokenizer_lists_the_keys_that_act():
+    folder = attrs.evolve(tiny_llama(vocabulary=True), metadata={"model_type": "llama"})
+
+    with pytest.raises(errors.InvalidInput, match=r"keys start with general\., tokenizer\.$"):
+        inferloom.load_tokenizer(folder, overrides={"lama.block_count": 1})
+
+
 def test_a_named_backend_never_falls_back(load):
     with pytest.raises(errors.BackendError, match=r"'absent' cannot run\. Plug it in"):
         load(backend="absent", plugins=[Unavailable(False)])
