@@ -1,5 +1,6 @@
 """The models of a comparison, all opened and checked before the first of them runs."""
 
+import collections
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -11,6 +12,7 @@ from inferloom import Tokenizer, sources
 from inferloom.backend import CACHE_TYPES
 from inferloom.errors import InvalidInput
 from inferloom.registry import Registry, discover
+from inferloom.tensor import F32
 from inferloom_calibration import Calibration
 from inferloom_perplexity._identity import open_weights
 from inferloom_perplexity._perplexity import no_perplexity
@@ -25,7 +27,7 @@ class Variant:
     load_options: Mapping[str, Any]
 
     calibration: Calibration | None = None
-    """If its `quantize` is to be calibrated, which makes a file of it."""
+    """Set if its `quantize` is to be calibrated."""
 
 
 def list_variants(
@@ -63,7 +65,9 @@ def calibrated_variants(
     calibrate: bool | str | os.PathLike[str],
     imatrix: str | os.PathLike[str] | None,
 ) -> list[Variant]:
-    """One more for each that quantizes the base."""
+    """A calibrated twin of each variant that quantizes the base."""
+    if not isinstance(calibrate, bool | str | os.PathLike):
+        raise InvalidInput(f"calibrate= takes a text's path, True or False, not {calibrate!r:.80}.")
     if calibrate is False and imatrix is None:
         return []
     if calibrate is not False and imatrix is not None:
@@ -86,6 +90,22 @@ def calibrated_variants(
         )
         for each in recipes
     ]
+
+
+def tensor_types(variant: Variant) -> dict[str, int]:
+    """How many tensors have each type, the commonest first."""
+    checkpoint = open_weights(variant.source, variant.load_options)
+    if quantize := variant.load_options.get("quantize"):
+        recipes = discover(variant.load_options.get("plugins", ())).quantizations
+        # As floats, so that the recipe does not warn again of a source that is quantized already.
+        floats = {
+            name: tensor.converted(F32)
+            for name, tensor in checkpoint.tensors.items()
+            if tensor.type.block_size > 1
+        }
+        checkpoint = recipes.require(quantize, InvalidInput).apply(checkpoint.with_tensors(floats))
+    counts = collections.Counter(tensor.type.name for tensor in checkpoint.tensors.values())
+    return dict(counts.most_common())
 
 
 def _own_options(source: str, base: str, load_options: Mapping[str, Any]) -> dict[str, Any]:

@@ -15,15 +15,16 @@ import numpy as np
 from inferloom import InferloomError
 from inferloom.errors import InvalidInput
 from inferloom_command_kit import Journal, open_to_append
+from inferloom_perplexity._calibrated import as_loadable
 from inferloom_perplexity._candidates import (
     Variant,
     calibrated_variants,
     list_variants,
     shared_vocabulary,
+    tensor_types,
 )
 from inferloom_perplexity._comparison import Comparison, Row, make_row
 from inferloom_perplexity._estimate import ChunkLoss, Estimate
-from inferloom_perplexity._files import as_loadable, tensor_types
 from inferloom_perplexity._identity import identity, journal_at, open_weights
 from inferloom_perplexity._perplexity import for_chunks, new_tally, saved_losses
 from inferloom_perplexity._protocol import DEFAULT_CONTEXT, Chunk, Chunks, Method
@@ -118,11 +119,15 @@ class _Store:
             with open_to_append(self.folder / _BASE_LOGITS) as file:
                 yield SavedLogits(file, self.folder, width)
 
-    def _identity(self, variant: Variant) -> dict[str, Any]:
-        source, options = variant.source, variant.load_options
+    def weights_hash(self, variant: Variant) -> str:
+        """Hashing reads every weight, so it is done once for each source."""
+        source = variant.source
         if source not in self._hashes:
-            self._hashes[source] = open_weights(source, options).weights_hash()
-        return identity(self._hashes[source], options, self._chunks)
+            self._hashes[source] = open_weights(source, variant.load_options).weights_hash()
+        return self._hashes[source]
+
+    def _identity(self, variant: Variant) -> dict[str, Any]:
+        return identity(self.weights_hash(variant), variant.load_options, self._chunks)
 
 
 @attrs.define
@@ -156,7 +161,7 @@ class _Session:
     def run_candidate(self, candidate: Variant) -> Row:
         first_rows = np.cumsum([0, *(loss.tokens for loss in self._base_losses)]).tolist()
         with (
-            as_loadable(candidate, self._store.folder) as loadable,
+            as_loadable(candidate, self._store.folder, self._store.weights_hash) as loadable,
             self._store.journal(loadable) as journal,
         ):
             losses = saved_losses(journal, self._chunks, start=1)

@@ -1,4 +1,5 @@
 import csv
+import hashlib
 import math
 import shutil
 import time
@@ -225,3 +226,32 @@ def test_the_plot_names_every_model(finished, tmp_path):
     drawn = (tmp_path / "plot.svg").read_text()
     for label in ("llama.gguf (base)", "other_llama.gguf", "Q4_0", "weights (MiB)", "perplexity"):
         assert f"<!-- {label} -->" in drawn
+
+
+def test_a_resumed_comparison_finds_its_calibrated_file_and_hashes_the_base_once(
+    tiny, story, saved, tmp_path, monkeypatch
+):
+    hashed, weights_hash = [], inferloom.Checkpoint.weights_hash
+
+    def counted(checkpoint):
+        hashed.append((checkpoint.source, weights_hash(checkpoint)))
+        return hashed[-1][1]
+
+    monkeypatch.setattr(inferloom.Checkpoint, "weights_hash", counted)
+    text = saved(story * 2)
+    options = OPTIONS | {"text": story, "chunks": 1, "quantize": "Q8_0", "calibrate": text}
+    without_checkpoint = compare(tiny.llama, **options)
+    compare(tiny.llama, checkpoint=tmp_path / "run", **options)
+    hashed.clear()
+
+    resumed = compare(tiny.llama, checkpoint=tmp_path / "run", **options)
+
+    assert resumed.rows[-1].perplexity == without_checkpoint.rows[-1].perplexity
+    (base,) = (digest for source, digest in hashed if source == str(tiny.llama))
+    recipe = f"{base} Q8_0 calibrated".encode() + hashlib.sha256(text.read_bytes()).digest()
+    assert (tmp_path / f"run/calibrated-{hashlib.sha256(recipe).hexdigest()[:16]}.gguf").exists()
+
+
+def test_calibrate_of_another_type_is_refused(tiny, story):
+    with pytest.raises(InvalidInput, match="path, True or False, not None"):
+        compare(tiny.llama, text=story, quantize="Q8_0", calibrate=None, **OPTIONS)
