@@ -117,6 +117,7 @@ def test_a_single_adapter_applies_and_several_need_a_choice(files):
     assert records(*generate, *both[:2])[0]["text"] == texts["first"]
     assert records(*generate, *both, "--adapter", "other")[0]["text"] == texts["second"]
     assert "--adapter: first, other" in cli.refusal(*generate, *both, code=2)
+    assert "--adapter: first, other" in cli.refusal(*generate, *both, "--adapter", "", code=2)
     assert "Two adapters are named" in cli.refusal(*generate, *both[:2] * 2, code=2)
     assert "is an adapter" in cli.refusal("generate", "-m", files["first"], "-p", "a")
 

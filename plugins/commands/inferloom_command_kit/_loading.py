@@ -28,7 +28,7 @@ class ModelOptions:
     def adapter(self, chosen: str | None) -> str | None:
         """The adapter for a command that runs one: that of `--adapter`, or else a single one."""
         loaded = list(self.keywords.get("adapters", ()))
-        if chosen is None and len(loaded) > 1:
+        if not chosen and len(loaded) > 1:
             raise click.UsageError(
                 f"Choose one of the adapters with --adapter: {', '.join(loaded)}."
             )

@@ -42,8 +42,7 @@ class Answerer:
 
     def check_output(self, bulk: BulkOptions, *, one_each: bool) -> None:
         """Refuse options whose results the output's format cannot hold."""
-        if bulk.suffix == ".npy":
-            raise click.UsageError("Only embed writes .npy files. Give -o a .txt or .jsonl file.")
+        bulk.refuse_matrix()
         needs = {
             "--logprobs": "logprobs" in self.options,
             "--prompt-logprobs": self.options.get("prompt_logprobs"),

@@ -31,6 +31,8 @@ class BulkOptions:
         if len(self._given) > 1:
             first, second = list(self._given)[:2]
             raise click.UsageError(f"Give either --{first} or --{second}, not both.")
+        if self.field == "":
+            raise click.UsageError("--field is empty. Give it the name of a key or a column.")
         if self.field is not None and self.jsonl is None and self.csv is None:
             raise click.UsageError("--field needs --jsonl or --csv.")
         if "{}" not in self.template:
@@ -58,6 +60,11 @@ class BulkOptions:
 
     def wants_table(self, *, json_flag: bool) -> bool:
         return self.suffix == ".csv" and not json_flag
+
+    def refuse_matrix(self) -> None:
+        """For a command whose results are no vectors."""
+        if self.suffix == ".npy":
+            raise click.UsageError("Only embed writes .npy files. Give -o a .jsonl or .csv file.")
 
     def _refuse_to_overwrite_inputs(self) -> None:
         if self.output is not None and self.output.is_file():

@@ -97,6 +97,9 @@ def build(registry: Registry) -> click.Command:
     ) -> None:
         """Print a JSON line with each text's labels, best first, or with its entities."""
         check_cluster(cluster, bulk, verbose_prompt=False)
+        bulk.refuse_matrix()
+        if pair_field == "":
+            raise click.UsageError("--pair-field is empty. Give it the name of a key or a column.")
         if pair_field and (labelling.pair is not None or not (bulk.jsonl or bulk.csv)):
             raise click.UsageError("--pair-field needs --jsonl or --csv, and no --pair.")
         inputs = attrs.evolve(bulk.inputs(texts), pair_field=pair_field)
