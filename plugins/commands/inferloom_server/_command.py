@@ -6,6 +6,7 @@ from typing import Any
 
 import attrs
 import click
+from click.core import ParameterSource
 
 from inferloom import InferloomError
 from inferloom.chat import CHATML
@@ -19,6 +20,7 @@ from inferloom_command_kit import (
     command,
     generation_flags,
     model_flags,
+    note,
 )
 from inferloom_server._flags import settings_flags
 from inferloom_server._llama_server import accept_llama_servers_set_up
@@ -48,7 +50,7 @@ def build(registry: Registry) -> click.Command:
         "aliases",
         multiple=True,
         metavar="NAME",
-        help="What requests call a model. Repeat it for each -m, in the same order.",
+        help="What requests call a model. Repeat it for each -m or -hf, in the same order.",
     )
     @settings_flags
     @click.option(
@@ -96,6 +98,11 @@ def build(registry: Registry) -> click.Command:
             raise InferloomError(f"The server needs {missing[0]}. {install_hint('server')}")
         from inferloom_server import _models, _on_cluster, _running
 
+        if cluster is not None and _is_given("timeout"):
+            note(
+                f"With --{cluster.kind.name} the cluster's proxy holds the connections, so "
+                "--timeout does not cut off a client that is slow to send headers or to read."
+            )
         if template_text is not None:
             chat_template = _named_template(template_text, chat_template)
         if reasoning in ("on", "off"):
@@ -111,6 +118,10 @@ def build(registry: Registry) -> click.Command:
         run(models, settings, registry, host=host, port=port, drain_timeout=drain_timeout)
 
     return accept_llama_servers_set_up(serve)
+
+
+def _is_given(flag: str) -> bool:
+    return click.get_current_context().get_parameter_source(flag) is not ParameterSource.DEFAULT
 
 
 def _named_template(text: str, from_file: str | None) -> str:

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from inferloom_server import _running
+from inferloom_server import _on_cluster, _running
 from support import cli, serving
 from support.serving import HELLO, error_of, wait_for
 from support.tiny_models import tiny_bert, tiny_llama, write_gguf
@@ -131,6 +131,13 @@ def test_llama_servers_key_in_the_environment_is_never_ignored(folder, monkeypat
     monkeypatch.setattr(_running, "run", lambda models, settings, *_, **__: given.append(settings))
     cli.run("serve", "-m", folder / "llama.gguf")
     assert given[0].api_keys == ("one", "two words")
+
+
+def test_on_a_cluster_it_says_what_a_timeout_does_not_cover(monkeypatch):
+    monkeypatch.setattr(_on_cluster, "run", lambda *_, **__: None)
+    serve = ["serve", "-m", "model.gguf", "--ray", "local"]
+    assert "--timeout does not cut off" in cli.run(*serve, "--timeout", 60).err
+    assert cli.run(*serve).err == ""
 
 
 def test_without_the_extra_it_says_how_to_get_it(monkeypatch):

@@ -100,6 +100,24 @@ def test_a_model_flag_replaces_either_variable_and_a_preset_gives_way(started):
     assert (os.environ["HF_TOKEN"], os.environ["HF_HUB_OFFLINE"]) == ("secret", "1")
 
 
+def test_aliases_follow_the_order_of_the_models_whatever_flags_name_them(started):
+    models, *_ = started(
+        *("-hf", "acme/one", "-a", "first"),
+        *("-m", "two.gguf", "-a", "second"),
+        *("--hf-repo=acme/three:Q8_0", "-a", "third"),
+    )
+    assert [(name, model.source) for name, model in models.items()] == [
+        ("first", "acme/one:GGUF"),
+        ("second", "two.gguf"),
+        ("third", "acme/three:Q8_0"),
+    ]
+
+
+def test_it_says_that_an_adapter_applies_although_it_was_asked_not_to(started):
+    *_, notices = started("-m", "a.gguf", "--lora", "b.gguf", "--lora-init-without-apply")
+    assert "a single --lora still applies" in notices
+
+
 def test_a_value_that_looks_like_a_flag_stays_a_value(started):
     _, settings, *_ = started("-m", "a.gguf", "--stop", "--lora", "--api-key", "-fa")
     assert (settings.defaults["stop"], settings.api_keys) == (["--lora"], ("-fa",))

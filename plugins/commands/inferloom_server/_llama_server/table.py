@@ -229,9 +229,12 @@ ROWS: list[tuple[Meaning, str]] = [
         --no-cors-credentials !CORS_CREDENTIALS, --no-skip-chat-parsing !SKIP_CHAT_PARSING,
         --no-reasoning-preserve !REASONING_PRESERVE, --models-max = MODELS_MAX,
         --models-memory-margin = MODELS_MEMORY_MARGIN, --models-autoload MODELS_AUTOLOAD,
-        --no-models-autoload !MODELS_AUTOLOAD, --adaptive-decay =,
-        --lora-init-without-apply
+        --no-models-autoload !MODELS_AUTOLOAD, --adaptive-decay =
         """,
+    ),
+    (
+        Harmless("a single --lora still applies, unless a request names the base model"),
+        "--lora-init-without-apply",
     ),
     (
         _TEXT_ONLY,

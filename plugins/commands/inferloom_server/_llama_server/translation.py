@@ -15,6 +15,7 @@ _TRUTHS = dict.fromkeys(("on", "enabled", "true", "1"), True) | dict.fromkeys(
     ("off", "disabled", "false", "0"), False
 )
 _MODEL_FLAGS = ("-m", "-hf")
+_HUB_FLAGS = ("-hft", "--offline", "-hff")
 _CACHE_TYPES = {"bf16": "f32"} | dict.fromkeys(("q4_1", "q5_0", "q5_1", "iq4_nl"), "q8_0")
 
 _log = logging.getLogger("inferloom.server")
@@ -139,8 +140,7 @@ def _uses_of(environment: Mapping[str, str]) -> Iterator[_Use]:
 def _with_hub_settings_applied(uses: list[_Use]) -> list[_Use]:
     """The hub's library reads its token and its mode from the environment, once it is imported."""
     by_name = {use.flag.spellings[0]: use for use in uses if use.flag}
-    taken = [by_name.get(name) for name in ("-hft", "--offline", "-hff")]
-    token, offline, file = taken
+    token, offline, file = map(by_name.get, _HUB_FLAGS)
     if token:
         os.environ["HF_TOKEN"] = token.value or ""
     if offline:
@@ -150,11 +150,7 @@ def _with_hub_settings_applied(uses: list[_Use]) -> list[_Use]:
             raise click.UsageError(f"{file.written} needs -hf, the repository that holds the file.")
         named = f"{(repository.value or '').partition(':')[0]}:{file.value}"
         uses = [use._replace(value=named) if use is repository else use for use in uses]
-    return [
-        use
-        for use in uses
-        if not (use.flag and use.flag.spellings[0] in ("-hft", "--offline", "-hff"))
-    ]
+    return [use for use in uses if not (use.flag and use.flag.spellings[0] in _HUB_FLAGS)]
 
 
 def _rewritten(use: _Use) -> list[str]:
@@ -173,6 +169,9 @@ def _rewritten(use: _Use) -> list[str]:
         except ValueError:
             raise click.UsageError(f"{written} takes a number, not {value!r:.40}.") from None
     name = meaning or flag.spellings[0]
+    if name == "-hf" and value is not None:
+        # Aliases go by the order of the models, and click keeps that only within one flag.
+        return ["-m", value if ":" in value else f"{value}:GGUF"]
     if name in ("-ctk", "-ctv") and value in _CACHE_TYPES:
         _log.warning(
             "%s %s becomes %s, the nearest type that loses no more.",
