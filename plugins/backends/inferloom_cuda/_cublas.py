@@ -59,7 +59,7 @@ def _multiply(forward: ForwardPass, x: Operand, matrix: Matrix, out: Operand, el
         forward.launch_elementwise(
             plain_kernels(matrix.type.name),
             "to_halves",
-            *(count, matrix.chunks, matrix.from_row(first), scratch),
+            *(count, matrix.chunks, matrix.part(first, count).as_struct(), scratch),
             work=Work(f"to_halves {matrix.type.name}", count * matrix.row_bytes),
         )
         part = out._replace(address=out.address + FLOAT_BYTES * first)

@@ -117,7 +117,9 @@ class _Lowering:
     def add(self, group: Sequence[Node]) -> None:
         node = group[0]
         if len(group) > 1:
-            self._products(group)
+            weights = [each.op.weight for each in group if isinstance(each.op, ops.Linear)]
+            for run in self._weights.joinable(weights):
+                self._products([group[index] for index in run])
         elif self._may_fuse_into_reader(node):
             self._deferred[node.outputs[0]] = node
         else:
@@ -254,20 +256,20 @@ class _Lowering:
         op, (x, *routing), norm = group[0].op, group[0].inputs, NO_NORM
         if (node := self._fusion.norms.get(x)) and isinstance(node.op, ops.Norm):
             x, norm = node.inputs[0], (self._weights.constant(node.op.weight), float(node.op.eps))
-        is_routed = isinstance(op, ops.ExpertLinear)
+        inputs, choice = self.view(x), None
+        if isinstance(op, ops.ExpertLinear):
+            choice = self._choice(routing[0], op.weight.shape[0])
         product = Product(
             first=self._projection(group),
             up=self._projection([up]) if up else None,
-            x=self.view(x),
+            x=inputs,
             norm=norm,
-            choice=self._choice(routing[0], op.weight.shape[0])
-            if isinstance(op, ops.ExpertLinear)
-            else None,
+            choice=choice,
             activation=activation_number(activation.op) if activation else None,
             residual=residual,
             out=out,
         )
-        up_sums = View.new(out.width, out.buffer.selected) if up and not is_routed else None
+        up_sums = View.new(out.width, out.buffer.selected) if up and not choice else None
         self._emit(multiply, product, up_sums, self._approved)
 
     def _projection(self, group: Sequence[Node]) -> Projection:

@@ -16,6 +16,7 @@ from inferloom.registry import discover
 from inferloom.testing._trial import SIXTEEN_BITS, Trial
 from inferloom_backend_kit import codebook
 from support import cli
+from support.adapters import random_adapter
 from support.assets import ROOT
 from support.conformance import CASES, every_use_of, every_weight_type
 from support.programs import driving, evaluate, given
@@ -159,6 +160,19 @@ def test_weights_stay_quantized_and_closing_frees_everything(gpu):
         assert gpu.used_bytes == pytest.approx(model.info.weight_bytes, rel=0.02)
         model.logits([5] * 130)
     assert gpu.used_bytes == 0 and not gpu.pinned
+
+
+@pytest.mark.parametrize("only", [r"blk\..*", r".*attn_[qv]\..*"])
+def test_routines_that_join_matrices_otherwise_share_them(gpu, only):
+    """With an adapter, gate and up are not fused, and q, k and v come in another order."""
+    base = tiny_llama(width=256, feed_forward=1024, layers=1)
+    adapter, changed = random_adapter(base, only=only)
+    with inferloom.load(base, backend="cuda", adapters={"a": adapter}) as model:
+        adapter_bytes = 2 * 16 * 4 * sum(max(t.shape) for t in adapter.tensors.values())
+        assert gpu.used_bytes < 1.01 * model.info.weight_bytes + adapter_bytes
+        logits = model.logits([1, 2, 3], adapter="a")
+    with inferloom.load(changed, backend="numpy") as model:
+        np.testing.assert_allclose(logits, model.logits([1, 2, 3]), atol=0.01)
 
 
 @every_weight_type
