@@ -11,7 +11,7 @@ import pytest
 
 from inferloom.registry import discover
 from inferloom_command_kit import ModelOptions
-from inferloom_commands._bulk import _fingerprint
+from inferloom_commands._identity import fingerprint
 from support import assets, cli
 
 VERSION_1 = Path(__file__).parent / "resume_version_1"
@@ -231,7 +231,7 @@ def test_an_output_of_version_1_is_finished_as_json_although_it_is_named_csv(tmp
 def test_a_folder_is_the_model_that_the_first_release_recorded(model, released):
     """The hash covers a folder's translated keys, which the GGUF fixtures above cannot show."""
     options = ModelOptions(source=str(assets.hub_folder(model)), keywords={})
-    assert _fingerprint(options, discover()).startswith(released)
+    assert fingerprint(options, discover()).startswith(released)
 
 
 def test_output_stays_if_its_journal_cannot_be_written(tiny, saved, tmp_path):

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, Self
 
 import attrs
 import click
@@ -39,6 +39,26 @@ class Answerer:
 
     opening: list[dict[str, str]] | None = None
     """The messages that each conversation starts with. None continues plain text."""
+
+    @classmethod
+    def from_flags(
+        cls,
+        options: Mapping[str, Any],
+        model_options: ModelOptions,
+        bulk: BulkOptions,
+        *,
+        json_flag: bool,
+        verbose_prompt: bool,
+        opening: list[dict[str, str]] | None = None,
+    ) -> Self:
+        adapter = model_options.adapter(options.get("adapter"))
+        return cls(
+            options={**options, "adapter": adapter} if adapter else options,
+            as_json=json_flag or bulk.implies_json,
+            as_table=bulk.wants_table(json_flag=json_flag),
+            verbose_prompt=verbose_prompt,
+            opening=opening,
+        )
 
     def check_output(self, bulk: BulkOptions, *, one_each: bool) -> None:
         """Refuse options whose results the output's format cannot hold."""
@@ -146,9 +166,9 @@ class Answerer:
             _note_timings(done)
 
     def _options_for(self, model: Model) -> Mapping[str, Any]:
-        """As on the server, a <think> thought is part of the answer unless it is asked apart."""
-        is_known = model.options["reasoning_format"].only_for == "chat"
-        if self.opening is None or not is_known or model.info.is_encoder_decoder:
+        """As on the server, <think> text stays in the answer unless --reasoning-format is given."""
+        is_chat_option = model.options["reasoning_format"].only_for == "chat"
+        if self.opening is None or not is_chat_option or model.info.is_encoder_decoder:
             return self.options
         return {"reasoning_format": "none", **self.options}
 

@@ -1,7 +1,6 @@
 """Runs a job over many inputs in flat memory, and writes each record as it comes."""
 
 import contextlib
-import hashlib
 import itertools
 import sys
 import time
@@ -15,8 +14,6 @@ import inferloom_files as files
 from inferloom import InferloomError
 from inferloom.errors import InvalidInput
 from inferloom.registry import Registry
-from inferloom.results import ModelInfo
-from inferloom.sources import open_adapter, open_checkpoint
 from inferloom_command_kit import (
     ModelOptions,
     Runner,
@@ -28,13 +25,12 @@ from inferloom_command_kit import (
 )
 from inferloom_commands._bulk_flags import BulkOptions, is_plain_file
 from inferloom_commands._formats import CsvRows, FormatName, format_named
+from inferloom_commands._identity import fingerprint, run_settings
 from inferloom_commands._inputs import Inputs, Item, can_be_read_twice, count_and_hash, rereadable
 from inferloom_commands._job import Job, Record
 from inferloom_commands._output_file import VERSION, OutputFile, journal_path, version_to_resume
 
 MAX_FAILURES_SHOWN = 10
-# Folders that the first release ran have gained these since, and their runs must still resume.
-_LATER_KEYS = (".inferloom.pools_prompt",)
 _CHANGED = "The input file changed while it was being read. Run again once it is complete."
 
 
@@ -80,19 +76,19 @@ def run_bulk(
             count, digest = count_and_hash(inputs)
             run = {
                 "version": version,
-                "model": _fingerprint(model_options, registry),
+                "model": fingerprint(model_options, registry),
                 "input": digest,
                 "count": count,
-                "settings": _all_settings(
+                "settings": run_settings(
                     runner.info, model_options, inputs, encoder.name, settings
                 ),
             }
             output = stack.enter_context(OutputFile(bulk.output, encoder, run, resume=bulk.resume))
-            # The cause may have been the machine's or a plugin's. An input's own recurs at once.
+            # A failure may have been temporary, and an input that is bad fails again quickly.
             if failed := set(output.failed):
                 note(f"Trying again the inputs that failed ({len(failed):,}).")
                 retried = results(inputs.items(failed.__contains__, quiet=True))
-                output.mend(
+                output.replace_failures(
                     (item.index, encoder.encode(item, record))
                     for item, record in retried
                     if "error" not in record
@@ -125,48 +121,6 @@ def write_output(bulk: BulkOptions, data: bytes) -> None:
     else:
         with _stream(bulk.output) as write:
             write(data)
-
-
-def _all_settings(
-    info: ModelInfo, options: ModelOptions, inputs: Inputs, format: str, own: Mapping[str, Any]
-) -> dict[str, Any]:
-    settings = {
-        "backend": info.backend,
-        "context": info.context,
-        "cache_type_k": info.cache_type_k,
-        "cache_type_v": info.cache_type_v,
-        "quantize": options.keywords.get("quantize", "").upper() or None,
-        "revision": options.keywords.get("revision"),
-        "overrides": options.keywords.get("overrides"),
-        "jsonl": inputs.kind == "jsonl",
-        "csv": inputs.kind == "csv" or None,
-        "field": inputs.field,
-        "pair_field": inputs.pair_field,
-        "template": inputs.template,
-        "format": format,
-        **own,
-    }
-    return {name: value for name, value in settings.items() if value is not None}
-
-
-def _fingerprint(options: ModelOptions, registry: Registry) -> str:
-    """Hash the metadata and three rows of each tensor. Stored journals depend on this recipe."""
-    revision, overrides = map(options.keywords.get, ("revision", "overrides"))
-    checkpoint = open_checkpoint(options.source, registry, revision=revision, overrides=overrides)
-    digest = hashlib.sha256()
-    for name, tensor in sorted(checkpoint.tensors.items()):
-        digest.update(f"{name} {tensor.type.name} {list(tensor.shape)}".encode())
-        for row in (0, tensor.row_count // 2, tensor.row_count - 1):
-            digest.update(tensor.read(row, row + 1).tobytes())
-    for key, value in sorted(checkpoint.metadata.items()):
-        if isinstance(value, str | int | float) and not key.endswith(_LATER_KEYS):
-            digest.update(f"{key} {value!a}".encode())
-    for name, source in sorted(options.keywords.get("adapters", {}).items()):
-        adapter = open_adapter(source, registry)
-        digest.update(f"{name!a} {adapter.metadata.get('adapter.lora.alpha')}".encode())
-        for tensor in adapter.tensors.values():
-            digest.update(tensor.read(0, tensor.row_count).tobytes())
-    return digest.hexdigest()
 
 
 @contextlib.contextmanager

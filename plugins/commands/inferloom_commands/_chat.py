@@ -81,12 +81,11 @@ def build(registry: Registry) -> click.Command:
         inputs = bulk.inputs(texts, takes_messages=True) if texts or bulk.path else None
         if inputs is None and bulk.output is not None:
             raise click.UsageError("-o needs -p, -f, --lines, --jsonl or --csv.")
-        if adapter := model_options.adapter(options.get("adapter")):
-            options["adapter"] = adapter
-        answerer = Answerer(
-            options=options,
-            as_json=as_json or bulk.implies_json,
-            as_table=bulk.wants_table(json_flag=as_json),
+        answerer = Answerer.from_flags(
+            options,
+            model_options,
+            bulk,
+            json_flag=as_json,
             verbose_prompt=verbose_prompt,
             opening=[] if system is None else [{"role": "system", "content": system}],
         )
@@ -98,7 +97,7 @@ def build(registry: Registry) -> click.Command:
             answerer.run(inputs, bulk, model_options, registry, cluster)
             return
         with load_model(model_options, registry) as model:
-            model.check_options("chat", **options)  # before anyone has typed
+            model.check_options("chat", **answerer.options)  # before anyone has typed
             InteractiveChat(answerer, model, bulk.template).run()
 
     return chat

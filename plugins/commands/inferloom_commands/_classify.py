@@ -27,7 +27,7 @@ from inferloom_commands._job import Job, Record
 from inferloom_commands._prompts import prompt_flags
 from inferloom_commands._tokens import truncate_flag
 
-_OF_TEXTS, _OF_TOKENS = ("label", "score", "labels"), ("entities",)
+_LABEL_KEYS, _ENTITY_KEYS = ("label", "score", "labels"), ("entities",)
 
 
 @attrs.frozen(kw_only=True)
@@ -108,7 +108,7 @@ def build(registry: Registry) -> click.Command:
             tags = "tag" in runner.info.jobs
             if tags and (pair_field or labelling.pair is not None or labelling.top):
                 raise click.UsageError("This model finds entities, so it takes no pairs or --top.")
-            keys = _OF_TOKENS if tags else _OF_TEXTS
+            keys = _ENTITY_KEYS if tags else _LABEL_KEYS
             # A blank line has no labels, and a model's guess at some would pass for a result.
             empty = dict.fromkeys(keys)
             run_bulk(

@@ -64,39 +64,38 @@ class Embedding:
     adapter: str | None = None
 
     @property
-    def _of_tokens(self) -> dict[str, Any]:
+    def _input_options(self) -> dict[str, Any]:
         names = ("instruction", "prompt_name", "parse_special", "adapter")
         return {name: getattr(self, name) for name in names} | {"prompt": self.prefix}
 
     def check(self, model: Model) -> None:
         """Raise what would fail every text."""
-        model.embed([], pooling=self._pooled, dimensions=self.dimensions, **self._of_tokens)
-
-    @property
-    def _pooled(self) -> Any:
-        return None if self.pooling == "none" else self.pooling
+        pooling: Any = None if self.pooling == "none" else self.pooling
+        model.embed([], pooling=pooling, dimensions=self.dimensions, **self._input_options)
 
     def records(
         self, model: Model, items: Iterable[Item]
     ) -> Iterator[dict[str, Any] | InferloomError]:
-        for result in self._vectors(
-            model, (self._with_tokens_noted(model, item.text) for item in items)
-        ):
-            yield (
-                result
-                if isinstance(result, InferloomError)
-                else {"embedding": self._scaled(result)}
-            )
+        texts = (self._with_tokens_noted(model, item.text) for item in items)
+        for result in self._vectors(model, texts):
+            if isinstance(result, InferloomError):
+                yield result
+            else:
+                yield {"embedding": self._scaled(result)}
 
     def _with_tokens_noted(self, model: Model, text: str) -> str:
         if self.verbose_prompt:
             with contextlib.suppress(InferloomError):  # reported when the text is run
-                tokens = model.embed_tokens(text, truncate=self.truncate, **self._of_tokens)
+                tokens = model.embed_tokens(text, truncate=self.truncate, **self._input_options)
                 note_tokens(model.tokenizer, tokens)
         return text
 
     def _vectors(self, model: Model, texts: Iterable[str]) -> Iterator[Floats | InferloomError]:
-        shared = {"truncate": self.truncate, "bidirectional": self.bidirectional, **self._of_tokens}
+        shared = {
+            "truncate": self.truncate,
+            "bidirectional": self.bidirectional,
+            **self._input_options,
+        }
         if self.pooling == "none":
             for text in texts:
                 try:

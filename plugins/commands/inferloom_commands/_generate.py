@@ -46,13 +46,8 @@ def build(registry: Registry) -> click.Command:
         """Continue a prompt as it is, with no chat template, and print what follows it."""
         check_cluster(cluster, bulk, verbose_prompt=verbose_prompt)
         inputs = bulk.inputs(texts)
-        if adapter := model_options.adapter(options.get("adapter")):
-            options["adapter"] = adapter
-        answerer = Answerer(
-            options=options,
-            as_json=as_json or bulk.implies_json,
-            as_table=bulk.wants_table(json_flag=as_json),
-            verbose_prompt=verbose_prompt,
+        answerer = Answerer.from_flags(
+            options, model_options, bulk, json_flag=as_json, verbose_prompt=verbose_prompt
         )
         answerer.check_output(bulk, one_each=inputs.path is not None)
         answerer.run(inputs, bulk, model_options, registry, cluster)

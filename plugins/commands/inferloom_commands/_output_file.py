@@ -30,7 +30,7 @@ def journal_path(output: Path) -> Path:
 
 
 def version_to_resume(output: Path) -> int:
-    """A run is finished under the rules by which it began."""
+    """A resumed run keeps the format version that it began with."""
     with contextlib.suppress(OSError), journal_path(output).open("rb") as journal:
         if output.stat().st_size and journal.readline().startswith(b'{"version": 1,'):
             return 1
@@ -70,26 +70,26 @@ class OutputFile:
             with contextlib.suppress(OSError):
                 self._path.resolve().unlink()
 
-    def mend(self, records: Iterable[tuple[int, bytes]]) -> None:
+    def replace_failures(self, records: Iterable[tuple[int, bytes]]) -> None:
         """Put new records, by ascending index, in place of failures: all of them or none."""
         records = iter(records)
         if (upcoming := next(records, None)) is None:
             return
-        mended = set()
+        replaced = set()
         with files.write_whole(self._path) as stream:
             stream.write(self._header)
             for index, stored in enumerate(self._stored_records()):
                 if upcoming is not None and upcoming[0] == index:
                     stream.write(upcoming[1])
-                    mended.add(index)
+                    replaced.add(index)
                     upcoming = next(records, None)
                 else:
                     stream.write(stored)
             self._kept_bytes = stream.tell()
             self._files.close()  # Windows replaces no file that is open
         self._open()
-        # A kill before the journal follows only has these inputs run once more.
-        self.failed = [index for index in self.failed if index not in mended]
+        # If the run is killed before the journal is rewritten, these inputs just run again.
+        self.failed = [index for index in self.failed if index not in replaced]
         self._begin()
 
     def append(self, index: int, data: bytes, *, has_failed: bool) -> None:
@@ -142,8 +142,8 @@ class OutputFile:
     def _begin(self) -> None:
         if self._has_begun:
             return
-        # The old records go only once the new journal could be written, but before it takes
-        # effect: a kill must never leave them beside it.
+        # Truncate after the new journal is written but before it replaces the old one, so that a
+        # kill never leaves stale records beside a new journal.
         with files.write_whole(self._journal_path) as journal:
             lines = (json.dumps(each, default=repr) for each in (self._run, *self.failed))
             journal.writelines(f"{line}\n".encode() for line in lines)
