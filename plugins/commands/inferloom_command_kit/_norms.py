@@ -4,7 +4,7 @@ import numpy as np
 
 from inferloom.arrays import Floats
 
-NO_NORM, INT16_RANGE, EUCLIDEAN = -1, 0, 2
+NO_NORM, INT16_RANGE = -1, 0
 
 _INT16_PEAK = 32760
 

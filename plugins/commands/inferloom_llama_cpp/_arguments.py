@@ -12,7 +12,7 @@ from inferloom_llama_cpp._grammar import LlamaGrammar
 ADAPTER = "lora_path"
 """The name under which that argument's adapter is loaded."""
 
-# These change only speed, memory or logs there.
+# In llama-cpp-python these change only speed, memory or logs, so they can be ignored.
 _HARMLESS = frozenset(
     {
         *("n_gpu_layers", "split_mode", "main_gpu", "tensor_split", "use_mmap", "use_mlock"),

@@ -3,8 +3,8 @@
 The two sides exchange pickles over the worker's standard input and output. The worker answers
 each request with any number of results and then None.
 
-The libraries were tried. `multiprocessing`'s spawn runs the caller's script again, and fails if
-that has no main guard. A `loky` worker was still there 15 s after its caller had been killed.
+Neither `multiprocessing` nor `loky` will do: the first's spawn runs the caller's script again, and
+fails if that has no main guard; the second's workers outlive a killed caller by 15 s or more.
 """
 
 import contextlib

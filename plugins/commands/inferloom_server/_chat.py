@@ -54,7 +54,7 @@ def _turn(service: Service, body: ChatBody) -> Turn:
         fields["tool_choice"] = (
             {"name": choice.function.name} if isinstance(choice, Tool) else choice
         )
-    # Its clients have always found <think> in the content.
+    # This route's clients expect <think> text in the content.
     defaults: dict[str, Any] = {"reasoning_format": "none"}
     if service.settings.prefills and last.get("role") == "assistant" and not last.get("tool_calls"):
         defaults["continue_final_message"] = True

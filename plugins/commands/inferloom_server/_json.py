@@ -44,7 +44,7 @@ def _pieces(value: Any) -> Iterator[bytes]:
             piece = b"".join(_pieces(items[0])) if count == 1 else encode(items)[1:-1]
             yield piece
             at += count
-            # As many as make a piece, if the next items are like these.
+            # Aim at _PIECE_BYTES, assuming that the next items are as large as these.
             count = max(1, min(2 * count, count * _PIECE_BYTES // len(piece)))
             if 2 * len(piece) > _PIECE_BYTES:
                 time.sleep(0)  # hands the GIL over, sooner than the switch interval would

@@ -228,7 +228,7 @@ def _events_of(event: BlockEvent) -> Iterator[JsonObject]:
 
 
 def _usage(done: Completion) -> JsonObject:
-    """Here the input does not include what was found in the cache."""
+    """Unlike OpenAI's, Anthropic's input tokens leave out the cached ones."""
     return {
         "input_tokens": done.usage.prompt_tokens - done.usage.cached_tokens,
         "cache_read_input_tokens": done.usage.cached_tokens,

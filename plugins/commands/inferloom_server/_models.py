@@ -64,16 +64,16 @@ def _with_adapters(base: Served, names: Collection[str]) -> list[Served]:
 
 def _load(options: ModelOptions, registry: Registry) -> Model:
     keywords = dict(options.keywords)
-    # What opening takes is in the checkpoint then, and must not be applied twice.
+    # `open_checkpoint` applies the options that it takes, so `load` must not get them again.
     taken = keywords.keys() & inspect.signature(sources.open_checkpoint).parameters
     opening = {name: keywords.pop(name) for name in taken}
     overrides = opening.pop("overrides", {})
     # llama-server's flags for rope leave out the architecture, which is known only once it is open.
-    of_rope = {key: value for key, value in overrides.items() if key.startswith("rope.")}
-    opening["overrides"] = {key: overrides[key] for key in overrides if key not in of_rope}
+    rope_overrides = {key: value for key, value in overrides.items() if key.startswith("rope.")}
+    opening["overrides"] = {key: overrides[key] for key in overrides if key not in rope_overrides}
     with download_bar() as progress:
         checkpoint = sources.open_checkpoint(options.source, registry, progress=progress, **opening)
-    settings = {f"{checkpoint.architecture}.{key}": value for key, value in of_rope.items()}
+    settings = {f"{checkpoint.architecture}.{key}": value for key, value in rope_overrides.items()}
     checkpoint = attrs.evolve(checkpoint, metadata={**checkpoint.metadata, **settings})
     if context := keywords.get("context"):
         # One -c stands for all models, and an embedder's positions are usually fewer.

@@ -53,14 +53,14 @@ class _JsonRequest(Request):
             return _parsed(data)
         async with service.reading_large_body:
             await asyncio.to_thread(_check_structures, data)
-            parsed = await _then_rest(lambda: _parsed(data))
-            body = await _then_rest(lambda: _validated(self._fields, parsed))
+            parsed = await _run_then_pause(lambda: _parsed(data))
+            body = await _run_then_pause(lambda: _validated(self._fields, parsed))
         mark_as_large(service.pick(body.model).name)
         return body
 
 
-async def _then_rest(work: Callable[[], Outcome]) -> Outcome:
-    """Pydantic keeps the GIL throughout, so everything else gets as long again to catch up."""
+async def _run_then_pause(work: Callable[[], Outcome]) -> Outcome:
+    """Run `work`, then sleep as long: Pydantic holds the GIL, and other requests must catch up."""
     seconds = 0.0
 
     def timed() -> Outcome:

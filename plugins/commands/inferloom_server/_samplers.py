@@ -31,7 +31,7 @@ _log = logging.getLogger("inferloom.server")
 
 
 def sampler_names(given: Any, known: Collection[str]) -> Any:
-    """Its clients list every sampler that it has, so one that is unknown here is skipped."""
+    """llama-server's clients list all of its samplers, so one that is unknown here is skipped."""
 
     def canonical(name: str) -> str:
         return name if name in known else _ALIASES.get(re.sub("[-_]", "", name.lower()), name)

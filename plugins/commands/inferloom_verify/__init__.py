@@ -1,4 +1,4 @@
-"""The `verify` command."""
+"""Registers `verify`, which checks a model against transformers."""
 
 from typing import TYPE_CHECKING
 

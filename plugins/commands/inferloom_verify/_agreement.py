@@ -55,7 +55,7 @@ def findings(checkpoint: Checkpoint, folder: Path, registry: Registry) -> list[F
         def run(length: int, known_intermediates: Collection[Tap] = ()) -> _Run:
             results = recorder.start(_samples.compared_rows(kind))
             sample = _samples.run(model, kind, length, outputs.decoder_start_token)
-            return _beside(
+            return _compare_with_reference(
                 reference, kind, sample, results, recorder.choices(), known_intermediates
             )
 
@@ -76,7 +76,7 @@ def findings(checkpoint: Checkpoint, folder: Path, registry: Registry) -> list[F
     return found
 
 
-def _beside(
+def _compare_with_reference(
     reference: Reference,
     kind: Kind,
     sample: _samples.Sample,

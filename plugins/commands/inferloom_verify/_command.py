@@ -1,3 +1,5 @@
+"""The `verify` command."""
+
 import attrs
 import click
 

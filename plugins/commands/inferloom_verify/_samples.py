@@ -95,7 +95,7 @@ def run(model: Model, kind: Kind, length: int, decoder_start_token: int | None) 
             inputs = {"input_ids": source, "decoder_input_ids": target}
             return Sample(inputs=inputs, output=model.logits(target, source=source))
         case "decoder":
-            if length > SHORT_LENGTH:  # so that the prefix cache keeps no token from the recorder
+            if length > SHORT_LENGTH:  # a new order, or cached tokens would bypass the recorder
                 ids = [ids[0], *ids[:0:-1]]
             slices = model.logit_slices(ids, start=length - SHORT_LENGTH)
             return Sample(inputs={"input_ids": ids}, output=np.concatenate(list(slices)))

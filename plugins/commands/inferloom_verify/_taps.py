@@ -69,7 +69,7 @@ class Recorder:
 
     @hookimpl
     def inferloom_backends(self) -> list[Backend]:
-        features = self._backend.features - {"stages"}  # each op is to stand in one routine
+        features = self._backend.features - {"stages"}  # so that each op is in only one routine
         return [
             attrs.evolve(
                 self._backend, name=BACKEND, compile=self._compile, priority=None, features=features

@@ -60,7 +60,7 @@ def not_containing(part: Expr, anything: Expr = ANY_TEXT) -> Expr:
 def text_without(marker: str) -> Expr:
     """As `not_containing`, but in a form whose masks come from the vocabulary's slices.
 
-    The text is cut before each run of the marker's first character. A piece that has parted from
+    The text is cut before each run of the marker's first character. A piece that has diverged from
     the marker is then a plain repetition, which the automaton knows to take whole tokens.
     """
     first, rest = marker[0], marker.lstrip(marker[0])

@@ -1,8 +1,8 @@
 """The subschemas of a schema, with their paths and the references between them.
 
-`referencing` (0.37) was tried. It returns a target without its path, which our errors name, so the
-walk here would stay. It also follows one draft strictly, where real schemas mix them: it misses an
-`$id` under draft 7's `$defs`, and raised AttributeError on 1 of 339 test schemas with a `$ref`.
+The `referencing` library (0.37) cannot replace this. It returns a target without its path, which
+errors have to name. It also follows one draft strictly, where real schemas mix them: it misses an
+`$id` under draft 7's `$defs`.
 """
 
 import re
