@@ -23,6 +23,7 @@ from inferloom_cuda._sources import Module
 # With so few, small trials take both the paths that split their work and those that do not.
 _MULTIPROCESSORS = 4
 _MATRIX_ROWS = 132
+_SAMPLED_ROWS = 16
 _TOKENS = 64
 _PAGES_PER_SEQUENCE = 7
 
@@ -142,9 +143,12 @@ def _sample(matrix: Tensor, columns: int) -> list[Tensor]:
     """Two matrices of blocks drawn from the model's own, since most types cannot be written."""
     if matrix.type.name not in KNOWN_TYPES:
         matrix = matrix.converted(discover().weight_types[FALLBACK_TYPE])
-    kind, first = matrix.type, matrix.row_count // 2
-    blocks = matrix.read(first, min(first + 16, matrix.row_count)).reshape(-1, kind.block_bytes)
-    drawn = np.random.default_rng(0).choice(blocks, (2, _MATRIX_ROWS, columns // kind.block_size))
+    kind, rng = matrix.type, np.random.default_rng(0)
+    # From all over it, since neighbours may all be zeros, or too small for float16.
+    starts = rng.integers(matrix.row_count, size=_SAMPLED_ROWS).tolist()
+    sampled = np.concatenate([matrix.read(start, start + 1).copy() for start in starts])
+    blocks = sampled.reshape(-1, kind.block_bytes)
+    drawn = rng.choice(blocks, (2, _MATRIX_ROWS, columns // kind.block_size))
 
     def tensor(rows: Bytes) -> Tensor:
         def read(start: int, stop: int) -> Bytes:

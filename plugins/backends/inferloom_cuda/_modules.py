@@ -41,22 +41,25 @@ def plain_modules(plan: Plan) -> set[Module]:
 
 
 def fast_modules(plan: Plan, settings: Settings) -> dict[Module, Use]:
-    """Each with one of its uses."""
+    """Each with one of its uses. Of matrices it is the largest: a small one may be all zeros."""
     uses: dict[Module, Use] = {}
+    matrices: list[Tensor] = []
     for op, is_cached in _ops(plan):
         if isinstance(op, ops.Input):
             uses[TOP_K_KERNELS] = None
         elif isinstance(op, ops.Linear | ops.ExpertLinear):
-            name = _type_name(op.weight)
-            if name != "F32":  # which is to stay exact
-                uses[_formats.tensor_kernels(name)] = op.weight
-            if _formats.is_block_type(name):
-                uses[_formats.vector_kernels(name)] = op.weight
+            matrices.append(op.weight)
         elif isinstance(op, ops.Attention):
             types = settings.key_type, settings.value_type
             types = types if is_cached else (uncached_type(settings), uncached_type(settings))
             if module := _attention.tensor_attention_kernels(op, *types):
                 uses[module] = (op, *types)
+    for matrix in sorted(matrices, key=lambda each: each.nbytes):
+        name = _type_name(matrix)
+        if name != "F32":  # which is to stay exact
+            uses[_formats.tensor_kernels(name)] = matrix
+        if _formats.is_block_type(name):
+            uses[_formats.vector_kernels(name)] = matrix
     return uses
 
 

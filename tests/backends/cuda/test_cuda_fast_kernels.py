@@ -9,13 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import inferloom
-from inferloom import Attention, Graph
+from inferloom import Attention, Graph, Tensor
 from inferloom.backend import Batch
 from inferloom.registry import discover
 from inferloom.testing import _attention, _memory
 from inferloom.testing._trial import Trial
 from inferloom_cuda import _comparison
 from inferloom_cuda._shares import Sharing
+from support import programs
 from support.conformance import CASES
 from support.tiny_models import tiny_llama
 
@@ -99,6 +100,25 @@ def test_a_planted_fault_is_caught_and_plain_kernels_take_over(
     assert unused == {name}
     assert tokens == expected_tokens
     assert np.abs(logits - expected).max() < 0.02 * expected.std()
+
+
+@pytest.mark.parametrize("dead", [0.0, 1e-7])
+@pytest.mark.parametrize("is_sound", [True, False])
+def test_dead_weights_neither_hide_a_fault_nor_pass_for_one(
+    gpu, compare_only, edit_kernels, caplog, rng, dead, is_sound
+):
+    """Float16 cannot hold the tiny ones, and with zeros any kernel agrees."""
+    compare_only("tensor_product.cu for BF16")
+    if not is_sound:
+        edit_kernels("a[f][1], {b.z, b.w}", "a[f][1], {b.w, b.z}")
+    large, small = rng.standard_normal((64, 32)), dead * rng.standard_normal((4, 64))
+    large[32:48] *= dead
+    x = programs.given(np.ones((1, 32), np.float32))
+    for values in (large, small):
+        matrix = Tensor.from_array("matrix", values).converted(discover().weight_types["BF16"])
+        x = x.graph.linear(x, matrix)
+    with programs.driving(x, backend="cuda"):
+        assert len(caplog.records) == (0 if is_sound else 1)
 
 
 @pytest.mark.parametrize(
