@@ -88,8 +88,7 @@ class Workspace:
             self.moves += 1
             if self._areas.pop(purpose, None):
                 self._device.free(address)
-            capacity = _with_margin(size)
-            address = self._device.allocate(capacity, purpose)
+            address, capacity = self._device.allocate_up_to(_with_margin(size), size, purpose)
             self._areas[purpose] = address, capacity
             if zeroed:
                 self._device.upload(address, np.zeros(capacity, np.uint8))

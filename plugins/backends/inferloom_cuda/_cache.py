@@ -59,13 +59,11 @@ class _DevicePages(Pages):
             return
         # An allocation stalls the step and is rounded up, so a large pool grows by several pages.
         ample = min(len(self._addresses) * self._page_bytes // 16, _MOST_SPARE_BYTES)
+        ample, needed = self._rounded(ample), self._rounded(needed)
         with self._device.active():
-            try:
-                self._grow(max(needed, ample))
-            except BackendError:
-                if needed >= ample:
-                    raise
-                self._grow(needed)
+            first, size = self._device.allocate_up_to(ample, needed, self._purpose)
+        added = first + np.arange(0, size, self._page_bytes, dtype=np.uint64)
+        self._addresses = np.concatenate([self._addresses, added])
 
     def copy(self, pairs: Sequence[tuple[int, int]]) -> None:
         with self._device.active():
@@ -88,11 +86,9 @@ class _DevicePages(Pages):
     def _at(self, page: int) -> Address:
         return self._addresses[page] if self._page_bytes else NULL
 
-    def _grow(self, size: int) -> None:
-        count = round_up(size, _SMALLEST_ALLOCATION) // self._page_bytes
-        first = self._device.allocate(count * self._page_bytes, self._purpose)
-        added = first + np.arange(count, dtype=np.uint64) * np.uint64(self._page_bytes)
-        self._addresses = np.concatenate([self._addresses, added])
+    def _rounded(self, size: int) -> int:
+        """The bytes of as many whole pages as fit what the driver would take for `size`."""
+        return round_up(size, _SMALLEST_ALLOCATION) // self._page_bytes * self._page_bytes
 
 
 class Cache:

@@ -111,6 +111,13 @@ class Device:
         self._allocations[Address(memory.ptr)] = memory
         return Address(memory.ptr)
 
+    def allocate_up_to(self, ample: int, needed: int, purpose: str) -> tuple[Address, int]:
+        """Take `ample` bytes if there is room for them, or else `needed`, and say which."""
+        if ample > needed:
+            with contextlib.suppress(BackendError):
+                return self.allocate(ample, purpose), ample
+        return self.allocate(needed, purpose), needed
+
     def free(self, address: Address) -> None:
         self.synchronize()
         with _NO_CAPTURE:
@@ -210,7 +217,8 @@ class Device:
     def capture(self, enqueue: Callable[[], None]) -> Any:
         """Record launches, with their addresses and numbers as they are now, and run none.
 
-        Returns None if other code in the process spoilt that, by synchronizing the device.
+        Returns None if the graph finds no memory, or if other code in the process spoilt the
+        capture by synchronizing the device.
         """
         try:
             with _NO_CAPTURE:
@@ -220,7 +228,7 @@ class Device:
                 finally:
                     graph = self._stream.end_capture()
         except Exception as error:
-            if _kind_of(error) not in _SPOILT_CAPTURE:
+            if _kind_of(error) not in _SPOILT_CAPTURE | _OUT_OF_MEMORY:
                 raise
             return None
         return graph

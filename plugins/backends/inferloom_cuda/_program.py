@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -32,6 +32,8 @@ from inferloom_cuda._sources import Module
 from inferloom_cuda._weights import Weights
 
 _MOST_SHAPES = 256
+# Graphs take device memory too. They leave this much for logits and cuBLAS, which take theirs late.
+_LEAST_SPARE_BYTES = 128 << 20
 
 
 @attrs.define
@@ -112,9 +114,8 @@ class CudaProgram(Program):
 
     def free_memory(self) -> int:
         """Pages are never given back, so this leaves out the room that a full step will need."""
-        yet_to_take = self._workspace.lacks(self._full_step.sizes)
         with self._device.active():
-            return max(0, self._device.free_bytes() - yet_to_take)
+            return self._spare_bytes()
 
     @contextlib.contextmanager
     def profile(self) -> Iterator[list[OpTime]]:
@@ -135,6 +136,9 @@ class CudaProgram(Program):
         self._bound.clear()
         self._routines = {}
         self._device.close()
+
+    def _spare_bytes(self) -> int:
+        return max(0, self._device.free_bytes() - self._workspace.lacks(self._full_step.sizes))
 
     def _bound_for(self, routine: str, batch: Batch) -> _Bound:
         """Sends the batch, and gives the launches for its shape."""
@@ -179,8 +183,9 @@ class CudaProgram(Program):
     def _graph_of(self, bound: _Bound, lowered: Lowered) -> Any:
         """A capture costs more than a run, so a shape that may never come again gets none."""
         is_small = bound.forward.shape.rows <= MOST_OWN_ROWS
-        if bound.graph is None and bound.has_run and is_small and lowered.can_be_captured:
-            bound.graph = self._device.capture(lambda: _run_each(iter(bound.forward.launches)))
+        is_wanted = bound.graph is None and bound.has_run and is_small and lowered.can_be_captured
+        if is_wanted and self._spare_bytes() >= _LEAST_SPARE_BYTES:
+            bound.graph = self._device.capture(lambda: _run_each(bound.forward.launches))
         return bound.graph
 
 
@@ -191,6 +196,6 @@ def _until_aborted(launches: Sequence[Launch], batch: Batch) -> Iterator[Launch]
         yield launch
 
 
-def _run_each(launches: Iterator[Launch]) -> None:
+def _run_each(launches: Iterable[Launch]) -> None:
     for launch in launches:
         launch.run()

@@ -10,7 +10,7 @@ from inferloom.errors import BackendError, ModelClosed
 from support.tiny_models import tiny_llama
 
 GREEDY = {"max_tokens": 6, "temperature": 0, "ignore_eos": True}
-ILLEGAL_ADDRESS = 700
+OUT_OF_MEMORY, ILLEGAL_ADDRESS = 2, 700
 
 
 @pytest.fixture
@@ -40,6 +40,21 @@ def test_a_step_whose_capture_is_spoilt_runs_plainly(gpu, model, expected, monke
     during_the_first_capture(gpu, monkeypatch, gpu.synchronize)
     assert model.generate([1], **GREEDY).tokens == expected
     assert gpu.calls["graph"] == 4  # after a plain step and the spoilt one
+
+
+def test_a_step_whose_graph_finds_no_memory_runs_plainly(gpu, model, expected, monkeypatch):
+    import cupy
+
+    error = cupy.cuda.runtime.CUDARuntimeError(OUT_OF_MEMORY)
+    during_the_first_capture(gpu, monkeypatch, Mock(side_effect=error))
+    assert model.generate([1], **GREEDY).tokens == expected
+    assert gpu.calls["graph"] == 4
+
+
+def test_graphs_leave_the_last_of_the_memory_to_steps(gpu, model, expected):
+    gpu.total_bytes = gpu.used_bytes + (100 << 20)
+    assert model.generate([1], **GREEDY).tokens == expected
+    assert not gpu.calls["graph"]
 
 
 def test_closing_another_model_waits_for_a_capture(gpu, model, expected, monkeypatch):

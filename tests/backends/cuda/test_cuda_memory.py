@@ -92,6 +92,16 @@ def test_free_memory_leaves_out_what_a_full_step_has_yet_to_take(gpu):
         assert program.free_memory() == gpu.total_bytes - gpu.used_bytes < 9 * MIB
 
 
+def test_a_step_that_fits_only_without_a_margin_runs(gpu):
+    table = np.ones((1024, 32), np.float32)
+    with driving(given(table), backend="cuda") as driver:
+        driver.values(STATES, {"a": range(1024)})
+        needed = gpu.used_bytes
+    gpu.total_bytes = needed - table.nbytes
+    with driving(given(table), backend="cuda") as driver:
+        np.testing.assert_array_equal(driver.values(STATES, {"a": range(1024)}), table)
+
+
 def test_a_large_pool_grows_by_several_pages_while_there_is_room(gpu):
     program = compiled(WIDE)
     program.reserve_pages(48)
