@@ -5,11 +5,15 @@ import shlex
 
 import pytest
 
+import inferloom
 from inferloom.registry import discover
-from support import assets, cli, documented_commands
+from support import assets, cli, documented_commands, llama_cpp, serving
+from support.adapters import random_adapter
+from support.gguf_files import opened
+from support.tiny_models import write_gguf
 
 PAGES = [assets.ROOT / "README.md", *sorted((assets.ROOT / "docs").rglob("*.md"))]
-BLOCK = re.compile(r"^(<!-- not run: .+ -->\n)?```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 SHELL_BLOCK = re.compile(r"^```sh\n(.*?)^```", re.MULTILINE | re.DOTALL)
 COMMANDS = [
     shlex.split(line, comments=True)[1:]
@@ -19,20 +23,17 @@ COMMANDS = [
     if line.startswith("inferloom ")
 ]
 PLUGINS = [assets.ROOT / "examples" / name / f"my_{name}.py" for name in ("gpt2", "no_repeat")]
+SERVER = "http://127.0.0.1:8080"
 
 
 def name_of(page):
     return page.relative_to(assets.ROOT).as_posix()
 
 
-def runnable_blocks(page):
+def python_blocks(page):
     text = page.read_text(encoding="utf-8")
     # Blank lines in front make a traceback's line numbers those of the page.
-    return [
-        "\n" * text.count("\n", 0, block.start(2)) + block[2]
-        for block in BLOCK.finditer(text)
-        if not block[1]
-    ]
+    return ["\n" * text.count("\n", 0, block.start(1)) + block[1] for block in BLOCK.finditer(text)]
 
 
 @pytest.fixture
@@ -42,11 +43,34 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
+@pytest.fixture
+def server_url():
+    with (
+        inferloom.load(assets.SMOLLM2) as chat,
+        inferloom.load(assets.MINILM) as minilm,
+        serving.serve({"chat": chat, "minilm": minilm}) as client,
+    ):
+        yield str(client.base_url).rstrip("/")
+
+
+def provide_named_files(block, folder):
+    """The model and the adapters that a block expects its reader to have."""
+    if '"model.gguf"' in block:
+        (folder / "model.gguf").symlink_to(llama_cpp.gguf(assets.SMOLLM2))
+    for name in re.findall(r'"(\w+-lora\.gguf)"', block):
+        base = opened(llama_cpp.gguf(assets.SMOLLM2))
+        adapter, _ = random_adapter(base, only=r"blk\.0\.attn_v\.weight")
+        write_gguf(adapter, folder / name)
+
+
 @pytest.mark.reference
-@pytest.mark.parametrize("page", [page for page in PAGES if runnable_blocks(page)], ids=name_of)
-def test_python_blocks_run(page, folder):
+@pytest.mark.parametrize("page", [page for page in PAGES if python_blocks(page)], ids=name_of)
+def test_python_blocks_run(page, folder, request):
     namespace = {"__name__": "snippet"}
-    for block in runnable_blocks(page):
+    for block in python_blocks(page):
+        provide_named_files(block, folder)
+        if SERVER in block:
+            block = block.replace(SERVER, request.getfixturevalue("server_url"))
         exec(compile(block, page, "exec"), namespace)
     namespace.clear()
 
