@@ -17,6 +17,7 @@ import attrs
 from inferloom.errors import InferloomError
 from inferloom.loader import SourceFile
 from inferloom_cpu._copy_file import NewerVersion, Record, read_record, write_record, write_weights
+from inferloom_cpu._messages import gigabytes
 from inferloom_files import write_whole
 
 _SUFFIX = ".packed"
@@ -64,10 +65,6 @@ def temporary_copy(contents: Contents) -> BinaryIO:
         stream.flush()
         on_error.pop_all()
         return stream
-
-
-def gigabytes(size: float) -> str:
-    return f"{size / 1e9:,.2f} GB" if size >= 1e8 else f"{size / 1e6:.1f} MB"
 
 
 @contextlib.contextmanager

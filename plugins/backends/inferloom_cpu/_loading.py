@@ -7,9 +7,9 @@ from inferloom.backend import Plan, Settings
 from inferloom.errors import BackendError, ModelTooLarge
 from inferloom.tensor import Tensor
 from inferloom_cpu import _native, _weights
-from inferloom_cpu._copy_folder import gigabytes
 from inferloom_cpu._limits import ADDRESS_SPACE, fits_in_memory, private_room
 from inferloom_cpu._mapped import map_weights
+from inferloom_cpu._messages import gigabytes
 
 _MAP_IT = "Leave them on disk with mapped=True, or use a smaller quantization."
 _RAISE_IT = "That limit applies with mapped=True too. Raise it, or use a smaller quantization."

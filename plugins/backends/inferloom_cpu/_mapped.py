@@ -18,7 +18,8 @@ from inferloom.loader import fingerprint, source_files
 from inferloom.tensor import Tensor
 from inferloom_cpu import _native, _weights
 from inferloom_cpu._copy_file import HUGE_PAGE_BYTES, VERSION
-from inferloom_cpu._copy_folder import Contents, gigabytes, open_copy, temporary_copy
+from inferloom_cpu._copy_folder import Contents, open_copy, temporary_copy
+from inferloom_cpu._messages import gigabytes
 
 _MADV_POPULATE_READ = 22  # since Linux 5.14; Python has no name for it
 _POPULATE_BYTES = 32 * HUGE_PAGE_BYTES  # at a time, so that Ctrl-C and other threads get a turn

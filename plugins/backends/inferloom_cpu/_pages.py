@@ -9,11 +9,9 @@ from inferloom.arrays import Bytes
 from inferloom.backend import PageKind, Pages
 from inferloom.errors import BackendError, InvalidInput
 from inferloom_cpu import _native
-from inferloom_cpu._copy_folder import gigabytes
 from inferloom_cpu._handle import MachineHandle
 from inferloom_cpu._limits import private_room
-
-OUT_OF_MEMORY = "Use a smaller quantization, a shorter context or fewer sequences at once."
+from inferloom_cpu._messages import OUT_OF_MEMORY, gigabytes
 
 # Asking the system for its free memory is slow, so a pool may grow this much between two asks.
 _UNCHECKED_BYTES = 16 << 20

@@ -28,7 +28,8 @@ from inferloom_cpu import _native
 from inferloom_cpu._handle import MachineHandle
 from inferloom_cpu._loading import load_machine
 from inferloom_cpu._lowering import Buffer, FileLookup, Instruction, lower
-from inferloom_cpu._pages import OUT_OF_MEMORY, CpuPages
+from inferloom_cpu._messages import OUT_OF_MEMORY
+from inferloom_cpu._pages import CpuPages
 from inferloom_cpu._profile import FLOAT32, INT8, sum_times
 from inferloom_cpu._schedule import Phase, Schedule, make_schedule
 from inferloom_cpu._tables import look_up
