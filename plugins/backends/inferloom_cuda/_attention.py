@@ -94,7 +94,7 @@ def plain_attention_kernels(op: ops.Attention) -> Module:
 
 
 def tensor_attention_kernels(op: ops.Attention, key_type: str, value_type: str) -> Module | None:
-    """None where tensor cores do not serve. They would round what a float32 cache keeps exact."""
+    """None for latent or wide heads, and for a float32 cache, which tensor cores would round."""
     if op.is_latent or _widest_head(op) > LARGEST_TENSOR_HEAD or "f32" in (key_type, value_type):
         return None
     macros = {
@@ -158,12 +158,8 @@ def attend_on_tensor_cores(
         new = None
     groups = _groups(op, _tensor_queries(op))
     blocks = sharing.most_partials * groups
-    size = (
-        blocks
-        * _tensor_queries(op)
-        * (round_up(op.value_head_size, 16 * _value_parts(op)) + 4)
-        * FLOAT_BYTES
-    )
+    partial_floats = round_up(op.value_head_size, 16 * _value_parts(op)) + 4  # of a `Partial`
+    size = blocks * _tensor_queries(op) * partial_floats * FLOAT_BYTES
     partials = forward.workspace.area("partial sums", size)
     results = Struct((attention.out, attention.sinks, partials, forward.counters(blocks)))
     forward.launch(

@@ -22,6 +22,7 @@ VECTOR_WARPS, VECTOR_BLOCKS_PER_MULTIPROCESSOR = 6, 2  # more warps would spill 
 MOST_VECTOR_COLUMNS = 32_768  # as int8, they must fit 48 KiB of shared memory
 TENSOR_WARPS, TWINS_PER_WARP, STAGE = 4, 16, 128
 NARROW_TILE, WIDE_TILE = 16, 64
+TILES_PER_MULTIPROCESSOR = {NARROW_TILE: 3, WIDE_TILE: 2}
 
 
 def plain_kernels(type_name: str) -> Module:
@@ -48,6 +49,8 @@ def tensor_kernels(type_name: str) -> Module:
         STAGE=STAGE,
         NARROW_TILE=NARROW_TILE,
         WIDE_TILE=WIDE_TILE,
+        NARROW_TILES_PER_MULTIPROCESSOR=TILES_PER_MULTIPROCESSOR[NARROW_TILE],
+        WIDE_TILES_PER_MULTIPROCESSOR=TILES_PER_MULTIPROCESSOR[WIDE_TILE],
     )
 
 

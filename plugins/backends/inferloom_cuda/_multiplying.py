@@ -11,7 +11,7 @@ from inferloom_cuda._forward import MOST_OWN_ROWS, ForwardPass
 from inferloom_cuda._products import Product
 from inferloom_cuda._sources import Module
 
-# A split's sums cost a write and a read, which more columns than this repay.
+# A split writes its sums and reads them back, which does not pay for fewer columns than this.
 _LEAST_SPLIT_COLUMNS = 2 * formats.STAGE
 _MOST_SPLITS = 16
 
@@ -19,7 +19,7 @@ _MOST_SPLITS = 16
 def multiply(
     forward: ForwardPass, product: Product, up_sums: View | None, approved: Container[Module]
 ) -> None:
-    """`up_sums` is room for cuBLAS, which a gate needs."""
+    """`up_sums` is where cuBLAS leaves the second product of a gate."""
     tokens, name = forward.rows(product.x), product.matrix.type.name
     if not product.choice and tokens > MOST_OWN_ROWS:
         multiply_with_cublas(forward, product, up_sums)
@@ -89,17 +89,15 @@ def _multiply_tiles(
     tile_count: int,
     sorted_pairs: Buffer | Address,
 ) -> None:
-    is_narrow = tile == formats.NARROW_TILE
-    kernel = "multiply_narrow_tiles" if is_narrow else "multiply_wide_tiles"
+    kernel = "multiply_narrow_tiles" if tile == formats.NARROW_TILE else "multiply_wide_tiles"
     twins_per_block = formats.TENSOR_WARPS * formats.TWINS_PER_WARP
     blocks = tile_count * divide_up(product.twins, twins_per_block)
-    # As many as fit at once, by the kernels' launch bounds. One more would need a second wave.
-    at_once = (3 if is_narrow else 2) * forward.device.multiprocessors
-    pieces = divide_up(product.matrix.columns, _LEAST_SPLIT_COLUMNS)
-    splits = divide_up(pieces, divide_up(pieces, max(1, min(at_once // blocks, _MOST_SPLITS))))
+    # As many splits as fit the GPU at once. One more would need a second wave.
+    at_once = formats.TILES_PER_MULTIPROCESSOR[tile] * forward.device.multiprocessors
+    splits = _split_count(product.matrix.columns, at_once // blocks)
     partials = counters = NULL
     if splits > 1:
-        size = blocks * splits * tile * (2 * twins_per_block + 1) * FLOAT_BYTES
+        size = blocks * splits * tile * (2 * twins_per_block + 1) * FLOAT_BYTES  # of `Partial`s
         partials, counters = forward.workspace.area("partial sums", size), forward.counters(blocks)
     forward.launch(
         kernels,
@@ -109,3 +107,10 @@ def _multiply_tiles(
         *(product.as_struct(forward, sorted_pairs), tile_count, partials, counters),
         work=product.work(forward, kernel),
     )
+
+
+def _split_count(columns: int, most: int) -> int:
+    """Into how many ranges the columns go, none of them empty, with a block for each (split-K)."""
+    pieces = divide_up(columns, _LEAST_SPLIT_COLUMNS)
+    pieces_per_split = divide_up(pieces, max(1, min(most, _MOST_SPLITS)))
+    return divide_up(pieces, pieces_per_split)

@@ -13,8 +13,11 @@ _FIELDS = 6  # of `Share` in tensor_attention.cu
 
 @attrs.frozen(kw_only=True)
 class Sharing:
-    """All that decides the shares, so that like layers have the same. As a kernel's argument it
-    stands for their address."""
+    """All that decides a step's shares, so that equal layers use one list of them.
+
+    A share is one block's work: some queries and a range of their keys, as in flash decoding. As a
+    kernel's argument, a `Sharing` stands for the list's address.
+    """
 
     kind: str
     window: int
@@ -28,7 +31,7 @@ class Sharing:
 
     @property
     def most_partials(self) -> int:
-        """Only queries with over a share's keys are split, so into under twice their due."""
+        """Only runs longer than one share are split, so rounding up at most doubles the count."""
         return 2 * self.wanted
 
     def shares(self, batch: Batch) -> Ints:

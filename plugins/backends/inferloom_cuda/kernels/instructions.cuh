@@ -1,5 +1,4 @@
-// The PTX instructions that C++ has no words for. Lane `4g + t` of a warp is number `t` of group
-// `g`.
+// Inline PTX. Lane `4g + t` of a warp is thread `t` of group `g`, as in NVIDIA's manual.
 
 #include "common.cuh"
 

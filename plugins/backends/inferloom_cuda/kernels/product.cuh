@@ -40,7 +40,7 @@ DEVICE int largest_size(const Octet &octet, int largest) {
     return largest;
 }
 
-// Inputs are scaled so that their largest is this as float16, which T5's would overflow.
+// Inputs become float16 scaled so that the largest is this. Unscaled, T5's would overflow.
 [[maybe_unused]] constexpr float LARGEST_HALF = 16384;
 [[maybe_unused]] constexpr float LEAST_SIZE = 1e-30f;
 

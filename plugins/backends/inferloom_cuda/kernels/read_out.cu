@@ -1,4 +1,5 @@
 // What a step returns in place of whole rows of logits.
+
 #include "common.cuh"
 
 struct Readout {

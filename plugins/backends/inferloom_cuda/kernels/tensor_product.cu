@@ -311,14 +311,14 @@ DEVICE void multiply(const Product &product, int tile_count, Tile<PAIRS> &tile,
     }
 }
 
-KERNEL(THREADS, 3)
+KERNEL(THREADS, NARROW_TILES_PER_MULTIPROCESSOR)
 multiply_narrow_tiles(Product product, int tile_count, Partial<NARROW_TILE> *partials,
                       uint32 *counters) {
     __shared__ Tile<NARROW_TILE> tile;
     multiply(product, tile_count, tile, partials, counters);
 }
 
-KERNEL(THREADS, 2)
+KERNEL(THREADS, WIDE_TILES_PER_MULTIPROCESSOR)
 multiply_wide_tiles(Product product, int tile_count, Partial<WIDE_TILE> *partials,
                     uint32 *counters) {
     __shared__ Tile<WIDE_TILE> tile;
