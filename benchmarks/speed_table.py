@@ -1,10 +1,8 @@
-"""Measures every row of docs/performance.md, and draws its chart."""
+"""Measures the speeds of docs/performance.md that have no command of their own."""
 
 import importlib
-from pathlib import Path
 
 from harness import HEADING, make_parser
-from speed_chart import draw
 
 MODULES = (
     "llama_speed",
@@ -25,17 +23,15 @@ MODULES = (
 
 def main():
     parser = make_parser(__doc__)
-    parser.add_argument("--chart", type=Path, help="default: speed.svg beside the models")
     options = parser.parse_args()
     print(HEADING)
-    lines = []
+    measured = 0
     for name in MODULES:
         for row in importlib.import_module(name).rows(options):
             print(row, flush=True)
-            lines.append(str(row))
-    if not lines:
+            measured += 1
+    if not measured:
         parser.error(f"no job matches {options.only!r}")
-    draw(lines, options.chart or options.cache / "speed.svg")
 
 
 if __name__ == "__main__":

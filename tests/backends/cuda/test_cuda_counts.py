@@ -1,6 +1,6 @@
 """The launches and the bytes of a decode step, on an emulated GPU with an H100's multiprocessors.
 
-With `-s`, the slow tests print the figures of docs/backends.md.
+With `-s`, the slow tests print the figures of docs/performance.md.
 """
 
 import runpy
