@@ -120,14 +120,16 @@ def test_calibration_halves_the_divergence_and_gives_the_same_bytes_again(
 
 def test_first_tokens_are_calibrated_too_unless_all_texts_start_alike():
     windows = np.random.default_rng(0).integers(1000, size=(8, 512))
-    openings = _windows.openings(windows)
-    assert openings.shape == (384, 1) and len(np.unique(openings)) == 384
-    assert np.isin(openings, windows).all()
+    first_tokens = _windows.first_tokens(windows)
+    assert first_tokens.shape == (384, 1) and len(np.unique(first_tokens)) == 384
+    assert np.isin(first_tokens, windows).all()
     windows[:, 0] = 1
-    assert not len(_windows.openings(windows))
+    assert not len(_windows.first_tokens(windows))
 
 
-def test_openings_change_the_rounding_and_not_the_importance(mixture, text, tmp_path, monkeypatch):
+def test_first_tokens_change_the_rounding_and_not_the_importance(
+    mixture, text, tmp_path, monkeypatch
+):
     def run(name):
         output, matrix = tmp_path / f"{name}.gguf", tmp_path / f"{name}.imatrix"
         convert(
@@ -137,7 +139,7 @@ def test_openings_change_the_rounding_and_not_the_importance(mixture, text, tmp_
         return output.read_bytes(), tensors["blk.0.attn_q.weight.in_sum2"].to_numpy().tolist()
 
     with_them = run("with")
-    monkeypatch.setattr(_windows, "_OPENINGS", 0)
+    monkeypatch.setattr(_windows, "_FIRST_TOKENS", 0)
     without = run("without")
     assert with_them[0] != without[0] and with_them[1] == without[1]
 

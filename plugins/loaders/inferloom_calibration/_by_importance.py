@@ -14,7 +14,7 @@ from inferloom_calibration._moments import Importance
 from inferloom_calibration._rounding import quantize_rows
 from inferloom_quants import Rounding
 
-_FLOOR = 0.1  # of the median, which every column gets
+_FLOOR = 0.1  # every column gets this share of the median importance
 
 _log = logging.getLogger("inferloom.calibration")
 
@@ -43,7 +43,9 @@ def weighted(
     if missing:
         _log.warning(
             "%s has nothing for %d matrices, such as %s. They are rounded without it.",
-            *(name, len(missing), missing[0]),
+            name,
+            len(missing),
+            missing[0],
         )
     return plain.with_tensors(changes)
 

@@ -140,7 +140,9 @@ class _Run:
             some = windows[_windows.spread(len(windows), max(1, len(windows) // 4))]
             plain = sizing.choose(
                 lambda: self._round(sizing.probe, some, work.part("probe"), "Probing")[0].tensors,
-                *(windows, work, self._progress),
+                windows,
+                work,
+                self._progress,
             )
         checkpoint, importance = self._round(plain, windows, work, "Calibrating")
         _note_unreached(importance)
@@ -176,11 +178,11 @@ class _Run:
         self, plain: Checkpoint, windows: Ints, work: WorkFolder, task: str
     ) -> tuple[Checkpoint, dict[str, Importance]]:
         late, matrices = with_late_weights(self._source, plain.tensors)
-        openings = list(_windows.openings(windows)) if self._is_decoder else []
+        first_tokens = list(_windows.first_tokens(windows)) if self._is_decoder else []
         with ThreadPoolExecutor(self._host.threads) as pool:
             calibrator = Calibrator(StagedModel(late, self._host), work, pool)
             try:
-                calibrator.run(list(windows), openings, functools.partial(self._progress, task))
+                calibrator.run(list(windows), first_tokens, functools.partial(self._progress, task))
             finally:
                 pool.shutdown(cancel_futures=True)
         rounded = {name: matrix.current for name, matrix in matrices.items()}
@@ -201,5 +203,7 @@ def _note_unreached(importance: Mapping[str, Importance]) -> None:
         _log.warning(
             "The text never reached %d matrices of experts, such as expert %d of %s. They are "
             "rounded without calibration; a longer or more varied text may reach them.",
-            *(count, experts[0], name),
+            count,
+            experts[0],
+            name,
         )

@@ -11,13 +11,13 @@ from inferloom.tensor import TracedRead
 
 @attrs.define(eq=False)
 class Matrix:
-    """It is the `read` of its tensor, so an architecture's views of that follow `current`."""
+    """Serves as a tensor's `read`, so every view that an architecture makes follows `current`."""
 
     source: Tensor
-    """As the model has it."""
+    """The weights before rounding."""
 
     current: Tensor
-    """Always of one type."""
+    """What is read now. A replacement must have the same type."""
 
     def __call__(self, start: int, stop: int) -> Bytes:
         return self.current.read(start, stop)
@@ -26,7 +26,7 @@ class Matrix:
 def with_late_weights(
     source: Checkpoint, tensors: Mapping[str, Tensor]
 ) -> tuple[Checkpoint, dict[str, Matrix]]:
-    """`tensors` are what the matrices are at first."""
+    """`tensors` give each matrix its first `current`."""
     matrices = {
         name: Matrix(source.tensors[name], tensor)
         for name, tensor in tensors.items()

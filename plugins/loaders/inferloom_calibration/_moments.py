@@ -1,4 +1,4 @@
-"""The second moments of a matrix's inputs, and how far they are trusted."""
+"""The second moments of a matrix's inputs, which are GPTQ's Hessian, and their damping."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from inferloom_calibration._running import Values
 # few tokens for each column, more of what they show is chance.
 _SHRINKAGE = 0.1
 _SHRINKAGE_AT_ONE_TOKEN_A_COLUMN = 1.0
-# A column that this text leaves idle may be used by another, so each gets this of the median's.
+# Another text may use a column that this one leaves idle, so each gets this share of the median.
 _FLOOR = 0.2
 _ROWS_AT_ONCE = 4096
 
@@ -30,7 +30,7 @@ class Importance(NamedTuple):
 class Inputs:
     """What reaches a product. Without `by_expert`, all experts count as one.
 
-    `openings` add to the moments but not to the importance, which is the text's alone.
+    `first_tokens` add to the moments but not to the importance, which is the text's alone.
     """
 
     def __init__(
@@ -38,21 +38,21 @@ class Inputs:
         node: Node,
         weights: Value | None,
         text: Sequence[Values],
-        openings: Sequence[Values],
+        first_tokens: Sequence[Values],
         *,
         by_expert: bool,
     ):
         assert isinstance(node.op, ops.Linear | ops.ExpertLinear)
         self.columns = node.op.weight.columns
         self.experts = node.op.weight.shape[0] if by_expert else 1
-        self._node, self._weights, self._text, self._openings = node, weights, text, openings
-        self._by_expert = by_expert
+        self._node, self._weights, self._by_expert = node, weights, by_expert
+        self._text, self._first_tokens = text, first_tokens
 
     def moments(self, expert: int, *, is_shared: bool) -> tuple[Floats, Importance]:
         """Positive definite. `is_shared` says that the matrix has other uses than this product."""
         moments = np.zeros((self.columns, self.columns), np.float32)
         sums, count = np.zeros(self.columns, np.float32), 0
-        for windows in (self._text, self._openings):
+        for windows in (self._text, self._first_tokens):
             for rows, weights in self._batches(windows, expert):
                 if windows is self._text:
                     sums += np.einsum("ij,ij->j", rows, rows)
@@ -61,10 +61,10 @@ class Inputs:
                     rows *= weights[:, None]
                 moments += rows.T @ rows
         diagonal = moments.reshape(-1)[:: self.columns + 1]
-        usual = np.median(diagonal) or diagonal.mean() or 1
-        doubt = _SHRINKAGE_AT_ONE_TOKEN_A_COLUMN * self.columns / max(count, 1)
-        diagonal *= 1 + _SHRINKAGE + doubt
-        diagonal += diagonal.mean() if is_shared else (_FLOOR + doubt) * usual
+        typical = np.median(diagonal) or diagonal.mean() or 1
+        damping = _SHRINKAGE_AT_ONE_TOKEN_A_COLUMN * self.columns / max(count, 1)
+        diagonal *= 1 + _SHRINKAGE + damping
+        diagonal += diagonal.mean() if is_shared else (_FLOOR + damping) * typical
         return moments, Importance(sums, np.array(count, np.float32))
 
     def _batches(

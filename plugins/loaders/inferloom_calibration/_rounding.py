@@ -1,4 +1,4 @@
-"""Quantizes a model's matrices in running order, each for what those before it now give."""
+"""Quantizes a model's matrices in running order, each on the outputs of those already rounded."""
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
@@ -16,7 +16,7 @@ from inferloom_calibration._stages import Stage, matrices_of, weight_of
 from inferloom_calibration._work_folder import WorkFolder
 from inferloom_quants import Rounding
 
-# NumPy works on a column of so many rows at a time, and with fewer its overhead would dominate.
+# Rounding goes column by column, so with fewer rows at a time NumPy's overhead would dominate.
 _LEAST_ROWS = 2048
 _MOST_MOMENTS = 1 << 24
 
@@ -51,10 +51,13 @@ class Calibrator:
                 self._uses.setdefault(matrix, set()).add(node.inputs)
 
     def run(
-        self, text: Sequence[Ints], openings: Sequence[Ints], progress: Callable[[int, int], None]
+        self,
+        text: Sequence[Ints],
+        first_tokens: Sequence[Ints],
+        progress: Callable[[int, int], None],
     ) -> None:
         """`progress` is told the weights that are done, and their total."""
-        windows = [*text, *openings]
+        windows = [*text, *first_tokens]
         values: list[Values] = [{} for _ in windows]
         stages = self._model.stages
         done = 0
@@ -73,11 +76,11 @@ class Calibrator:
                 self._model.advance(stage, windows, values)
 
     def _calibrate(
-        self, node: Node, group: list[Matrix], text: list[Values], openings: list[Values]
+        self, node: Node, group: list[Matrix], text: list[Values], first_tokens: list[Values]
     ) -> None:
         by_expert = _is_by_expert(node, group[0])
         weights = self._route_weights.get(node.inputs[1]) if by_expert else None
-        inputs = Inputs(node, weights, text, openings, by_expert=by_expert)
+        inputs = Inputs(node, weights, text, first_tokens, by_expert=by_expert)
         is_shared = any(len(self._uses[matrix]) > 1 for matrix in group)
         rows = group[0].source.row_count // inputs.experts
         step = max(1, min(_LEAST_ROWS // rows, _MOST_MOMENTS // inputs.columns**2))
@@ -132,7 +135,8 @@ def _groups(stage: Stage) -> list[tuple[Node, list[Matrix]]]:
                 _, group = groups.setdefault(
                     (_is_by_expert(node, matrix), view.columns), (node, [])
                 )
-                group += [] if matrix in group else [matrix]
+                if matrix not in group:
+                    group.append(matrix)
     return list(groups.values())
 
 

@@ -1,8 +1,8 @@
 """Runs stages on a backend, over windows of tokens whose values wait on the host in between."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
 
 import attrs
 import numpy as np
@@ -72,8 +72,9 @@ class Loaded:
         counted = attrs.evolve(graph.positions, is_ids=False)
         nodes = [node for node in graph.nodes if isinstance(node.op, ops.Input)]
 
-        def on_host(compute: object, inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
-            assert callable(compute)
+        def on_host(
+            compute: Callable[..., Any], inputs: Sequence[Value], outputs: Sequence[Value]
+        ) -> None:
             op = ops.Custom(op=ops.Op(name="calibration", compute=compute), settings={})
             nodes.append(Node(op=op, inputs=tuple(inputs), outputs=tuple(outputs)))
 

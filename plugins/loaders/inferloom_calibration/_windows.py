@@ -13,7 +13,7 @@ WINDOW_TOKENS = 512
 LEAST_TOKENS = 2048
 _USUAL_TOKENS = 16_384
 _TOKENS_PER_COLUMN = 8
-_OPENINGS = 384
+_FIRST_TOKENS = 384
 # A longer text is sampled before it is tokenized, in pieces of this many characters.
 _PIECE = 16_384
 _MOST_CHARACTERS = 1 << 22
@@ -41,7 +41,9 @@ def windows_of_text(text: str, name: str, tokenizer: Tokenizer, length: int, wan
     if len(ids) < wanted // 2:
         _log.warning(
             "%s has only %d tokens, so calibration gains less. For this model %d are best.",
-            *(name, len(ids), wanted),
+            name,
+            len(ids),
+            wanted,
         )
     windows = cut(ids, tokenizer, length)
     return windows[spread(len(windows), min(len(windows), -(-wanted // length)))]
@@ -55,7 +57,7 @@ def cut(ids: Sequence[int], tokenizer: Tokenizer, length: int) -> Ints:
     return np.array([[*before, *ids[start : start + room], *after] for start in starts], np.int32)
 
 
-def openings(windows: Ints) -> Ints:
+def first_tokens(windows: Ints) -> Ints:
     """Windows of one token, from the text's distinct tokens.
 
     Every token attends to the first, whose activations are unlike any other's. Unless a text
@@ -63,9 +65,9 @@ def openings(windows: Ints) -> Ints:
     """
     if (windows[:, 0] == windows[0, 0]).all():
         return windows[:0, :1]
-    return np.random.default_rng(0).permutation(np.unique(windows))[:_OPENINGS, None]
+    return np.random.default_rng(0).permutation(np.unique(windows))[:_FIRST_TOKENS, None]
 
 
 def spread(count: int, chosen: int) -> Ints:
-    """The middles of so many equal parts."""
+    """`chosen` evenly spaced indices below `count`: the middles of that many equal parts."""
     return ((np.arange(chosen) + 0.5) * count / chosen).astype(np.int32)

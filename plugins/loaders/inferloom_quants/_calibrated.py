@@ -1,10 +1,10 @@
 """Rounding that knows a matrix's inputs: GPTQ's method (Frantar et al., 2022), in LDLQ's form.
 
 For inputs with the second moments `H`, a row's error `e` costs `e @ H @ e`. The columns are rounded
-one after another, the most used first, and each makes up for the errors of those before it as far
-as its input predicts theirs. That order keeps each span of 32 columns together, so that the span's
-scales can be searched at its turn, for the values that are really rounded. A second pass
-then moves each value to its best level, given the errors of all the others.
+one after another, those with the largest inputs first (GPTQ's act-order), and each makes up for the
+errors of those before it as far as its input predicts theirs. The order keeps each span of 32
+columns together, so that its scales can be searched once its values have taken on those errors.
+A second pass then moves each value to its best level, given the errors of all the others.
 """
 
 from collections.abc import Callable, Iterator
@@ -22,7 +22,7 @@ from inferloom_quants._groups import Groups
 from inferloom_quants._schemes import SCHEMES, Scheme
 
 _SPAN = 32  # holds whole groups of every type
-_COLUMNS_IN_TURN = 8  # the errors of larger ranges are passed on by matrix products
+_COLUMNS_ONE_BY_ONE = 8  # the errors of larger ranges are passed on by matrix products
 
 
 @attrs.frozen
@@ -47,14 +47,14 @@ class Rounding:
 
     @classmethod
     def by_moments(cls, moments: Floats) -> Self:
-        """From second moments, `[matrices, columns, columns]`, with their diagonals raised.
+        """From second moments, `[matrices, columns, columns]`, which must be damped.
 
-        Unless they are, columns take on more of the others' errors than their scales can hold.
+        Undamped, columns take on more of the others' errors than their scales can hold.
         """
-        uses = moments.diagonal(axis1=1, axis2=2)
-        spans = np.broadcast_to(np.arange(uses.shape[1]) // _SPAN, uses.shape)
-        span_uses = np.add.reduceat(uses, np.arange(0, uses.shape[1], _SPAN), axis=1)
-        rising = np.lexsort((uses, spans, span_uses[:, spans[0]]))
+        diagonals = moments.diagonal(axis1=1, axis2=2)
+        spans = np.broadcast_to(np.arange(diagonals.shape[1]) // _SPAN, diagonals.shape)
+        span_sums = np.add.reduceat(diagonals, np.arange(0, diagonals.shape[1], _SPAN), axis=1)
+        rising = np.lexsort((diagonals, spans, span_sums[:, spans[0]]))
         importance = np.empty(rising.shape, np.float32)
         feedback, couplings = np.empty_like(moments), np.empty_like(moments)
         for index, order in enumerate(rising):
@@ -84,10 +84,10 @@ class Rounding:
                     for blocks, importance in parts
                 )
                 units = np.hstack([scheme.scaling.units(groups) for groups in rough])
-                turns = _Turns(weights, scheme, units, self._importance, self._order)
-                turns.round(self._feedback)
-                turns.improve(self._couplings)
-                fields = [scheme.pack(units, *turns.by_blocks(size))]
+                ldlq = _Ldlq(weights, scheme, units, self._importance, self._order)
+                ldlq.round(self._feedback)
+                ldlq.improve(self._couplings)
+                fields = [scheme.pack(units, *ldlq.by_blocks(size))]
         stored = np.concatenate([np.concatenate(part).T for part in fields])
         return stored.reshape(weights.shape[0] * weights.shape[1], -1).copy()
 
@@ -101,8 +101,8 @@ def _in_blocks(weights: Floats, importance: Floats, size: int) -> Iterator[tuple
         yield np.ascontiguousarray(blocks[part].T), np.ascontiguousarray(spread[part].T)
 
 
-class _Turns:
-    """The rounding under way. Its arrays end in `[matrices, columns or their groups, rows]`."""
+class _Ldlq:
+    """The state of both passes. Its arrays end in `[matrices, columns or their groups, rows]`."""
 
     def __init__(
         self,
@@ -141,7 +141,7 @@ class _Turns:
         targets, errors, width = self._targets, self._errors, stop - start
         if width == _SPAN:
             before_span(slice(start, stop))
-        if width > _COLUMNS_IN_TURN:
+        if width > _COLUMNS_ONE_BY_ONE:
             middle = start + (width // (2 * _SPAN) * _SPAN or width // 2)
             self._pass_over(feedback, start, middle, before_span)
             targets[:, middle:stop] += (

@@ -35,8 +35,8 @@ class Groups:
     ):
         """`roughly` makes each search one trial."""
         self.block_count = blocks.shape[1]
-        few = _CLIPPINGS if importance is None and levels.highest > 3 else _MORE_CLIPPINGS
-        self._clippings: Clippings = [_ROOMY_CLIPPING] if roughly else few
+        usual = _CLIPPINGS if importance is None and levels.highest > 3 else _MORE_CLIPPINGS
+        self._clippings: Clippings = [_ROOMY_CLIPPING] if roughly else usual
         self._reaches: Sequence[float] = [_ROOMY_REACH] if roughly else _REACHES
         self.levels = levels
         self.values = self._grouped(blocks, size)
@@ -49,7 +49,7 @@ class Groups:
         self._scratch = np.empty_like(self.values)
         # Not `cached_property`, which in Python 3.11 lets only one thread search at a time.
         self._best_scales: Floats | None = None
-        self._best_lines: Floats | None = None
+        self._best_affine: Floats | None = None
 
     def per_block(self, group_values: Floats) -> Floats:
         """Reshape `[rows, groups]` to `[rows, groups in a block, blocks]`."""
@@ -84,11 +84,11 @@ class Groups:
         return self._best_scales
 
     @property
-    def best_lines(self) -> Floats:
+    def best_affine(self) -> Floats:
         """A row of scales and one of offsets."""
-        if self._best_lines is None:
-            self._best_lines = least_error(self._fitted_lines())
-        return self._best_lines
+        if self._best_affine is None:
+            self._best_affine = least_error(self._fitted_affine())
+        return self._best_affine
 
     def _grouped(self, blocks: Floats, size: int) -> Floats:
         return blocks.reshape(-1, size, self.block_count).swapaxes(0, 1).reshape(size, -1)
@@ -104,7 +104,7 @@ class Groups:
             # This leaves out the values' own squares, which add the same to every error.
             yield -product * scales, scales
 
-    def _fitted_lines(self) -> Iterator[tuple[Floats, Floats, Floats]]:
+    def _fitted_affine(self) -> Iterator[tuple[Floats, Floats, Floats]]:
         """For each clipping, round to codes and refit by least squares: (error, scale, offset)."""
         lowest = np.minimum(self.values.min(axis=0), 0)
         span = self.values.max(axis=0) - lowest

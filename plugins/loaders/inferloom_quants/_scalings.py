@@ -36,14 +36,14 @@ def _whole_block(factors: Callable[[Groups], Floats], rows: int) -> Scaling:
     )
 
 
-def integer_lines(top: int) -> Scaling:
+def integer_affine(top: int) -> Scaling:
     """Scales and offsets from 0 to `top`."""
 
     def units(groups: Groups) -> Floats:
-        return _unit(groups.per_block(groups.best_lines).max(axis=1) / top)
+        return _unit(groups.per_block(groups.best_affine).max(axis=1) / top)
 
     def factors(groups: Groups, units: Floats) -> Floats:
-        below, above = _neighbours(groups.best_lines, units, 0, top)
+        below, above = _neighbours(groups.best_affine, units, 0, top)
         trials = itertools.product((below[0], above[0]), (below[1], above[1]))
         return least_error(
             (groups.error(scale * units[0], offset * units[1]), scale, offset)
@@ -63,17 +63,17 @@ def _six_bit_scales(groups: Groups, units: Floats) -> Floats:
 
 
 def _byte_units(groups: Groups) -> Floats:
-    largest = peaks(groups.per_block(_reaching(groups)[None])[0])
+    largest = peaks(groups.per_block(_peak_scales(groups)[None])[0])
     return _unit(largest / np.float32(_SCALE_STEPS[-1] - 128))[None]
 
 
 def _byte_scales(groups: Groups, units: Floats) -> Floats:
-    nearest = np.rint(_reaching(groups) * reciprocal(units[0]))
+    nearest = np.rint(_peak_scales(groups) * reciprocal(units[0]))
     trials = ((nearest + step * np.sign(nearest)).clip(-128, 127) for step in _SCALE_STEPS)
     return least_error((groups.error(trial * units[0]), trial) for trial in trials)
 
 
-def _reaching(groups: Groups) -> Floats:
+def _peak_scales(groups: Groups) -> Floats:
     return peaks(groups.values) / groups.levels.lowest
 
 
@@ -92,7 +92,7 @@ def _neighbours(wanted: Floats, units: Floats, lowest: int, highest: int) -> lis
 
 
 HALF_SCALE = _whole_block(lambda groups: _as_half(groups.best_scales), rows=1)
-HALF_LINE = _whole_block(lambda groups: _as_half(groups.best_lines), rows=2)
+HALF_AFFINE = _whole_block(lambda groups: _as_half(groups.best_affine), rows=2)
 # With as many levels as Q8_0's, a search gains nothing.
 PEAK_SCALE = _whole_block(
     lambda groups: _unit(np.abs(groups.values).max(axis=0, keepdims=True) / 127), rows=1

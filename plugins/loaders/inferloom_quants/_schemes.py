@@ -39,7 +39,7 @@ def _one_scale(_: Floats, factors: Floats, codes: Bytes, *, bits: int) -> list[B
     return [half_field(factors[0, 0]), *code_fields(codes, bits)]
 
 
-def _one_line(_: Floats, factors: Floats, codes: Bytes, *, bits: int) -> list[Bytes]:
+def _scale_and_min(_: Floats, factors: Floats, codes: Bytes, *, bits: int) -> list[Bytes]:
     return [half_field(factors[0, 0]), half_field(-factors[1, 0]), *code_fields(codes, bits)]
 
 
@@ -97,14 +97,14 @@ def _iq4_xs(units: Floats, factors: Floats, codes: Bytes) -> list[Bytes]:
 
 SCHEMES = {
     "Q4_0": Scheme(32, Levels(-8, 7), _scalings.HALF_SCALE, partial(_one_scale, bits=4)),
-    "Q4_1": Scheme(32, Levels(0, 15), _scalings.HALF_LINE, partial(_one_line, bits=4)),
+    "Q4_1": Scheme(32, Levels(0, 15), _scalings.HALF_AFFINE, partial(_scale_and_min, bits=4)),
     "Q5_0": Scheme(32, Levels(-16, 15), _scalings.HALF_SCALE, partial(_one_scale, bits=5)),
-    "Q5_1": Scheme(32, Levels(0, 31), _scalings.HALF_LINE, partial(_one_line, bits=5)),
+    "Q5_1": Scheme(32, Levels(0, 31), _scalings.HALF_AFFINE, partial(_scale_and_min, bits=5)),
     "Q8_0": Scheme(32, Levels(-127, 127), _scalings.PEAK_SCALE, _q8_0),
-    "Q2_K": Scheme(16, Levels(0, 3), _scalings.integer_lines(15), _q2_k),
+    "Q2_K": Scheme(16, Levels(0, 3), _scalings.integer_affine(15), _q2_k),
     "Q3_K": Scheme(16, Levels(-4, 3), _scalings.SIX_BIT_SCALES, _q3_k),
-    "Q4_K": Scheme(32, Levels(0, 15), _scalings.integer_lines(63), partial(_q4_k, bits=4)),
-    "Q5_K": Scheme(32, Levels(0, 31), _scalings.integer_lines(63), partial(_q4_k, bits=5)),
+    "Q4_K": Scheme(32, Levels(0, 15), _scalings.integer_affine(63), partial(_q4_k, bits=4)),
+    "Q5_K": Scheme(32, Levels(0, 31), _scalings.integer_affine(63), partial(_q4_k, bits=5)),
     "Q6_K": Scheme(16, Levels(-32, 31), _scalings.BYTE_SCALES, _q6_k),
     "IQ4_NL": Scheme(32, IQ4_LEVELS, _scalings.HALF_SCALE, partial(_one_scale, bits=4)),
     "IQ4_XS": Scheme(32, IQ4_LEVELS, _scalings.SIX_BIT_SCALES, _iq4_xs),

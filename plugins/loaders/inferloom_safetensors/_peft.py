@@ -24,8 +24,8 @@ _OF_TRAINING = {
     *("lora_dropout", "megatron_core", "qalora_group_size", "eva_config", "runtime_config"),
     *("ensure_weight_tying", "init_lora_weights", "bias"),
 }
-# The other ways to start change the base model's weights too.
-_PLAIN_STARTS = [True, False, "gaussian", "eva", "orthogonal"]
+# The others, such as PiSSA, change the base model's weights too.
+_PLAIN_INITIALIZATIONS = [True, False, "gaussian", "eva", "orthogonal"]
 
 
 def read_settings(folder: Path) -> Config:
@@ -34,7 +34,7 @@ def read_settings(folder: Path) -> Config:
     c = Config(source=str(path), values=read_json_object(path, ModelFileError))
     c.choice("peft_type", ["LORA"])
     c.choice("bias", ["none"], "none")
-    c.choice("init_lora_weights", _PLAIN_STARTS, True)
+    c.choice("init_lora_weights", _PLAIN_INITIALIZATIONS, True)
     for key, value in c.values.items():
         if value and key not in _APPLIED | _OF_TRAINING:
             raise c.unsupported(key, "only plain LoRA is. peft's merge_and_unload() can merge it")
