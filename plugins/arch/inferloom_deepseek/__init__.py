@@ -48,7 +48,7 @@ _DEFAULTS = {"deepseek_v2": _V2, "deepseek_v3": _V3, "glm4_moe_lite": _GLM}
 
 
 def feed_forward(g: Graph, x: Value, layer: Layer) -> Value:
-    # Some files do not name their scores. Those of V3's kind have a bias for choosing.
+    # Some files do not name their gating function, but only V3's sigmoid has a selection bias.
     if layer.weights["exp_probs_b"].bias is None:
         return expert_feed_forward(g, x, layer, scores="softmax", group_top=1, normalize=False)
     return expert_feed_forward(g, x, layer, scores="sigmoid", group_top=2, normalize=False)
@@ -85,11 +85,13 @@ def _translate_route(c: Config, *, is_v2: bool) -> dict[str, Any]:
         c.choice("scoring_func", ["softmax"], "softmax")
         # DeepSeek's own code and transformers disagree on what true would mean.
         is_normalized = c.choice("norm_topk_prob", [False], False)
-        is_grouped = c.choice("topk_method", {"greedy": 0, "group_limited_greedy": 1}, "greedy")
+        is_grouped = c.choice(
+            "topk_method", {"greedy": False, "group_limited_greedy": True}, "greedy"
+        )
     else:
         c.choice("scoring_func", ["sigmoid"], "sigmoid")
         is_normalized = c.flag("norm_topk_prob", True)
-        is_grouped = c.choice("topk_method", {"noaux_tc": 1}, "noaux_tc")
+        is_grouped = c.choice("topk_method", {"noaux_tc": True}, "noaux_tc")
     return {
         "expert_gating_func": _SOFTMAX if is_v2 else _SIGMOID,
         "expert_weights_norm": is_normalized,

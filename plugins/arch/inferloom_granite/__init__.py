@@ -90,7 +90,7 @@ def from_huggingface(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _mamba_settings(c: Config) -> dict[str, Any]:
-    """None at all if every layer has attention."""
+    """Empty if every layer has attention."""
     is_mamba = translate_layer_types(c, ["mamba", "linear_attention"])
     if not any(is_mamba):
         return {}

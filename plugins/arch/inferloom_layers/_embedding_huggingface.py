@@ -83,9 +83,8 @@ def translate_embedding_settings(
     pooling, *steps = later
     settings |= _pooling(read_config(checkpoint.folder / pooling.path / "config.json"))
     settings["inferloom.normalize"] = normalizes = later[-1].kind == "Normalize"
-    for module in steps[-1:] if normalizes else ():
-        _step(checkpoint.folder, module)
-    steps = steps[:-1] if normalizes else steps
+    if normalizes:  # the setting stands for that last step, whose own settings are only checked
+        _step(checkpoint.folder, steps.pop())
     described = [_step(checkpoint.folder, module) for module in steps]
     settings[STEPS_KEY] = [kind for kind, _ in described] or None
     settings["inferloom.pooled_scores"] = any(is_score for _, is_score in described[-1:]) or None

@@ -55,27 +55,27 @@ def with_head(
         x = g.linear(x, w["cls.output"])
     if gives_scores:
         x = _pooled_steps(g, x, w, c)
-    fields = _fields(g, x, c, "each" if tags else _READS[mode])
+    relevance, classifier = _relevance_and_classifier(g, x, c, "each" if tags else _READS[mode])
     return attrs.evolve(
-        outputs, states=None, logits=None, relevance=fields[0], classifier=fields[1]
+        outputs, states=None, logits=None, relevance=relevance, classifier=classifier
     )
 
 
-def _fields(
+def _relevance_and_classifier(
     g: Graph, logits: Value, c: Config, reads: Literal["first", "last", "each"]
 ) -> tuple[Value | None, Classifier | None]:
     """One label is a relevance. It is a class as well only if the file gives it a meaning."""
-    of_pairs = c.choice("inferloom.score_activation", ("identity", "sigmoid"), "identity")
+    score_activation = c.choice("inferloom.score_activation", ("identity", "sigmoid"), "identity")
     scores = "softmax" if logits.width > 1 else "sigmoid"
     is_named = LABELS_KEY in c and c.texts(LABELS_KEY) != ["LABEL_0"]
     relevance = None
     if logits.width == 1 and reads != "each":
         if reads == "first":
-            relevance = g.sigmoid(logits) if of_pairs == "sigmoid" else logits
+            relevance = g.sigmoid(logits) if score_activation == "sigmoid" else logits
         if not is_named and "inferloom.label_scores" not in c:
             if relevance is not None:
                 return relevance, None
-            scores = of_pairs
+            scores = score_activation
     padding = c.integer("inferloom.padding_token", -1, minimum=-1)
     return relevance, Classifier(
         logits=logits,

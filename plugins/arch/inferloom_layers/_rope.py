@@ -13,7 +13,7 @@ from inferloom_layers._layer import Layer
 
 Pairing: TypeAlias = Literal["adjacent", "halves"]
 
-STILL_DIVISOR = 1e30
+UNROTATED_DIVISOR = 1e30
 """How `rope_freqs` says that a pair is not rotated."""
 
 _MAX_HEAD_SIZE = 1 << 14
@@ -123,4 +123,4 @@ def _divisors(weights: Weights, frequencies: NDArray[Any]) -> NDArray[Any]:
             f"{tensor.name} {list(tensor.shape)} must hold {len(frequencies)} numbers above 0."
         )
     # An angle of exactly 0 keeps denormal numbers, which are slow, out of the rotation.
-    return np.where(tensor.to_numpy() < np.float32(STILL_DIVISOR), tensor.to_numpy(), np.inf)
+    return np.where(tensor.to_numpy() < np.float32(UNROTATED_DIVISOR), tensor.to_numpy(), np.inf)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from inferloom import Config, Tensor
-from inferloom_layers._rope import STILL_DIVISOR, rope_frequencies, yarn_magnitude
+from inferloom_layers._rope import UNROTATED_DIVISOR, rope_frequencies, yarn_magnitude
 
 _SCHEMES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope", "proportional")
 _FULL, _WINDOWED = "full_attention", "sliding_attention"
@@ -98,7 +98,7 @@ def _translate_scheme(
             pairs = np.arange(len(rope_frequencies(c, base, size)))
             is_rotated = pairs < _rotated_share(c, rope, True) * size // 2
             factor = rope.positive("factor", 1.0)
-            divisors["rope_freqs.weight"] = np.where(is_rotated, factor, STILL_DIVISOR)
+            divisors["rope_freqs.weight"] = np.where(is_rotated, factor, UNROTATED_DIVISOR)
         case "yarn":
             settings |= _yarn(rope, rope.positive("factor", length / original_length))
         case "longrope":

@@ -14,7 +14,7 @@ import attrs
 from inferloom import Architecture, Checkpoint, Config, Graph, Outputs, Weights, hookimpl
 from inferloom_layers import decoder, latent_attention, translate_decoder, translate_latent_decoder
 
-logger = logging.getLogger("inferloom.minicpm")
+_log = logging.getLogger("inferloom.minicpm")
 
 # The 2B model's settings, which GGUF files from before the scale keys were all made with.
 # They are also MiniCPM3's, whose files from llama.cpp never have those keys.
@@ -38,7 +38,7 @@ _MINICPM3_DEFAULTS = {
 def build(g: Graph, w: Weights, c: Config) -> Outputs:
     heads = c.integer("attention.head_count")
     if "embedding_scale" not in c and c.integer("attention.head_count_kv", heads) != heads:
-        logger.warning(
+        _log.warning(
             "%s comes from an early converter, which may have put the key rows of grouped heads "
             "in the wrong order. If it writes nonsense, convert the model again.",
             c.source,

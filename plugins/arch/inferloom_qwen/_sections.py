@@ -1,4 +1,4 @@
-"""How many of rope's pairs each axis of an image turns. A text has the same position on each."""
+"""M-RoPE's sections: the pairs that each axis rotates. Text has the same position on all axes."""
 
 from typing import Any
 
