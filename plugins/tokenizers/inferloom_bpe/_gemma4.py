@@ -94,8 +94,7 @@ def is_in(files: TokenizerFiles) -> bool:
 def from_files(files: TokenizerFiles) -> Gemma4Tokenizer:
     """A folder's vocabulary as llama.cpp's converter writes it, so that both behave alike."""
     model = files.tokenizer_json["model"]
-    merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in model["merges"]]
-    keys = {"model": MODEL, "merges": merges, "add_space_prefix": False}
+    keys = {"model": MODEL, "merges": _merges.joined(model["merges"]), "add_space_prefix": False}
     table = files.make_table(model["vocab"], keys=keys, names=_NAMES)
     types = table.types.copy()
     types[[token for token, each in table.markers.items() if each.text in _VISIBLE]] = (

@@ -8,7 +8,7 @@ import attrs
 from inferloom import Vocabulary
 from inferloom.errors import ModelFileError, UnsupportedModel, suggest
 from inferloom.tokenizer import Marker
-from inferloom_bpe import _gemma4, _tiktoken
+from inferloom_bpe import _gemma4, _merges, _tiktoken
 from inferloom_bpe._pre_tokenizers import (
     HOW_TO_NAME,
     PRE_TOKENIZERS,
@@ -114,10 +114,7 @@ def _from_tokenizer_json(files: TokenizerFiles) -> BytePairTokenizer | None:
     for setting in ("continuing_subword_prefix", "end_of_word_suffix"):
         if model.get(setting):
             raise UnsupportedModel(f"{files.path} is a BPE with a {setting}, which is unsupported.")
-    merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in model["merges"]]
-    return _from_parts(
-        files, model | {"merges": merges}, files.components("normalizer"), pre_tokenizers
-    )
+    return _from_parts(files, model, files.components("normalizer"), pre_tokenizers)
 
 
 def _from_vocab_and_merges(files: TokenizerFiles) -> BytePairTokenizer:
@@ -145,7 +142,7 @@ def _from_parts(
     keys: dict[str, Any] = {"model": "gpt2", "pre": gguf_name(pre_tokenizers, whole_words)}
     if pre_tokenizers == [{"type": "Whitespace"}]:
         keys = {"model": "whitespace", "pre": "whitespace"}
-    keys["merges"] = model["merges"]
+    keys["merges"] = _merges.joined(model["merges"])
     keys |= {
         _NORMALIZER_KEYS[s["type"]]: True for s in normalizers if s["type"] in _NORMALIZER_KEYS
     }

@@ -6,7 +6,7 @@ its own. For GPT-2's 50,000 merges that takes 8 times as long as our index, at e
 
 import functools
 import heapq
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -37,6 +37,11 @@ def to_bytes(symbols: str) -> bytes:
         return symbols.translate(_BYTE_OF_SYMBOL).encode("latin-1")
     except UnicodeEncodeError:  # a word that was put into the vocabulary as it is
         return raw_bytes(symbols)
+
+
+def joined(merges: Iterable[str | Sequence[str]]) -> list[str]:
+    """As GGUF has them, with a space between. Newer tokenizer.json files have pairs."""
+    return [merge if isinstance(merge, str) else " ".join(merge) for merge in merges]
 
 
 def rank_by_merges(merges: list[str]) -> Rank:

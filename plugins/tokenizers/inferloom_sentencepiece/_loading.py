@@ -134,21 +134,13 @@ def _pipeline(
     elif _is_rebuilt_as_llama(files):
         scheme = "always" if files.settings.get("legacy") else "first"
         adds_space = files.settings.get("add_prefix_space") is not False
-        normalizers, pre_tokenizers = (
-            [],
-            [metaspace(scheme if adds_space else "never", split=False)],
-        )
+        normalizers = []
+        pre_tokenizers = [metaspace(scheme if adds_space else "never", split=False)]
     if files.is_overridden("add_space_prefix"):
         scheme = "always" if table.flag("add_space_prefix") else "never"
         normalizers = [component for component in normalizers if component["type"] != "Prepend"]
-        splits = [
-            component.get("split", True)
-            for component in pre_tokenizers
-            if component["type"] == "Metaspace"
-        ]
-        pre_tokenizers = [
-            component for component in pre_tokenizers if component["type"] != "Metaspace"
-        ]
+        splits = [each.get("split", True) for each in pre_tokenizers if each["type"] == "Metaspace"]
+        pre_tokenizers = [each for each in pre_tokenizers if each["type"] != "Metaspace"]
         pre_tokenizers.append(metaspace(scheme, split=any(splits)))
     types = table.types.copy()
     if (unknown := table.token_id("unknown")) is not None:

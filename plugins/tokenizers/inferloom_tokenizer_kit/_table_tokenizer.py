@@ -41,10 +41,8 @@ class TableTokenizer(Tokenizer):
             table.of_type(TokenType.UNKNOWN, TokenType.CONTROL, TokenType.UNUSED)
         )
         self.bos_token, self.eos_token = table.token_id("bos"), table.token_id("eos")
-        self.prefix_tokens, self.suffix_tokens = (
-            self._added_special("bos"),
-            self._added_special("eos"),
-        )
+        self.prefix_tokens = self._added_special("bos")
+        self.suffix_tokens = self._added_special("eos")
         if languages := Languages.of(table, self.suffix_tokens):
             self.prefix_tokens, self.suffix_tokens, *_ = languages.tokens(None, None)
         self._languages = languages

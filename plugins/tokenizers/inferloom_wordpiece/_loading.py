@@ -53,9 +53,8 @@ def _from_gguf(table: TokenTable) -> WordPieceTokenizer | None:
 def _from_gguf_piece(piece: str, kind: int) -> str:
     if piece.startswith(GGUF_WORD_START):
         return piece[1:]
-    in_brackets = (
-        len(piece) > 2 and piece[0] + piece[-1] == "[]"
-    )  # early files store these unmarked
+    # Early files type special tokens such as [CLS] as normal ones.
+    in_brackets = len(piece) > 2 and piece[0] + piece[-1] == "[]"
     return piece if in_brackets or kind != TokenType.NORMAL else CONTINUATION_PREFIX + piece
 
 
