@@ -63,12 +63,12 @@ class Work:
 
     keep: Keep = Keep.BRIEF
 
-    partings: list[int] = attrs.field(factory=list)
-    """Where a later prompt is likely to part from this one, ascending. The last is likeliest."""
+    divergence_points: list[int] = attrs.field(factory=list)
+    """Where a later prompt is likely to diverge from this one, ascending; the last most likely."""
 
     @property
     def keep_of_end(self) -> Keep:
-        """For the snapshot where a branch ends. Most of many branches are never taken up again."""
+        """For the snapshot at a branch's end. Of several answers or beams, few are continued."""
         return self.keep if self.branch_count == 1 else Keep.BRIEF
 
 

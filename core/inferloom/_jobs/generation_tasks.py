@@ -22,8 +22,8 @@ from inferloom.backend import Readout
 from inferloom.replies._parser import ReplyParser
 from inferloom.sampling import SamplerContext
 
-_LONGEST_ANSWER_OPENING = 32
-_TOKENS_IN_DOUBT = 8
+_LONGEST_ANSWER_OPENING = 32  # the tokens that a template puts after the last message
+_TOKENS_IN_DOUBT = 8  # a prompt's last tokens, which may change when more text follows
 _MOST_CANDIDATES = 256  # the limit of `Batch.top_k`
 
 
@@ -64,12 +64,13 @@ def generation_task(prepared: Prepared) -> GenerationTask:
             branch_count=branch_count,
         )
     else:
+        needs_snapshots = setup.info.cache_bytes_per_sequence > 0
         work = Work(
             tokens=prepared.tokens,
             wanted_from=0 if options["prompt_logprobs"] else len(prepared.tokens) - 1,
             reuse_prefix=options["reuse_prefix"],
             keep=Keep.LONG,
-            partings=_partings(prepared) if setup.info.cache_bytes_per_sequence else [],
+            divergence_points=_divergence_points(prepared) if needs_snapshots else [],
             branch_count=branch_count,
         )
     work = prepared.adapter.on(work)
@@ -100,7 +101,7 @@ def _with_least_readout(work: Work, prepared: Prepared, chain: SamplerChain) -> 
     return attrs.evolve(work, top_k=count) if setup.has_top_k and count and count <= most else work
 
 
-def _partings(prepared: Prepared) -> list[int]:
+def _divergence_points(prepared: Prepared) -> list[int]:
     """The next turn repeats the messages, but often not how the template opened this answer."""
     tokens, tokenizer = prepared.tokens, prepared.setup.tokenizer
     opening = range(max(0, len(tokens) - _LONGEST_ANSWER_OPENING), len(tokens))

@@ -143,16 +143,16 @@ class Scheduling(RuleBasedStateMachine):
         wants_all=st.booleans(),
         reuse_prefix=st.sampled_from([True, True, False]),
         keep=st.sampled_from([Keep.BRIEF, Keep.LONG]),
-        partings=st.sets(st.integers(0, 14), max_size=3),
+        divergence_points=st.sets(st.integers(0, 14), max_size=3),
         seed=st.integers(0, 1000),
         client=clients,
     )
-    def add(self, tokens, encoder_input, wants_all, partings, seed, client, **work):
+    def add(self, tokens, encoder_input, wants_all, divergence_points, seed, client, **work):
         work = Work(
             tokens=tokens,
             wanted_from=0 if wants_all else len(tokens) - 1,
             encoder_input=encoder_input if ENCODER in self.kinds else [],
-            partings=sorted(at for at in partings if at < len(tokens)),
+            divergence_points=sorted(at for at in divergence_points if at < len(tokens)),
             **work,
         )
         self.submit(Wanderer(work, seed, may_fork=True), client)
