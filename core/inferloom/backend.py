@@ -312,4 +312,4 @@ class Backend:
     """Whether any install should have it, so that `auto` warns when it has to pass it over."""
 
     features: frozenset[str] = attrs.field(default=frozenset(), converter=_names)
-    """The ops and fields beyond the first release's that it implements."""
+    """The optional ops and fields that it implements."""

@@ -8,19 +8,13 @@ import attrs
 from inferloom._graph.adapted import Adapters
 from inferloom._graph.architecture import Outputs
 from inferloom._graph.builder import Graph
-from inferloom._graph.features import Q4_0_CACHE
+from inferloom._graph.features import MAPPED, Q4_0_CACHE, SAVED_PAGES, STAGES
 from inferloom._graph.planning import make_plan
 from inferloom._graph.prediction_head import PredictionHead
-from inferloom._graph.stages import STAGES, Stages, with_stages
+from inferloom._graph.stages import Stages, with_stages
 from inferloom.backend import Backend, Plan, Program, Settings
 from inferloom.errors import BackendError, ModelTooLarge
 from inferloom.registry import Registry
-
-MAPPED = "mapped"
-"""The feature of backends that obey `Settings.mapped`."""
-
-SAVED_PAGES = "saved_pages"
-"""The feature of backends whose pages can be read and written."""
 
 _log = logging.getLogger("inferloom.loading")
 

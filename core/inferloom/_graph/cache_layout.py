@@ -1,4 +1,4 @@
-"""Gives each op of a decoder that looks back at earlier steps its place in the cache."""
+"""Assigns cache slots to a decoder's attention, and states to its recurrent ops."""
 
 from collections.abc import Collection, Iterable
 
@@ -6,14 +6,9 @@ import attrs
 
 from inferloom import ops
 from inferloom._graph.builder import Node, Value
+from inferloom._graph.features import SHARED_SLOTS, WINDOW_PAGES
 from inferloom.backend import Slot
 from inferloom.errors import PluginError
-
-WINDOW_PAGES = "window_pages"
-"""Without this feature, windowed layers keep every position, in the same pages as the others."""
-
-SHARED_SLOTS = "shared_slots"
-"""Without this feature, layers that read the same keys and values each store their own copy."""
 
 
 class CacheLayout:

@@ -1,6 +1,6 @@
-"""What the ops have gained since the first release, and what stands in where a backend lacks it.
+"""The optional features of backends, and the rewrites that stand in where a backend lacks one.
 
-A backend sees a newer op or field only if it declares that feature, so it never ignores one.
+A backend sees an optional op or field only if it declares that feature, so it never ignores one.
 """
 
 from collections.abc import Callable, Collection, Iterable
@@ -13,14 +13,23 @@ from inferloom._graph.builder import Node
 from inferloom.arrays import Floats
 from inferloom.errors import BackendError
 
+# Features of the cache, the weights and the readout. Those of single ops are in `FEATURES`.
+MAPPED = "mapped"
+"""The backend obeys `Settings.mapped`."""
 Q4_0_CACHE = "q4_0_cache"
-"""The feature of backends that take that cache type."""
-
+"""It takes the cache type `q4_0`."""
+SAVED_PAGES = "saved_pages"
+"""Its pages can be read and written."""
+SHARED_SLOTS = "shared_slots"
+"""Layers that read the same keys and values share one copy of them."""
+STAGES = "stages"
+"""Copying hidden states to the host is cheap, so a routine can be cut into stages."""
 TOP_K = "top_k"
-"""The feature of backends that obey `Batch.top_k`."""
-
+"""It obeys `Batch.top_k`."""
 WHOLE_ROWS = "whole_rows"
-"""The feature of backends that obey `Batch.whole_rows`."""
+"""It obeys `Batch.whole_rows`."""
+WINDOW_PAGES = "window_pages"
+"""Sliding-window layers have pages of their own, which are freed behind the window."""
 
 
 @attrs.frozen(kw_only=True)

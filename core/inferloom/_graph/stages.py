@@ -15,9 +15,6 @@ from inferloom._graph.planning import DECODER, PREDICTION, PREFILL
 from inferloom.arrays import Floats
 from inferloom.backend import Plan, Routine
 
-STAGES = "stages"
-"""The feature of backends on which copying hidden states to the host is cheap."""
-
 # Each cut costs a few copies of the values. With this many, a stage of a deep model is under a
 # tenth of the whole.
 _MAX_STAGES = 16

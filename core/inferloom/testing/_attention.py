@@ -22,6 +22,7 @@ from inferloom.testing._trial import (
     Trial,
     as_logits,
     as_states,
+    each_step,
     given,
 )
 
@@ -80,23 +81,17 @@ def _with_tokens(trial: Trial, *steps: dict[str, int]) -> list[dict[str, Any]]:
 def _compare_steps(
     trial: Trial, value: Value, steps: list[dict[str, Any]], key_type: str, value_type: str
 ) -> None:
-    def script(driver: Driver) -> list[Floats]:
-        return [driver.values(DECODER, step) for step in steps]
-
     tolerance = max(_CACHE_TOLERANCES[key_type], _CACHE_TOLERANCES[value_type])
-    trial.compare(
-        value.graph, as_logits(value), script, tolerance, key_type=key_type, value_type=value_type
-    )
+    cache_types = {"key_type": key_type, "value_type": value_type}
+    script = each_step(DECODER, steps)
+    trial.compare(value.graph, as_logits(value), script, tolerance, **cache_types)
 
 
 def _uncached(trial: Trial, **variant: Any) -> None:
     g = Graph()
     steps = _with_tokens(trial, {"a": 1}, {"a": 7, "b": 1, "c": 67}, {"a": 5, "b": 5, "c": 4})
-
-    def script(driver: Driver) -> list[Floats]:
-        return [driver.values(STATES, step) for step in steps]
-
-    trial.compare(g, as_states(_attend(trial, g, **variant)), script, SIXTEEN_BITS)
+    outputs = as_states(_attend(trial, g, **variant))
+    trial.compare(g, outputs, each_step(STATES, steps), SIXTEEN_BITS)
 
 
 def _cached(trial: Trial, **variant: Any) -> None:
@@ -130,12 +125,8 @@ def _long_context(trial: Trial, **variant: Any) -> None:
 def _large_scores(trial: Trial) -> None:
     """Scores in the hundreds overflow a softmax that does not subtract their maximum."""
     steps = _with_tokens(trial, *_CACHED_STEPS[:3])
-
-    def script(driver: Driver) -> list[Floats]:
-        return [driver.values(DECODER, step) for step in steps]
-
     g = Graph()
-    outputs = as_logits(_attend(trial, g, scale=10.0))
+    outputs, script = as_logits(_attend(trial, g, scale=10.0)), each_step(DECODER, steps)
     trial.compare(g, outputs, script, 20 * FLOAT32, key_type="f32", value_type="f32")
 
 

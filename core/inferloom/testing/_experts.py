@@ -17,7 +17,7 @@ from inferloom.registry import Registry
 from inferloom.tensor import Tensor, WeightType
 from inferloom.testing._driver import Driver
 from inferloom.testing._row_ops import layer
-from inferloom.testing._trial import INPUT_ROWS, Check, Needing, Trial, as_states, given
+from inferloom.testing._trial import INPUT_ROWS, Check, Needing, Trial, as_states, each_step, given
 from inferloom.testing._weight_types import (
     WITHOUT_KERNELS,
     odd_columns,
@@ -110,11 +110,7 @@ def _feed_forward(trial: Trial, *, type_name: str, experts: int, used: int) -> N
     hidden = g.silu(g.expert_linear(x, gate, routing)) * g.expert_linear(x, up, routing)
     y = x + g.expert_linear(hidden, down, routing, summed=True)
     steps = [{"only": trial.tokens(count)} for count in (1, 600, 5, 40)]
-
-    def script(driver: Driver) -> list[Floats]:
-        return [driver.values(STATES, step) for step in steps]
-
-    trial.compare(g, as_states(y), script, 2 * tolerance_of(weight_type))
+    trial.compare(g, as_states(y), each_step(STATES, steps), 2 * tolerance_of(weight_type))
 
 
 def _output_rows(trial: Trial) -> None:

@@ -9,6 +9,7 @@ from numpy.testing import assert_array_equal
 
 from inferloom import ops
 from inferloom._graph.builder import Graph, Value
+from inferloom._graph.features import SAVED_PAGES, SHARED_SLOTS, WINDOW_PAGES
 from inferloom._graph.planning import DECODER, PREFILL, STATES
 from inferloom.arrays import Floats
 from inferloom.tensor import Tensor
@@ -23,6 +24,7 @@ from inferloom.testing._trial import (
     Trial,
     as_logits,
     as_states,
+    each_step,
     given,
 )
 
@@ -87,12 +89,8 @@ def _steps(trial: Trial, *steps: dict[str, int]) -> list[dict[str, Any]]:
 
 def _whole(trial: Trial, *, build: _Build) -> None:
     steps = _steps(trial, *_STEPS[:4])
-
-    def script(driver: Driver) -> list[Floats]:
-        return [driver.values(STATES, step) for step in steps]
-
     g = Graph()
-    trial.compare(g, as_states(build(trial, g)), script, _ALONG_A_SEQUENCE)
+    trial.compare(g, as_states(build(trial, g)), each_step(STATES, steps), _ALONG_A_SEQUENCE)
 
 
 def _cached(trial: Trial, *, build: _Build, tolerance: float = SIXTEEN_BITS) -> None:
@@ -111,8 +109,7 @@ def _cached(trial: Trial, *, build: _Build, tolerance: float = SIXTEEN_BITS) -> 
 
 
 def _stale(trial: Trial) -> None:
-    """A NaN that a page's last owner left reaches nobody, nor does one in page 0 stand in for a
-    page that was freed."""
+    """No NaN gets through from a page's last owner, or from page 0 in place of a freed page."""
     g = Graph()
     rows = trial.normal(INPUT_ROWS + 1, 32)
     rows[INPUT_ROWS] = np.nan
@@ -149,7 +146,7 @@ def _stale_state(trial: Trial) -> None:
 
 def _prefill(trial: Trial) -> None:
     """The routine that only fills the cache leaves what the decoder would."""
-    if "shared_slots" not in trial.backend.features:
+    if SHARED_SLOTS not in trial.backend.features:
         return  # it never gets that routine
     prompts, after = _steps(trial, {"a": 45, "b": 2}, {"a": 1, "b": 3})
 
@@ -166,7 +163,7 @@ def _prefill(trial: Trial) -> None:
 
 def _saved(trial: Trial, *, build: _Build, cache_type: str) -> None:
     """Another program goes on from the bytes of the pages, with the same bits."""
-    if "saved_pages" not in trial.backend.features:
+    if SAVED_PAGES not in trial.backend.features:
         return  # it is never asked for them
     g = Graph()
     outputs, types = as_logits(build(trial, g)), {"key_type": cache_type, "value_type": cache_type}
@@ -201,13 +198,13 @@ CHECKS: dict[str, Check] = {
     "state/stale_pages": Needing("state", _stale_state),
     "state/beside_attention": Needing("state", partial(_cached, build=_hybrid)),
     "state/saved": Needing("state", partial(_saved, build=_hybrid, cache_type="f16")),
-    "cache/windows": Needing("window_pages", partial(_cached, build=_windows)),
-    "cache/windows/stale_pages": Needing("window_pages", _stale),
-    "cache/shared_slots": Needing("shared_slots", partial(_cached, build=_shared)),
-    "cache/shared_slots/prefill": Needing("shared_slots", _prefill),
+    "cache/windows": Needing(WINDOW_PAGES, partial(_cached, build=_windows)),
+    "cache/windows/stale_pages": Needing(WINDOW_PAGES, _stale),
+    "cache/shared_slots": Needing(SHARED_SLOTS, partial(_cached, build=_shared)),
+    "cache/shared_slots/prefill": Needing(SHARED_SLOTS, _prefill),
     **{
         f"cache/saved/{name}": Needing(
-            "saved_pages", partial(_saved, build=_windows, cache_type=name)
+            SAVED_PAGES, partial(_saved, build=_windows, cache_type=name)
         )
         for name in ("f16", "q8_0")
     },

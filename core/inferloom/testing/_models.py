@@ -53,5 +53,5 @@ def check_source(trial: Trial, source: Source, quantize: str | None) -> None:
         routers.joining(trial).compare(graph, outputs, script, tolerance)
         routers.check_logits(tolerance)
         if routers.met_near_tie():
-            return  # left to choose for themselves, the two would part
+            return  # left to choose for themselves, the two would diverge
     trial.compare(graph, outputs, script, tolerance)

@@ -1,4 +1,4 @@
-"""Lets two backends run a mixture of experts without parting at a near tie.
+"""Lets two backends run a mixture of experts without diverging at a near tie.
 
 Rounding decides between experts that rank almost alike, and either choice is right. But the results
 then differ by far more than rounding, the more so the fewer experts a token uses.

@@ -124,14 +124,14 @@ def _rope(
     frequencies = (10_000.0 ** -np.linspace(0, 1, pairs, endpoint=False)).astype(np.float32)
     rope = ops.Rope(head_size=20, frequencies=frequencies, pairing=pairing, magnitude=magnitude)
     # The lookup comes last because a plan drops rows, and their positions, after it.
-    turned = g.rope(trial.random_input(g, 60), rope) + trial.random_input(g, 60, scale=0.01)
+    rotated = g.rope(trial.random_input(g, 60), rope) + trial.random_input(g, 60, scale=0.01)
     steps = [{"near": trial.tokens(count), "far": trial.tokens(3)} for count in (1, 40, 2)]
 
     def script(driver: Driver) -> list[Floats]:
         driver.lengths["far"] = 120_000
         return [driver.values(DECODER, step) for step in steps]
 
-    trial.compare(g, as_logits(turned), script, FLOAT32)
+    trial.compare(g, as_logits(rotated), script, FLOAT32)
 
 
 def _custom_op(trial: Trial) -> None:

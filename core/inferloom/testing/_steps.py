@@ -15,7 +15,16 @@ from inferloom.arrays import Floats
 from inferloom.backend import Aborted, Readout
 from inferloom.tensor import Tensor
 from inferloom.testing._driver import Driver
-from inferloom.testing._trial import FLOAT32, SIXTEEN_BITS, Check, Needing, Trial, as_logits, given
+from inferloom.testing._trial import (
+    FLOAT32,
+    SIXTEEN_BITS,
+    Check,
+    Needing,
+    Trial,
+    as_logits,
+    each_step,
+    given,
+)
 
 
 def _small_decoder(trial: Trial) -> Value:
@@ -156,16 +165,12 @@ def _changing_threads(trial: Trial) -> None:
 
 
 def _long_decode(trial: Trial) -> None:
-    """Like steps in a row, which a backend may replay, while the cache and the batch change."""
+    """Runs of steps of one shape, which a backend may replay, as the cache and batch change."""
     logits = _small_decoder(trial)
     counts = [{"a": 1}] * 4 + [{"a": 26, "b": 61}] + [{"a": 1, "b": 1}] * 5 + [{"a": 1}] * 2
     counts += [dict.fromkeys("abcdefghijk"[:size], 1) for size in (3, 3, 11, 11, 11, 3, 1)]
     steps = [{name: trial.tokens(count) for name, count in step.items()} for step in counts]
-
-    def script(driver: Driver) -> list[Floats]:
-        return [driver.values(DECODER, step) for step in steps]
-
-    trial.compare(logits.graph, as_logits(logits), script, SIXTEEN_BITS)
+    trial.compare(logits.graph, as_logits(logits), each_step(DECODER, steps), SIXTEEN_BITS)
 
 
 CHECKS: dict[str, Check] = {

@@ -1,7 +1,7 @@
 """Plays one script on a backend and on the reference, and compares what comes back."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import attrs
@@ -16,7 +16,7 @@ from inferloom.backend import Backend, Plan, Settings
 from inferloom.errors import BackendError
 from inferloom.registry import Registry
 from inferloom.tensor import Tensor
-from inferloom.testing._driver import Driver
+from inferloom.testing._driver import Driver, Pieces
 
 REFERENCE = "numpy"
 
@@ -91,11 +91,7 @@ class Trial:
     ) -> None:
         """Compare a value that needs no cache, in steps of several sizes."""
         steps = [{"only": self.tokens(count)} for count in counts]
-
-        def script(driver: Driver) -> list[Floats]:
-            return [driver.values(STATES, step) for step in steps]
-
-        self.compare(value.graph, as_states(value), script, tolerance)
+        self.compare(value.graph, as_states(value), each_step(STATES, steps), tolerance)
 
 
 Check: TypeAlias = Callable[[Trial], None]
@@ -111,6 +107,11 @@ class Needing:
     def __call__(self, trial: Trial) -> None:
         with contextlib.suppress(MissingFeature):  # a refusal by name is the right answer too
             self.check(trial)
+
+
+def each_step(routine: str, steps: Sequence[Pieces]) -> Script:
+    """The script that runs the steps in order, and reads out every row."""
+    return lambda driver: [driver.values(routine, step) for step in steps]
 
 
 def given(graph: Graph, rows: Floats) -> Value:
