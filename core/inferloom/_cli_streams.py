@@ -1,4 +1,4 @@
-"""The program's standard streams: a lost result is a failure, and a lost message is none."""
+"""The standard streams: a failed write is an error on stdout, and is ignored on stderr."""
 
 import contextlib
 import io
@@ -15,7 +15,7 @@ def guarded_streams() -> Iterator[None]:
         sys.stderr = open(os.devnull, "w", encoding="utf-8")  # noqa: PTH123, SIM115
     stdout, stderr = sys.stdout, sys.stderr
     if isinstance(getattr(stdout, "buffer", None), io.FileIO):
-        # Unbuffered, a text stream takes a short write for a whole one. A buffer does not.
+        # An unbuffered text stream loses the rest of a short write, where a buffer retries.
         file = io.FileIO(stdout.fileno(), "w", closefd=False)
         sys.stdout = _text_stream(io.BufferedWriter(file), stdout)
     if buffer := getattr(stderr, "buffer", None):

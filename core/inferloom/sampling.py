@@ -122,7 +122,7 @@ class Sampler:
         """Learn which token was chosen."""
 
     def fork(self) -> Self:
-        """Return an independent copy, for a beam or for one of `n` answers."""
+        """Return an independent copy, for a beam."""
         return copy.deepcopy(self)
 
     def forced_tokens(self) -> Sequence[int]:

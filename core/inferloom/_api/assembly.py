@@ -49,7 +49,8 @@ class Host:
     registry: Registry
     backend: str
     settings: Settings
-    sizes: Mapping[str, Any]
+    load_options: Mapping[str, Any]
+    """The checked values of `context`, `cache_tokens`, `parallel` and `step_tokens`."""
     progress: Progress | None
 
 
@@ -71,8 +72,8 @@ def assemble(
     folder: Folder | None = None,
     draft: Draft | None = None,
 ) -> tuple[Setup, Runner]:
-    registry, settings, checked, progress = host.registry, host.settings, host.sizes, host.progress
-    context, cache_tokens = checked["context"], checked["cache_tokens"]
+    registry, settings, progress = host.registry, host.settings, host.progress
+    context, cache_tokens = host.load_options["context"], host.load_options["cache_tokens"]
     options = registry.options
     backends = backend_choice.candidates(host.backend, registry)
     checkpoint = sources.open_checkpoint(
@@ -129,7 +130,7 @@ def assemble(
             backend=compiled.backend.name,
             device=program.device,
             jobs=outputs.jobs,
-            parallel=checked["parallel"],
+            parallel=host.load_options["parallel"],
             context=context,
             vocabulary_size=vocabulary_size,
             embedding_width=outputs.embedding_width,
@@ -149,7 +150,7 @@ def assemble(
             plan,
             vocabulary_size=info.vocabulary_size,
             parallel=info.parallel,
-            step_tokens=checked["step_tokens"] or program.step_tokens,
+            step_tokens=host.load_options["step_tokens"] or program.step_tokens,
             stage_counts=compiled.stages.counts,
             has_whole_rows=WHOLE_ROWS in compiled.backend.features,
         )

@@ -88,7 +88,11 @@ def load(
     if draft_quantize is not None and (draft is None or is_drafter):
         raise InvalidInput("draft_quantize= is for a draft model, so it needs one as draft=.")
     host = Host(
-        registry=registry, backend=backend, settings=settings, sizes=checked, progress=progress
+        registry=registry,
+        backend=backend,
+        settings=settings,
+        load_options=checked,
+        progress=progress,
     )
     setup, runner = assemble(
         host,

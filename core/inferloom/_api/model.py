@@ -362,7 +362,7 @@ class Model:
         return await waiting.wait_async(self._engine, await self._off_the_loop(prepare))
 
     async def _off_the_loop(self, prepare: Callable[[], Outcome]) -> Outcome:
-        """Tokenizing and compiling would stall the loop, or in its small pool every other model."""
+        """Tokenizing and compiling would block the loop, or fill its executor, which is shared."""
         import asyncio
 
         self._engine.check_open()

@@ -1,4 +1,4 @@
-"""Answers' chunks as they come. Closing a stream, or dropping it, cancels the work."""
+"""Streams of answers' chunks. Closing a stream, or dropping it, cancels the work."""
 
 import contextlib
 import functools

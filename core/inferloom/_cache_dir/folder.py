@@ -20,7 +20,7 @@ _BLOCK_BYTES = 4096
 _LOCK_SECONDS = 0.02
 _LEFT_FREE_BYTES = 1 << 30  # or a twentieth of a small disk
 _SWEPT_SHARE = 7 / 8  # so that the folder is not listed for every entry
-_CAUTIOUS = getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)
+_NO_LINKS_OR_WAITING = getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)
 
 
 class Folder:
@@ -53,7 +53,7 @@ class Folder:
             path.unlink()
         return None
 
-    def rerank(self, name: bytes, rank: int) -> bool:
+    def set_rank(self, name: bytes, rank: int) -> bool:
         """Return whether there is such an entry."""
         try:
             os.utime(self._path_of(name), ns=(rank, rank))
@@ -136,7 +136,7 @@ class Folder:
 
 
 def _open_privately(path: str, flags: int) -> int:
-    return os.open(path, flags | _CAUTIOUS, 0o600)
+    return os.open(path, flags | _NO_LINKS_OR_WAITING, 0o600)
 
 
 def _is_ours(status: os.stat_result) -> bool:

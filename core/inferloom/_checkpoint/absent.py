@@ -7,7 +7,7 @@ from inferloom.tensor import Tensor
 
 
 class AbsentTensors(Mapping[str, Tensor]):
-    """Any look at them raises, so a refusal that comes first cannot depend on them."""
+    """Any access raises, so a model that is refused before that is refused by settings alone."""
 
     def __getitem__(self, name: str) -> Tensor:
         _stop()

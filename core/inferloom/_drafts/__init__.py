@@ -1,1 +1,1 @@
-"""The drafters that the core has itself: prompt lookup and a draft model."""
+"""The built-in drafters: prompt lookup, a draft model and a prediction head."""

@@ -1,4 +1,4 @@
-"""Prompt lookup: guesses that the text will go on as it did where its last tokens stood before."""
+"""Prompt lookup: guesses the tokens that followed an earlier occurrence of the last n-gram."""
 
 from collections.abc import Mapping, Sequence
 
@@ -23,7 +23,7 @@ class PromptLookup(Drafter):
 
 
 class _Match:
-    """Where one text's last tokens stood before.
+    """Follows the latest earlier occurrence of one text's last n-gram.
 
     A wrong guess costs time, so a match must first predict some real tokens before its guesses
     are run. The longer it stays right, the more are run at once; each miss demands more proof.

@@ -14,7 +14,7 @@ _WEIGHT_OF_A_GUESS = 0.1
 _FIRST_PAUSE = 16
 _PAUSE_GROWTH = 4
 _LONGEST_FIRST_PAUSE = 256
-_TRIALS_IN_A_ROW = 3  # they cost little beside catching up with the text, which the first has to do
+_TRIALS_IN_A_ROW = 3  # the first has to catch up with the text, and then the others cost little
 _COST_OF_A_ROW = 0.05  # what checking one more guess adds to a step of the model
 
 
@@ -28,7 +28,7 @@ class Costs:
 
     @contextlib.contextmanager
     def timing_round(self) -> Iterator[None]:
-        """What passes between two rounds of guesses is a step."""
+        """The time between two rounds of guesses counts as one step of the model."""
         if self._last_round_ended is not None:
             self.note_step(time.perf_counter() - self._last_round_ended)
         yield
@@ -56,7 +56,7 @@ def _smoothed(estimate: float | None, sample: float) -> float:
 
 
 class Pace:
-    """One text's share of right guesses. While that is too low, trials get ever rarer."""
+    """One text's acceptance rate. While that is too low, drafting backs off exponentially."""
 
     def __init__(self, costs: Costs, earlier: "Pace | None"):
         self._costs = costs

@@ -24,7 +24,7 @@ from inferloom.drafts import Text
 
 NAME = "mtp"
 
-# After a wrong guess, recurrent state goes back to before the step, which may have done so too.
+# Two steps' worth: a wrong guess rewinds a recurrent model by a step, which may be a rerun itself.
 _KEPT_STATES = 2 * MAX_DECODE_TOKENS + 2
 
 
@@ -100,7 +100,7 @@ class HeadDrafter(InnerDrafter):
         return recent.states[start - recent.start : stop - recent.start]
 
     def _first_run(self, sequence: Sequence, pace: Pace, limit: int) -> _Run | None:
-        """It starts where the model will, since pages after that may have been given back."""
+        """Start where the model's next step will, since later pages may have been freed."""
         start, stop = sequence.computed, len(sequence.tokens)
         earlier = self._states_at(sequence, start - 1, stop - 1)
         if earlier is None or not self.roster.memory.extend_kv_cache(sequence, stop + limit - 1):

@@ -65,7 +65,7 @@ def make_batch(step: Step, *, has_whole_rows: bool = False) -> Batch:
         segments=segments,
         starts=np.array(starts, np.int32),
         page_tables=_page_tables(step, ENCODER if step.routine == ENCODER else DECODER),
-        # The seam calls the encoder's input the source.
+        # `Batch` calls the encoder's input the source.
         source_tables=_page_tables(step, ENCODER),
         source_lengths=np.array(encoder_lengths, np.int32),
         window_tables=_page_tables(step, WINDOW),
@@ -79,7 +79,7 @@ def make_batch(step: Step, *, has_whole_rows: bool = False) -> Batch:
 
 
 def result_rows(batch: Batch, result: Result, start: int, stop: int) -> Result:
-    """Those of one sequence."""
+    """One sequence's part of a result: the output rows from `start` up to `stop`."""
     if result.whole_rows is not None and start in batch.whole_rows:
         first = np.searchsorted(batch.whole_rows, start)
         return Result(values=result.whole_rows[first : first + stop - start])

@@ -12,16 +12,18 @@ from inferloom._engine.pages import Keep, PagePool
 from inferloom._engine.sequence import Sequence
 from inferloom.backend import Program
 
-_SHARE_OF_STEPS = 1 / 32
-_PATIENCE_SECONDS = 5
+_SHARE_OF_STEPS = 1 / 32  # of a busy engine's time, the part that goes to writing
+_PATIENCE_SECONDS = 5  # for another process to release the lock
 _RANK_STEP_NS = 1000
 
 _log = logging.getLogger("inferloom.cache")
 
 
 class DiskCache:
-    """Pages wait in a backlog, and are written when the engine is idle, in a small share of its
-    time when it is not, or at the latest before their memory is reused. A failure costs only cache.
+    """A write-back cache, in which a failure only causes a later miss.
+
+    Pages wait in a backlog. They are written while the engine is idle, in a small share of its
+    time while it is busy, and at the latest before their memory is reused.
     """
 
     def __init__(self, folder: Folder, identity: bytes, program: Program, groups: list[Group]):
@@ -39,7 +41,7 @@ class DiskCache:
             group.pool.before_reuse = functools.partial(self._save_if_waiting, group.pool)
 
     def is_cached(self, pool: PagePool, key: bytes) -> bool:
-        """In memory, or by the look of it on disk."""
+        """In memory, or in a file, which is checked only when it is read."""
         if pool.has(key):
             return True
         name = self._name(pool, key)
@@ -70,7 +72,7 @@ class DiskCache:
         return has_room
 
     def offer(self, sequence: Sequence) -> None:
-        """Take on what a finished sequence has used or left in the prefix cache."""
+        """Queue for writing the pages that a finished sequence has in the prefix cache."""
         now = time.time_ns()
         for group in self._groups if sequence.task.work.reuse_prefix else ():
             pool, first = group.pool, group.pages_to_resume(sequence.cached_tokens or 0).start
@@ -109,7 +111,7 @@ class DiskCache:
     def _save(self, pool: PagePool, key: bytes) -> None:
         name, rank, page = self._name(pool, key), self._backlog[pool, key], pool.find(key)
         try:
-            is_saved = name not in self._distrusted and self._folder.rerank(name, rank)
+            is_saved = name not in self._distrusted and self._folder.set_rank(name, rank)
             if not is_saved and page is not None:
                 self._folder.write(name, self._program.pages_of_kind(pool.kind).read(page), rank)
                 self._distrusted.discard(name)
@@ -125,7 +127,7 @@ class DiskCache:
         self._blocked_since = None
 
     def _give_up(self, cause: object) -> None:
-        """On what is waiting. The next request tries again."""
+        """Drop the backlog. The next request tries again."""
         self._backlog.clear()
         self._warn(cause)
 

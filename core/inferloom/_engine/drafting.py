@@ -20,7 +20,7 @@ _log = logging.getLogger("inferloom.drafts")
 
 
 def guess_limit(room: int, sequences: int) -> int:
-    """For an answer with so much room left, in a step that so many sequences share."""
+    """The most guesses for an answer with `room` tokens left, in a step of `sequences`."""
     return min(room, _MAX_GUESSES, _CHEAP_ROWS // sequences - 1)
 
 

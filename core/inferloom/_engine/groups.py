@@ -25,8 +25,7 @@ def copy_pages(program: Program, copies: list[PageCopy]) -> None:
 
 
 class Group(abc.ABC):
-    """Keeps a page table for each sequence. Groups whose pages the backend keeps in one array
-    share a pool."""
+    """Keeps a page table for each sequence. Groups with the same kind of page share a pool."""
 
     keeps_every_position: ClassVar[bool] = True
     """If not, a sequence can go back only so far, and be resumed only from a snapshot."""
@@ -84,7 +83,7 @@ class Group(abc.ABC):
         """Forget the positions from a rewind point on."""
 
     def settle(self, sequence: Sequence) -> None:  # noqa: B027
-        """What has been computed stands: offer it to later prompts, and free what is not needed."""
+        """The computed tokens are final: publish their pages, and free those no longer needed."""
 
     def release(self, sequence: Sequence) -> None:
         self.pool.release(self.held(sequence))

@@ -93,7 +93,7 @@ class PagePool:
         return -(-token_count // self.page_size)
 
     def make_available(self, count: int, spare: int = 0, is_alone: bool = False) -> bool:
-        """See to it that `count` pages can be allocated, with `spare` more within the limit.
+        """Make sure that `count` pages can be allocated, with `spare` more within the limit.
 
         For a sequence that `is_alone`, nobody can be preempted, so only the backend may refuse.
         """
@@ -157,10 +157,10 @@ class PagePool:
         return self._references[page] == 1 and page not in self._key_of
 
     def publish(self, page: int, key: bytes, keep: Keep) -> None:
-        """Make a page that has an owner findable, unless a twin of it is in use."""
+        """Make a page that has an owner findable, unless a duplicate of it is in use."""
         found = self._page_of.get(key, page)
         keep = max(keep, self._keep_of.get(found, keep))
-        # An idle twin would be evicted before the pages that follow it, and strand them.
+        # An idle duplicate would be evicted before the pages that follow it, and strand them.
         if self._references[found] == 0:
             self._evict(found)
             found = page

@@ -18,7 +18,7 @@ from inferloom._engine.task import MAX_DECODE_TOKENS, Change, Task
 from inferloom._graph.planning import DECODER, ENCODER, PREFILL
 from inferloom.backend import Readout
 
-# With fewer rows, the layers that it skips cost less than the step that the wanted row then takes.
+# The prefill routine skips some layers but takes an extra step, which fewer rows would not repay.
 _LEAST_PREFILL_ROWS = 16
 
 ByClient: TypeAlias = Mapping[Client, Collection[Sequence]]

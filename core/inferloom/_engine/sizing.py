@@ -28,7 +28,7 @@ _MOST_STEPS_BETWEEN_STATES = 16
 
 @attrs.frozen(kw_only=True)
 class CacheSizes:
-    """In bytes, but for the window."""
+    """In bytes, except that `window` is in tokens."""
 
     full_per_token: int
     window_per_token: int
@@ -113,7 +113,8 @@ def make_memory(
     one_sequence = _stacks(plan) * -(-context // page_size)
     budget = Budget(program.free_memory, set_aside=mapped_bytes)
     pools: dict[PageKind, PagePool] = {}
-    for kind, page_bytes in sizes.page_bytes(page_size).items():
+    bytes_by_kind = sizes.page_bytes(page_size)
+    for kind, page_bytes in bytes_by_kind.items():
         is_fixed = cache_tokens is not None and kind != STATE
         brief = max(2, min(_BRIEF_IDLE_BYTES // page_bytes, limits.parallel * one_sequence))
         if kind == STATE:
@@ -125,7 +126,7 @@ def make_memory(
         supply = _ProgramSupply(
             program=program,
             kind=kind,
-            page_bytes=sizes.page_bytes(page_size),
+            page_bytes=bytes_by_kind,
             pools=pools,
             budget=budget,
             brief_pages=brief,
@@ -194,5 +195,5 @@ def _spacing(sizes: CacheSizes, page_size: int, step_tokens: int) -> Spacing | N
 
 
 def _stacks(plan: Plan) -> int:
-    """Each has a context of its own."""
+    """An encoder and a decoder can each fill a whole context."""
     return 2 if ENCODER in plan.routines else 1

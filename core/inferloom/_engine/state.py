@@ -6,7 +6,7 @@ from inferloom._engine.sequence import Sequence
 
 STATE = "state"
 
-_MOST_HELD = 3  # the one at the last page boundary, the one that a step reads, and its result
+_MOST_HELD = 3  # the state at the last page boundary, and a step's input and output states
 
 
 class RecurrentState(Group):

@@ -109,7 +109,7 @@ class _Matrices:
 
 
 def _stack(matrices: Sequence[Floats | None], rows: int, columns: int) -> Tensor:
-    """Each matrix, or none, in the corner of one of zeros."""
+    """Stack the matrices, each padded with zeros to `[rows, columns]`. None is all zeros."""
 
     def read(start: int, stop: int) -> Bytes:
         values = np.zeros((stop - start, columns), np.float32)

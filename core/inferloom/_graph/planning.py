@@ -42,22 +42,11 @@ def make_plan(
         nodes = restrict_to(backend.features, nodes, backend.name)
     routines: dict[str, Routine] = {}
     cache = CacheLayout(None if backend is None else backend.features)
-    head = outputs.classifier
-    is_decoder_head = outputs.logits is None and head is not None and _is_decoder(nodes, head)
-    if (logits := head.logits if head and is_decoder_head else outputs.logits) is not None:
-        predicted = [prediction.logits, prediction.kept_states] if prediction else []
-        decoder, encoder_stores = cache.place(_needed(nodes, [logits, *predicted]))
-        if prediction:
-            routines[PREDICTION] = _routine(_head_alone(decoder, prediction), prediction.logits)
-            # The stores come first, so that logits are computed only for the rows that want them.
-            decoder = list(dict.fromkeys(_needed(decoder, []) + _needed(decoder, [logits])))
-        routines[DECODER] = _routine(decoder, logits)
-        if cache.has_shared_slots:
-            routines[PREFILL] = Routine(nodes=tuple(_needed(decoder, [])), output=None)
-        if encoder_stores:
-            stored = [value for store in encoder_stores for value in store.inputs]
-            encoder = _uncached(_needed(nodes, stored)) + encoder_stores
-            routines[ENCODER] = Routine(nodes=tuple(encoder), output=None)
+    classifier, logits = outputs.classifier, outputs.logits
+    if logits is None and classifier is not None and _is_decoder(nodes, classifier):
+        logits, classifier = classifier.logits, None  # it runs as the decoder, with a KV cache
+    if logits is not None:
+        routines |= _cached_routines(nodes, logits, cache, prediction)
     if outputs.states is not None:
         states = _uncached(_needed(nodes, [outputs.states]))
         routines[STATES] = _routine(states, outputs.states)
@@ -68,9 +57,31 @@ def make_plan(
     if outputs.relevance is not None:
         relevance = _uncached(_needed(nodes, [outputs.relevance]))
         routines[RELEVANCE] = _routine(relevance, outputs.relevance)
-    if head is not None and not is_decoder_head:
-        routines[CLASSES] = _routine(_uncached(_needed(nodes, [head.logits])), head.logits)
+    if classifier is not None:
+        classes = _uncached(_needed(nodes, [classifier.logits]))
+        routines[CLASSES] = _routine(classes, classifier.logits)
     return Plan(routines=routines, slots=tuple(cache.slots), states=tuple(cache.states))
+
+
+def _cached_routines(
+    nodes: Sequence[Node], logits: Value, cache: CacheLayout, prediction: PredictionHead | None
+) -> dict[str, Routine]:
+    """The decoder, and the other routines that read or write its cache."""
+    routines: dict[str, Routine] = {}
+    predicted = [prediction.logits, prediction.kept_states] if prediction else []
+    decoder, encoder_stores = cache.place(_needed(nodes, [logits, *predicted]))
+    if prediction:
+        routines[PREDICTION] = _routine(_head_alone(decoder, prediction), prediction.logits)
+        # The stores come first, so that logits are computed only for the rows that want them.
+        decoder = list(dict.fromkeys(_needed(decoder, []) + _needed(decoder, [logits])))
+    routines[DECODER] = _routine(decoder, logits)
+    if cache.has_shared_slots:
+        routines[PREFILL] = Routine(nodes=tuple(_needed(decoder, [])), output=None)
+    if encoder_stores:
+        stored = [value for store in encoder_stores for value in store.inputs]
+        encoder = _uncached(_needed(nodes, stored)) + encoder_stores
+        routines[ENCODER] = Routine(nodes=tuple(encoder), output=None)
+    return routines
 
 
 def _head_alone(decoder: Sequence[Node], head: PredictionHead) -> list[Node]:

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from inferloom._engine.task import FIRST_BRANCH, Change, Continue, Finish, Fork, Output, Work
 from inferloom._jobs.answer import Answer
 from inferloom._jobs.generation import GenerationTask, Row
-from inferloom._jobs.sampler_chain import log_softmax, no_token_left, token_logprob
+from inferloom._jobs.logprobs import log_softmax, token_logprob
+from inferloom._jobs.sampler_chain import no_token_left
 from inferloom._options.makers import DecoderRules
 from inferloom.arrays import Floats
 from inferloom.sampling import largest

@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 
 from inferloom._jobs.setup import Setup
-from inferloom._options.later import own_values
+from inferloom._options.claimable import own_values
 from inferloom._plugins.guard import guarded
 from inferloom.chat._messages import Conversation
 from inferloom.chat._prompter import TAUGHT, Prompter, Rendered
@@ -17,7 +17,7 @@ from inferloom.errors import InvalidInput
 from inferloom.replies import Reply, ReplyFormat
 from inferloom.replies._reply import Start
 
-# Granite's and DeepSeek's templates have the second name.
+# Template variables that switch thinking on. Granite's and DeepSeek's templates read the second.
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
 _PROMPT_OPTIONS = (
     "reasoning_effort",
@@ -64,7 +64,10 @@ class Chat:
 
     @property
     def _teaches(self) -> bool:
-        """A template with tools in an unknown format lays them out, until `tool_choice` is set."""
+        """Whether the messages describe the tools and the `TAUGHT` format, not the template.
+
+        A template whose format is unknown still lays out the tools, unless `tool_choice` is set.
+        """
         if self._format is not TAUGHT or self.prompter.format is not TAUGHT:
             return self._format is TAUGHT
         return self._own["tool_choice"] is not None or not self.prompter.can.shows_tools

@@ -10,7 +10,7 @@ from inferloom._graph.planning import CLASSES
 from inferloom._jobs.pairs import JoinedPairs
 from inferloom._jobs.setup import Prompt, Setup
 from inferloom._jobs.single_pass import SinglePass, fitted_tokens
-from inferloom._options.later import ADAPTER
+from inferloom._options.claimable import ADAPTER
 from inferloom._options.option import Option, resolve
 from inferloom.arrays import Floats
 from inferloom.errors import InvalidInput

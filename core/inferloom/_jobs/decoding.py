@@ -12,7 +12,7 @@ from inferloom._engine.drafting import guess_limit
 from inferloom._engine.task import FIRST_BRANCH, Change, Continue, Finish, Fork, Guess, Output, Work
 from inferloom._jobs.answer import Answer
 from inferloom._jobs.generation import GenerationTask, Row
-from inferloom._jobs.sampler_chain import broken_logits, log_softmax, token_logprob
+from inferloom._jobs.logprobs import broken_logits, log_softmax, token_logprob
 from inferloom.drafts import Text
 from inferloom.results import TokenLogprob
 

@@ -12,7 +12,7 @@ from inferloom._graph.architecture import Pooling
 from inferloom._graph.planning import BIDIRECTIONAL_STATES, STATES
 from inferloom._jobs.setup import Prompt, Setup
 from inferloom._jobs.single_pass import SinglePass, fitted_tokens
-from inferloom._options.later import ADAPTER
+from inferloom._options.claimable import ADAPTER
 from inferloom._options.option import Option, resolve
 from inferloom.arrays import Floats
 from inferloom.errors import InvalidInput, suggest
@@ -75,18 +75,18 @@ class Embedder:
         chosen = [n for n in ("instruction", "prompt", "prompt_name") if options[n] is not None]
         if len(chosen) > 1:
             raise InvalidInput(f"Give either {chosen[0]} or {chosen[1]}, not both.")
-        self._opening = self._chosen_opening()
-        self._opening_option = chosen[0] if chosen and self._opening else None
+        self._prefix = self._chosen_prefix()
+        self._prefix_option = chosen[0] if chosen and self._prefix else None
         is_pooled = not options["instruction"] and setup.sentences.pools_prompt
-        self._unpooled = [] if is_pooled or not self._opening else self._opening_tokens()
+        self._unpooled = [] if is_pooled or not self._prefix else self._prefix_ids()
         unmasked = options["bidirectional"] and BIDIRECTIONAL_STATES in setup.routines
         self._routine = BIDIRECTIONAL_STATES if unmasked else STATES
 
     def tokens(self, text: Prompt) -> _Tokens:
         if isinstance(text, str):
             return self._text_tokens(text)
-        if self._opening_option and not isinstance(text, _Tokens):
-            raise InvalidInput(f"{self._opening_option}= needs texts, not token ids.")
+        if self._prefix_option and not isinstance(text, _Tokens):
+            raise InvalidInput(f"{self._prefix_option}= needs texts, not token ids.")
         tokens = _Tokens(fitted_tokens(self._setup, text, truncate=self._options["truncate"]))
         tokens.unpooled = getattr(text, "unpooled", 0)
         return tokens
@@ -116,7 +116,7 @@ class Embedder:
             raise InvalidInput("This model joins several poolings, so it takes no pooling=.")
         return (pooling, *more)
 
-    def _chosen_opening(self) -> str:
+    def _chosen_prefix(self) -> str:
         options, settings = self._options, self._setup.sentences
         if (name := options["prompt_name"]) is not None:
             if name not in settings.prompts:
@@ -129,17 +129,17 @@ class Embedder:
         choices = (options["instruction"], options["prompt"], self._adapter.prompt)
         return next((each for each in choices if each is not None), settings.default_prompt)
 
-    def _opening_tokens(self) -> list[int]:
-        ids = self._setup.tokens(self._opening, parse_special=self._options["parse_special"])
+    def _prefix_ids(self) -> list[int]:
+        ids = self._setup.tokens(self._prefix, parse_special=self._options["parse_special"])
         return ids[: len(ids) - len(self._setup.tokenizer.suffix_tokens)]
 
     def _text_tokens(self, text: str) -> _Tokens:
         settings = {name: self._options[name] for name in ("truncate", "parse_special")}
-        tokens = _Tokens(fitted_tokens(self._setup, self._opening + text, **settings))
+        tokens = _Tokens(fitted_tokens(self._setup, self._prefix + text, **settings))
         tokens.unpooled = len(self._unpooled)
         if self._options["instruction"]:
-            # A token that spans its end holds text, so it counts as text. For a prompt,
-            # sentence-transformers only counts, and models are trained that way.
+            # A token that spans the instruction's end is pooled with the text. A prompt is cut
+            # off by its length alone, as in sentence-transformers, where the models are trained.
             pairs = enumerate(zip(self._unpooled, tokens, strict=False))
             tokens.unpooled = next((i for i, (a, b) in pairs if a != b), tokens.unpooled)
         return tokens

@@ -9,7 +9,7 @@ import attrs
 
 from inferloom._engine.task import Change, Output, Task, Work
 from inferloom._jobs.answer import Answer
-from inferloom._jobs.sampler_chain import log_softmax, token_logprob
+from inferloom._jobs.logprobs import log_softmax, token_logprob
 from inferloom.arrays import Floats
 from inferloom.backend import Readout, Result
 from inferloom.results import Chunk, Completion, TokenLogprob, Usage

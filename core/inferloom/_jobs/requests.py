@@ -10,7 +10,7 @@ from inferloom._jobs.generation_tasks import Prepared, check_samplers
 from inferloom._jobs.infill import infill_tokens
 from inferloom._jobs.setup import Prompt, Setup
 from inferloom._jobs.translation import decoder_start, source_tokens
-from inferloom._options.later import own_values
+from inferloom._options.claimable import own_values
 from inferloom._options.option import Option, resolve
 from inferloom._options.replies import CHAT_OPTIONS, INFILL_OPTIONS
 from inferloom._plugins.guard import guarded
@@ -224,7 +224,7 @@ class Preparer:
         asked: int | None = options["max_tokens"]
         room = self._setup.room_after(prompt_length)
         if asked is not None and asked > room and asked == self._setup.defaults.get("max_tokens"):
-            asked = None  # the maker's limit is no promise of so much room
+            asked = None  # a model's default limit shrinks to fit
         if room == 0 and asked != 0:
             raise ContextOverflow(
                 f"{prompt_length} prompt tokens fill the context of {context}, which leaves no "

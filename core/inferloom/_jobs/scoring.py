@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from inferloom._engine.task import Change, Finish, Output, Task, Work
 from inferloom._engine.waiting import interruptibly
-from inferloom._jobs.sampler_chain import broken_logits
+from inferloom._jobs.logprobs import broken_logits
 from inferloom._jobs.setup import Prompt, Setup
 from inferloom.arrays import Floats
 from inferloom.backend import Readout

@@ -212,14 +212,15 @@ class Setup:
         refuse_far_too_long(self.tokenizer, text, self.info.context, parse_special=parse_special)
 
     def check_fits(self, count: int, advice: str = "Shorten it.") -> None:
-        if count > self.info.context:
-            raise ContextOverflow(
-                f"{count} tokens exceed the context of {self.info.context}. {advice}"
-            )
+        _check_fits(count, self.info.context, advice)
 
     def check_decoder_fits(self, count: int, advice: str = "Shorten it.") -> None:
-        if count > (context := self.info.decoder_context or self.info.context):
-            raise ContextOverflow(f"{count} tokens exceed the context of {context}. {advice}")
+        _check_fits(count, self.info.decoder_context or self.info.context, advice)
+
+
+def _check_fits(count: int, context: int, advice: str) -> None:
+    if count > context:
+        raise ContextOverflow(f"{count} tokens exceed the context of {context}. {advice}")
 
 
 def is_one_input(given: object) -> bool:

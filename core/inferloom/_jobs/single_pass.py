@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable
 
 from inferloom._engine.task import Change, Finish, Outcome, Output, Task, Work
-from inferloom._jobs.sampler_chain import broken_logits
+from inferloom._jobs.logprobs import broken_logits
 from inferloom._jobs.setup import Prompt, Setup
 from inferloom.arrays import Floats
 from inferloom.errors import InvalidInput

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from inferloom._jobs.setup import Prompt, Setup
-from inferloom._options.later import TRANSLATION_OPTIONS
+from inferloom._options.claimable import TRANSLATION_OPTIONS
 from inferloom.errors import InvalidInput
 from inferloom.tokenizer import LanguageTokens
 

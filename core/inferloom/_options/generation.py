@@ -6,7 +6,7 @@ from typing import Any
 
 import attrs
 
-from inferloom._options.later import LATER_OPTIONS
+from inferloom._options.claimable import CLAIMABLE_OPTIONS
 from inferloom._options.option import Option
 from inferloom.errors import PluginError
 from inferloom.sampling import SamplerKind
@@ -128,7 +128,7 @@ def declared_options(samplers: Iterable[tuple[int, SamplerKind]]) -> Mapping[str
                     f"The sampler {kind.name!r} declares the option {option.name!r}, "
                     "which is already taken."
                 )
-    for option in LATER_OPTIONS:
+    for option in CLAIMABLE_OPTIONS:
         options.setdefault(option.name, option)
     return options
 

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 Record = TypeVar("Record")
 
 
-# Defined here because each of the two names the other: a registry lists the commands.
+# Defined here to avoid an import cycle: `Command` and `Registry` refer to each other.
 @attrs.frozen(kw_only=True)
 class Command:
     name: str

@@ -41,7 +41,7 @@ def _with_thought_placed(message: Message, can: Abilities) -> Message:
     return with_thought(message, thought, can.thought_field)
 
 
-def with_calls_checked(messages: list[Message]) -> None:
+def complete_calls(messages: list[Message]) -> None:
     """Give each call OpenAI's full form, and each result the id of its call."""
     unanswered: list[str] = []
     for index, message in enumerate(messages):
@@ -90,27 +90,28 @@ def for_template_with_calls(messages: list[Message], can: Abilities) -> list[Mes
 
 def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
     """Each call is followed by its own result."""
-    later: dict[int, Message] = {}
+    moved: dict[int, Message] = {}
     for index, message in enumerate(messages):
-        if index in later or len(calls := message.get("tool_calls", ())) < 2:
-            yield from () if index in later else [message]
+        if index in moved:
+            continue
+        if len(calls := message.get("tool_calls", ())) < 2:
+            yield message
             continue
         places = itertools.takewhile(
             lambda at: messages[at]["role"] == "tool", range(index + 1, len(messages))
         )
-        later = {at: messages[at] for at in places}
+        moved = {at: messages[at] for at in places}
         results: dict[str, list[Message]] = {}
-        for result in later.values():
+        for result in moved.values():
             results.setdefault(result["tool_call_id"], []).append(result)
         for number, call in enumerate(calls):
-            yield ({"role": "assistant", "content": ""} if number else message) | {
-                "tool_calls": [call]
-            }
+            turn = {"role": "assistant", "content": ""} if number else message
+            yield turn | {"tool_calls": [call]}
             yield from results.pop(call["id"], ())
         yield from itertools.chain.from_iterable(results.values())
 
 
-def with_calls_as_text(messages: list[Message], form: ReplyFormat, *, own: bool) -> None:
+def write_calls_as_text(messages: list[Message], form: ReplyFormat, *, own: bool) -> None:
     """With `own`, the format is the model's own, so its markers may be control tokens."""
     for message in messages:
         if calls := message.pop("tool_calls", None):

@@ -1,7 +1,7 @@
 """The limits on time and memory for one rendering of a chat template, which is untrusted code.
 
-MiniJinja's fuel (3.1) bounds both too, and was tried. But it copies strings into Rust, which loses
-the marks of `_own_text`, and it is not the Jinja that transformers renders with: it has no `%`
+MiniJinja (3.1) has such limits built in, but it copies strings into Rust, which loses the marks of
+`_own_text`. It also differs from the Jinja that transformers renders with: it has no `%`
 formatting, `rsplit`, `partition` or `removeprefix`, and `none is iterable` is true there.
 """
 

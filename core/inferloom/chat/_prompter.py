@@ -147,11 +147,11 @@ class Prompter:
     ) -> list[Message]:
         can, is_own = self.can, form is not TAUGHT
         if any(each["role"] == "tool" or "tool_calls" in each for each in messages):
-            history.with_calls_checked(messages)
+            history.complete_calls(messages)
             if can.writes_calls and not teaches:
                 messages = history.for_template_with_calls(messages, can)
             else:
-                history.with_calls_as_text(messages, form, own=is_own)
+                history.write_calls_as_text(messages, form, own=is_own)
             if teaches or not can.shows_results:
                 messages = history.with_results_as_text(messages)
         if offered and (teaches or not can.shows_tools):

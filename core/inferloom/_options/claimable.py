@@ -1,4 +1,4 @@
-"""The core's options that came after the first release. A plugin with such a name keeps it."""
+"""The core's options whose names a sampler plugin may claim for an option of its own."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -25,12 +25,12 @@ TRANSLATION_OPTIONS = (
     ),
 )
 
-LATER_OPTIONS = (*CHAT_OPTIONS, *INFILL_OPTIONS, *TRANSLATION_OPTIONS, ADAPTER)
+CLAIMABLE_OPTIONS = (*CHAT_OPTIONS, *INFILL_OPTIONS, *TRANSLATION_OPTIONS, ADAPTER)
 
 
 def own_values(values: Mapping[str, Any], declared: Mapping[str, Option]) -> dict[str, Any]:
-    """These options' values. Where a plugin has one of their names, that is the default."""
+    """These options' values as the core sees them: the default, for one that a plugin claims."""
     return {
         option.name: values[option.name] if declared[option.name] is option else option.default
-        for option in LATER_OPTIONS
+        for option in CLAIMABLE_OPTIONS
     }
