@@ -31,6 +31,7 @@ typedef union {
     BY_HALVES(ints, int_halves, floats, float_halves, x, _mm256_cvtps_epi32(part))
 #define _mm512_cvtepu16_epi32(x)                                                                   \
     BY_HALVES(ints, int_halves, int_halves[0], quarters, x, _mm256_cvtepu16_epi32(part))
+#define _mm512_cvtepu8_epi32(x) _mm512_cvtepu16_epi32(_mm256_cvtepu8_epi16(x))
 #define _mm512_cvtph_ps(x)                                                                         \
     BY_HALVES(floats, float_halves, int_halves[0], quarters, x, _mm256_cvtph_ps(part))
 #define _mm512_cvtps_ph(x, rounding)                                                               \
