@@ -42,11 +42,9 @@ def every_module():
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_every_kernel_compiles_without_warnings_or_spills(architecture):
-    """The weight types take most of the time, so the architectures share them out."""
-    modules = every_module()
-    formats = [module for module in modules if "FORMAT" in dict(module.macros)]
-    own = formats[ARCHITECTURES.index(architecture) :: len(ARCHITECTURES)]
-    assert_compile([module for module in modules if module not in formats] + own, architecture)
+    """Each module is compiled for one of the architectures here, and for all in the slow tests."""
+    own = every_module()[ARCHITECTURES.index(architecture) :: len(ARCHITECTURES)]
+    assert_compile(own, architecture)
 
 
 @pytest.mark.slow

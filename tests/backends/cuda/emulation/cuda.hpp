@@ -172,6 +172,6 @@ template <typename... Parameters, void (*kernel)(Parameters...)> struct Caller<k
 };
 
 #define DESCRIBE(kernel, max_threads, ...)                                                         \
-    extern "C" const Kernel about_##kernel = {Caller<kernel>::call<>, Caller<kernel>::types, Caller<kernel>::sizes,     \
-                                              max_threads, __start_shared_memory,                  \
-                                              __stop_shared_memory};
+    extern "C" const Kernel about_##kernel = {Caller<kernel>::call<>, Caller<kernel>::types,       \
+                                              Caller<kernel>::sizes,  max_threads,                 \
+                                              __start_shared_memory,  __stop_shared_memory};

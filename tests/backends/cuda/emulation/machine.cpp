@@ -215,7 +215,8 @@ inline void check_access(const char *address, size_t size, bool is_write) {
         fail("access outside allocated memory");
     } else if (is_counting && !is_write) {
         const size_t sector = (address - heap) / SECTOR;
-        sectors_read[sector * SECTOR / GRANULE] += std::exchange(last_readers[sector], blocks_run) != blocks_run;
+        sectors_read[sector * SECTOR / GRANULE] +=
+            std::exchange(last_readers[sector], blocks_run) != blocks_run;
     }
 }
 
@@ -296,7 +297,8 @@ void wait_for_copies() {
 
 unsigned multiply_add_halves(unsigned a, unsigned b, unsigned c) {
     const auto one = [&](int shift) -> unsigned {
-        return float_to_half(half_to_float(a >> shift) * half_to_float(b >> shift) + half_to_float(c >> shift));
+        return float_to_half(half_to_float(a >> shift) * half_to_float(b >> shift) +
+                             half_to_float(c >> shift));
     };
     return one(0) | one(16) << 16;
 }

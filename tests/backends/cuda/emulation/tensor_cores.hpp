@@ -31,7 +31,8 @@ inline void mma_m16n8k16(void *const *lanes) {
     for (int lane = 0; lane < 32; lane++) {
         for (int i = 0; i < 4; i++) {
             const int row = i < 2 ? lane >> 2 : (lane >> 2) + 8;
-            static_cast<MultiplyOperands *>(lanes[lane])->c[i] += product[row][lane % 4 * 2 + (i & 1)];
+            static_cast<MultiplyOperands *>(lanes[lane])->c[i] +=
+                product[row][lane % 4 * 2 + (i & 1)];
         }
     }
 }
