@@ -10,6 +10,11 @@ constexpr int THREADS = WARPS * WARP;
 constexpr int MOST_CHUNKS = MOST_COLUMNS / CHUNK;
 constexpr int CACHE_LINE = 128;
 
+// Two formats take so many registers to unpack that four of their chunks would spill some.
+template <typename Format> constexpr int CHUNKS_IN_FLIGHT = 4;
+template <> [[maybe_unused]] constexpr int CHUNKS_IN_FLIGHT<Q3_K> = 2;
+template <> [[maybe_unused]] constexpr int CHUNKS_IN_FLIGHT<Q6_K> = 2;
+
 // A chunk's two halves lie apart, so that lanes which read consecutive chunks hit different banks.
 struct QuantizedVector {
     int4 codes[2][MOST_CHUNKS];
@@ -85,7 +90,7 @@ KERNEL(THREADS, BLOCKS_PER_MULTIPROCESSOR) multiply_vector(Product product) {
         const uint8 *rows[2] = {product.weight_row(expert, twin, 0),
                                 product.weight_row(expert, twin, 1)};
         float sums[2] = {};
-#pragma unroll 4
+#pragma unroll(CHUNKS_IN_FLIGHT<FORMAT>)
         for (int chunk = lane; chunk < product.columns / CHUNK; chunk += WARP) {
 #pragma unroll
             for (int side = 0; side < 2; side++) {
