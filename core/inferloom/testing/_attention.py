@@ -74,10 +74,6 @@ def _attend(trial: Trial, g: Graph, **changes: Any) -> Value:
     return g.attention(q, k, v, attention)
 
 
-def _with_tokens(trial: Trial, *steps: dict[str, int]) -> list[dict[str, Any]]:
-    return [{name: trial.tokens(count) for name, count in step.items()} for step in steps]
-
-
 def _compare_steps(
     trial: Trial, value: Value, steps: list[dict[str, Any]], key_type: str, value_type: str
 ) -> None:
@@ -89,13 +85,13 @@ def _compare_steps(
 
 def _uncached(trial: Trial, **variant: Any) -> None:
     g = Graph()
-    steps = _with_tokens(trial, {"a": 1}, {"a": 7, "b": 1, "c": 67}, {"a": 5, "b": 5, "c": 4})
+    steps = trial.steps({"a": 1}, {"a": 7, "b": 1, "c": 67}, {"a": 5, "b": 5, "c": 4})
     outputs = as_states(_attend(trial, g, **variant))
     trial.compare(g, outputs, each_step(STATES, steps), SIXTEEN_BITS)
 
 
 def _cached(trial: Trial, **variant: Any) -> None:
-    steps = _with_tokens(trial, *_CACHED_STEPS)
+    steps = trial.steps(*_CACHED_STEPS)
     _compare_steps(trial, _attend(trial, Graph(), **variant), steps, "f32", "f32")
 
 
@@ -103,8 +99,8 @@ def _cross(trial: Trial, **variant: Any) -> None:
     g = Graph()
     # Causal attention of the same geometry shares its slot with the encoder's keys.
     both = _attend(trial, g, kind="cross", **variant) + _attend(trial, g, **variant)
-    early, late = _with_tokens(trial, {"a": 35, "b": 1}, {"c": 66})
-    steps = _with_tokens(trial, {"a": 1, "b": 11}, {"c": 1, "b": 1, "a": 2}, {"a": 1, "c": 1})
+    early, late = trial.steps({"a": 35, "b": 1}, {"c": 66})
+    steps = trial.steps({"a": 1, "b": 11}, {"c": 1, "b": 1, "a": 2}, {"a": 1, "c": 1})
 
     def script(driver: Driver) -> Iterator[Floats]:
         driver.step(ENCODER, early)
@@ -117,14 +113,14 @@ def _cross(trial: Trial, **variant: Any) -> None:
 
 def _long_context(trial: Trial, **variant: Any) -> None:
     """Long enough for a backend to split the keys and merge the parts."""
-    steps = _with_tokens(trial, {"a": 255}, {"a": 1}, {"a": 1, "b": 1}, {"a": 270}, {"a": 1})
+    steps = trial.steps({"a": 255}, {"a": 1}, {"a": 1, "b": 1}, {"a": 270}, {"a": 1})
     value = _attend(trial, Graph(), heads=2, kv_heads=1, head_size=8, **variant)
     _compare_steps(trial, value, steps, "f16", "f16")
 
 
 def _large_scores(trial: Trial) -> None:
     """Scores in the hundreds overflow a softmax that does not subtract their maximum."""
-    steps = _with_tokens(trial, *_CACHED_STEPS[:3])
+    steps = trial.steps(*_CACHED_STEPS[:3])
     g = Graph()
     outputs, script = as_logits(_attend(trial, g, scale=10.0)), each_step(DECODER, steps)
     trial.compare(g, outputs, script, 20 * FLOAT32, key_type="f32", value_type="f32")
@@ -138,7 +134,7 @@ def _with_rope(trial: Trial, *, pairing: Literal["adjacent", "halves"], rope_siz
     q, k, v = g.split(trial.random_input(g, 128), [64, 32, 32])
     attention = ops.Attention(heads=2, kv_heads=1, head_size=32)
     value = g.attention(g.rope(q, rope), g.rope(k, rope), v, attention)
-    _compare_steps(trial, value, _with_tokens(trial, *_CACHED_STEPS), "f32", "f32")
+    _compare_steps(trial, value, trial.steps(*_CACHED_STEPS), "f32", "f32")
 
 
 def _two_geometries(trial: Trial) -> Value:
@@ -147,12 +143,12 @@ def _two_geometries(trial: Trial) -> Value:
 
 
 def _cache_types(trial: Trial, *, key_type: str, value_type: str) -> None:
-    steps = _with_tokens(trial, *_CACHED_STEPS)
+    steps = trial.steps(*_CACHED_STEPS)
     _compare_steps(trial, _two_geometries(trial), steps, key_type, value_type)
 
 
 def _latent(trial: Trial, *, cache_type: str) -> None:
-    steps = _with_tokens(trial, *_CACHED_STEPS, {"a": 240}, {"a": 1})
+    steps = trial.steps(*_CACHED_STEPS, {"a": 240}, {"a": 1})
     value = _attend(trial, Graph(), **_LATENT, head_size=96, value_size=64)
     _compare_steps(trial, value, steps, cache_type, cache_type)
 
@@ -175,13 +171,13 @@ def _q4_0(trial: Trial, *, is_latent: bool) -> None:
     attention = ops.Attention(head_size=96, **shape)
     q, k = trial.random_input(g, attention.heads * 96), on_grid(attention.kv_heads * 96)
     value = g.attention(q, k, None if is_latent else on_grid(k.width), attention)
-    steps = _with_tokens(trial, *_CACHED_STEPS, {"a": 240}, {"a": 1})
+    steps = trial.steps(*_CACHED_STEPS, {"a": 240}, {"a": 1})
     _compare_steps(trial, value, steps, "q4_0", "q4_0")
 
 
 def _page_copies(trial: Trial, *, cache_type: str) -> None:
     value = _two_geometries(trial)
-    prompt, *steps = _with_tokens(trial, {"a": 37}, *[{"a": 1, "b": 1, "c": 1}] * 2)
+    prompt, *steps = trial.steps({"a": 37}, *[{"a": 1, "b": 1, "c": 1}] * 2)
 
     def script(driver: Driver) -> Iterator[Floats]:
         driver.step(DECODER, prompt, output_rows=[])
@@ -202,7 +198,7 @@ def _stale_pages(trial: Trial) -> None:
     rows[poison] = np.nan
     x = given(g, rows)
     value = g.attention(x, x, x, ops.Attention(heads=2, kv_heads=2, head_size=16))
-    steps = _with_tokens(trial, {"a": 3}, {"a": 1, "b": 35}, {"a": 1, "b": 1})
+    steps = trial.steps({"a": 3}, {"a": 1, "b": 35}, {"a": 1, "b": 1})
 
     def script(driver: Driver) -> Iterator[Floats]:
         driver.step(DECODER, {"old": [poison] * 3 * driver.program.page_size}, output_rows=[])

@@ -83,20 +83,16 @@ def _hybrid(trial: Trial, g: Graph) -> Value:
     return g.concatenate(convolved, _windows(trial, g), _scan(trial, g, is_delta=True))
 
 
-def _steps(trial: Trial, *steps: dict[str, int]) -> list[dict[str, Any]]:
-    return [{name: trial.tokens(count) for name, count in step.items()} for step in steps]
-
-
 def _whole(trial: Trial, *, build: _Build) -> None:
-    steps = _steps(trial, *_STEPS[:4])
+    steps = trial.steps(*_STEPS[:4])
     g = Graph()
     trial.compare(g, as_states(build(trial, g)), each_step(STATES, steps), _ALONG_A_SEQUENCE)
 
 
 def _cached(trial: Trial, *, build: _Build, tolerance: float = SIXTEEN_BITS) -> None:
     """Sequences go on across steps and forks, and one starts in the pages of another."""
-    steps = _steps(trial, *_STEPS)
-    after_fork = _steps(trial, {"a": 1, "d": 2, "e": 1, "new": 3}, {"e": 1, "d": 1, "new": 1})
+    steps = trial.steps(*_STEPS)
+    after_fork = trial.steps({"a": 1, "d": 2, "e": 1, "new": 3}, {"e": 1, "d": 1, "new": 1})
 
     def script(driver: Driver) -> Iterator[Floats]:
         yield from (driver.values(DECODER, step) for step in steps)
@@ -116,7 +112,7 @@ def _stale(trial: Trial) -> None:
     x = given(g, rows)
     value = g.attention(x, x, x, ops.Attention(heads=2, kv_heads=2, head_size=16, window=20))
     poison = [INPUT_ROWS] * 96
-    steps = _steps(trial, {"a": 90}, {"a": 1}, {"a": 40}, {"a": 1})
+    steps = trial.steps({"a": 90}, {"a": 1}, {"a": 40}, {"a": 1})
 
     def script(driver: Driver) -> Iterator[Floats]:
         driver.step(DECODER, {"keeps page 0": poison, "old": poison}, output_rows=[])
@@ -133,7 +129,7 @@ def _stale_state(trial: Trial) -> None:
     x = g.convolve(given(g, rows), Tensor.from_array("taps", trial.normal(8, 3, scale=0.5)))
     half = given(g, np.full((INPUT_ROWS + 1, 1), 0.5, np.float32))
     scan = ops.Scan(heads=1, key_heads=1, key_size=8, value_size=8, is_delta=True)
-    steps = _steps(trial, {"a": 1}, {"a": 3})
+    steps = trial.steps({"a": 1}, {"a": 3})
 
     def script(driver: Driver) -> Iterator[Floats]:
         for _ in range(2):
@@ -148,7 +144,7 @@ def _prefill(trial: Trial) -> None:
     """The routine that only fills the cache leaves what the decoder would."""
     if SHARED_SLOTS not in trial.backend.features:
         return  # it never gets that routine
-    prompts, after = _steps(trial, {"a": 45, "b": 2}, {"a": 1, "b": 3})
+    prompts, after = trial.steps({"a": 45, "b": 2}, {"a": 1, "b": 3})
 
     def script(driver: Driver) -> Iterator[Floats]:
         driver.step(PREFILL, prompts)
@@ -167,7 +163,7 @@ def _saved(trial: Trial, *, build: _Build, cache_type: str) -> None:
         return  # it is never asked for them
     g = Graph()
     outputs, types = as_logits(build(trial, g)), {"key_type": cache_type, "value_type": cache_type}
-    first, second, last = _steps(trial, {"other": 3, "a": 90}, {"a": 11}, {"a": 2})
+    first, second, last = trial.steps({"other": 3, "a": 90}, {"a": 11}, {"a": 2})
     with trial.drive(g, outputs, **types) as driver, trial.drive(g, outputs, **types) as later:
         driver.step(DECODER, first)
         driver.step(DECODER, second)

@@ -62,6 +62,10 @@ class Trial:
     def tokens(self, count: int, limit: int = INPUT_ROWS) -> Ints:
         return self.rng.integers(limit, size=count, dtype=np.int32)
 
+    def steps(self, *counts: dict[str, int]) -> list[dict[str, Any]]:
+        """For each step, that many random tokens for each sequence."""
+        return [{name: self.tokens(count) for name, count in step.items()} for step in counts]
+
     def random_input(self, graph: Graph, width: int, scale: float = 1.0) -> Value:
         return given(graph, self.normal(INPUT_ROWS, width, scale=scale))
 

@@ -12,7 +12,7 @@ import inferloom
 from inferloom import Attention, Graph, Tensor
 from inferloom.backend import Batch
 from inferloom.registry import discover
-from inferloom.testing import _attention, _memory
+from inferloom.testing import _attention
 from inferloom.testing._trial import Trial
 from inferloom_cuda import _comparison
 from inferloom_cuda._shares import Sharing
@@ -156,7 +156,7 @@ def test_attention_by_shares(gpu, multiprocessors, shape, cache_type):
     trial = Trial("cuda", discover(), device=None, threads=1)
     steps = [{"a": 135}, {"a": 1, "b": 1}, {"b": 5, "a": 1}, {"a": 1, "b": 1}]
     value = _attention._attend(trial, Graph(), **shape)
-    _attention._compare_steps(trial, value, _memory._steps(trial, *steps), cache_type, cache_type)
+    _attention._compare_steps(trial, value, trial.steps(*steps), cache_type, cache_type)
     assert gpu.calls["attend_shares"] and not gpu.calls["attend"]
 
 

@@ -34,7 +34,7 @@ def test_two_graphs_serve_a_hybrid_however_its_rows_are_divided(trial, gpu, monk
     latent = _attention._attend(trial, g, head_size=32, value_size=20, is_latent=True)
     outputs = as_logits(g.concatenate(_memory._hybrid(trial, g), latent))
     divisions = [{"a": 1, "b": 1, "c": 1}, {"a": 3}, {"b": 2, "d": 1}, {"c": 1, "a": 2}] * 3
-    prompts, *steps = _memory._steps(trial, {"a": 60, "b": 29, "c": 2}, *divisions)
+    prompts, *steps = trial.steps({"a": 60, "b": 29, "c": 2}, *divisions)
 
     def script(driver):
         driver.step(DECODER, prompts)
@@ -49,7 +49,7 @@ def test_two_graphs_serve_a_hybrid_however_its_rows_are_divided(trial, gpu, monk
 def test_real_heads_with_their_keys_split_as_on_a_large_gpu(trial, gpu, size, cache_type):
     gpu.properties["multiProcessorCount"] = 132
     value = _attention._attend(trial, Graph(), heads=2, kv_heads=1, head_size=size, window=40)
-    steps = _memory._steps(trial, {"a": 70}, {"a": 1, "b": 2})
+    steps = trial.steps({"a": 70}, {"a": 1, "b": 2})
     _attention._compare_steps(trial, value, steps, cache_type, cache_type)
     assert max(splits for _, _, splits in gpu.grids) == 32
 
