@@ -36,7 +36,7 @@ def multiply_with_cublas(forward: ForwardPass, product: Product, up_sums: View |
         if projection and sums:
             out = Operand(forward.address(sums), tokens, sums.stride)
             _multiply(forward, inputs, projection.matrix, out, element)
-    arguments = (struct, factors, Struct((up_sums,)) if up_sums else Struct(NO_VIEW))
+    arguments = (struct, factors, Struct((up_sums or NO_VIEW,)))
     forward.launch_elementwise(CUBLAS_KERNELS, "finish_product", tokens, product.twins, *arguments)
 
 

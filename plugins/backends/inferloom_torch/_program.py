@@ -134,7 +134,8 @@ def _read_out(values: Tensor, batch: Batch, forward: ForwardPass) -> Result:
     if batch.top_k:
         columns = _best_columns(values.masked_fill(values.isnan(), 0), batch.top_k)
         best = values.gather(1, columns).cpu().numpy()
-        whole_rows = values[batch.whole_rows.tolist()].cpu().numpy()
+        places = batch.whole_rows.tolist()
+        whole_rows = values[places].cpu().numpy() if places else None
         return Result(
             values=best, columns=columns.int().cpu().numpy(), argmax=argmax, whole_rows=whole_rows
         )
