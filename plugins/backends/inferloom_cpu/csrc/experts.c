@@ -9,11 +9,9 @@ enum {
     /* A task's inputs, and the results that it has yet to put back, stay in the L2 cache. */
     TASK_TOKENS = 192,
     RESULT_FLOATS = TASK_TOKENS * (4 * PADDING + 16),
-    TOKEN_MULTIPLE = 24, /* a multiple of most register tiles' tokens */
     /* Reading and unpacking a weight takes about as long as multiplying this many tokens by it. */
     READ_COST = 8,
     /* With many tokens, tasks differ in size, so it takes more of them to keep the threads even. */
-    FEW_TOKENS = 16,
     TASKS_PER_THREAD = 4,
     UNEVEN_TASKS_PER_THREAD = 32,
 };

@@ -304,9 +304,14 @@ void read_out(const ForwardPass *pass, int row, const float *x, int width);
 /* route.c */
 void choose_experts(const Route *route, const float *logits, int experts, float *out);
 
-/* experts.c */
-size_t experts_scratch_bytes(const Instruction *op);
+/* linear.c and experts.c. The products return whether there was memory for them. */
+enum {
+    FEW_TOKENS = 16,     /* up to this many, a product's tasks are sized for reading weights */
+    TOKEN_MULTIPLE = 24, /* a multiple of most register tiles' tokens */
+};
+bool multiply_by_matrices(ForwardPass *pass, ReadPattern read_pattern);
 bool multiply_by_experts(ForwardPass *pass, ReadPattern read_pattern);
+size_t experts_scratch_bytes(const Instruction *op);
 
 /* recurrence.c */
 void convolve_row(const ForwardPass *pass, const Instruction *op, int row, float *out);
@@ -314,7 +319,11 @@ void convolve_row(const ForwardPass *pass, const Instruction *op, int row, float
 void store_convolutions(ForwardPass *pass);
 void run_scan(ForwardPass *pass);
 
-/* run.c, row_ops.c and attend.c */
-Outcome pass_run(ForwardPass *pass, int first_section, int end_section, char message[MESSAGE_SIZE]);
+/* row_ops.c */
 void run_row_ops(ForwardPass *pass);
+
+/* attend.c. Returns whether there was memory for it. */
 bool run_attention(ForwardPass *pass);
+
+/* run.c */
+Outcome pass_run(ForwardPass *pass, int first_section, int end_section, char message[MESSAGE_SIZE]);
