@@ -31,12 +31,6 @@ typedef struct {
     bool by_head;
 } Tiling;
 
-static int key_count(const ForwardPass *pass, const Instruction *op, int sequence) {
-    if (op->attend.kv.paging == SOURCE_PAGES)
-        return pass->source_lengths.values[sequence];
-    return pass->ids[POSITIONS].values[pass->starts.values[sequence + 1] - 1] + 1;
-}
-
 static QueryTile tile_of(const Tiling *tiling, const Queries *queries, int kv_head) {
     const ForwardPass *pass = tiling->pass;
     const Instruction *op = tiling->op;
@@ -50,7 +44,7 @@ static QueryTile tile_of(const Tiling *tiling, const Queries *queries, int kv_he
                        .input_floats = op->x.stride / sizeof(float),
                        .output_floats = op->out.stride / sizeof(float),
                        .position = pass->ids[POSITIONS].values[row],
-                       .key_count = key_count(pass, op, queries->sequence),
+                       .key_count = key_count(pass, op->attend.kv.paging, queries->sequence),
                        .kv_head = kv_head,
                        .first = queries->first,
                        .count = queries->count};
@@ -119,7 +113,7 @@ static int64_t list_tiles(Tiling *tiling) {
     for (int s = 0; s < pass->sequences; s++) {
         const int row = pass->starts.values[s],
                   total = (pass->starts.values[s + 1] - row) * heads_per_kv;
-        const int last_span = (key_count(pass, op, s) - 1) / SPAN;
+        const int last_span = (key_count(pass, op->attend.kv.paging, s) - 1) / SPAN;
         for (int first = 0; first < total; first += TILE_QUERIES) {
             int position = pass->ids[POSITIONS].values[row + first / heads_per_kv];
             int span = window ? MIN(MAX(position - window + 1, 0) / SPAN, last_span) : 0;

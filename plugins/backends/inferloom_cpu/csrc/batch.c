@@ -89,10 +89,7 @@ static Outcome check_outputs(const ForwardPass *pass, int width, char *message) 
 static size_t pages_of(const ForwardPass *pass, Paging paging, int sequence) {
     if (paging == STATE_PAGES)
         return 2;
-    int last_row = pass->starts.values[sequence + 1] - 1;
-    int length = paging == SOURCE_PAGES ? pass->source_lengths.values[sequence]
-                                        : pass->ids[POSITIONS].values[last_row] + 1;
-    return DIVIDE_UP((size_t)length, PAGE_TOKENS);
+    return DIVIDE_UP((size_t)key_count(pass, paging, sequence), PAGE_TOKENS);
 }
 
 static Outcome count_pages(const ForwardPass *pass, Paging paging, size_t *total, char *message) {

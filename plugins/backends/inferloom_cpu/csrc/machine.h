@@ -272,6 +272,16 @@ INLINE int sequence_of(const ForwardPass *pass, int row) {
     return low;
 }
 
+INLINE int last_position(const ForwardPass *pass, int sequence) {
+    return pass->ids[POSITIONS].values[pass->starts.values[sequence + 1] - 1];
+}
+
+/* How many positions a sequence has keys for in these pages, once the batch's are stored. */
+INLINE int key_count(const ForwardPass *pass, Paging paging, int sequence) {
+    return paging == SOURCE_PAGES ? pass->source_lengths.values[sequence]
+                                  : last_position(pass, sequence) + 1;
+}
+
 /* cache.c */
 /* A `value_size` of 0 makes it latent. */
 Slot slot_layout(CacheType key_type, CacheType value_type, int kv_heads, int head_size,

@@ -42,7 +42,7 @@ void convolve_row(const ForwardPass *pass, const Instruction *op, int row, float
 }
 
 static void store_ring(const ForwardPass *pass, const Instruction *op, int sequence) {
-    const int last = pass->ids[POSITIONS].values[pass->starts.values[sequence + 1] - 1];
+    const int last = last_position(pass, sequence);
     const size_t bytes = op->x.width * sizeof(float);
     for (int position = last + 2 - op->convolve.taps; position <= last; position++) {
         float *to = ring_row(pass, op, sequence, WRITTEN, position);
