@@ -156,9 +156,9 @@ bool run_attention(ForwardPass *pass) {
     const int heads = slot->kv_heads;
     size_t most_tiles =
         (size_t)pass->rows * (op->attend.scoring.heads / heads) / TILE_QUERIES + pass->sequences;
-    if (!region_reserve(&machine->tiles, 2 * most_tiles * sizeof(Queries)))
+    if (!region_reserve(&machine->tasks, 2 * most_tiles * sizeof(Queries)))
         return false;
-    Queries *lists = (Queries *)machine->tiles.data;
+    Queries *lists = (Queries *)machine->tasks.data;
     Tiling tiling = {
         .pass = pass, .op = op, .slot = slot, .unsplit = lists, .split = lists + most_tiles};
     int64_t work = list_tiles(&tiling);

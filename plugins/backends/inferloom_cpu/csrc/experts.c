@@ -222,9 +222,9 @@ bool multiply_by_experts(ForwardPass *pass, ReadPattern read_pattern) {
     const size_t most_tasks = wanted + experts + choices / TOKEN_MULTIPLE;
     const size_t bytes =
         (experts + 1) * sizeof(int) + choices * sizeof(Choice) + most_tasks * sizeof(ExpertTask);
-    if (choices > INT32_MAX || !region_reserve(&machine->tiles, bytes))
+    if (choices > INT32_MAX || !region_reserve(&machine->tasks, bytes))
         return false;
-    ExpertProducts products = {pass, read_pattern, (int *)machine->tiles.data};
+    ExpertProducts products = {pass, read_pattern, (int *)machine->tasks.data};
     products.choices = (Choice *)(products.starts + experts + 1);
     products.tasks = (ExpertTask *)(products.choices + choices);
     sort_choices(&products);

@@ -15,7 +15,10 @@
 
 #include "platform.h"
 
-enum { RUN = 32, QUADS = RUN / 4, LARGEST_BLOCK = 256, EACH_BYTE = 0x01010101 };
+enum { RUN = 32, QUADS = RUN / 4, LARGEST_BLOCK = 256 };
+
+/* The lowest bit of each field of a 32-bit word. */
+enum { EACH_NIBBLE = 0x11111111, EACH_BYTE = 0x01010101, EACH_HALF = 0x00010001 };
 
 /* clang-format off */
 #define EACH_FLOAT_TYPE(X) X(F32) X(F16) X(BF16) X(F8_E4M3)

@@ -146,7 +146,7 @@ void machine_free(Machine *machine) {
         machine->weights = (Region){0};
     }
     Region *regions[] = {&machine->weights,       &machine->block,  &machine->scratch,
-                         &machine->scratch_pages, &machine->tables, &machine->tiles,
+                         &machine->scratch_pages, &machine->tables, &machine->tasks,
                          &machine->partials};
     for (size_t i = 0; i < sizeof regions / sizeof *regions; i++)
         region_free(regions[i]);

@@ -211,7 +211,7 @@ typedef struct {
     bool is_profiling;
     bool has_cold_experts; /* they are mapped, and not all fit in memory */
     Region weights, block, scratch, scratch_pages, tables, partials;
-    Region tiles;         /* the tasks of the running phase of attention or experts */
+    Region tasks;         /* of the running phase of attention or experts */
     size_t scratch_bytes; /* for each thread */
 } Machine;
 

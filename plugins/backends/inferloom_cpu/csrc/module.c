@@ -121,7 +121,8 @@ static PyObject *add_section(PyObject *module, PyObject *arguments) {
     return PyLong_FromLong(machine->section_count - 1);
 }
 
-enum { BATCH_ARRAYS = 12, RUN_ARRAYS = BATCH_ARRAYS + 3 };
+/* `run` takes the batch's int32 arrays, then three to write: one of int32 and two of floats. */
+enum { BATCH_ARRAYS = 12, INT_ARRAYS = BATCH_ARRAYS + 1, RUN_ARRAYS = INT_ARRAYS + 2 };
 
 static PyObject *run_pass(ForwardPass *pass, int first, int end, Py_buffer views[RUN_ARRAYS]) {
     Int32Array abort;
@@ -167,7 +168,7 @@ static PyObject *run(PyObject *module, PyObject *arguments) {
     pass.readout = readout;
     Py_buffer views[RUN_ARRAYS];
     while (acquired < RUN_ARRAYS &&
-           get_array(PyTuple_GetItem(arrays, acquired), acquired <= BATCH_ARRAYS ? "il" : "f",
+           get_array(PyTuple_GetItem(arrays, acquired), acquired < INT_ARRAYS ? "il" : "f",
                      acquired < BATCH_ARRAYS ? 0 : PyBUF_WRITABLE, &views[acquired]))
         acquired++;
     PyObject *finished = acquired == RUN_ARRAYS ? run_pass(&pass, first, end, views) : NULL;

@@ -100,7 +100,7 @@ INLINE void pack_run(Type type, uint8_t *to, size_t pitch, uint32_t *words, int 
         const int look_up = run * grid.code_bits + k;
         low_bytes[k / 2] |= (pair & 0x00ff00ff) << k % 2 * 8;
         for (int bit = 8; bit < grid.index_bits + (grid.signs == SIGN_PER_ENTRY); bit++)
-            words[plane_word(type, bit, look_up)] |= (pair >> bit & 0x00010001) << look_up % 16;
+            words[plane_word(type, bit, look_up)] |= (pair >> bit & EACH_HALF) << look_up % 16;
     }
     for (int sub_block = 0; sub_block < sub_blocks_per_run(type); sub_block++) {
         const uint32_t scale = stored->scales[sub_block];

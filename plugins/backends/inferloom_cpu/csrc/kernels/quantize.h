@@ -22,11 +22,11 @@ INLINE float quantize_run(int8_t *to, const float *run, int limit, bool limit_pa
 }
 
 INLINE void reorder_for_grid(Type type, int8_t *values) {
-    int8_t in_order[RUN];
-    memcpy(in_order, values, RUN);
+    int8_t original[RUN];
+    memcpy(original, values, RUN);
     UNROLL
     for (int i = 0; i < RUN; i += 2)
-        memcpy(values + place_in_run(type, i), in_order + i, 2);
+        memcpy(values + place_in_run(type, i), original + i, 2);
 }
 
 INLINE void quantize_row_for(Type type, QuantizedRun *runs, const float *x, int count,

@@ -48,7 +48,8 @@ INLINE Floats six_bits(const uint8_t *words, int low_byte, int low_bit, int high
 }
 
 /* What multiplies the block's scale, or its minimum, in one sub-block. */
-INLINE Floats span_multiplier(Type type, const uint8_t *words, int sub_block, bool of_minimum) {
+INLINE Floats sub_block_multiplier(Type type, const uint8_t *words, int sub_block,
+                                   bool of_minimum) {
     switch (type) {
     case Q2_K:
         return to_floats(scale_bits(words, sub_block, 4 * of_minimum, 4, 0));
@@ -99,12 +100,12 @@ INLINE void unpack_factors(Type type, const uint8_t *block, Factors *factors) {
              sub_block++) {
             Floats scale = block_scale, minimum = block_minimum;
             if (has_multipliers)
-                scale = multiply(scale, span_multiplier(type, words, sub_block, false));
+                scale = multiply(scale, sub_block_multiplier(type, words, sub_block, false));
             factors[sub_block].scale[v] = scale;
             if (!has_minimum(type))
                 continue;
             if (has_multipliers)
-                minimum = multiply(minimum, span_multiplier(type, words, sub_block, true));
+                minimum = multiply(minimum, sub_block_multiplier(type, words, sub_block, true));
             if (format.center)
                 minimum = multiply_add(scale, splat((float)format.center), minimum);
             factors[sub_block].minimum[v] = minimum;

@@ -1,8 +1,6 @@
 /* Unpacks the IQ1, IQ2 and IQ3 types, whose layout grids.h describes. */
 #pragma once
 
-enum { EACH_HALF = 0x00010001, EACH_NIBBLE = 0x11111111 };
-
 /* One vector of a block's rows, at one of its runs. */
 typedef struct {
     const uint8_t *block_words, *run_words;
