@@ -20,8 +20,8 @@ typedef struct {
     int row, slot;
 } Choice;
 
-/* Some of one expert's choices, times some row groups of the phase's matrices, counted end to end.
- */
+/* Some of one expert's tokens, times some row groups. Those are numbered across all the phase's
+   matrices. */
 typedef struct {
     int expert, first_choice, tokens, first_group, end_group;
 } ExpertTask;
@@ -146,7 +146,7 @@ static void run_task(void *context, int index, int thread) {
     }
 }
 
-/* ROUTE makes only valid ids, but nothing shows that these came from it. */
+/* The ids need not come from ROUTE, so one that is out of range is taken for 0. */
 static int expert_at(const ForwardPass *pass, const Instruction *op, Choice choice) {
     float id = ((const float *)row_of(pass, &op->y, choice.row, 0))[choice.slot];
     return id >= 0 && id < (float)op->experts.count ? (int)id : 0;

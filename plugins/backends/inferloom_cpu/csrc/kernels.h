@@ -137,8 +137,8 @@ typedef struct {
     void (*finish_attention)(const QueryTile *tile, float *states, int parts, size_t pitch);
 
     void (*scan)(const Strip *strip);
-    /* `out = initial + sum(rows[i] * weights[i])`, for up to TAPS_AT_ONCE. NULL stands for zeros.
-     */
+    /* `out = initial + sum(rows[i] * weights[i])`, for up to TAPS_AT_ONCE rows. `initial` may be
+       NULL, for zeros. */
     void (*convolve)(float *out, const float *initial, const float *const *rows,
                      const float *weights, int count, int width);
 
@@ -150,11 +150,10 @@ typedef struct {
     /* The sum of the `parts` rows that lie end to end in `x`, each times its weight. */
     void (*mix)(float *out, const float *x, int width, const float *weights, int parts);
     void (*rotate)(float *out, const float *x, const float *cos_sin, int pairs, bool adjacent);
-    int (*argmax)(const float *x, int width);
+    int (*argmax)(const float *x, int width); /* -1 if any value is a NaN */
     float (*log_sum_exp)(const float *x, int width, float highest);
 
-    /* Runs the products' arithmetic on PEAK_LOOP_BYTES of zeros, and returns its count of
-     * operations. */
+    /* Runs the products' arithmetic on PEAK_LOOP_BYTES of zeros. Returns how many operations. */
     int (*peak_loop)(bool is_int8, void *zeros);
 } Kernels;
 

@@ -13,7 +13,7 @@ static bool outranks(float rank, float other) {
     return !isnan(other) && !(rank <= other);
 }
 
-/* A NaN comes first, so that it reaches the result; of equals, the earlier. */
+/* A NaN ranks highest, so that it reaches the result. A tie goes to the lower id. */
 static void find_best(Best best, const float *ranks, int count) {
     for (int id = 0; id < count; id++) {
         int place = MIN(id, best.count);

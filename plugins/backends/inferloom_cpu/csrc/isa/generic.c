@@ -193,7 +193,7 @@ INLINE void round_to_shorts(void *to, Floats first, Floats second) {
     memcpy(to, shorts, sizeof shorts);
 }
 
-/* Unsigned, since what a page's last owner left can overflow. */
+/* Unsigned, since the stale contents of a page's unused positions can overflow the sum. */
 INLINE Ints dot_shorts(Ints sums, Ints pairs, const void *pair) {
     int16_t x[2];
     memcpy(x, pair, 4);

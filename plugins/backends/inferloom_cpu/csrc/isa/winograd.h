@@ -18,7 +18,7 @@ INLINE bool can_pair(Type type) {
            FORMATS[type].sub_block_size == RUN;
 }
 
-/* Less this, no weight is larger in size than this. */
+/* The middle of the weights' integers, which lie from 0 to twice this. */
 INLINE int middle_of(Type type) {
     return FORMATS[type].center ? FORMATS[type].center : 8;
 }

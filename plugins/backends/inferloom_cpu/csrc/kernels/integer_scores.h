@@ -109,7 +109,7 @@ INLINE void round_weights(CacheType type, int queries, RoundedWeights *rounded,
     _Alignas(CACHE_LINE) float scales[SPAN];
     for (int i = pages.first; i < pages.end; i += LANES)
         store(scales + i, load_scales(type, values->pages[i / PAGE_TOKENS] + at, i % PAGE_TOKENS));
-    /* What a page's last owner left may be a NaN, which no weight would hide. */
+    /* A scale outside the range may be a stale NaN, which a weight of 0 would not cancel. */
     for (int i = pages.first; i < range.first; i++)
         scales[i] = 0;
     for (int i = range.end; i < pages.end; i++)

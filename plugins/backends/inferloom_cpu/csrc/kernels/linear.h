@@ -8,7 +8,7 @@ enum {
     PANEL_COLUMNS = 2048,
     /* With fewer tokens, a type that is always unpacked gets panels that stay in the L1 cache. */
     SHORT_PANEL_COLUMNS = LARGEST_BLOCK,
-    /* Up to this many tokens, they can be read in several streams. */
+    /* Up to this many tokens, weights can be read in several streams. */
     STREAMED_TOKENS = MIN(2, QUANTIZED_TOKENS),
     MOST_STREAMS = 4,
 };

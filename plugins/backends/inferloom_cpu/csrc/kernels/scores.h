@@ -115,7 +115,7 @@ INLINE void softmax(int queries, float *scores, Range range, float *statistics, 
 }
 
 /* Replaces scores by unnormalized weights, and puts the highest score and the weights' sum in each
- * state. */
+   state. */
 NOINLINE void softmax_span(int queries, float *states, float *scores, const Slot *slot,
                            Range range) {
 #define SOFTMAX(n) softmax(n, scores, range, states + padded(slot->value_size), state_floats(slot))

@@ -66,7 +66,8 @@ INLINE Floats sub_block_multiplier(Type type, const uint8_t *words, int sub_bloc
                                  sub_block % 4 * 2),
                         splat(32));
     case NVFP4: {
-        /* An E4M3, read as if it were normal. The second term is the less only if it is not. */
+        /* `bits` is the E4M3's value if it is normal, and 2 * bits - 2^-6 if it is subnormal. In
+           both cases that is the smaller of the two. */
         Ints bits = add_ints(scale_bits(words, sub_block, 0, 7, 20), splat_int(120 << 23));
         return smaller(from_bits(bits), multiply_add(from_bits(bits), splat(2), splat(-0x1p-6f)));
     }
