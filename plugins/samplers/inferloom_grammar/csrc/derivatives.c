@@ -21,8 +21,7 @@ static int compare_exprs(const void *a, const void *b) {
     return *(const Expr *)a - *(const Expr *)b;
 }
 
-/* Whether the two differ only in the bounds of a last repetition, and those of `outer` are wider.
- */
+/* Whether the two differ only in the bounds of a last repetition, with `outer`'s the wider. */
 static bool covers(const Lexer *lexer, Expr outer, Expr inner) {
     const Node *a = node_of(lexer, outer), *b = node_of(lexer, inner);
     if (a->op == OP_SEQUENCE && b->op == OP_SEQUENCE && a->left == b->left) {

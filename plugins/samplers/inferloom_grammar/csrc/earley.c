@@ -58,8 +58,7 @@ static void add_waiter(Parser *parser, int32_t called, Item then) {
     intern(&parser->budget, &parser->waiting, &waiter, WORDS(Waiter));
 }
 
-/* Iterates over the items that continue when `rule`, begun at `frame`, ends. `cursor` starts at 0.
- */
+/* Iterates over the items that go on when `rule`, begun at `frame`, ends. `cursor` starts at 0. */
 static bool next_caller(Parser *parser, int32_t frame, int32_t rule, int32_t *cursor, Item *item) {
     int32_t count;
     const Waiter *waiters = waiters_of(parser, frame, &count);

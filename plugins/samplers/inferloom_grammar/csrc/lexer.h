@@ -36,7 +36,7 @@ typedef enum {
     OP_ANY_ORDER, /* each leaf of a tree of these once, in any order */
     /* The rest are instructions only, never nodes. */
     OP_TEXT,      /* a literal */
-    OP_NON_ASCII, /* marks its operand as matching every character beyond ASCII */
+    OP_NON_ASCII, /* sets `matches_non_ascii` on its operand */
     OP_AFTER,     /* what may follow a given first byte */
     OP_DEFINE,    /* gives a rule its body, and calls it */
     OP_EXTERNAL,  /* calls a rule without a body, which only `resume` completes: a token item */
@@ -45,7 +45,7 @@ typedef enum {
 typedef struct {
     ByteSet first; /* holds every byte that a match can start with */
     Expr left, right;
-    int32_t low, high; /* REPEAT: the bounds. CALL: the rule. MULTIPLE: remainder and divisor. */
+    int32_t low, high; /* REPEAT: bounds. CALL: rule and length. MULTIPLE: remainder and divisor. */
 
     /* The length of a short match, not always the shortest. If not 0, some derivative has less. */
     int32_t length;
@@ -53,9 +53,9 @@ typedef struct {
     int32_t visit; /* the last traversal that saw this node */
     uint8_t op;
     bool starts_with_call;
-    bool is_infinite;
+    bool is_infinite;       /* false only if it is certain to have finitely many matches */
     bool has_far_bound;     /* a bound of a repetition that no single token can reach */
-    bool matches_non_ascii; /* it matches every character beyond ASCII */
+    bool matches_non_ascii; /* it matches any one character beyond ASCII, and nothing else */
 } Node;
 
 typedef struct {
@@ -134,7 +134,7 @@ Expr resolve(Lexer *lexer, Expr expr);
 /* Push on `stack` the rules that a match can start with. */
 void push_first_rules(Lexer *lexer, Expr expr);
 
-/* program.c */
+/* bytecode.c */
 bool is_valid_bytecode(const Bytecode *bytecode);
 /* Returns the expression of the last instruction. */
 Expr load_bytecode(Lexer *lexer, const Bytecode *bytecode);

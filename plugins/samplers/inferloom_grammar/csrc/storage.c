@@ -41,7 +41,7 @@ static bool is_key(const Interner *interner, int32_t id, const int32_t *key, int
     return true;
 }
 
-/* The slot that holds the key, or the free one where it belongs. */
+/* The bucket that holds the key, or the free one where it belongs. */
 static Bucket *probe(const Interner *interner, const int32_t *key, int32_t length, uint32_t hash) {
     uint32_t last = (uint32_t)interner->buckets.count - 1;
     for (uint32_t i = hash & last;; i = (i + 1) & last) {

@@ -6,7 +6,7 @@
 
 StateId next_state(Parser *parser, StateId state, uint8_t byte);
 
-/* Leaves in `vocabulary->mask` the tokens whose text may come next. */
+/* Leaves in `trie->mask` the tokens whose text may come next. */
 void find_mask(Parser *parser, TokenTrie *trie, StateId state);
 
 /* Writes the state after each token. Tokens that may not come next are left as they were. */
