@@ -40,16 +40,16 @@ def prompt_speed(model, adapter):
     return PROMPT / (time.perf_counter() - began)
 
 
-JOBS = {  # quantization, adapters, what is timed, pairs a round, goal
-    "1B Q8_0 decode with an adapter": ("Q8_0", 1, decode_speed, 9, 0.9),
-    "1B Q8_0 decode with one of 16 adapters": ("Q8_0", 16, decode_speed, 9, 0.9),
-    "1B Q4_0 decode with one of 16 adapters": ("Q4_0", 16, decode_speed, 9, 0.9),
-    "1B Q8_0 prompt with an adapter": ("Q8_0", 1, prompt_speed, 1, 0.8),
+JOBS = {  # quantization, adapters, what is timed, pairs a round
+    "1B Q8_0 decode with an adapter": ("Q8_0", 1, decode_speed, 9),
+    "1B Q8_0 decode with one of 16 adapters": ("Q8_0", 16, decode_speed, 9),
+    "1B Q4_0 decode with one of 16 adapters": ("Q4_0", 16, decode_speed, 9),
+    "1B Q8_0 prompt with an adapter": ("Q8_0", 1, prompt_speed, 1),
 }
 
 
 def rows(options):
-    for job, (quantization, count, speed, pairs, goal) in JOBS.items():
+    for job, (quantization, count, speed, pairs) in JOBS.items():
         if not wanted(options, job):
             continue
         base = open_checkpoint(model_file(options, "1B", quantization), discover())
@@ -61,7 +61,7 @@ def rows(options):
             ]
         ours, theirs = median_pair(runs[1:])
         peer = "inferloom without it"
-        yield Row(job=job, peer=peer, unit="tokens/s", ours=ours, theirs=theirs, goal=goal)
+        yield Row(job=job, peer=peer, unit="tokens/s", ours=ours, theirs=theirs)
 
 
 if __name__ == "__main__":

@@ -10,10 +10,9 @@ from in_process import least_seconds, timed
 from llama_models import model_file
 
 STEPS = 64
-# Threads for each core, busy programs for each core, and the goal: half of a fair share.
-JOBS = {
-    "SmolLM2 Q4_0 decode, 8 threads to a core": (8, 0, 0.5),
-    "SmolLM2 Q4_0 decode, every core busy": (1, 1, 0.25),
+JOBS = {  # threads and busy programs, each for one core
+    "SmolLM2 Q4_0 decode, 8 threads to a core": (8, 0),
+    "SmolLM2 Q4_0 decode, every core busy": (1, 1),
 }
 
 
@@ -45,11 +44,11 @@ def measure(options, threads, busy):
 
 
 def rows(options):
-    for job, (threads, busy, goal) in JOBS.items():
+    for job, (threads, busy) in JOBS.items():
         if wanted(options, job):
             ours, theirs = (STEPS / seconds for seconds in measure(options, threads, busy))
             peer = "inferloom uncrowded"
-            yield Row(job=job, peer=peer, unit="tokens/s", ours=ours, theirs=theirs, goal=goal)
+            yield Row(job=job, peer=peer, unit="tokens/s", ours=ours, theirs=theirs)
 
 
 if __name__ == "__main__":

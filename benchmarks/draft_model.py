@@ -78,11 +78,11 @@ def llama_speed(client):
 def rows(options):
     alone = "inferloom without it"
     jobs = [
-        (f"{JOB}, chats", {"temperature": 0}, alone, 1.3),
-        (f"{JOB}, wrong guesses", NOISE, alone, 0.97),
-        (f"{JOB} on both sides", {"temperature": 0}, "llama.cpp", 1),
+        (f"{JOB}, chats", {"temperature": 0}, alone),
+        (f"{JOB}, wrong guesses", NOISE, alone),
+        (f"{JOB} on both sides", {"temperature": 0}, "llama.cpp"),
     ]
-    for job, choices, peer, goal in jobs:
+    for job, choices, peer in jobs:
         if not wanted(options, job):
             continue
         target = model_file(options, "SmolLM2-360M", "F16")
@@ -98,7 +98,7 @@ def rows(options):
                 client = stack.enter_context(llama_server(options, target, draft))
                 peer_speed = functools.partial(llama_speed, client)
             ours, theirs = median_pair([(speed(True), peer_speed()) for _ in range(options.rounds)])
-        yield Row(job=job, peer=peer, unit="tokens/s", ours=ours, theirs=theirs, goal=goal)
+        yield Row(job=job, peer=peer, unit="tokens/s", ours=ours, theirs=theirs)
 
 
 if __name__ == "__main__":

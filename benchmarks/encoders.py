@@ -65,9 +65,7 @@ def sentence_row(options, job, repository):
         runners = [timed(lambda embed=embed: embed(texts)) for embed in (model.embed, peer)]
         pairs = [[len(texts) / run() for run in runners] for _ in range(options.rounds)]
     ours, theirs = median_pair(pairs)
-    return Row(
-        job=job, peer="ONNX Runtime int8", unit="sentences/s", ours=ours, theirs=theirs, goal=1
-    )
+    return Row(job=job, peer="ONNX Runtime int8", unit="sentences/s", ours=ours, theirs=theirs)
 
 
 def long_row(options):
@@ -82,7 +80,7 @@ def long_row(options):
             options, path, [text], TOKENS, "--pooling", "mean"
         )
         assert model.stats.computed_tokens == their_tokens == TOKENS
-    return Row(job=LONG_JOB, peer="llama.cpp", unit="s", ours=ours, theirs=theirs, goal=3)
+    return Row(job=LONG_JOB, peer="llama.cpp", unit="s", ours=ours, theirs=theirs)
 
 
 def rows(options):

@@ -2,15 +2,15 @@
 
 from harness import print_rows, wanted
 from llama_models import model_file
-from llama_speed import Job, measure_wanted, share_of_bandwidth
+from llama_speed import DECODE, Job, measure_wanted, share_of_bandwidth
 
 GRANITE = "Granite MoE"
 QUANTIZED = ("Q4_K_M", "Q8_0")
 JOBS = [
-    *(Job(GRANITE, name, {"prompt": 4.0, "decode": 1.4}) for name in QUANTIZED),
-    *(Job(GRANITE, name, {"decode": 2.0}, sequences=8) for name in QUANTIZED),
-    Job("Qwen3-30B-A3B", "Q4_K_M", {"prompt": 3.0, "decode": 1.2}),
-    Job("gpt-oss-20b", "MXFP4_MOE", {"prompt": 3.0, "decode": 1.2}),
+    *(Job(GRANITE, name) for name in QUANTIZED),
+    *(Job(GRANITE, name, DECODE, sequences=8) for name in QUANTIZED),
+    Job("Qwen3-30B-A3B", "Q4_K_M"),
+    Job("gpt-oss-20b", "MXFP4_MOE"),
 ]
 
 
@@ -19,7 +19,7 @@ def rows(options):
     for quantization in QUANTIZED:
         if wanted(options, name := f"{GRANITE} {quantization} weights read in decode"):
             path = model_file(options, GRANITE, quantization)
-            yield share_of_bandwidth(name, path, options, goal=0.8)
+            yield share_of_bandwidth(name, path, options)
 
 
 if __name__ == "__main__":

@@ -21,8 +21,6 @@ class Row:
     unit: str
     ours: float
     theirs: float
-    goal: float
-    """The least `ratio` that meets it."""
 
     @property
     def ratio(self):
@@ -31,12 +29,11 @@ class Row:
 
     def __str__(self):
         figures = (f"{x:,.0f}" if x >= 100 else f"{x:#.3g}" for x in (self.ours, self.theirs))
-        ratio = f"{self.ratio:.2f}" + " (short)" * (self.ratio < self.goal)
-        cells = [self.job, self.unit, *figures, self.peer, ratio, f"{self.goal:.2f}"]
+        cells = [self.job, self.unit, *figures, self.peer, f"{self.ratio:.2f}"]
         return f"| {' | '.join(cells)} |"
 
 
-HEADING = "| job | unit | inferloom | peer | which | ratio | goal |\n|---|---|--:|--:|---|--:|--:|"
+HEADING = "| job | unit | inferloom | peer | which | ratio |\n|---|---|--:|--:|---|--:|"
 
 
 def make_parser(description):

@@ -4,7 +4,7 @@ from harness import print_rows
 from llama_speed import Job, measure_wanted
 
 JOBS = [
-    Job(shape, "Q4_K_M", {"prompt": 2.5, "decode": 1.3}, depth=depth)
+    Job(shape, "Q4_K_M", depth=depth)
     for shape in ("Qwen3.5-0.8B", "Gemma 4 E2B")
     for depth in (0, 4096)
 ]

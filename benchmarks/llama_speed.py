@@ -14,6 +14,7 @@ from llama_models import CODEBOOK_TYPES, QUANTIZED, model_file
 
 LENGTHS = {"prompt": 512, "decode": 64}
 SHORT_LENGTHS = {"prompt": 128, "decode": 16}
+DECODE = ("decode",)
 BURST = 4
 
 
@@ -21,8 +22,7 @@ BURST = 4
 class Job:
     shape: str
     quantization: str
-    goals: dict[str, float]
-    """For "prompt", "decode" or both."""
+    tests: tuple[str, ...] = ("prompt", "decode")
     depth: int = 0
     sequences: int = 1
     device: str = "cpu"
@@ -43,29 +43,27 @@ class Job:
 
     def flags(self, path, threads):
         """Both programs spell these alike."""
-        prompt, decode = (length * (test in self.goals) for test, length in self.lengths.items())
+        prompt, decode = (length * (test in self.tests) for test, length in self.lengths.items())
         sizes = ["-p", prompt, "-n", decode, "-d", self.depth, "-r", self.repetitions]
         return ["-m", path, "-t", threads, *sizes, "--no-warmup"]
 
 
 def jobs(options):
     for name in QUANTIZED:
-        yield Job("SmolLM2", name, {"prompt": 2.0, "decode": 1.5})
+        yield Job("SmolLM2", name)
     for name in QUANTIZED:
-        yield Job("1B", name, {"prompt": 2.0, "decode": 1.05})
-    yield Job("SmolLM2", "F16", {"prompt": 1.1, "decode": 1.1})
-    yield Job("SmolLM2", "BF16", {"decode": 1.1})
+        yield Job("1B", name)
+    yield Job("SmolLM2", "F16")
+    yield Job("SmolLM2", "BF16", DECODE)
     for name in QUANTIZED:
-        yield Job("SmolLM2", name, {"prompt": 1.5, "decode": 1.5}, depth=4096)
+        yield Job("SmolLM2", name, depth=4096)
     for name in QUANTIZED:
-        yield Job("SmolLM2", name, {"decode": 2.0}, sequences=8)
-    for name in ("Q2_K", "Q3_K", "IQ4_NL", "IQ4_XS"):
-        yield Job("1B", name, {"prompt": 1.0, "decode": 1.0}, lengths=SHORT_LENGTHS)
-    for name in CODEBOOK_TYPES:
-        yield Job("1B", name, {"prompt": 1.5, "decode": 1.2}, lengths=SHORT_LENGTHS)
+        yield Job("SmolLM2", name, DECODE, sequences=8)
+    for name in ("Q2_K", "Q3_K", "IQ4_NL", "IQ4_XS", *CODEBOOK_TYPES):
+        yield Job("1B", name, lengths=SHORT_LENGTHS)
     if avx2_bench(options).exists():
         for name in QUANTIZED:
-            yield Job("1B", name, {"prompt": 1.2, "decode": 1.0}, device="avx2")
+            yield Job("1B", name, device="avx2")
     elif platform.machine() == "x86_64":
         print(f"No rows force AVX2, for want of {avx2_bench(options)}.", file=sys.stderr)
 
@@ -78,7 +76,7 @@ def avx2_bench(options):
 def our_speeds(job, path, options):
     choices = ["--parallel", job.sequences, "--backend", "cpu", "--device", job.device, "--json"]
     report = json.loads(output_of(*INFERLOOM, "bench", *job.flags(path, options.threads), *choices))
-    return {test: max(report[f"{test}_samples"]) for test in job.goals}
+    return {test: max(report[f"{test}_samples"]) for test in job.tests}
 
 
 def their_speeds(job, path, options):
@@ -101,15 +99,15 @@ def measure(job, options):
     results = race(
         options, lambda: our_speeds(job, path, options), lambda: peer(job, path, options)
     )
-    for test, goal in job.goals.items():
+    for test in job.tests:
         ours, theirs = (max(speeds[test] for speeds in runs) for runs in results)
         name = job.name(test)
-        yield Row(job=name, peer="llama.cpp", unit="tokens/s", ours=ours, theirs=theirs, goal=goal)
+        yield Row(job=name, peer="llama.cpp", unit="tokens/s", ours=ours, theirs=theirs)
 
 
 def measure_wanted(candidates, options):
     for job in candidates:
-        if wanted(options, *map(job.name, job.goals)):
+        if wanted(options, *map(job.name, job.tests)):
             yield from measure(job, options)
 
 
@@ -121,7 +119,7 @@ def bytes_read_for_a_token(path):
     return sum(each.nbytes * (used / count if len(each.shape) == 3 else 1) for each in tensors)
 
 
-def share_of_bandwidth(name, path, options, goal=0.9):
+def share_of_bandwidth(name, path, options):
     """A shared machine's memory changes speed within seconds, so each round is a pair of short
     measurements, and the pair with the median ratio counts."""
     weight_bytes = bytes_read_for_a_token(path)
@@ -135,7 +133,7 @@ def share_of_bandwidth(name, path, options, goal=0.9):
 
         pairs = [(decode(), model.program.read_bandwidth()) for _ in range(5 * options.rounds)]
     ours, limit = (x / 1e9 for x in median_pair(pairs))
-    return Row(job=name, peer="read bandwidth", unit="GB/s", ours=ours, theirs=limit, goal=goal)
+    return Row(job=name, peer="read bandwidth", unit="GB/s", ours=ours, theirs=limit)
 
 
 def rows(options):

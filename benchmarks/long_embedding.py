@@ -89,7 +89,7 @@ def rows(options):
         ours = timed(lambda: model.embed(text))()
         theirs, their_tokens = llama_embedding_seconds(options, path, [text], TOKENS)
         assert model.stats.computed_tokens == their_tokens == TOKENS
-    yield Row(job=JOB, peer="llama.cpp", unit="s", ours=ours, theirs=theirs, goal=1.5)
+    yield Row(job=JOB, peer="llama.cpp", unit="s", ours=ours, theirs=theirs)
 
 
 if __name__ == "__main__":

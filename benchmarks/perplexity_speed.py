@@ -37,9 +37,7 @@ def main():
     (our_seconds, ours), (their_seconds, theirs) = map(min, runs)
     job = f"perplexity, {options.chunks} chunks of {options.context}"
     print(HEADING)
-    print(
-        Row(job=job, peer="llama.cpp", unit="s", ours=our_seconds, theirs=their_seconds, goal=1.5)
-    )
+    print(Row(job=job, peer="llama.cpp", unit="s", ours=our_seconds, theirs=their_seconds))
     print(f"\nPerplexity {ours} against {theirs}: {ours / theirs - 1:+.3%}")
 
 

@@ -68,13 +68,13 @@ def decode_while_writing(options):
 
 
 def rows(options):
-    for job, measure, unit, goal in (
-        ("1B Q4_K_M, first token of 4,096 after a restart", restart, "s", 10),
-        ("1B Q4_K_M, decode while cache_dir is written", decode_while_writing, "tokens/s", 0.95),
+    for job, measure, unit in (
+        ("1B Q4_K_M, first token of 4,096 after a restart", restart, "s"),
+        ("1B Q4_K_M, decode while cache_dir is written", decode_while_writing, "tokens/s"),
     ):
         if wanted(options, job):
             ours, theirs = median_pair([measure(options) for _ in range(options.rounds)])
-            yield Row(job=job, peer=PEER, unit=unit, ours=ours, theirs=theirs, goal=goal)
+            yield Row(job=job, peer=PEER, unit=unit, ours=ours, theirs=theirs)
 
 
 if __name__ == "__main__":

@@ -14,12 +14,12 @@ DIGITS = {"regex": "[0-3]{160}", "temperature": 50, "min_p": 0, "top_p": 1, "see
 
 
 def jobs():
-    """Each job's request, its options and its goal."""
+    """Each job's request and options."""
     copying = f"Repeat this text word for word.\n\n{' '.join(sentences(107)[100:])}"
     return {
-        "SmolLM2 Q8_0 speculation, copying a text": (copying, {"temperature": 0}, 1.5),
-        "SmolLM2 Q8_0 speculation, inventing a story": (STORY, {"seed": 1}, 0.97),
-        "SmolLM2 Q8_0 speculation, random digits": ("Write random digits.", DIGITS, 0.97),
+        "SmolLM2 Q8_0 speculation, copying a text": (copying, {"temperature": 0}),
+        "SmolLM2 Q8_0 speculation, inventing a story": (STORY, {"seed": 1}),
+        "SmolLM2 Q8_0 speculation, random digits": ("Write random digits.", DIGITS),
     }
 
 
@@ -39,13 +39,13 @@ def measure(options, model, request, choices):
 
 
 def rows(options):
-    for job, (request, choices, goal) in jobs().items():
+    for job, (request, choices) in jobs().items():
         if wanted(options, job):
             path = model_file(options, "SmolLM2", "Q8_0")
             with inferloom.load(path, threads=options.threads) as model:
                 ours, theirs = measure(options, model, request, choices)
             peer = "inferloom without it"
-            yield Row(job=job, peer=peer, unit="tokens/s", ours=ours, theirs=theirs, goal=goal)
+            yield Row(job=job, peer=peer, unit="tokens/s", ours=ours, theirs=theirs)
 
 
 if __name__ == "__main__":

@@ -81,7 +81,7 @@ def mapped_decode(job, path, options):
         pairs = [(decode(mapped), decode(copied)) for _ in range(5 * options.rounds)]
     ours, theirs = median_pair(pairs)
     peer = "inferloom without it"
-    return Row(job=job, peer=peer, unit="tokens/s", ours=ours, theirs=theirs, goal=0.9)
+    return Row(job=job, peer=peer, unit="tokens/s", ours=ours, theirs=theirs)
 
 
 def rows(options):
@@ -89,11 +89,11 @@ def rows(options):
     for (state, prepare), quantization in itertools.product(PREPARATIONS.items(), QUANTIZED):
         if wanted(options, job := f"1B {quantization}, command to first token{state}"):
             ours, theirs = measure(options, quantization, prepare)
-            yield Row(job=job, peer="llama.cpp", unit="s", ours=ours, theirs=theirs, goal=1 / 1.2)
+            yield Row(job=job, peer="llama.cpp", unit="s", ours=ours, theirs=theirs)
     for quantization in MAPPED:
         if wanted(options, job := f"1B {quantization} mapped, command to first token"):
             ours, theirs = measure(options, quantization, rest, "--mapped")
-            yield Row(job=job, peer="llama.cpp", unit="s", ours=ours, theirs=theirs, goal=1.0)
+            yield Row(job=job, peer="llama.cpp", unit="s", ours=ours, theirs=theirs)
         if wanted(options, job := f"1B {quantization} mapped, decode"):
             yield mapped_decode(job, model_file(options, "1B", quantization), options)
 

@@ -27,7 +27,6 @@ JOBS = {  # inputs, beams
         "bart-large-cnn Q8_0, 4 beams, batch of 4": (4, 4),
     },
 }
-GOALS = {T5_SMALL: 1.3, BART: 1.2}
 
 
 def prompts_for(repository, count):
@@ -83,7 +82,7 @@ def rows_of(options, repository, jobs):
     with inferloom.load(q8_0_file(options, repository), threads=options.threads) as model:
         their_answers = load_peer(options, repository, model.defaults["no_repeat_ngram_size"])
         for job, (count, beams) in jobs.items():
-            prompts, goal = prompts_for(repository, count), GOALS[repository]
+            prompts = prompts_for(repository, count)
             runners = [
                 timed(
                     functools.partial(answers, prompts, beams),
@@ -93,7 +92,7 @@ def rows_of(options, repository, jobs):
             ]
             ours, theirs = (count * ANSWER_TOKENS / s for s in least_seconds(options, *runners))
             peer = "CTranslate2 int8"
-            yield Row(job=job, peer=peer, unit="tokens/s", ours=ours, theirs=theirs, goal=goal)
+            yield Row(job=job, peer=peer, unit="tokens/s", ours=ours, theirs=theirs)
 
 
 if __name__ == "__main__":
