@@ -2,16 +2,15 @@
 
 import contextlib
 import functools
-import socket
-import subprocess
 import time
 
 import httpx
 
 import inferloom
 from harness import Row, llama_program, median_pair, print_rows, wanted
-from in_process import timed
+from in_process import SETTLE_SECONDS, timed
 from llama_models import model_file
+from serving_client import HOST, started
 
 ANSWER_TOKENS = 96
 QUESTIONS = [
@@ -40,39 +39,32 @@ def speed_of(model, options, speculate, expected):
 
 @contextlib.contextmanager
 def llama_server(options, target, draft):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    flags = ["-m", target, "-md", draft, "--spec-type", "draft-simple", "--port", port]
+    flags = ["-m", target, "-md", draft, "--spec-type", "draft-simple"]
     flags += ["-t", options.threads, "-td", options.threads, "-c", 2048, "-np", 1]
-    command = [str(word) for word in (llama_program(options, "llama-server"), *flags)]
     with (
-        subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server,
-        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=600, trust_env=False) as client,
+        started(llama_program(options, "llama-server"), *flags) as (_, port),
+        httpx.Client(base_url=f"http://{HOST}:{port}", timeout=600, trust_env=False) as client,
     ):
-        try:
-            while not is_ready(client):
-                assert server.poll() is None, f"{' '.join(command)} failed"
-                time.sleep(0.2)
-            yield client
-        finally:
-            server.terminate()
+        ask_llama(client)  # a warm-up, as inferloom has in finding the expected answers
+        yield client
 
 
-def is_ready(client):
-    with contextlib.suppress(httpx.TransportError):
-        return client.get("/health").is_success
-    return False
-
-
-def llama_speed(client):
-    started, tokens = time.perf_counter(), 0
+def ask_llama(client):
+    """Return the number of tokens in all the answers."""
+    tokens = 0
     for question in QUESTIONS:
         body = {"messages": [{"role": "user", "content": question}], "temperature": 0}
         body |= {"max_tokens": ANSWER_TOKENS, "cache_prompt": False}
         reply = client.post("/v1/chat/completions", json=body).raise_for_status().json()
         assert reply["timings"]["draft_n"], "llama.cpp used no draft"
         tokens += reply["usage"]["completion_tokens"]
-    return tokens / (time.perf_counter() - started)
+    return tokens
+
+
+def llama_speed(client):
+    time.sleep(SETTLE_SECONDS)
+    began = time.perf_counter()
+    return ask_llama(client) / (time.perf_counter() - began)
 
 
 def rows(options):

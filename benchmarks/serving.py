@@ -17,7 +17,8 @@ import time
 
 import numpy as np
 
-from serving_client import INFERLOOM, posted, started
+from harness import INFERLOOM
+from serving_client import posted, started
 
 # Ordinary tokens in any real vocabulary.
 TOKENS = range(1000, 20000)
@@ -103,7 +104,7 @@ def main():
     slots = max(args.users)
     shared = ["-m", args.model, "-t", args.threads, "-np", slots]
     commands = {
-        "inferloom": [*INFERLOOM, *shared, "-c", args.context],
+        "inferloom": [*INFERLOOM, "serve", *shared, "-c", args.context],
         "llama-server": [args.peer, *shared, "-c", slots * args.context],
     }
     with contextlib.ExitStack() as stack:

@@ -11,7 +11,6 @@ import tempfile
 import time
 
 HOST = "127.0.0.1"
-INFERLOOM = [sys.executable, "-m", "inferloom", "serve"]
 
 
 @contextlib.contextmanager

@@ -28,8 +28,9 @@ from pathlib import Path
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from harness import INFERLOOM
 from heavy_requests import heavy_requests, send
-from serving_client import INFERLOOM, get, posted, started
+from serving_client import get, posted, started
 from serving_pairings import health_check, pairings, watching_health
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
@@ -206,14 +207,14 @@ def run_pairings(folder, args):
             return [report(each) async for each in pairings(port, heavy, args.pairing_seconds)]
 
     flags = model_flags(folder, PAIRING_CONTEXT, **PAIRING_GEOMETRY)
-    with started(*INFERLOOM, *flags) as (_, port):
+    with started(*INFERLOOM, "serve", *flags) as (_, port):
         return all(asyncio.run(run(port)))
 
 
 def run_mix(folder, args):
     flags = [*model_flags(folder, CONTEXT), "--cache-tokens", CACHE_TOKENS]
     flags += ["--max-requests", MAX_REQUESTS, "--max-body-bytes", MAX_BODY_BYTES]
-    with started(*INFERLOOM, *flags) as (process, port):
+    with started(*INFERLOOM, "serve", *flags) as (process, port):
         soak = Soak(port)
         memory, health = asyncio.run(waves(soak, psutil.Process(process.pid), args))
         time.sleep(1)
