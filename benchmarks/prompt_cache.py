@@ -73,6 +73,7 @@ def rows(options):
         ("1B Q4_K_M, decode while cache_dir is written", decode_while_writing, "tokens/s"),
     ):
         if wanted(options, job):
+            options.cache.mkdir(parents=True, exist_ok=True)
             ours, theirs = median_pair([measure(options) for _ in range(options.rounds)])
             yield Row(job=job, peer=PEER, unit=unit, ours=ours, theirs=theirs)
 
