@@ -7,19 +7,14 @@ grammar's caches cold.
 """
 
 import argparse
-import itertools
 import statistics
-import time
 from pathlib import Path
 
 import inferloom
+from in_process import step_seconds
 
+PROMPT = "Here is JSON:"
 SAMPLING = {"top_k": 1000, "repeat_penalty": 1.2}
-
-
-def step_seconds(model, **options):
-    times = [time.perf_counter() for _ in model.stream("Here is JSON:", **SAMPLING, **options)]
-    return [later - earlier for earlier, later in itertools.pairwise(times)]
 
 
 def main():
@@ -34,11 +29,11 @@ def main():
 
     free, held = [], []
     with inferloom.load(arguments.model, threads=arguments.threads, context=512) as model:
-        step_seconds(model, grammar=grammar, max_tokens=8)  # builds the trie
+        step_seconds(model, PROMPT, grammar=grammar, max_tokens=8, **SAMPLING)  # builds the trie
         for seed in range(arguments.rounds):
-            common = {"max_tokens": arguments.tokens, "seed": seed}
-            free += step_seconds(model, **common)
-            held += step_seconds(model, grammar=f"{grammar}\n# round {seed}", **common)
+            common = {"max_tokens": arguments.tokens, "seed": seed, **SAMPLING}
+            free += step_seconds(model, PROMPT, **common)
+            held += step_seconds(model, PROMPT, grammar=f"{grammar}\n# round {seed}", **common)
 
     for average in (statistics.mean, statistics.median):
         without, with_grammar = 1 / average(free), 1 / average(held)

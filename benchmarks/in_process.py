@@ -1,5 +1,6 @@
 """For rows whose contenders all run inside this process: the clock, the texts and the files."""
 
+import itertools
 import re
 import time
 from pydoc_data.topics import topics
@@ -27,6 +28,12 @@ def timed(work, repetitions=1):
 
 def least_seconds(options, *runners):
     return [min(samples) for samples in race(options, *runners)]
+
+
+def step_seconds(model, prompt, **options):
+    """The times between the pieces of a streamed answer."""
+    times = [time.perf_counter() for _ in model.stream(prompt, **options)]
+    return [later - earlier for earlier, later in itertools.pairwise(times)]
 
 
 def sentences(count):

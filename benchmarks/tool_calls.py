@@ -16,6 +16,7 @@ import time
 from pathlib import Path
 
 import inferloom
+from in_process import step_seconds
 
 SCHEMA_CHARACTERS = range(300, 900)
 QUESTIONS = {
@@ -42,11 +43,6 @@ def milliseconds(work):
     started = time.perf_counter()
     work()
     return 1000 * (time.perf_counter() - started)
-
-
-def step_seconds(model, given, **options):
-    times = [time.perf_counter() for _ in model.stream(given, **options)]
-    return [later - earlier for earlier, later in itertools.pairwise(times)]
 
 
 def report_readiness(model, tools):
