@@ -287,6 +287,21 @@ def test_no_click_loses_a_conversation(visit, server):
     expect(page.locator(".question")).to_have_text(["Hello"])
 
 
+def test_a_chat_that_is_deleted_while_it_is_answered_out_of_sight_stays_deleted(visit):
+    with serving.serve_watched(defaults={"script": saying("a" * 4000)}) as server:
+        page = visit(server)
+        server.watch.last_free_step = 3
+        send(page, "Go")
+        expect(page.locator(".answer")).to_have_text("aaa")
+        click(page, "New chat")
+        click(page, "Delete Go")
+        click(page, "Stop")
+        finish(page)
+
+        click(page, "New chat")  # draws the list again
+        assert page.locator("#past li").count() == 0
+
+
 def test_a_double_click_is_one_action(visit):
     with serving.serve_watched(defaults={"script": saying("a" * 4000)}) as server:
         page = visit(server)

@@ -32,17 +32,18 @@ export function save(conversation) {
   else if (load(name)) store.remove(name);
 }
 
-// `open` is given the conversation to show, which may be the current one again.
-export function showList(current, open) {
+// `open` is given the conversation to show, which may be the current one again. `running` is the
+// one that is being answered, if any: like `current`, it is newer than its saved copy.
+export function showList(current, running, open) {
   const saved = store.namesStarting(ENTRY).map(load).filter(Boolean);
   saved.sort((first, second) => second.changed - first.changed);
-  byId("past").replaceChildren(...saved.map((each) => row(each, current, open)));
+  byId("past").replaceChildren(...saved.map((each) => row(each, current, running, open)));
 }
 
-function row({ name, steps, draft }, current, open) {
+function row({ name, steps, draft }, current, running, open) {
   const isCurrent = name === current.name;
   const title = (steps.length ? turnOf(steps[0]).question : draft).slice(0, TITLE_CHARACTERS);
-  const latest = () => (isCurrent ? current : load(name));
+  const latest = () => [current, running].find((each) => each?.name === name) ?? load(name);
   const discard = () => {
     const conversation = latest();
     conversation.isDeleted = true;

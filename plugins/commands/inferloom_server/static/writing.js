@@ -52,7 +52,7 @@ function showPanel(id, isShown) {
 }
 
 function open(conversation, { staysOpen = false } = {}) {
-  current = conversation.name === running?.conversation.name ? running.conversation : conversation;
+  current = conversation;
   conversations.markUsed(current);
   box.value = current.draft;
   if (!wide.matches && !staysOpen) showPanel("conversations", false);
@@ -77,7 +77,7 @@ function draw() {
   log.replaceChildren(...views);
   log.scrollTop = log.dataset.shown === current.name ? top : log.scrollHeight;
   log.dataset.shown = current.name;
-  conversations.showList(current, open);
+  conversations.showList(current, running?.conversation, open);
   showRunning();
 }
 
@@ -264,7 +264,7 @@ store.onChangeInOtherTab((name) => {
     box.value = current.draft;
     draw();
   } else {
-    conversations.showList(current, open);
+    conversations.showList(current, running?.conversation, open);
   }
 });
 
