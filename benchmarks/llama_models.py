@@ -13,6 +13,8 @@ REAL_MODELS = {
 }
 QUANTIZED = ("Q4_0", "Q8_0", "Q4_K_M")
 CODEBOOK_TYPES = ("IQ3_S", "IQ2_S", "MXFP4")
+# With random weights these go in every matrix, even where `convert` has a mix of the same name.
+SINGLE_TYPES = ("Q2_K", "Q3_K", "IQ4_NL", "IQ4_XS", *CODEBOOK_TYPES)
 
 
 def model_file(options, shape, quantization):

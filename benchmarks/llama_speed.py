@@ -10,7 +10,7 @@ import inferloom
 from harness import INFERLOOM, Row, llama_program, median_pair, output_of, print_rows, race, wanted
 from inferloom.registry import discover
 from inferloom.sources import open_checkpoint
-from llama_models import CODEBOOK_TYPES, QUANTIZED, model_file
+from llama_models import QUANTIZED, SINGLE_TYPES, model_file
 
 LENGTHS = {"prompt": 512, "decode": 64}
 SHORT_LENGTHS = {"prompt": 128, "decode": 16}
@@ -59,7 +59,7 @@ def jobs(options):
         yield Job("SmolLM2", name, depth=4096)
     for name in QUANTIZED:
         yield Job("SmolLM2", name, DECODE, sequences=8)
-    for name in ("Q2_K", "Q3_K", "IQ4_NL", "IQ4_XS", *CODEBOOK_TYPES):
+    for name in SINGLE_TYPES:
         yield Job("1B", name, lengths=SHORT_LENGTHS)
     if avx2_bench(options).exists():
         for name in QUANTIZED:

@@ -12,6 +12,7 @@ from inferloom import Checkpoint
 from inferloom.registry import discover
 from inferloom.sources import open_checkpoint
 from inferloom.tensor import Tensor
+from llama_models import SINGLE_TYPES
 from shapes import SHAPES
 
 # Speed does not depend on the values, so every matrix repeats a few rows. That saves minutes.
@@ -53,9 +54,9 @@ def write(path, shape, quantization, llama_cpp):
         tensors = registry.quantizations["Q8_0"].apply(checkpoint).tensors
         mxfp4 = registry.weight_types["MXFP4"]
         tensors = {k: attrs.evolve(t, type=mxfp4) if t.shape[2:] else t for k, t in tensors.items()}
-    elif quantization in registry.quantizations:
+    elif quantization in registry.quantizations and quantization not in SINGLE_TYPES:
         tensors = registry.quantizations[quantization].apply(checkpoint).tensors
-    else:  # a type that inferloom reads but cannot write, for every matrix
+    else:  # one type for every matrix
         only = registry.weight_types[quantization]
         tensors = {k: attrs.evolve(t, type=only) if t.shape[1:] else t for k, t in blank.items()}
     vocabulary = open_vocabulary(llama_cpp, registry, shape.vocabulary)
