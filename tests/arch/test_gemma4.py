@@ -1,8 +1,5 @@
 """Gemma 4, beside transformers and llama.cpp."""
 
-import functools
-import shutil
-
 import attrs
 import numpy as np
 import pytest
@@ -11,9 +8,10 @@ from numpy.testing import assert_allclose
 from inferloom import Tensor, ops
 from inferloom.errors import ModelFileError, UnsupportedModel
 from inferloom.registry import discover
-from inferloom.sources import build_graph, open_checkpoint
+from inferloom.sources import build_graph
 from support import cli, gemma4, llama_cpp, references
 from support.gemma4 import FULL, IDS, VARIANTS, WINDOWED, edit_text_config
+from support.gguf_files import opened
 from support.mixtures import edit_weights
 from support.references import ALL_BACKENDS, load, load_exact
 
@@ -21,30 +19,14 @@ pytestmark = pytest.mark.reference
 
 
 @pytest.fixture(scope="module")
-def saved(tmp_path_factory):
-    """Gives a variant's folder, and transformers' logits for it."""
-
-    @functools.cache
-    def save(variant):
-        folder = tmp_path_factory.mktemp("model")
-        return folder, gemma4.save(variant, folder)
-
-    return save
+def save_variant():
+    return gemma4.save
 
 
 @pytest.fixture(scope="module")
 def llama_cpps(saved):
     llama_cpp.convert_tiny(saved(variant)[0] for variant in VARIANTS)
     return {variant: saved(variant)[0] / "model.gguf" for variant in VARIANTS}
-
-
-@pytest.fixture
-def copied(saved, tmp_path):
-    return lambda variant: shutil.copytree(saved(variant)[0], tmp_path / "copy")
-
-
-def opened(source, **options):
-    return open_checkpoint(source, discover(), **options)
 
 
 def assert_logits(source, expected, backend="numpy", **options):

@@ -1,9 +1,7 @@
 """Models with recurrent layers, beside transformers and llama.cpp."""
 
 import contextlib
-import functools
 import itertools
-import shutil
 
 import attrs
 import numpy as np
@@ -36,15 +34,8 @@ EIGHT_BIT_ERROR = 0.1
 
 
 @pytest.fixture(scope="module")
-def saved(tmp_path_factory):
-    """Gives a variant's folder, and transformers' logits for it."""
-
-    @functools.cache
-    def save(variant):
-        folder = tmp_path_factory.mktemp("model")
-        return folder, hybrids.save(variant, folder)
-
-    return save
+def save_variant():
+    return hybrids.save
 
 
 @pytest.fixture(scope="module")
@@ -52,11 +43,6 @@ def llama_cpps(saved):
     variants = [*IN_LLAMA_CPP, *WIDE]
     llama_cpp.convert_tiny(saved(variant)[0] for variant in variants)
     return {variant: saved(variant)[0] / "model.gguf" for variant in variants}
-
-
-@pytest.fixture
-def copied(saved, tmp_path):
-    return lambda variant: shutil.copytree(saved(variant)[0], tmp_path / "copy")
 
 
 def with_keys(checkpoint, keys):

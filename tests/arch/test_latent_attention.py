@@ -1,8 +1,5 @@
 """DeepSeek V2 and V3, GLM-4.7-Flash and MiniCPM3, beside transformers and llama.cpp."""
 
-import functools
-import shutil
-
 import pytest
 from numpy.testing import assert_allclose
 
@@ -20,15 +17,8 @@ pytestmark = pytest.mark.reference
 
 
 @pytest.fixture(scope="module")
-def saved(tmp_path_factory):
-    """Gives a variant's folder, and transformers' logits for it."""
-
-    @functools.cache
-    def save(variant):
-        folder = tmp_path_factory.mktemp("model")
-        return folder, latent_models.save(variant, folder)
-
-    return save
+def save_variant():
+    return latent_models.save
 
 
 @pytest.fixture(scope="module")
@@ -109,9 +99,8 @@ def test_a_whole_matrix_of_keys_and_values_may_be_quantized_and_have_a_scale():
         ("v2 lite", {"norm_topk_prob": True}, "'norm_topk_prob' is True"),
     ],
 )
-def test_a_folders_wrong_setting_is_named(variant, changes, message, saved, tmp_path):
-    folder = shutil.copytree(saved(variant)[0], tmp_path / "copy")
-    edit_json(folder / "config.json", **changes)
+def test_a_folders_wrong_setting_is_named(variant, changes, message, copied):
+    edit_json((folder := copied(variant)) / "config.json", **changes)
     with pytest.raises((ModelFileError, UnsupportedModel), match=message):
         load(folder)
 

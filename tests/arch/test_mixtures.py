@@ -1,8 +1,5 @@
 """Mixtures of experts, beside transformers and llama.cpp."""
 
-import functools
-import shutil
-
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -24,26 +21,14 @@ WITH_GGUF = [variant for variant in IN_LLAMA_CPP | CONVERTED_BY_LLAMA_CPP if var
 
 
 @pytest.fixture(scope="module")
-def saved(tmp_path_factory):
-    """Gives a variant's folder, and transformers' logits for it."""
-
-    @functools.cache
-    def save(variant):
-        folder = tmp_path_factory.mktemp("model")
-        return folder, mixtures.save(variant, folder)
-
-    return save
+def save_variant():
+    return mixtures.save
 
 
 @pytest.fixture(scope="module")
 def llama_cpps(saved):
     llama_cpp.convert_tiny(saved(variant)[0] for variant in WITH_GGUF)
     return {variant: saved(variant)[0] / "model.gguf" for variant in WITH_GGUF}
-
-
-@pytest.fixture
-def copied(saved, tmp_path):
-    return lambda variant: shutil.copytree(saved(variant)[0], tmp_path / "copy")
 
 
 def opened(source):
