@@ -8,7 +8,6 @@ import signal
 import stat
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import filelock
@@ -22,6 +21,7 @@ from inferloom._cache_dir.folder import Folder
 from inferloom._engine import disk
 from inferloom.errors import BackendError, InvalidInput
 from support import cli
+from support.serving import wait_for
 from support.tiny_hybrids import HybridPlugin, tiny_hybrid
 from support.tiny_models import tiny_bert, tiny_llama, write_gguf
 
@@ -235,8 +235,7 @@ def test_a_full_disk_costs_only_cache(start, run, tmp_path, monkeypatch, caplog,
             else:
                 full.setattr(folder_module, "write_entry", fails_midway)
             assert model.generate(PROMPT, **OPTIONS) == expected
-            while not caplog.records:
-                time.sleep(0.001)
+            wait_for(lambda: caplog.records)
             assert sum(path.stat().st_size for path in tmp_path.rglob(".*")) <= 8
         assert model.generate(PROMPT, **OPTIONS) == expected
 

@@ -1,7 +1,5 @@
 """One request does not fail another, and long work is cut so that others can run between."""
 
-import threading
-
 import numpy as np
 import pytest
 
@@ -34,9 +32,12 @@ def test_a_prompt_for_which_the_cache_cannot_grow_fails_alone(load, watch, becom
     prompts = [text(5), text(400), text(40, 1), text(9, 2)]
     watch.page_limit = 8
     watch.gate.clear()
-    threading.Timer(0.05, watch.gate.set).start()  # so that they meet in a step
 
-    done = list(model.generate_each(prompts, errors="return", max_tokens=3, temperature=0))
+    def inputs():
+        yield from prompts
+        watch.gate.set()  # only now, so that they meet in a step
+
+    done = list(model.generate_each(inputs(), errors="return", max_tokens=3, temperature=0))
 
     assert [type(each.error) for each in done] == [type(None), BackendError, *[type(None)] * 2]
     for prompt, each in zip(prompts, done, strict=True):

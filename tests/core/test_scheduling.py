@@ -1,7 +1,5 @@
 """Batching, chunking, prefix reuse and preemption change the cost of answers, never the answers."""
 
-import time
-
 import attrs
 import numpy as np
 import pytest
@@ -10,6 +8,7 @@ from hypothesis import strategies as st
 
 import inferloom
 from inferloom.errors import InvalidInput
+from support.serving import wait_for
 from support.tiny_models import tiny_llama, tiny_t5
 
 
@@ -123,8 +122,7 @@ def test_an_unread_logit_iterator_neither_runs_ahead_nor_blocks_others(load, rng
     model = load(tiny_llama(context=64), cache_tokens=64, step_tokens=8)
     slices = model.logit_slices(ids, start=3)
     first = next(slices)
-    while model.stats.computed_tokens < 16:  # the one slice that it computes ahead
-        time.sleep(0.001)
+    wait_for(lambda: model.stats.computed_tokens >= 16)  # the one slice that it computes ahead
 
     assert len(model.generate([1, 2], max_tokens=40).tokens) == 40
     assert model.stats.computed_tokens <= 16 + 41
