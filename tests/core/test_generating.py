@@ -8,17 +8,10 @@ from hypothesis import strategies as st
 
 import inferloom
 from inferloom.errors import ContextOverflow, InferloomError, InvalidInput, UnsupportedJob
+from support.references import log_softmax
 from support.scripted import ScriptPlugin
+from support.serving import saying
 from support.tiny_models import BOS, EOS, TURN_END, TURN_START, tiny_bert, tiny_llama, tiny_t5
-
-
-def saying(text):
-    return [*text.encode(), EOS]
-
-
-def log_softmax(logits):
-    logits = logits.astype(np.float64)
-    return logits - np.log(np.exp(logits).sum(axis=-1, keepdims=True))
 
 
 def test_a_stream_never_splits_a_character(model):

@@ -1,7 +1,5 @@
 """A plugin author's likely slips are named or understood, and never give a wrong answer."""
 
-import types
-
 import attrs
 import numpy as np
 import pytest
@@ -10,14 +8,11 @@ import inferloom
 from inferloom import Attention, Checkpoint, Outputs, Rope, Tensor
 from inferloom.errors import InferloomError, PluginError
 from inferloom.loader import Quantization
+from support.plugin_ops import plugin
 
 TABLE = np.arange(64, dtype=np.float32).reshape(8, 8) / 64
 SCALE = np.arange(8, dtype=np.float32)
 FOLDER = {"model_type": "toy"}
-
-
-def plugin(hook, *records):
-    return types.SimpleNamespace(**{hook: inferloom.hookimpl(lambda: records)})
 
 
 @pytest.fixture
