@@ -46,8 +46,6 @@ def test_an_adapter_gives_what_the_changed_weights_give(name):
 def test_tables_heads_and_experts_on_every_backend(make, backend, request):
     if backend == "cuda":
         request.getfixturevalue("gpu")
-    if backend == "torch":
-        pytest.importorskip("torch")
     base = make()
     adapter, changed = random_adapter(base, only=".*")
     other, _ = random_adapter(base, rank=7, seed=1, only=".*")
