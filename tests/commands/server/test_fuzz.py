@@ -10,7 +10,9 @@ from support import serving
 
 pytestmark = pytest.mark.reference
 
-EXAMPLES = int(os.environ.get("INFERLOOM_FUZZ_EXAMPLES", "12"))
+WANTED = os.environ.get("INFERLOOM_FUZZ_EXAMPLES")
+EXAMPLES = int(WANTED or 12)
+SETTINGS = hypothesis.settings(max_examples=EXAMPLES, derandomize=not WANTED)
 
 PATHS = {
     "/v1/chat/completions": "llama",
@@ -55,7 +57,7 @@ def test_no_request_gets_a_500(server, document, path):
     if PATHS[path]:
         modes.append(operation.as_strategy(generation_mode=schemathesis.GenerationMode.NEGATIVE))
 
-    @hypothesis.settings(max_examples=EXAMPLES, suppress_health_check=list(hypothesis.HealthCheck))
+    @hypothesis.settings(SETTINGS, suppress_health_check=list(hypothesis.HealthCheck))
     @hypothesis.given(st.one_of(modes))
     def check(case):
         # A made-up model name would stop nearly every request at the door.
@@ -74,7 +76,7 @@ JSON = st.recursive(
 )
 
 
-@hypothesis.settings(max_examples=10 * EXAMPLES)
+@hypothesis.settings(SETTINGS, max_examples=10 * EXAMPLES)
 @hypothesis.given(st.data())
 def test_an_odd_value_for_one_field_of_a_sound_request_gets_no_500(server, document, data):
     """Most of the requests above fail at their first field; these go deep."""
