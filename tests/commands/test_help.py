@@ -15,9 +15,11 @@ def test_version_is_the_distributions():
 
 @pytest.mark.parametrize("name", sorted(discover().commands))
 def test_help_ends_with_examples_that_parse(name):
-    examples = cli.run(name, "--help").out.rpartition("\nExample")[2].splitlines()[1:]
+    shown = cli.run(name, "--help").out
+    examples = shown.rpartition("\nExample")[2].splitlines()[1:]
 
-    assert examples
+    assert cli.run(name, "-h").out == shown
+    assert any(" -" in example for example in examples)
     for words in map(shlex.split, examples):
         assert words[:2] == ["inferloom", name]
         cli.parse(words[1:], discover())

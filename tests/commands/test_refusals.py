@@ -6,11 +6,9 @@ import shlex
 import attrs
 import pytest
 
-from inferloom.registry import discover
 from support import cli
 from support.tiny_models import tiny_llama, write_gguf
 
-OWN_COMMANDS = ["generate", "chat", "embed", "rerank", "tokenize", "info", "plugins", "bench"]
 LONG = "x" * 300
 
 
@@ -99,6 +97,7 @@ def test_output_overwrites_no_file_that_a_flag_reads(tiny, tmp_path, flag):
     message = cli.refusal("chat", "-m", tiny.llama, "-p", "a", flag, path, "-o", path, code=2)
 
     assert f"-o would overwrite {path}" in message
+    assert path.read_text() == 'root ::= "{{ 1 }}"'
 
 
 @pytest.mark.parametrize("command", [["generate", "-p", "a"], ["info"]])
@@ -111,14 +110,3 @@ def test_unknown_architecture_lists_those_installed(tmp_path, command):
 
 def test_prompt_may_look_like_a_flag(tiny):
     assert cli.run("tokenize", "-m", tiny.llama, "-p", "-ngl", "--count").out == "4\n"
-
-
-@pytest.mark.parametrize("name", OWN_COMMANDS)
-def test_help_ends_with_examples_whose_flags_exist(name):
-    examples = re.findall(rf"^  inferloom {name} (.*)", cli.run(name, "-h").out, re.MULTILINE)
-    registry = discover()
-    flags = registry.commands[name].build(registry).params
-    spellings = {"--plugin", *(spelling for flag in flags for spelling in flag.opts)}
-    used = {word for example in examples for word in shlex.split(example) if word.startswith("-")}
-    assert used
-    assert used <= spellings
