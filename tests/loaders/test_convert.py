@@ -208,11 +208,7 @@ def wait_until_writing(process, folder):
     ("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)]
 )
 def test_an_interrupted_conversion_leaves_no_file(large, output, number, code):
-    # A shell starts its background jobs with SIGINT ignored, which children inherit.
-    process = cli.start(
-        *("convert", large, output, "--quantize", "Q6_K", "-t", 1),
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    )
+    process = cli.start("convert", large, output, "--quantize", "Q6_K", "-t", 1)
     wait_until_writing(process, output.parent)
 
     process.send_signal(number)
