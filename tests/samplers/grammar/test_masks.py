@@ -3,6 +3,7 @@
 import functools
 import itertools
 import random
+from unittest.mock import patch
 
 import hypothesis
 import pytest
@@ -205,7 +206,8 @@ def test_slices_and_far_bounds_change_no_mask(constraint, seed):
     """The fallback has neither, so it must agree at every step."""
     matchers = []
     for engine, tokenizer in AWKWARD.items():
-        with using(engine):
+        # An ambiguous pattern can pass the fallback's lower limit on work.
+        with using(engine), patch("inferloom_grammar._fallback.automaton._WORK_FACTOR", 0.1):
             try:
                 matchers.append(inferloom_grammar.compile(tokenizer, **constraint).matcher())
             except ValueError as error:
