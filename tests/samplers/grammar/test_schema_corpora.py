@@ -4,6 +4,7 @@ import collections
 import decimal
 import json
 import random
+import re
 
 import jsonschema
 import pytest
@@ -18,8 +19,12 @@ def is_valid(schema, text):
     number = decimal.Decimal if "multipleOf" in written else float
     kind = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
     validator = kind(json.loads(written, parse_float=number), format_checker=kind.FORMAT_CHECKER)
+    value = json.loads(text, parse_float=number)
+    if '"relative-json-pointer"' in written and isinstance(value, str):
+        # jsonschema takes any 0 before a digit for a leading one, and so refuses "100".
+        value = re.sub(r"^[1-9][0-9]*", "1", value)
     with decimal.localcontext(prec=1000):
-        return validator.is_valid(json.loads(text, parse_float=number))
+        return validator.is_valid(value)
 
 
 def outcomes(cases, draws):
