@@ -1,4 +1,5 @@
 import re
+import subprocess
 
 import pytest
 
@@ -7,15 +8,25 @@ from support import assets, llama_cpp, tiny_models
 
 pytestmark = pytest.mark.reference
 
+# Activations rounded to int8 give SmolLM2 a KL divergence of 0.003 from float32, in both programs,
+# and raise its perplexity by as much.
+COST_OF_ROUNDING = 1.003
 
-def assert_agrees(model, text, context, chunks, tolerance):
+
+def llama_cpp_rounds_activations():
+    """A build with BLAS, such as conda-forge's, multiplies batches in float32."""
+    command = [llama_cpp.program("llama-perplexity"), "--list-devices"]
+    return "BLAS" not in subprocess.check_output(command, stderr=subprocess.STDOUT, text=True)
+
+
+def assert_agrees(model, text, context, chunks, tolerance, factor=1):
     flags = ("-c", context, "-b", context, "--chunks", chunks, "-t", 1, "--no-warmup")
     done = llama_cpp.run("llama-perplexity", "-m", model, "-f", text, *flags)
     final = re.search(r"Final estimate: PPL = (\S+) \+/- (\S+)", done.stdout + done.stderr)
 
     report = perplexity(model, text, context=context, chunks=chunks, threads=1)
 
-    assert report.perplexity == pytest.approx(float(final[1]), rel=tolerance)
+    assert report.perplexity == pytest.approx(factor * float(final[1]), rel=tolerance)
     assert report.standard_error == pytest.approx(float(final[2]), rel=4 * tolerance)
 
 
@@ -69,4 +80,8 @@ def test_smollm2_agrees_on_wikitext(saved):
 def test_smollm2_agrees_at_each_type_and_context(weight_type, context, chunks):
     model, text = llama_cpp.gguf(assets.SMOLLM2, weight_type), assets.shared_data("wiki.test.raw")
 
-    assert_agrees(model, text, context, chunks, 5e-4 if weight_type == "F16" else 5e-3)
+    if weight_type == "F16":
+        assert_agrees(model, text, context, chunks, 5e-4)
+    else:
+        factor = 1 if llama_cpp_rounds_activations() else COST_OF_ROUNDING
+        assert_agrees(model, text, context, chunks, 5e-3, factor)
