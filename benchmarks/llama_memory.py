@@ -10,8 +10,10 @@ from harness import INFERLOOM, make_parser, output_of, wanted
 from llama_models import CODEBOOK_TYPES, QUANTIZED, model_file
 
 PROMPT, DECODE = 512, 64
+# Two bytes for each key and value of every layer's key/value heads.
+CACHE_BYTES_PER_TOKEN = {"SmolLM2": 2 * 2 * 30 * 3 * 64, "1B": 2 * 2 * 16 * 8 * 64}
 MODELS = [
-    *itertools.product(["SmolLM2", "1B"], QUANTIZED),
+    *itertools.product(CACHE_BYTES_PER_TOKEN, QUANTIZED),
     *itertools.product(["1B"], CODEBOOK_TYPES),
 ]
 
@@ -27,7 +29,8 @@ def peak_bytes(*command):
 
 def main():
     options = make_parser(__doc__).parse_args()
-    print("| model | context | file, MB | peak, MB | ratio |\n|---|--:|--:|--:|--:|")
+    print("| model | context | file, MB | peak, MB | bound, MB |\n|---|--:|--:|--:|--:|")
+    within = True
     for shape, quantization in MODELS:
         if wanted(options, f"{shape} {quantization}"):
             path = model_file(options, shape, quantization)
@@ -36,8 +39,11 @@ def main():
             sizes = ["-p", PROMPT, "-n", DECODE, "-r", 1, "--no-warmup"]
             peak = peak_bytes(*INFERLOOM, "bench", *flags, *sizes)
             size = path.stat().st_size
-            figures = f"{size / 1e6:,.0f} | {peak / 1e6:,.0f} | {peak / size:.2f}"
+            bound = 1.15 * size + (PROMPT + DECODE) * CACHE_BYTES_PER_TOKEN[shape] + 150e6
+            within &= peak <= bound
+            figures = " | ".join(f"{count / 1e6:,.0f}" for count in (size, peak, bound))
             print(f"| {shape} {quantization} | {context:,} | {figures} |", flush=True)
+    sys.exit(0 if within else "A peak is over its bound.")
 
 
 if __name__ == "__main__":
