@@ -59,6 +59,14 @@ def scripted(models):
         yield server
 
 
+@pytest.fixture
+def stalling():
+    """A model whose long answer stops after "aaa", until its watch lets it go on."""
+    with serving.serve_watched(defaults={"script": saying("a" * 4000)}) as server:
+        server.watch.last_free_step = 3
+        yield server
+
+
 def box_of(page):
     return page.get_by_label("Message", exact=True)
 
@@ -109,19 +117,17 @@ def test_a_chat_keeps_its_history_and_markup_stays_text(visit, llama):
 
 
 @pytest.mark.parametrize("how", ["button", "key"])
-def test_an_answer_streams_and_stop_frees_its_work(visit, how):
-    with serving.serve_watched(defaults={"script": saying("a" * 4000)}) as server:
-        page = visit(server)
-        page.get_by_label("Max tokens").fill("4000")
-        server.watch.last_free_step = 3
-        send(page, "Go")
-        expect(page.locator(".answer")).to_have_text("aaa")
+def test_an_answer_streams_and_stop_frees_its_work(visit, stalling, how):
+    page = visit(stalling)
+    page.get_by_label("Max tokens").fill("4000")
+    send(page, "Go")
+    expect(page.locator(".answer")).to_have_text("aaa")
 
-        click(page, "Stop") if how == "button" else page.keyboard.press("Escape")
+    click(page, "Stop") if how == "button" else page.keyboard.press("Escape")
 
-        expect(box_of(page)).to_be_focused()
-        expect(page.locator(".figures")).to_contain_text("stopped")
-        wait_for(lambda: server.model.stats.cache_tokens_used == 0)
+    expect(box_of(page)).to_be_focused()
+    expect(page.locator(".figures")).to_contain_text("stopped")
+    wait_for(lambda: stalling.model.stats.cache_tokens_used == 0)
 
 
 def test_the_schema_and_grammar_box(visit, server):
@@ -215,15 +221,13 @@ def test_a_reload_brings_everything_back(visit, server):
     expect(page.locator(".question")).to_have_text(["First chat"])
 
 
-def test_a_reload_in_mid_answer_keeps_what_has_come(visit):
-    with serving.serve_watched(defaults={"script": saying("a" * 4000)}) as server:
-        page = visit(server)
-        server.watch.last_free_step = 3
-        send(page, "Go")
-        expect(page.locator(".answer")).to_have_text("aaa")
-        page.reload()
-        expect(page.locator(".answer")).to_have_text("aaa")
-        expect(page.locator(".figures")).to_contain_text("stopped")
+def test_a_reload_in_mid_answer_keeps_what_has_come(visit, stalling):
+    page = visit(stalling)
+    send(page, "Go")
+    expect(page.locator(".answer")).to_have_text("aaa")
+    page.reload()
+    expect(page.locator(".answer")).to_have_text("aaa")
+    expect(page.locator(".figures")).to_contain_text("stopped")
 
 
 def test_what_version_1_stored_opens_and_what_is_newer_is_left_alone(visit, scripted):
@@ -287,35 +291,31 @@ def test_no_click_loses_a_conversation(visit, server):
     expect(page.locator(".question")).to_have_text(["Hello"])
 
 
-def test_a_chat_that_is_deleted_while_it_is_answered_out_of_sight_stays_deleted(visit):
-    with serving.serve_watched(defaults={"script": saying("a" * 4000)}) as server:
-        page = visit(server)
-        server.watch.last_free_step = 3
-        send(page, "Go")
-        expect(page.locator(".answer")).to_have_text("aaa")
-        click(page, "New chat")
-        click(page, "Delete Go")
-        click(page, "Stop")
-        finish(page)
+def test_a_chat_that_is_deleted_while_it_is_answered_out_of_sight_stays_deleted(visit, stalling):
+    page = visit(stalling)
+    send(page, "Go")
+    expect(page.locator(".answer")).to_have_text("aaa")
+    click(page, "New chat")
+    click(page, "Delete Go")
+    click(page, "Stop")
+    finish(page)
 
-        click(page, "New chat")  # draws the list again
-        assert page.locator("#past li").count() == 0
+    click(page, "New chat")  # draws the list again
+    assert page.locator("#past li").count() == 0
 
 
-def test_a_double_click_is_one_action(visit):
-    with serving.serve_watched(defaults={"script": saying("a" * 4000)}) as server:
-        page = visit(server)
-        server.watch.last_free_step = 3
-        box_of(page).fill("Go")
-        page.get_by_role("button", name="Send").dblclick()
-        expect(page.locator(".answer")).to_have_text("aaa")
-        expect(page.get_by_role("button", name="Stop")).to_be_enabled()
+def test_a_double_click_is_one_action(visit, stalling):
+    page = visit(stalling)
+    box_of(page).fill("Go")
+    page.get_by_role("button", name="Send").dblclick()
+    expect(page.locator(".answer")).to_have_text("aaa")
+    expect(page.get_by_role("button", name="Stop")).to_be_enabled()
 
-        box_of(page).fill("Next")
-        page.get_by_role("button", name="Stop").dblclick()
-        expect(page.locator(".figures")).to_contain_text("stopped")
-        expect(box_of(page)).to_have_value("Next")
-        assert page.locator(".question").count() == 1
+    box_of(page).fill("Next")
+    page.get_by_role("button", name="Stop").dblclick()
+    expect(page.locator(".figures")).to_contain_text("stopped")
+    expect(box_of(page)).to_have_value("Next")
+    assert page.locator(".question").count() == 1
 
 
 MARKDOWN = """# Steps
