@@ -7,17 +7,20 @@ import sys
 import hypothesis
 
 SECONDS_FOR_AN_EXAMPLE = 120
+LONG_RUN_EXAMPLES = os.environ.get("INFERLOOM_FUZZ_EXAMPLES")
+
+
+def fuzz_settings(examples):
+    """INFERLOOM_FUZZ_EXAMPLES raises the count, and makes the examples differ from run to run."""
+    count = int(LONG_RUN_EXAMPLES or examples)
+    return hypothesis.settings(max_examples=count, derandomize=not LONG_RUN_EXAMPLES)
 
 
 def fuzz(examples):
-    """INFERLOOM_FUZZ_EXAMPLES raises the count, and makes the examples differ from run to run."""
-    wanted = os.environ.get("INFERLOOM_FUZZ_EXAMPLES")
-    settings = hypothesis.settings(max_examples=int(wanted or examples), derandomize=not wanted)
-
     def decorate(test):
-        if wanted:
+        if LONG_RUN_EXAMPLES:
             test.hypothesis.inner_test = _ended_if_it_hangs(test.hypothesis.inner_test)
-        return settings(test)
+        return fuzz_settings(examples)(test)
 
     return decorate
 

@@ -1,18 +1,15 @@
 """Requests made from the server's own OpenAPI document, valid and not, never get a 500."""
 
-import os
-
 import hypothesis
 import pytest
 from hypothesis import strategies as st
 
 from support import serving
+from support.fuzzing import fuzz_settings
 
 pytestmark = pytest.mark.reference
 
-WANTED = os.environ.get("INFERLOOM_FUZZ_EXAMPLES")
-EXAMPLES = int(WANTED or 12)
-SETTINGS = hypothesis.settings(max_examples=EXAMPLES, derandomize=not WANTED)
+SETTINGS = fuzz_settings(12)
 
 PATHS = {
     "/v1/chat/completions": "llama",
@@ -76,7 +73,7 @@ JSON = st.recursive(
 )
 
 
-@hypothesis.settings(SETTINGS, max_examples=10 * EXAMPLES)
+@hypothesis.settings(SETTINGS, max_examples=10 * SETTINGS.max_examples)
 @hypothesis.given(st.data())
 def test_an_odd_value_for_one_field_of_a_sound_request_gets_no_500(server, document, data):
     """Most of the requests above fail at their first field; these go deep."""
