@@ -90,8 +90,8 @@ def test_a_product_is_exact_and_the_same_in_every_tile(rng, product_device, type
         # With 8-bit weights AVX2 may be off by 8 * 7 in a run whose terms add up to about 65,000.
         drops_bits = device == "avx2" and type_name in ("Q8_0", "IQ4_NL", "IQ4_XS")
         assert_product(whole, x, matrix, 1e-3 if drops_bits else 1e-6)
-        # The first run on one row reads in several streams, as then does one on two rows.
-        for first, count in enumerate((1, 2, 1, *range(2, 10), 26)):
+        # Runs on two rows, then on one, take the first read pattern that is yet to be timed.
+        for first, count in enumerate((2, 1, 2, 1, 2, 1, *range(3, 10), 26)):
             rows = np.arange(first, first + count)
             np.testing.assert_array_equal(driver.values(STATES, {"a": rows}), whole[rows])
 

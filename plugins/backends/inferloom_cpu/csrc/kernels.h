@@ -26,8 +26,9 @@ enum {
 typedef enum { EACH_ACTIVATION(AS_ENUMERATOR) ACTIVATION_COUNT } Activation;
 
 /* With few tokens a product is bound by memory, and the fastest way to read differs: Zen 5 is 50%
-   faster with one sequential stream, and Zen 3 up to 33% faster with several. */
-typedef enum { ONE_STREAM, SEVERAL_STREAMS, READ_PATTERN_COUNT } ReadPattern;
+   faster with one prefetched stream than with several, Zen 3 up to 33% faster with several, and
+   Zen 4 up to 15% faster with one that is left to the hardware prefetcher. */
+typedef enum { ONE_STREAM, SEVERAL_STREAMS, UNPREFETCHED_STREAM, READ_PATTERN_COUNT } ReadPattern;
 
 /* `output = input @ matrix.T + bias`. The input is floats, or runs if the matrix is quantized. */
 typedef struct {

@@ -163,9 +163,9 @@ typedef struct {
     int row_floats; /* the floats that its row ops touch in one row, as a measure of work */
     bool stores_kv, stores_convolutions;
     bool is_elementwise; /* its ops have one width, and none looks across more than a run */
-    /* For products: how often it has run on a single row, and its best speed by read pattern. */
+    /* For products: how often it has run on a single row, and its best time by read pattern. */
     uint64_t single_row_runs;
-    double best_speeds[READ_PATTERN_COUNT];
+    double least_seconds[READ_PATTERN_COUNT]; /* 0 until a pattern has been timed */
     /* While profiling: its time, the part that threads could share, and how many blocks, rows and
        experts that was for. */
     double seconds, shared_seconds;

@@ -1,21 +1,34 @@
 /* Runs sections, a block of rows and a phase at a time. */
 #include "machine.h"
 
-/* A phase uses the read pattern that was faster so far, and ever more rarely tries the other. */
+static ReadPattern fastest_pattern(const Phase *phase) {
+    ReadPattern fastest = ONE_STREAM;
+    for (ReadPattern other = 0; other < READ_PATTERN_COUNT; other++)
+        if (phase->least_seconds[other] < phase->least_seconds[fastest])
+            fastest = other;
+    return fastest;
+}
+
+static bool is_power_of_four(uint64_t n) {
+    return !(n & (n - 1)) && n & 0x5555555555555555;
+}
+
+/* A phase uses the read pattern that was fastest so far. Ever more rarely it times each in turn, so
+   that all have had as many chances, at about the same moments. */
 static bool run_products(ForwardPass *pass, Phase *phase,
                          bool (*multiply)(ForwardPass *, ReadPattern)) {
-    double *speeds = phase->best_speeds;
-    bool is_several_faster = speeds[SEVERAL_STREAMS] > speeds[ONE_STREAM];
     if (pass->row_count > 1)
-        return multiply(pass, is_several_faster ? SEVERAL_STREAMS : ONE_STREAM);
-    uint64_t earlier = phase->single_row_runs++;
-    bool is_trial = !(earlier & (earlier + 1)); /* the 1st, 2nd, 4th, 8th... */
-    ReadPattern read_pattern = is_several_faster != is_trial ? SEVERAL_STREAMS : ONE_STREAM;
-    double began = clock_seconds();
+        return multiply(pass, fastest_pattern(phase));
+    const uint64_t earlier = phase->single_row_runs++;
+    if (!is_power_of_four(earlier / READ_PATTERN_COUNT + 1))
+        return multiply(pass, fastest_pattern(phase));
+    const ReadPattern read_pattern = earlier % READ_PATTERN_COUNT;
+    const double began = clock_seconds();
     if (!multiply(pass, read_pattern))
         return false;
-    double speed = 1 / (clock_seconds() - began + 1e-9);
-    speeds[read_pattern] = MAX(speeds[read_pattern], speed);
+    const double seconds = clock_seconds() - began + 1e-9;
+    double *least = &phase->least_seconds[read_pattern];
+    *least = *least ? MIN(*least, seconds) : seconds;
     return true;
 }
 

@@ -8,7 +8,7 @@ enum {
     PANEL_COLUMNS = 2048,
     /* With fewer tokens, a type that is always unpacked gets panels that stay in the L1 cache. */
     SHORT_PANEL_COLUMNS = LARGEST_BLOCK,
-    /* Up to this many tokens, weights can be read in several streams. */
+    /* Beyond this many tokens, weights are always read as ONE_STREAM. */
     STREAMED_TOKENS = MIN(2, QUANTIZED_TOKENS),
     MOST_STREAMS = 4,
 };
@@ -35,6 +35,7 @@ typedef struct {
     size_t input_bytes, initial_floats, output_floats; /* from token to token */
     size_t stream_bytes, stream_floats;
     int streams, columns;
+    ReadPattern read_pattern;
     uintptr_t ahead; /* with a panel, each run prefetches here, and moves on by `ahead_step` */
     size_t ahead_step;
 } Tile;
@@ -94,7 +95,7 @@ INLINE const float *initial_of(const Tile *tile, int stream) {
     return tile->initial ? tile->initial + stream * tile->stream_floats : NULL;
 }
 
-INLINE void multiply_packed(Type type, int tokens, int streams, const Tile *tile) {
+INLINE void multiply_packed(Type type, int tokens, int streams, bool prefetches, const Tile *tile) {
     Floats totals[MOST_STREAMS][QUANTIZED_TOKENS * GROUP_VECTORS];
     const uint8_t *weights = tile->weights, *input = tile->input;
     const int distance = prefetch_distance(streams);
@@ -110,11 +111,12 @@ INLINE void multiply_packed(Type type, int tokens, int streams, const Tile *tile
             ROLLED
             for (int s = 0; s < streams; s++) {
                 const size_t offset = s * tile->stream_bytes;
-                if (run == 0) {
+                if (run == 0 && prefetches)
                     prefetch_weights(header + offset, GROUP_ROWS * header_bytes(type), distance);
+                if (run == 0)
                     unpack_factors(type, header + offset, factors[s]);
-                }
-                prefetch_weights(weights + offset, GROUP_ROWS * run_bytes(type), distance);
+                if (prefetches)
+                    prefetch_weights(weights + offset, GROUP_ROWS * run_bytes(type), distance);
                 multiply_run(type, tokens, FROM_PACKED, totals[s], weights + offset,
                              factors[s] + run * sub_blocks_per_run(type), NULL, input,
                              tile->input_bytes);
@@ -151,6 +153,8 @@ INLINE void multiply_panel(Type type, int tokens, Source source, const Tile *til
 INLINE void multiply_floats(Type type, int tokens, const Tile *tile) {
     const size_t bytes = FORMATS[type].block_bytes;
     const int interleave = tile->streams == 1 ? tile->columns : 8;
+    const int distance =
+        tile->read_pattern == UNPREFETCHED_STREAM ? 0 : prefetch_distance(tile->streams);
     for (int column = 0; column < tile->columns; column += interleave) {
         ROLLED
         for (int s = 0; s < tile->streams; s++) {
@@ -164,8 +168,7 @@ INLINE void multiply_floats(Type type, int tokens, const Tile *tile) {
                 load_tile(totals, tokens, GROUP_VECTORS, initial_of(tile, s), tile->initial_floats);
             accumulate(totals, tokens, GROUP_VECTORS, (const float *)tile->input + column,
                        tile->input_bytes / 4, type, weights, GROUP_ROWS * bytes, LANES * bytes,
-                       MIN(interleave, tile->columns - column),
-                       (uintptr_t)weights + prefetch_distance(tile->streams));
+                       MIN(interleave, tile->columns - column), (uintptr_t)weights + distance);
             store_tile(totals, tokens, GROUP_VECTORS, output, tile->output_floats);
         }
     }
@@ -173,9 +176,10 @@ INLINE void multiply_floats(Type type, int tokens, const Tile *tile) {
 
 INLINE void multiply_tile(Type type, int tokens, Source source, const Tile *tile) {
 #define FLOATS(n) multiply_floats(type, n, tile)
-#define PACKED(n) multiply_packed(type, n, 1, tile)
+#define PACKED(n) multiply_packed(type, n, 1, true, tile)
 #define UNPACKED(n) multiply_panel(type, n, FROM_PANEL, tile)
-#define STREAMED(n) multiply_packed(type, n, tile->streams, tile)
+#define STREAMED(n) multiply_packed(type, n, tile->streams, true, tile)
+#define UNPREFETCHED(n) multiply_packed(type, n, 1, false, tile)
     if (!is_quantized(type))
         WITH_CONSTANT(tokens, FLOAT_TOKENS, FLOATS)
     else if (is_always_unpacked(type))
@@ -186,6 +190,8 @@ INLINE void multiply_tile(Type type, int tokens, Source source, const Tile *tile
         UNPACKED(QUANTIZED_TOKENS);
     else if (tile->streams > 1)
         WITH_CONSTANT(tokens, STREAMED_TOKENS, STREAMED)
+    else if (tile->read_pattern == UNPREFETCHED_STREAM)
+        WITH_CONSTANT(tokens, STREAMED_TOKENS, UNPREFETCHED)
     else
         WITH_CONSTANT(tokens, QUANTIZED_TOKENS, PACKED)
 }
@@ -223,6 +229,10 @@ static void fill_panel(Type type, Panel *panel, const uint8_t *packed, int colum
         pair_up(type, (PanelRun *)(runs + run * panel_run_bytes(type)), panel->row_terms[run]);
 }
 
+INLINE ReadPattern read_pattern_of(const Product *product) {
+    return product->tokens > STREAMED_TOKENS ? ONE_STREAM : product->read_pattern;
+}
+
 static void multiply_all_tokens(const Product *product, Groups groups, Panel *panel,
                                 bool is_paired) {
     const Matrix *matrix = product->matrix;
@@ -242,7 +252,8 @@ static void multiply_all_tokens(const Product *product, Groups groups, Panel *pa
                  .stream_bytes = groups.gap * matrix->group_bytes,
                  .stream_floats = groups.gap * GROUP_ROWS,
                  .streams = groups.streams,
-                 .columns = groups.columns};
+                 .columns = groups.columns,
+                 .read_pattern = read_pattern_of(product)};
     /* Each tile of a panel prefetches its share of what the next panel is unpacked from. It spreads
        that over its runs as far as it can, since a burst of prefetches stalls. */
     const size_t runs = groups.columns / RUN;
@@ -299,7 +310,7 @@ static void multiply_groups(const Product *product, int first, int end, Panel *p
     }
     /* Large blocks have too many factors to keep for more than two streams. */
     int streams = FORMATS[type].block_size == LARGEST_BLOCK ? 2 : MOST_STREAMS;
-    if (product->tokens > STREAMED_TOKENS || product->read_pattern == ONE_STREAM)
+    if (read_pattern_of(product) != SEVERAL_STREAMS)
         streams = 1;
     while (first < end) {
         streams = MIN(streams, end - first);
