@@ -1,7 +1,6 @@
 """Granite, SmolLM3, Ministral 3, MiniCPM5 and Qwen3-VL's text, beside both references."""
 
 import json
-import shutil
 
 import pytest
 from numpy.testing import assert_allclose
@@ -9,7 +8,7 @@ from numpy.testing import assert_allclose
 from inferloom.errors import ModelFileError, UnsupportedModel
 from support import cli, llama_cpp, references
 from support.gguf_files import tokenizer_file
-from support.references import ALL_BACKENDS, BYTE_IDS, edit_json, load, load_exact
+from support.references import ALL_BACKENDS, BYTE_IDS, assert_logits, edit_json, load, load_exact
 from support.tiny_models import BYTE_VOCABULARY_SIZE
 
 pytestmark = pytest.mark.reference
@@ -101,51 +100,45 @@ VARIANTS = IN_LLAMA_CPP | BEYOND_LLAMA_CPP
 
 
 @pytest.fixture(scope="module")
-def saved(tmp_path_factory):
-    """Each variant's folder, and transformers' logits for it."""
-    found = {}
-    for variant, (class_name, settings) in VARIANTS.items():
-        folder = tmp_path_factory.mktemp("model")
+def save_variant():
+    def save(variant, folder):
+        class_name, settings = VARIANTS[variant]
         reference = references.random_model(class_name, folder, **settings)
         (folder / "tokenizer.json").write_bytes(tokenizer_file())
         edit_json(folder / "tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast")
         if "layer_types" in settings:  # as the published folders spell them
             edit_json(folder / "config.json", layer_types=settings["layer_types"])
-        found[variant] = folder, references.forward(reference, BYTE_IDS)
-    return found
+        return references.forward(reference, BYTE_IDS)
+
+    return save
 
 
 @pytest.fixture
-def edited(saved, tmp_path):
+def edited(copied):
     def edit(variant, remove=(), **changes):
-        folder = shutil.copytree(saved[variant][0], tmp_path / "edited")
+        folder = copied(variant)
         edit_json(folder / "config.json", remove, **changes)
         return folder
 
     return edit
 
 
-def assert_logits(source, expected, backend="numpy", **options):
-    with load_exact(source, backend, **options) as model:
-        assert_allclose(model.logits(BYTE_IDS[: len(expected)]), expected, atol=1e-3)
-
-
 @pytest.mark.parametrize("backend", ALL_BACKENDS)
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_a_folder_matches_transformers(variant, backend, saved, gpu):
-    assert_logits(*saved[variant], backend)
+    assert_logits(*saved(variant), backend)
 
 
 def test_llama_cpps_files_match_transformers(saved, gpu):
-    llama_cpp.convert_tiny(saved[variant][0] for variant in IN_LLAMA_CPP)
-    for folder, expected in map(saved.get, IN_LLAMA_CPP):
+    llama_cpp.convert_tiny(saved(variant)[0] for variant in IN_LLAMA_CPP)
+    for folder, expected in map(saved, IN_LLAMA_CPP):
         for backend in ALL_BACKENDS:
             assert_logits(folder / "model.gguf", expected, backend)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_what_convert_writes_matches_transformers_here_and_in_llama_cpp(variant, saved, tmp_path):
-    folder, expected = saved[variant]
+    folder, expected = saved(variant)
     path = tmp_path / "model.gguf"
 
     cli.run("convert", folder, path, "-t", 1)
@@ -157,17 +150,17 @@ def test_what_convert_writes_matches_transformers_here_and_in_llama_cpp(variant,
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_bits_do_not_depend_on_the_batch(variant, saved):
-    references.assert_bits_do_not_depend_on_the_batch(saved[variant][0])
+    references.assert_bits_do_not_depend_on_the_batch(saved(variant)[0])
 
 
 @pytest.mark.parametrize("context", [16, 17, len(BYTE_IDS)])
 def test_ministrals_queries_grow_from_the_first_position_past_its_original_context(context, saved):
-    folder, expected = saved["ministral"]
-    assert_logits(folder, expected[:context], "cpu", context=context)
+    folder, expected = saved("ministral")
+    assert_logits(folder, expected[:context], "cpu", ids=BYTE_IDS[:context], context=context)
 
 
 def test_ministrals_queries_grow_while_it_decodes(saved):
-    folder, _ = saved["ministral alone"]
+    folder, _ = saved("ministral alone")
     reference = references.pretrained("Ministral3ForCausalLM", folder)
     with load_exact(folder, "cpu") as model:
         result = model.generate(BYTE_IDS[:13], max_tokens=24, temperature=0, ignore_eos=True)
@@ -180,11 +173,11 @@ def test_ministrals_queries_grow_while_it_decodes(saved):
 
 def test_smollm3_works_out_the_lists_that_its_folder_leaves_out(saved, edited):
     folder = edited("smollm3 window", remove=["no_rope_layers", "layer_types"])
-    assert_logits(folder, saved["smollm3 window"][1])
+    assert_logits(folder, saved("smollm3 window")[1])
 
 
 def test_qwen3vls_config_of_transformers_4_means_the_same(saved, edited):
-    folder, expected = saved["qwen3vl"]
+    folder, expected = saved("qwen3vl")
     text = json.loads((folder / "config.json").read_text())["text_config"]
     rope = text.pop("rope_parameters")
     text |= {"rope_theta": rope.pop("rope_theta"), "rope_scaling": rope}
@@ -193,7 +186,7 @@ def test_qwen3vls_config_of_transformers_4_means_the_same(saved, edited):
 
 @pytest.mark.parametrize("variant", ["ministral", "qwen3vl"])
 def test_verify_passes_a_multimodal_folder(variant, saved):
-    cli.run("verify", saved[variant][0], "-t", 1)
+    cli.run("verify", saved(variant)[0], "-t", 1)
 
 
 @pytest.mark.parametrize(

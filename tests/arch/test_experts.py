@@ -9,19 +9,12 @@ from inferloom import Checkpoint, Tensor
 from inferloom.errors import ModelFileError, UnsupportedModel
 from inferloom_layers import translate_expert_decoder
 from support import references
-from support.references import BYTE_IDS, load, load_exact
+from support.references import BACKENDS, exact_logits, load
 from support.tiny_models import tiny_llama, write_gguf
-
-BACKENDS = ("numpy", "cpu")
 
 
 def mixture(experts=5, **settings):
     return tiny_llama(experts=experts, feed_forward=38, vocabulary=True, settings=settings)
-
-
-def logits(source, backend="numpy"):
-    with load_exact(source, backend) as model:
-        return model.logits(BYTE_IDS)
 
 
 def with_arrays(model, arrays):
@@ -42,7 +35,9 @@ def test_a_fused_stack_with_biases_and_scales_means_its_two_halves(rng, tmp_path
     path = write_gguf(with_arrays(model, fused), tmp_path / "fused.gguf")
 
     for backend in BACKENDS:
-        assert_array_equal(logits(path, backend), logits(with_arrays(model, apart), backend))
+        assert_array_equal(
+            exact_logits(path, backend), exact_logits(with_arrays(model, apart), backend)
+        )
 
 
 @pytest.mark.parametrize("experts", [0, 5])
@@ -62,10 +57,10 @@ def test_a_scale_multiplies_its_matrix_and_an_input_scale_does_nothing(
     path = write_gguf(with_arrays(model, arrays), tmp_path / "scaled.gguf")
 
     if reader == "llama.cpp":
-        assert_allclose(references.llama_cpp_logits(path), logits(path), atol=1e-3)
+        assert_allclose(references.llama_cpp_logits(path), exact_logits(path), atol=1e-3)
     else:
         for backend in BACKENDS:
-            assert_allclose(logits(path, backend), logits(model), atol=1e-3)
+            assert_allclose(exact_logits(path, backend), exact_logits(model), atol=1e-3)
 
 
 @pytest.mark.parametrize(

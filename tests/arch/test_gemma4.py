@@ -1,5 +1,7 @@
 """Gemma 4, beside transformers and llama.cpp."""
 
+from functools import partial
+
 import attrs
 import numpy as np
 import pytest
@@ -29,9 +31,7 @@ def llama_cpps(saved):
     return {variant: saved(variant)[0] / "model.gguf" for variant in VARIANTS}
 
 
-def assert_logits(source, expected, backend="numpy", **options):
-    with load_exact(source, backend, **options) as model:
-        assert_allclose(model.logits(IDS), expected, atol=1e-3)
+assert_logits = partial(references.assert_logits, ids=IDS)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

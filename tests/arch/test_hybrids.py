@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from functools import partial
 
 import attrs
 import numpy as np
@@ -13,7 +14,7 @@ from inferloom.errors import ModelFileError, UnsupportedModel
 from inferloom.registry import discover
 from inferloom.sources import build_graph, open_checkpoint, open_untranslated
 from support import cli, hybrids, llama_cpp, references
-from support.gguf_files import opened
+from support.gguf_files import opened, tensor_types
 from support.hybrids import IN_LLAMA_CPP, LONG_IDS, VARIANTS, WIDE
 from support.mixtures import edit_weights
 from support.references import (
@@ -51,9 +52,7 @@ def with_keys(checkpoint, keys):
     return attrs.evolve(checkpoint, metadata=metadata)
 
 
-def assert_logits(source, expected, backend="numpy"):
-    with load_exact(source, backend, step_tokens=37) as model:
-        assert_allclose(model.logits(LONG_IDS), expected, atol=1e-3)
+assert_logits = partial(references.assert_logits, ids=LONG_IDS, step_tokens=37)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -77,10 +76,10 @@ def test_what_convert_writes_matches_transformers_here_and_in_llama_cpp(variant,
 
     assert_logits(path, expected)
     c = open_checkpoint(path, discover()).config
-    if "attention.recurrent_layers" in c:  # as llama.cpp demands since it reads them
+    if variant.startswith("qwen"):  # llama.cpp wants a flag for each block, draft blocks included
         assert len(c.numbers("attention.recurrent_layers")) == c.integer("block_count")
     if variant in IN_LLAMA_CPP:
-        # The build that the tests install is older than most of these families' heads.
+        # Packaged builds of llama.cpp may not know these families' prediction heads.
         cli.run("convert", path, path := tmp_path / "headless.gguf", "--no-mtp", "-t", 1)
         assert_allclose(references.llama_cpp_logits(path), expected[: len(BYTE_IDS)], atol=1e-3)
 
@@ -101,13 +100,8 @@ def test_prompts_that_share_uneven_steps_go_on_as_in_transformers(variant, saved
 @pytest.mark.parametrize("variant", WIDE)
 def test_quantizing_chooses_llama_quantizes_types(variant, llama_cpps, tmp_path):
     llama_cpp.run("llama-quantize", llama_cpps[variant], tmp_path / "theirs.gguf", "Q4_K_M", 1)
-    ours, theirs = (
-        {name: tensor.type.name for name, tensor in checkpoint.tensors.items()}
-        for checkpoint in (
-            opened(llama_cpps[variant], quantize="Q4_K_M"),
-            opened(tmp_path / "theirs.gguf"),
-        )
-    )
+    ours = tensor_types(opened(llama_cpps[variant], quantize="Q4_K_M"))
+    theirs = tensor_types(opened(tmp_path / "theirs.gguf"))
 
     assert ours == theirs
     assert {"Q4_K", "Q6_K"} <= set(ours.values())

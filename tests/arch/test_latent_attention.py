@@ -10,7 +10,13 @@ from inferloom.sources import build_graph, open_checkpoint
 from inferloom.tensor import F32
 from support import cli, latent_models, llama_cpp, references
 from support.latent_models import IN_LLAMA_CPP, VARIANTS
-from support.references import ALL_BACKENDS, BYTE_IDS, edit_json, load, load_exact
+from support.references import (
+    ALL_BACKENDS,
+    assert_logits,
+    edit_json,
+    exact_logits,
+    load,
+)
 from support.tiny_variants import tiny_latent
 
 pytestmark = pytest.mark.reference
@@ -25,16 +31,6 @@ def save_variant():
 def llama_cpps(saved):
     llama_cpp.convert_tiny(saved(variant)[0] for variant in IN_LLAMA_CPP)
     return {variant: saved(variant)[0] / "model.gguf" for variant in IN_LLAMA_CPP}
-
-
-def assert_logits(source, expected, backend="numpy", **options):
-    with load_exact(source, backend, **options) as model:
-        assert_allclose(model.logits(BYTE_IDS), expected, atol=1e-3)
-
-
-def logits(source):
-    with load_exact(source) as model:
-        return model.logits(BYTE_IDS)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -58,7 +54,7 @@ def test_what_convert_writes_matches_transformers_here_and_in_llama_cpp(variant,
 
     assert_logits(path, expected)
     if variant in IN_LLAMA_CPP:
-        # The build that the tests install is older than most of these families' heads.
+        # Packaged builds of llama.cpp may not know these families' prediction heads.
         cli.run("convert", path, path := tmp_path / "headless.gguf", "--no-mtp", "-t", 1)
         assert_allclose(references.llama_cpp_logits(path), expected, atol=1e-3)
 
@@ -81,7 +77,7 @@ def test_a_whole_matrix_of_keys_and_values_may_be_quantized_and_have_a_scale():
     folded = Tensor.from_array("", 3 * whole.converted(F32).to_numpy())
 
     assert whole.type.name == "Q4_0"
-    assert_logits(model.with_tensors(scale), logits(model.with_tensors({whole.name: folded})))
+    assert_logits(model.with_tensors(scale), exact_logits(model.with_tensors({whole.name: folded})))
 
 
 @pytest.mark.parametrize(

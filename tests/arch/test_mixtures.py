@@ -1,5 +1,7 @@
 """Mixtures of experts, beside transformers and llama.cpp."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -12,7 +14,7 @@ from inferloom.testing._trial import EIGHT_BITS
 from support import cli, llama_cpp, mixtures, references
 from support.gguf_files import contents
 from support.mixtures import CONVERTED_BY_LLAMA_CPP, IN_LLAMA_CPP, PLUGIN, VARIANTS, edit_weights
-from support.references import ALL_BACKENDS, BYTE_IDS, edit_json, load, load_exact
+from support.references import ALL_BACKENDS, edit_json, load
 
 pytestmark = pytest.mark.reference
 
@@ -35,13 +37,8 @@ def opened(source):
     return open_checkpoint(source, discover([PLUGIN]))
 
 
-def logits(source, backend, **options):
-    with load_exact(source, backend, plugins=[PLUGIN], **options) as model:
-        return model.logits(BYTE_IDS)
-
-
-def assert_logits(source, expected, backend="numpy", **options):
-    assert_allclose(logits(source, backend, **options), expected, atol=1e-3)
+logits = partial(references.exact_logits, plugins=[PLUGIN])
+assert_logits = partial(references.assert_logits, plugins=[PLUGIN])
 
 
 def assert_logits_on_all_backends(variant, source, expected):
@@ -108,7 +105,7 @@ def test_a_gpt_oss_file_from_before_the_key_does_not_round_yarns_range(saved, ll
 
 
 @pytest.mark.parametrize("variant", ["granite shared", "mixtral", "qwen3", "qwen3vl", "glm"])
-def test_the_layout_that_transformers_has_in_memory_means_the_same(variant, saved, copied):
+def test_the_layout_that_transformers_has_in_memory_means_the_same(variant, copied):
     folder = copied(variant)
     model = references.pretrained(VARIANTS[variant][0], folder)
     model.save_pretrained(folder / "stacked", save_original_format=False)

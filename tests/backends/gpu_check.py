@@ -26,7 +26,7 @@ ROOT = Path(__file__).resolve().parents[2]
 CONFIG = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
 REQUIREMENTS = [*CONFIG["project"]["dependencies"], "filelock", "hypothesis", "pytest"]
 PYTHONS = ("3.11", "3.12", "3.13", "3.14")
-MOST_WHEEL_BYTES = 56 << 20  # with the checkout, under 64 MiB
+MOST_WHEEL_BYTES = 56 << 20  # so that the folder stays easy to copy to another machine
 
 TOTAL_SECONDS = 570
 INSTALL_SECONDS = 120

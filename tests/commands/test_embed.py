@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from support import cli
+from support.tiny_models import tiny_bert, write_gguf
 
 TEXTS = ["pear", "pear", "plum\ntart"]
 PROMPTS = [part for text in TEXTS for part in ("-p", text)]
@@ -52,7 +53,36 @@ def test_pooling_none_gives_a_vector_for_each_token(tiny, api):
     assert_array_equal(states, api(tiny.bert).token_states("pear"))
 
 
+@pytest.fixture(scope="module")
+def prompted(tmp_path_factory):
+    prompts = {"inferloom.prompt_names": ["query"], "inferloom.prompts": ["Q: "]}
+    checkpoint = tiny_bert(vocabulary=True, settings=prompts)
+    return write_gguf(checkpoint, tmp_path_factory.mktemp("prompted") / "bert.gguf")
+
+
+@pytest.mark.parametrize(
+    ("flags", "options"),
+    [
+        (["--prefix", "Q: "], {"prompt": "Q: "}),
+        (["--prompt-name", "query", "--dimensions", 8], {"prompt": "Q: ", "dimensions": 8}),
+        (["--parse-special"], {"parse_special": True}),
+    ],
+)
+def test_prompts_dimensions_and_special_tokens(prompted, api, flags, options, tmp_path):
+    output = tmp_path / "vectors.npy"
+    cli.run("embed", "-m", prompted, "--lines", "-", "-o", output, *flags, stdin="a </s> b\n")
+    assert_allclose(np.load(output), api(prompted).embed(["a </s> b"], **options), atol=1e-6)
+
+
+def test_a_wrong_prompt_name_fails_once(prompted):
+    message = cli.refusal(
+        "embed", "-m", prompted, "--lines", "-", "--prompt-name", "x", stdin="a\nb"
+    )
+    assert message.count("No prompt is named 'x'") == 1
+
+
 def test_truncation_is_only_on_request(tiny, api):
+    assert "--truncate" in cli.refusal("embed", "-m", tiny.bert, "-p", "x" * 300)
     (vector,) = vectors("-m", tiny.bert, "-p", "x" * 300, "--truncate")
     assert_array_equal(vector, api(tiny.bert).embed("x" * 254))
 

@@ -1,9 +1,8 @@
-"""`tokenize`, `info`, `plugins` and `bench`, and what other commands import."""
+"""`tokenize`, `info`, `plugins` and `bench`."""
 
 import collections
 import itertools
 import struct
-import subprocess
 import sys
 import time
 
@@ -158,12 +157,3 @@ def test_download_bar_shows_each_task_on_a_terminal(capsys, monkeypatch):
     assert printed.out == ""
     assert "model.gguf:  25%" in printed.err
     assert "tokenizer.json" in printed.err
-
-
-def test_finding_the_plugins_imports_no_command():
-    check = """
-import sys, inferloom.registry
-inferloom.registry.discover()
-sys.exit(" ".join({"click", "tqdm", "ray", "inferloom_command_kit"} & set(sys.modules)) or 0)
-"""
-    subprocess.run([sys.executable, "-c", check], check=True)

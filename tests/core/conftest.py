@@ -1,4 +1,7 @@
 import contextlib
+import os
+import subprocess
+import sys
 import time
 
 import pytest
@@ -49,3 +52,23 @@ def becomes_idle():
         return False
 
     return check
+
+
+@pytest.fixture
+def beside_installed(tmp_path):
+    """Makes a plugin's source an installed package, and gives a way to run `inferloom plugins`."""
+
+    def install(name, source):
+        (tmp_path / f"{name}.py").write_text(source)
+        metadata = tmp_path / "theirs-1.0.dist-info"
+        metadata.mkdir()
+        (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: theirs\nVersion: 1.0\n")
+        (metadata / "entry_points.txt").write_text(f"[inferloom]\n{name} = {name}\n")
+        return plugins
+
+    def plugins(*arguments):
+        command = [sys.executable, "-m", "inferloom", "plugins", *arguments]
+        env = os.environ | {"PYTHONPATH": str(tmp_path)}
+        return subprocess.run(command, env=env, capture_output=True, text=True, check=True).stdout
+
+    return install

@@ -21,9 +21,9 @@ from inferloom._cache_dir.folder import Folder
 from inferloom._engine import disk
 from inferloom.errors import BackendError, InvalidInput
 from support import cli
-from support.serving import wait_for
 from support.tiny_hybrids import HybridPlugin, tiny_hybrid
 from support.tiny_models import tiny_bert, tiny_llama, write_gguf
+from support.waiting import wait_for
 
 PROMPT = [(token * token) % 251 for token in range(210)]
 OPTIONS = {"max_tokens": 4, "temperature": 0, "logprobs": 0, "ignore_eos": True}

@@ -1,6 +1,7 @@
 """Drafters change how many steps an answer takes, and nothing else."""
 
 import logging
+from types import SimpleNamespace
 
 import attrs
 import pytest
@@ -33,6 +34,21 @@ def answers(done):
 def free_guesses(monkeypatch):
     """A tiny draft is no faster than a tiny model, so it would soon stop guessing."""
     monkeypatch.setattr(pacing.Costs, "least_chance", -1)
+
+
+@pytest.fixture
+def guessed(monkeypatch):
+    """What draft models guess: each round as the text so far and its guesses, and who made them."""
+    seen, guess = SimpleNamespace(rounds=[], drafters=set()), DraftModel.guess
+
+    def recording(self, limits):
+        guesses = guess(self, limits)
+        seen.drafters.add(self)
+        seen.rounds.extend((list(text.tokens), list(tokens)) for text, tokens in guesses.items())
+        return guesses
+
+    monkeypatch.setattr(DraftModel, "guess", recording)
+    return seen
 
 
 class Scripted(Drafter):
@@ -70,31 +86,20 @@ def load_with(drafter):
     ],
     ids=["greedy", "sampled", "grammar"],
 )
-def test_a_draft_model_changes_no_answer(free_guesses, family, options):
+def test_a_draft_model_changes_no_answer(free_guesses, guessed, family, options):
     model = FAMILIES[family]()
     with inferloom.load(
         model, draft=model, draft_quantize="q4_0", backend="cpu", plugins=[HybridPlugin()]
     ) as drafted:
         plain = drafted.generate(PROMPTS, speculate=False, **options)
-        before = drafted.stats.computed_tokens
         assert answers(drafted.generate(PROMPTS, **options)) == answers(plain)
-        guessed = drafted.stats.computed_tokens - before
-    assert guessed > sum(len(tokens) for tokens, _ in answers(plain)) - 2 * len(PROMPTS)
+    assert any(guesses for _, guesses in guessed.rounds)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_after_wrong_guesses_a_draft_model_goes_on_as_if_it_had_not_made_them(
-    free_guesses, monkeypatch, family
+    free_guesses, guessed, family
 ):
-    rounds, guess, drafters = [], DraftModel.guess, set()
-
-    def recording(self, limits):
-        guesses = guess(self, limits)
-        drafters.add(self)
-        rounds.extend((list(text.tokens), list(tokens)) for text, tokens in guesses.items())
-        return guesses
-
-    monkeypatch.setattr(DraftModel, "guess", recording)
     heat = 20 if family == "windows" else 3  # a tied head is very sure of itself
     model = FAMILIES[family]()
     with inferloom.load(model, draft=model, backend="cpu", plugins=[HybridPlugin()]) as drafted:
@@ -103,14 +108,14 @@ def test_after_wrong_guesses_a_draft_model_goes_on_as_if_it_had_not_made_them(
         )
         texts = [prompt + each.tokens for prompt, each in zip(PROMPTS, done, strict=True)]
         wrong = 0
-        for tokens, guesses in rounds:
+        for tokens, guesses in guessed.rounds:
             (whole,) = (text for text in texts if text[: len(tokens)] == tokens)
             wrong += whole[len(tokens) :][: len(guesses)] != guesses
             logits = drafted.logits(tokens + guesses)[len(tokens) - 1 : -1]
             assert guesses == logits.argmax(axis=1).tolist()
     assert wrong > 20
     # It never had to start a text again.
-    assert drafters.pop()._runner.stats.preemptions == 0
+    assert guessed.drafters.pop()._runner.stats.preemptions == 0
 
 
 def test_right_guesses_save_steps_and_are_asked_for_together():

@@ -3,6 +3,7 @@ import pytest
 
 from inferloom import Tensor
 from inferloom.errors import BackendError, ContextOverflow, InvalidInput, UnsupportedJob
+from support.references import log_softmax
 from support.tiny_models import BOS, EOS, tiny_bert, tiny_llama, tiny_t5
 
 
@@ -90,8 +91,7 @@ def test_an_embedder_says_that_it_cannot_rerank(encoder):
 
 
 def picked_logprobs(logits, tokens):
-    logits = logits.astype(np.float64)
-    return logits[np.arange(len(tokens)), tokens] - np.log(np.exp(logits).sum(axis=1))
+    return log_softmax(logits)[np.arange(len(tokens)), tokens]
 
 
 def test_scores_are_the_log_softmax_of_the_logits(load):

@@ -11,6 +11,7 @@ LONG = "tea " * 250_000
 JOBS = {
     "generate": lambda model: model.generate(LONG),
     "chat": lambda model: model.chat([{"role": "user", "content": LONG}]),
+    "embed": lambda model: model.embed(LONG),
     "score-context": lambda model: model.score(LONG, "tea"),
     "score-continuation": lambda model: model.score("tea", LONG),
     "logits": lambda model: model.logits(

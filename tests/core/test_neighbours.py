@@ -105,9 +105,12 @@ def test_a_long_text_gives_the_same_bits_in_stages(name, quantize):
 def test_a_long_pair_is_ranked_alike_in_stages():
     def ranking(**settings):
         with inferloom.load(tiny_bert(vocabulary=True, reranker=True), **settings) as model:
-            return model.rerank("which tea?", ["green tea " * 5, "black coffee " * 3])
+            return model.rerank("which tea?", ["green tea " * 5, "black coffee " * 3]), model.stats
 
-    assert ranking(step_tokens=8) == ranking()
+    (whole, in_one), (staged, in_stages) = ranking(), ranking(step_tokens=8)
+
+    assert staged == whole
+    assert in_stages.steps > max(in_one.steps, len(whole))
 
 
 def test_two_long_texts_may_take_turns_stage_by_stage(load, watch):

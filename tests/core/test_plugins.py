@@ -1,7 +1,3 @@
-import os
-import subprocess
-import sys
-
 import pytest
 
 from inferloom._cli import main
@@ -85,19 +81,8 @@ def test_one_plugin_needs_no_list():
 
 
 @pytest.mark.parametrize("error", ["RuntimeError", "SystemExit"])
-def test_an_installed_plugin_that_fails_is_reported_and_stops_nothing(tmp_path, error):
-    (tmp_path / "broken.py").write_text(f"raise {error}('out of order')")
-    metadata = tmp_path / "broken-1.0.dist-info"
-    metadata.mkdir()
-    (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: broken\nVersion: 1.0\n")
-    (metadata / "entry_points.txt").write_text("[inferloom]\nbroken = broken\n")
+def test_an_installed_plugin_that_fails_is_reported_and_stops_nothing(beside_installed, error):
+    report = beside_installed("broken", f"raise {error}('out of order')")()
 
-    done = subprocess.run(
-        [sys.executable, "-m", "inferloom", "plugins"],
-        env=os.environ | {"PYTHONPATH": str(tmp_path)},
-        capture_output=True,
-        text=True,
-    )
-
-    assert f"{error}: out of order" in done.stdout
-    assert "llama" in done.stdout
+    assert f"{error}: out of order" in report
+    assert "llama" in report

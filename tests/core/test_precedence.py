@@ -1,9 +1,6 @@
 """An outside plugin wins over a built-in, and one that is given over one that is installed."""
 
 import json
-import os
-import subprocess
-import sys
 
 import attrs
 import numpy as np
@@ -113,18 +110,9 @@ def test_an_option_of_the_engine_or_of_an_equal_cannot_be_taken():
         inferloom.load(tiny_llama(), plugins=[sampler_with_option("x"), plugin("samplers", rival)])
 
 
-def test_the_plugins_command_shows_what_is_replaced(tmp_path):
-    (tmp_path / "installed.py").write_text(CLAIMS_LLAMA)
+def test_the_plugins_command_shows_what_is_replaced(beside_installed, tmp_path):
+    plugins = beside_installed("installed", CLAIMS_LLAMA)
     (tmp_path / "given.py").write_text(CLAIMS_LLAMA)
-    metadata = tmp_path / "theirs-1.0.dist-info"
-    metadata.mkdir()
-    (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: theirs\nVersion: 1.0\n")
-    (metadata / "entry_points.txt").write_text("[inferloom]\ninstalled = installed\n")
-
-    def plugins(*arguments):
-        command = [sys.executable, "-m", "inferloom", "plugins", *arguments]
-        env = os.environ | {"PYTHONPATH": str(tmp_path)}
-        return subprocess.run(command, env=env, capture_output=True, text=True, check=True).stdout
 
     assert "The architecture 'llama' is replaced by installed (theirs 1.0)." in plugins()
     lines = plugins("--json", "--plugin", tmp_path / "given.py").splitlines()

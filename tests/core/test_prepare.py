@@ -3,7 +3,6 @@
 import asyncio
 
 import attrs
-import numpy as np
 import pytest
 
 from inferloom import Request
@@ -131,17 +130,6 @@ def test_prepare_raises_what_the_run_would(model, watch, given, options, message
     assert watch.steps == []
 
 
-@pytest.mark.parametrize("call", ["generate", "chat", "embed"])
-def test_little_of_a_hopeless_text_is_tokenized(model, monkeypatch, call):
-    text = "tea " * 250_000
-    counts = counting_preparation(model, monkeypatch, size=len)
-
-    with pytest.raises(ContextOverflow, match="exceed the context"):
-        getattr(model, call)([{"role": "user", "content": text}] if call == "chat" else text)
-
-    assert 0 < counts["tokenized"] < len(text) / 20
-
-
 def test_options_are_checked_without_an_input(load, model, monkeypatch):
     counts = counting_preparation(model, monkeypatch)
 
@@ -156,17 +144,3 @@ def test_options_are_checked_without_an_input(load, model, monkeypatch):
         load(tiny_llama()).check_options("chat")
 
     assert not counts
-
-
-def test_a_decoders_prefix_is_reused_only_after_the_same_encoder_input(load, rng):
-    ids = rng.integers(1, 100, 70).tolist()
-    fresh, model = load(tiny_t5()), load(tiny_t5())
-    model.logits(ids, source=[5, 6])
-
-    other = np.concatenate([*model.logit_slices(ids, start=66, source=[6, 5])])
-    assert model.stats.cached_tokens == 0
-    same = np.concatenate([*model.logit_slices(ids, start=66, source=[5, 6])])
-    assert model.stats.cached_tokens == 64
-
-    np.testing.assert_allclose(other, fresh.logits(ids, source=[6, 5])[66:], atol=1e-4)
-    np.testing.assert_allclose(same, fresh.logits(ids, source=[5, 6])[66:], atol=1e-4)

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 import inferloom
 from inferloom.errors import InvalidInput
-from support.serving import wait_for
 from support.tiny_models import tiny_llama, tiny_t5
+from support.waiting import wait_for
 
 
 def greedy_without_cache(model, prompt, count):
@@ -156,3 +156,17 @@ def test_any_limits_give_the_same_answers(roomy, lengths, pages, step_tokens, pa
 
     expected = model.generate(prompts, max_tokens=9, **options | {"speculate": False})
     assert [each.tokens for each in done] == [each.tokens for each in expected]
+
+
+def test_a_decoders_prefix_is_reused_only_after_the_same_encoder_input(load, rng):
+    ids = rng.integers(1, 100, 70).tolist()
+    fresh, model = load(tiny_t5()), load(tiny_t5())
+    model.logits(ids, source=[5, 6])
+
+    other = np.concatenate([*model.logit_slices(ids, start=66, source=[6, 5])])
+    assert model.stats.cached_tokens == 0
+    same = np.concatenate([*model.logit_slices(ids, start=66, source=[5, 6])])
+    assert model.stats.cached_tokens == 64
+
+    np.testing.assert_allclose(other, fresh.logits(ids, source=[6, 5])[66:], atol=1e-4)
+    np.testing.assert_allclose(same, fresh.logits(ids, source=[5, 6])[66:], atol=1e-4)

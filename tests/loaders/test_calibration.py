@@ -18,8 +18,8 @@ from inferloom_calibration._late_weights import with_late_weights
 from inferloom_calibration._running import Host, StagedModel
 from support import cli, llama_cpp
 from support.conformance import MODELS
-from support.gguf_files import opened, stored
-from support.references import load_exact, log_softmax
+from support.gguf_files import opened, stored, tensor_types
+from support.references import load_exact, mean_kl
 from support.tiny_hybrids import HybridPlugin, tiny_hybrid
 from support.tiny_models import byte_vocabulary, tiny_bert, tiny_llama, tiny_t5, write_gguf
 
@@ -63,12 +63,7 @@ def convert(source, output, *flags):
 def divergence(source, other):
     ids = list(story(1).encode()[:256])
     with load_exact(source) as first, load_exact(other) as second:
-        expected, found = log_softmax(first.logits(ids)), log_softmax(second.logits(ids))
-    return (np.exp(expected) * (expected - found)).sum(axis=1).mean()
-
-
-def types(checkpoint):
-    return {name: tensor.type.name for name, tensor in checkpoint.tensors.items()}
+        return mean_kl(first.logits(ids), second.logits(ids))
 
 
 def output_of(model, ids):
@@ -245,7 +240,7 @@ def test_an_encoder_needs_a_file(make, text, tmp_path):
     )
 
 
-def test_an_expert_that_is_never_reached_is_named_and_rounded_plainly(text, tmp_path, caplog):
+def test_an_expert_that_is_never_reached_is_named_and_rounded_plainly(text, tmp_path):
     model = tiny_llama(experts=5, layers=1, feed_forward=32, vocabulary=True)
     router = np.tile(np.random.default_rng(0).normal(size=64), (5, 1))  # a tie goes to the first
     model = model.with_tensors({"blk.0.ffn_gate_inp.weight": Tensor.from_array("", router)})
@@ -337,8 +332,10 @@ def test_calibrated_types_are_llama_quantizes_with_a_matrix(recipe, text, tmp_pa
     )
     llama_cpp.run("llama-quantize", "--imatrix", matrix, source, tmp_path / "b.gguf", recipe, 1)
 
-    assert types(opened(tmp_path / "a.gguf")) == types(opened(tmp_path / "b.gguf"))
-    assert types(opened(tmp_path / "a.gguf")) != types(opened(source, quantize=recipe))
+    assert tensor_types(opened(tmp_path / "a.gguf")) == tensor_types(opened(tmp_path / "b.gguf"))
+    assert tensor_types(opened(tmp_path / "a.gguf")) != tensor_types(
+        opened(source, quantize=recipe)
+    )
 
 
 def test_a_matrix_of_another_model_and_a_damaged_one_are_refused(source, mixture, text, tmp_path):

@@ -138,8 +138,6 @@ def test_replacing_a_file_follows_a_link_and_keeps_the_permissions(tmp_path):
 
 @pytest.mark.parametrize("maker", ["mkdir", "mkfifo"])
 def test_only_a_regular_file_is_replaced(tmp_path, maker):
-    if not hasattr(os, maker):
-        pytest.skip("this system has no named pipes")
     getattr(os, maker)(path := tmp_path / "out")
 
     with pytest.raises(InferloomError, match="not a regular file"), files.write_whole(path):

@@ -9,7 +9,7 @@ from inferloom import Tensor
 from inferloom.errors import InvalidInput
 from inferloom_quants import apply_types
 from support import llama_cpp
-from support.gguf_files import opened, stored
+from support.gguf_files import opened, stored, tensor_types
 from support.tiny_models import tiny_bert, tiny_gpt_oss, tiny_llama, tiny_t5, write_gguf
 from support.tiny_variants import tiny_gemma4, tiny_latent
 
@@ -58,10 +58,6 @@ MODELS = {
 }
 
 
-def types(checkpoint):
-    return {name: tensor.type.name for name, tensor in checkpoint.tensors.items()}
-
-
 def error_of(tensor, original):
     return np.linalg.norm(tensor.to_numpy() - original.to_numpy())
 
@@ -79,7 +75,7 @@ def test_a_recipe_gives_the_tensors_that_llama_quantize_gives(source, recipe, tm
 
     ours = opened(source, quantize=recipe.lower())
 
-    assert types(ours) == types(theirs)
+    assert tensor_types(ours) == tensor_types(theirs)
     assert ours.metadata["general.file_type"] == theirs.metadata["general.file_type"]
     for name, tensor in ours.tensors.items():
         if tensor.type.name.endswith(("_K", "_NL", "_XS")):  # the search for scales is our own
@@ -96,7 +92,7 @@ def test_values_fused_with_their_gate_get_the_bits_of_values():
     fused = {n.replace("attn_v", "attn_qkv_gate"): tensor for n, tensor in model.tensors.items()}
 
     theirs, ours = (
-        types(opened(each, quantize="Q4_K_M"))
+        tensor_types(opened(each, quantize="Q4_K_M"))
         for each in (model, attrs.evolve(model, tensors=fused))
     )
 
@@ -106,13 +102,13 @@ def test_values_fused_with_their_gate_get_the_bits_of_values():
 @pytest.mark.parametrize("recipe", ["Q4_0", "Q4_K_M"])
 def test_rows_that_suit_no_block_become_f16(recipe):
     assert (
-        types(opened(tiny_llama(feed_forward=40), quantize=recipe))["blk.0.ffn_down.weight"]
+        tensor_types(opened(tiny_llama(feed_forward=40), quantize=recipe))["blk.0.ffn_down.weight"]
         == "F16"
     )
 
 
 def test_position_biases_stay_exact():
-    kinds = types(opened(tiny_t5(heads=32, head_size=2), quantize="Q4_0"))
+    kinds = tensor_types(opened(tiny_t5(heads=32, head_size=2), quantize="Q4_0"))
 
     assert kinds["enc.blk.0.attn_rel_b.weight"] == "F32"
     assert kinds["enc.blk.0.attn_q.weight"] == "Q4_0"

@@ -1,4 +1,4 @@
-"""Calibrated rounding, read back by the `gguf` package."""
+"""Calibrated rounding, against plain rounding and the GPTQ paper's algorithm."""
 
 import numpy as np
 import pytest
@@ -72,7 +72,7 @@ def test_the_rounding_is_gptqs_and_then_a_round_of_coordinate_descent():
 
 
 @every_type
-@settings(max_examples=8, derandomize=True, deadline=None)
+@settings(max_examples=8)
 @given(st.integers(0, 2**32), st.sampled_from([0, 1e-30, 1e-7, 1, 900]))
 def test_odd_weights_come_back_finite_and_no_further_off_than_their_size(kind, seed, size):
     rng = np.random.default_rng(seed)

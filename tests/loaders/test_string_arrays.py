@@ -33,7 +33,7 @@ def decoded(texts):
     return [text.decode(errors="surrogateescape") for text in texts]
 
 
-@settings(max_examples=300, derandomize=True, deadline=None)
+@settings(max_examples=300)
 @given(st.lists(PLAIN | AWKWARD), st.binary(), st.integers(0, 20))
 def test_what_is_read_at_once_is_a_true_start_of_the_array(texts, after, cut):
     data = stored(texts) + after
@@ -44,7 +44,6 @@ def test_what_is_read_at_once_is_a_true_start_of_the_array(texts, after, cut):
     assert size == len(stored(texts[: len(strings)])) <= max(0, len(data) - cut)
 
 
-@settings(max_examples=50, derandomize=True, deadline=None)
 @given(st.lists(PLAIN | st.just(b"a" * 256)))
 def test_ordinary_strings_are_all_read_at_once(texts):
     assert leading_strings(stored(texts) * 2, len(texts)) == (decoded(texts), len(stored(texts)))

@@ -230,7 +230,7 @@ def test_granites_answer_loses_its_tags():
     assert parts(done) == ("Hm.", "Four.", [])
 
 
-def test_a_plugin_keeps_an_option_whose_name_the_core_has_now():
+def test_a_plugins_option_wins_over_a_core_option_of_the_same_name():
     seen = []
 
     class Plugin:

@@ -58,8 +58,7 @@ def test_the_best_logits_are_enough_only_where_they_give_the_same_tokens(
 
 def test_a_nan_outside_the_best_logits_is_still_reported():
     model = tiny_llama(vocabulary=True)
-    head = model.tensors.get("output.weight") or model.tensors["token_embd.weight"]
-    values = head.to_numpy()
+    values = model.tensors["output.weight"].to_numpy()
     values[-3] = float("nan")
     broken = model.with_tensors({"output.weight": inferloom.Tensor.from_array("", values)})
     with inferloom.load(broken) as loaded, pytest.raises(BackendError, match="not finite"):

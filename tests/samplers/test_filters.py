@@ -1,5 +1,7 @@
 """Each filter against its formula, written the slow way: a full sort, in float64."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -94,21 +96,25 @@ def test_filter_keeps_the_tokens_of_its_formula(name, data, size, spread, banned
 
 @pytest.mark.parametrize("spread", [0.3, 3])
 @pytest.mark.parametrize("name", FILTERS)
-def test_filter_is_right_on_a_large_vocabulary_and_ranks_few_tokens(name, spread, rng, monkeypatch):
+def test_filter_is_right_on_a_large_vocabulary(name, spread, rng):
     values = (spread * rng.standard_normal(128_256)).astype(np.float32)
     limit = {"top_k": 1000, "min_p": 0.05, "xtc": 0.01}.get(name, 0.9)
-    expected = by_formula(name, values, limit)
-    sorted_sizes = [0]
-    argsort = np.argsort
-    monkeypatch.setattr(
-        np, "argsort", lambda a, **k: sorted_sizes.append(len(a)) or argsort(a, **k)
-    )
 
     actual = scores(make(name, limit), values)
 
     # Among so many, float32 may move the edge by a token.
-    assert np.count_nonzero(actual != expected) <= 1
-    assert max(sorted_sizes) < len(values) / 10
+    assert np.count_nonzero(actual != by_formula(name, values, limit)) <= 1
+
+
+@pytest.mark.parametrize("spread", [0.3, 3])
+@pytest.mark.parametrize("name", ["top_p", "typ_p"])
+def test_a_filter_by_mass_ranks_few_tokens(name, spread, rng, monkeypatch):
+    values = (spread * rng.standard_normal(128_256)).astype(np.float32)
+    monkeypatch.setattr(np, "argsort", argsort := Mock(wraps=np.argsort))
+
+    scores(make(name, 0.9), values)
+
+    assert 0 < max(len(call.args[0]) for call in argsort.call_args_list) < len(values) / 10
 
 
 @pytest.mark.parametrize("size", [8, 4096])

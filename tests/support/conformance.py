@@ -9,7 +9,7 @@ import inferloom.testing
 from inferloom import Graph, Route, Tensor
 from inferloom.registry import discover
 from support import tiny_encoders
-from support.tiny_models import tiny_bert, tiny_gpt_oss, tiny_llama, tiny_t5
+from support.tiny_models import tiny_bert, tiny_gemma, tiny_gpt_oss, tiny_llama, tiny_t5
 from support.tiny_variants import (
     tiny_gemma4,
     tiny_granite_hybrid,
@@ -17,19 +17,6 @@ from support.tiny_variants import (
     tiny_lfm2,
     tiny_qwen35,
 )
-
-
-def tiny_gemma(architecture, **settings):
-    checkpoint = tiny_llama(
-        architecture=architecture, tied=True, settings={"attention.sliding_window": 7, **settings}
-    )
-    return checkpoint.with_tensors(
-        {
-            name.replace(twin, norm): tensor
-            for name, tensor in checkpoint.tensors.items()
-            for twin, norm in (("attn_norm", "post_attention_norm"), ("ffn_norm", "post_ffw_norm"))
-        }
-    )
 
 
 def tiny_phi3():
@@ -49,6 +36,7 @@ GRANITE_SCALES = {
     "residual_scale": 0.4,
     "logit_scale": 2.0,
 }
+SOFT_CAPS = {"attn_logit_softcapping": 2, "final_logit_softcapping": 3}
 GROWING_QUERIES = {"attention.temperature_scale": 0.5, "rope.scaling.original_context_length": 7}
 CASES = {case.name: case for case in inferloom.testing.cases()}
 # These run on a backend that declares no features.
@@ -61,8 +49,8 @@ BASIC_MODELS = {
     "smollm3": partial(tiny_llama, architecture="smollm3", layers=4),
     "mistral3": partial(tiny_llama, architecture="mistral3", settings=GROWING_QUERIES),
     "minicpm": partial(tiny_llama, architecture="minicpm", kv_heads=4, tied=True),
-    "gemma2": partial(tiny_gemma, "gemma2", attn_logit_softcapping=2, final_logit_softcapping=3),
-    "gemma3": partial(tiny_gemma, "gemma3"),
+    "gemma2": partial(tiny_gemma, "gemma2", SOFT_CAPS),
+    "gemma3": tiny_gemma,
     "phi3": tiny_phi3,
     "t5": partial(tiny_t5, gated=False, tied=True),
     "t5-gated": tiny_t5,

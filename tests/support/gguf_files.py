@@ -133,3 +133,7 @@ def write_folder(folder, files):
     for name, content in files.items():
         (folder / name).write_bytes(content)
     return folder
+
+
+def tensor_types(checkpoint):
+    return {name: tensor.type.name for name, tensor in checkpoint.tensors.items()}

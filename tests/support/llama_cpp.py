@@ -18,7 +18,7 @@ _LAST_WORDS = {
     "llama-embedding": r"(\]\]|rerank score 0: +\S+)\s*\Z",
     "llama-perplexity": r"Final estimate: |Same top p: ",
 }
-_ATTEMPTS = 200  # with both cores busy, four runs in five end early
+_ATTEMPTS = 200  # under full load, four runs in five can end early
 # These print each number through that thread, which under load can also garble the middle.
 _RUN_TWICE = {"llama-embedding"}
 # The converter knows pre-tokenizers by the hashes of real vocabularies, so it is told ours.
@@ -81,10 +81,10 @@ def run(name, *arguments):
     pytest.fail(f"{name} never printed all of its output:\n{done.stdout[-1000:]}")
 
 
-def convert(folder, path, outtype="f16"):
+def convert(folder, path):
     """Convert a Hugging Face folder with llama.cpp's own script, which needs Torch."""
     script = source() / "convert_hf_to_gguf.py"
-    _run(sys.executable, script, folder, "--outtype", outtype, "--outfile", path)
+    _run(sys.executable, script, folder, "--outtype", "f16", "--outfile", path)
 
 
 def convert_tiny(folders):

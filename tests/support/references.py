@@ -43,6 +43,15 @@ def load_exact(source, backend="numpy", **options):
     return load(source, backend, cache_type_k="f32", cache_type_v="f32", **options)
 
 
+def exact_logits(source, backend="numpy", ids=BYTE_IDS, **options):
+    with load_exact(source, backend, **options) as model:
+        return model.logits(ids)
+
+
+def assert_logits(source, expected, backend="numpy", **options):
+    assert_allclose(exact_logits(source, backend, **options), expected, atol=1e-3)
+
+
 def log_softmax(logits):
     shifted = np.asarray(logits, np.float64) - np.max(logits, axis=-1, keepdims=True)
     return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))

@@ -10,6 +10,8 @@ from support import llama_cpp
 from support.scripted import ScriptPlugin
 from support.tiny_models import BYTE_VOCABULARY_SIZE, EOS, byte_vocabulary, tiny_llama
 
+INFILL_MARKERS = ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|fim_pad|>")
+REPOSITORY_MARKERS = ("<|repo_name|>", "<|file_sep|>")
 ENDS = (
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|return|>", "<|call|>", "<turn|>"),
     *("<|tool_response>", "<｜end▁of▁sentence｜>", "<end_of_turn>"),

@@ -5,7 +5,6 @@ import json
 import re
 import socket
 import tempfile
-import time
 from pathlib import Path
 
 import httpx
@@ -18,6 +17,7 @@ from inferloom_server._settings import Settings
 from support import cli
 from support.scripted import ScriptPlugin, WatchedBackend
 from support.tiny_models import EOS, tiny_llama
+from support.waiting import wait_for
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -130,13 +130,6 @@ def launch(*arguments, seconds=120, **settings):
                 process.wait(60)
             finally:
                 process.kill()
-
-
-def wait_for(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.005)
 
 
 def scripted_llama(**geometry):

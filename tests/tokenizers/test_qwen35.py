@@ -6,20 +6,18 @@ import pytest
 
 import inferloom
 from support import llama_cpp
-from support.vocabularies import KEY, write_json
+from support.vocabularies import KEY, cases_beside, write_json
 
 pytestmark = pytest.mark.reference
 
 
 def test_llama_cpps_cases_pass():
     path = llama_cpp.source() / "models" / "ggml-vocab-qwen35.gguf"
-    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
-    lines = path.with_suffix(".gguf.out").read_text().splitlines()
-    tokenizer = inferloom.load_tokenizer(path)
+    cases, tokenizer = cases_beside(path), inferloom.load_tokenizer(path)
 
-    assert len(lines) > 40
-    for text, line in zip(texts[:-1], lines, strict=True):
-        assert tokenizer.encode(text, add_special=False) == list(map(int, line.split())), text
+    assert len(cases) > 40
+    for text, ids in cases:
+        assert tokenizer.encode(text, add_special=False) == ids, text
 
 
 @pytest.mark.parametrize("has_tokenizer_json", [True, False])

@@ -142,7 +142,7 @@ def test_a_spoiled_argument_leaves_other_programs_sound(plan, name, call, place,
     function, calls = getattr(_native, name), itertools.count()
 
     def spoiled(*arguments):
-        if next(calls) != call % (1 if name == "create" else 4):
+        if next(calls) != call % {"create": 1, "run": 1 + (ENCODER in plan.routines)}.get(name, 4):
             return function(*arguments)
         count, seen = itertools.count(), itertools.count()
         with_numbers(arguments, lambda old: next(count))
@@ -182,6 +182,10 @@ def test_a_spoiled_instruction_leaves_the_weights_alone(plan, section, which, fi
                     value[: part % len(value)] if isinstance(value, np.ndarray) else number
                 )
         return add_section(machine, on_outputs, block_rows, phases)
+
+    with driver_of(plan) as spare, mock.patch.object(_native, "add_section", wraps=add_section):
+        decode(spare, plan)
+        section %= _native.add_section.call_count
 
     with driver_of(plan) as driver:
         expected = driver.values(STATES, SEQUENCES)

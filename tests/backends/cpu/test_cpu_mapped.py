@@ -24,6 +24,7 @@ from inferloom.errors import InferloomError
 from inferloom.loader import SourceFile, fingerprint
 from inferloom.registry import discover
 from inferloom.tensor import Tensor, TracedRead
+from inferloom.testing._trial import Trial
 from inferloom.testing._weight_types import random_matrix
 from inferloom_cpu import _copy_file, _limits, _mapped, _native, _weights
 from support import cli
@@ -89,9 +90,7 @@ def cached_share(path):
 @pytest.mark.parametrize("device", _native.instruction_sets())
 def test_every_type_gives_the_same_bits_as_in_memory(device, rng, monkeypatch):
     monkeypatch.setattr("inferloom.tensor._ELEMENTS_PER_SLICE", 32 * 256)
-    trial = attrs.make_class("Trial", ["rng", "normal", "tokens"])(
-        rng, lambda *shape: rng.standard_normal(shape, np.float32), lambda n, k: rng.choice(k, n)
-    )
+    trial = Trial("cpu", discover(), device=device, threads=1)
     x = given(rng.standard_normal((3, 256)))
     types = discover().weight_types
     matrices = [
@@ -251,11 +250,11 @@ def test_weights_without_files_get_a_copy_that_nothing_else_can_find(folder, cap
 
 def test_a_checkpoint_whose_file_has_changed_does_not_get_the_old_copy(path, tmp_path):
     checkpoint = opened(path)
-    check(checkpoint)
+    before = check(checkpoint)
     with path.open("r+b") as stream:
         stream.write(write(tmp_path / "other.gguf", seed=1).read_bytes())
 
-    check(checkpoint)
+    assert not np.allclose(check(checkpoint), before)
 
 
 PAUSING = """

@@ -22,10 +22,11 @@ from inferloom_cpu import _native
 from inferloom_cpu._threads import count_for_linux
 from support.programs import driving, evaluate, given
 from support.tiny_models import tiny_llama
+from support.waiting import wait_for
 
 
-def self_attention(rows=50, width=32, kind="causal"):
-    x = given(np.random.default_rng(0).standard_normal((rows, width)))
+def self_attention(width=32, kind="causal"):
+    x = given(np.random.default_rng(0).standard_normal((50, width)))
     return x.graph.attention(
         x, x, x, ops.Attention(heads=1, kv_heads=1, head_size=width, kind=kind)
     )
@@ -166,9 +167,14 @@ def test_rows_beyond_one_block_give_what_they_give_alone(rng):
 def test_abort_ends_a_long_attention_from_another_thread():
     flag = np.zeros(1, np.int32)
     with driving(self_attention(width=64, kind="bidirectional"), threads=2) as driver:
+        began = time.process_time()
+        driver.step(STATES, {"a": np.zeros(10_000)}, output_rows=[0])
+        hundredth = time.process_time() - began  # of the work below
+
         threading.Timer(0.05, flag.fill, [1]).start()
         with pytest.raises(Aborted):
-            driver.step(STATES, {"a": np.zeros(100_000)}, abort=flag, output_rows=[0])
+            driver.step(STATES, {"b": np.zeros(100_000)}, abort=flag, output_rows=[0])
+        assert time.process_time() - began < 30 * hundredth
 
 
 def test_many_more_threads_than_cores_lose_no_task():
@@ -190,15 +196,14 @@ def test_an_idle_program_costs_no_time_and_a_closed_one_has_no_threads():
 
     with driving(self_attention(), threads=4) as driver:
         driver.values(STATES, {"a": np.zeros(400)})
-        time.sleep(0.2)
+        wait_for(lambda: all(psutil.Process(id).status() == "sleeping" for id in workers()))
         spent = sum(workers().values())
         time.sleep(0.3)
         assert len(workers()) == 3
         assert sum(workers().values()) <= spent + 0.011
     with pytest.raises(ModelClosed):
         driver.values(STATES, {"a": [0]})
-    time.sleep(0.05)
-    assert not workers()
+    wait_for(lambda: not workers())
 
 
 @pytest.mark.parametrize(

@@ -93,6 +93,8 @@ def test_it_is_expected_only_with_cupy_and_a_driver(monkeypatch):
     for has_driver in (False, True):
         monkeypatch.setattr(_availability, "_has_driver", lambda answer=has_driver: answer)
         assert inferloom_cuda.inferloom_backends()[0].expected is has_driver
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    assert not inferloom_cuda.inferloom_backends()[0].expected
 
 
 def test_the_self_check_covers_each_path_and_runs_once(gpu):

@@ -1,5 +1,7 @@
 """The tests that gpu_check.py also runs on a real GPU. Only the slow ones need a network."""
 
+from unittest.mock import Mock
+
 import attrs
 import numpy as np
 import pytest
@@ -94,10 +96,12 @@ def test_a_plugins_kernel_takes_the_place_of_its_op():
 
 @pytest.mark.parametrize("head_size", [64, 128])
 def test_the_fast_kernels_agree_with_the_plain_ones(head_size, monkeypatch, caplog):
-    monkeypatch.setattr(_comparison, "_find_fault", FIND_FAULT)  # which the emulation leaves out
+    compared = Mock(wraps=FIND_FAULT)  # which the emulation leaves out
+    monkeypatch.setattr(_comparison, "_find_fault", compared)
+    monkeypatch.setattr(_comparison, "_passed", set())
     checkpoint = tiny_llama(width=256, feed_forward=256, head_size=head_size, layers=1)
     inferloom.load(checkpoint, backend="cuda", quantize="Q4_K_M").close()
-    assert not caplog.records
+    assert compared.called and not caplog.records
 
 
 def test_auto_takes_it():

@@ -113,9 +113,8 @@ def test_bench_profiles_each_kernel(gpu, tmp_path):
     (record,) = cli.run("bench", "-m", path, "-p", 8, "-n", 4, *flags).records
     ops = {op["name"]: op for op in record["decode_profile"]}
     assert ops["attend_shares"]["calls"] == 2 * (1 + 4)
-    assert all(
-        op["weight_bytes"] for name, op in ops.items() if name.startswith("multiply_vector Q8_0")
-    )
+    products = [op for name, op in ops.items() if name.startswith("multiply_vector Q8_0")]
+    assert products and all(op["weight_bytes"] for op in products)
     assert min(op["seconds"] for op in ops.values()) > 0 < record["read_bandwidth"]
 
 

@@ -97,7 +97,7 @@ def test_the_report_states_how_the_figure_was_measured(tiny, api, story, story_f
     ]
 
 
-def test_the_bar_shows_the_running_estimate_and_the_time_left(tiny, story_file):
+def test_the_bar_shows_the_running_estimate(tiny, story_file):
     arguments = ("perplexity", "-m", tiny.llama, "-f", story_file, "-c", 32, "-t", 1, "--json")
     outcome = cli.run(*arguments, "--progress")
 

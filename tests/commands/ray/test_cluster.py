@@ -15,8 +15,9 @@ import pytest
 
 import inferloom
 from support import cli, serving
-from support.serving import HELLO, wait_for
+from support.serving import HELLO
 from support.tiny_models import tiny_bert, tiny_llama, write_gguf
+from support.waiting import wait_for
 
 pytestmark = pytest.mark.reference
 

@@ -7,10 +7,11 @@ import pytest
 
 from inferloom_server import _on_cluster, _running
 from support import cli, serving
-from support.serving import HELLO, error_of, wait_for
+from support.serving import HELLO, error_of
 from support.tiny_models import tiny_bert, tiny_llama, write_gguf
+from support.waiting import wait_for
 
-# With the option `gate`, each token waits until that file exists.
+# With the option `gate`, each token takes 0.1 s until that file exists.
 GATE_PLUGIN = """
 import pathlib, time
 import inferloom

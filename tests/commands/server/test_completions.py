@@ -5,6 +5,7 @@ import inferloom
 from support import serving
 from support.serving import saying
 from support.tiny_models import BOS, TURN_START, tiny_llama
+from support.waiting import wait_for
 
 OPENAI = "/v1/completions"
 NATIVE = "/completion"
@@ -159,7 +160,7 @@ def test_a_prompt_that_spells_bos_gets_no_second_one():
     assert echoed["logprobs"]["text_offset"] == [0, 0, 1]
 
 
-def test_llama_servers_spellings_of_not_set(server, llama):
+def test_llama_servers_spellings_of_not_set(server):
     blanks = {"seed": -1, "n_predict": -1, "grammar": "", "stop": [""], "json_schema": None}
     answer = server.ok(NATIVE, prompt="x", script=saying("abc"), top_k=40.0, **blanks)
     assert answer["content"] == "abc"
@@ -203,4 +204,4 @@ def test_a_repeated_prompt_is_reported_as_cached(server):
 )
 def test_bad_requests_are_refused_before_any_event(server, llama, body, words, stream):
     assert words in server.refusal(OPENAI, **body, stream=stream)
-    serving.wait_for(lambda: llama.stats.running + llama.stats.waiting == 0)
+    wait_for(lambda: llama.stats.running + llama.stats.waiting == 0)

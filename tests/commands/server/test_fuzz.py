@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from support import serving
 from support.fuzzing import fuzz_settings
+from support.replies import INFILL_MARKERS, REPOSITORY_MARKERS, model_with
 
 pytestmark = pytest.mark.reference
 
@@ -18,7 +19,7 @@ PATHS = {
     "/v1/messages": "llama",
     "/v1/messages/count_tokens": "llama",
     "/completion": "t5",
-    "/infill": "llama",
+    "/infill": "coder",
     "/apply-template": "llama",
     "/v1/embeddings": "bert",
     "/embedding": "bert",
@@ -32,6 +33,15 @@ PATHS = {
     "/props": None,
     "/metrics": None,
 }
+
+
+@pytest.fixture(scope="module")
+def server(models):
+    with (
+        model_with(None, words=INFILL_MARKERS + REPOSITORY_MARKERS) as coder,
+        serving.serve(models | {"coder": coder}) as client,
+    ):
+        yield client
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,8 @@ import pytest
 
 from inferloom.errors import BackendError
 from support import serving
-from support.serving import HELLO, error_of, saying, wait_for
+from support.serving import HELLO, error_of, saying
+from support.waiting import wait_for
 
 SHORT = {"prompt": "x", "n_predict": 1}
 ENDLESS = {"prompt": "x", "messages": HELLO, "max_tokens": 2000, "ignore_eos": True}
@@ -122,7 +123,10 @@ def test_a_client_that_leaves_frees_its_embeddings():
         with server.begin("/v1/embeddings", {"input": ["some text"] * 500}):
             wait_for(server.watch.entered.is_set)
         wait_for(lambda: server.model.stats.waiting == server.service.in_progress == 0)
-        assert server.model.stats.steps == 0
+        server.watch.gate.set()
+
+        assert server.ok("/v1/embeddings", input="x")["data"]
+        assert server.model.stats.steps == 1
 
 
 def test_a_client_that_stalls_loses_its_place():

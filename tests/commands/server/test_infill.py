@@ -2,17 +2,15 @@ import pytest
 
 import inferloom
 from support import serving
-from support.replies import model_with, script
+from support.replies import INFILL_MARKERS, REPOSITORY_MARKERS, model_with, script
 
-MARKERS = ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|fim_pad|>")
-REPOSITORY = ("<|repo_name|>", "<|file_sep|>")
 GAP = {"input_prefix": "def f(", "input_suffix": "):", "n_predict": 9}
 EXTRA = [{"filename": "a.py", "text": "x = '<|file_sep|>'"}]
 
 
 def test_infill_lays_out_the_files_and_the_gap_and_ends_at_the_next_file():
     with (
-        model_with(None, words=MARKERS + REPOSITORY) as model,
+        model_with(None, words=INFILL_MARKERS + REPOSITORY_MARKERS) as model,
         serving.serve({"m": model}) as server,
     ):
         said = script(model, "x<|file_sep|>next")
@@ -29,7 +27,7 @@ def test_infill_lays_out_the_files_and_the_gap_and_ends_at_the_next_file():
 
 
 def test_a_suffix_on_completions_gives_the_same_prompt():
-    with model_with(None, words=MARKERS) as model, serving.serve({"m": model}) as server:
+    with model_with(None, words=INFILL_MARKERS) as model, serving.serve({"m": model}) as server:
         options = {"max_tokens": 9, "temperature": 0}
         filled = server.ok("/v1/completions", prompt="def f(", suffix="):", **options)
         marked = "<|fim_prefix|>def f(<|fim_suffix|>):<|fim_middle|>"

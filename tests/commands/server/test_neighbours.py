@@ -18,7 +18,8 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from inferloom_grammar import _constraints
 from inferloom_server import _connections, _json, _listening, _reading
 from support import serving
-from support.serving import error_of, wait_for
+from support.serving import error_of
+from support.waiting import wait_for
 
 SHORT = {"prompt": "x", "n_predict": 1}
 PADDING = " " * _reading.LARGE_BODY_BYTES

@@ -7,9 +7,10 @@ import pytest
 
 from support import browser, replies, serving
 from support.references import load
-from support.serving import saying, wait_for
+from support.serving import saying
 from support.tiny_encoders import tiny_classifier
 from support.tiny_models import tiny_llama, write_gguf
+from support.waiting import wait_for
 
 pytestmark = pytest.mark.reference
 
@@ -495,8 +496,7 @@ def test_comparing_shows_progress_and_no_stale_scores(visit, server, model):
     page.route("**/v1/*", lambda route: held.append(route), times=1)
     click(page, "Compare")
     expect(page.locator("#busy")).to_have_text("Working: 0 of 300")
-    while not held:
-        page.wait_for_timeout(10)
+    wait_for(lambda: page.wait_for_timeout(10) or held)  # routes are handled only inside a call
     held[0].continue_()
     expect(page.locator("#ranking li")).to_have_count(300)
     expect(page.locator("#busy")).to_be_hidden()

@@ -11,7 +11,8 @@ from openai.types.responses import Response, ResponseStreamEvent
 
 from support import serving
 from support.replies import THINKING_TEMPLATE, model_with, script, tool
-from support.serving import HELLO, error_of, wait_for
+from support.serving import HELLO, error_of
+from support.waiting import wait_for
 
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 ADD = tool("add", a={"type": "integer"})["function"]

@@ -3,6 +3,7 @@ import pytest
 from support import serving
 from support.serving import HELLO, error_of, saying
 from support.tiny_models import CHAT_TEMPLATE, TURN_START
+from support.waiting import wait_for
 
 
 def test_models_are_listed_and_chosen_by_name(client, server):
@@ -63,12 +64,12 @@ def test_metrics_count_what_was_served():
         server.events("/v1/completions", prompt="67", script=saying("d"), n=2)
         server.refusal("/completion", prompt="")
         server.get("/no/such/route")
-        serving.wait_for(lambda: server.model.stats.running == server.service.in_progress == 0)
+        wait_for(lambda: server.model.stats.running == server.service.in_progress == 0)
         idle = server.metrics()
         server.watch.gate.clear()
         server.watch.entered.clear()
         with server.begin("/completion", {"prompt": "held"}):
-            serving.wait_for(server.watch.entered.is_set)
+            wait_for(server.watch.entered.is_set)
             busy = server.metrics()
 
     assert idle["llamacpp:prompt_tokens_total"] == 7

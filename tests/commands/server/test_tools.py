@@ -6,17 +6,12 @@ import pytest
 import inferloom
 from support import serving
 from support.counting import counting_preparation
+from support.replies import tool
 from support.scripted import ScriptPlugin
 from support.serving import HELLO, saying
 from support.tiny_models import CONTROL_TOKENS, PAD, byte_vocabulary, tiny_llama
 
 CHAT = "/v1/chat/completions"
-
-
-def tool(name, **properties):
-    parameters = {"type": "object", "properties": properties, "required": list(properties)}
-    return {"type": "function", "function": {"name": name, "parameters": parameters}}
-
 
 DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}
 TOOLS = [tool("add", a=DIGIT, b=DIGIT), tool("neg", a=DIGIT)]

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import pytest
 
@@ -10,7 +10,7 @@ import inferloom_grammar
 from inferloom.errors import InvalidInput
 from inferloom_grammar import _compiler, _constraints, _limits, _sharing
 from support.grammars import BYTES, Pieces, accepts
-from support.serving import wait_for
+from support.waiting import wait_for
 
 
 class Compiler:
@@ -90,7 +90,8 @@ def test_long_compilations_queue_while_short_ones_and_other_models_go_ahead(comp
             assert accepts(compiler.compile("short"), "short")
             pool.submit(compiler.compile, "long for another", Pieces(BYTES))
             wait_for(lambda: "long for another" in compiler.in_last_tier, 30)
-            assert not wait(futures, timeout=0.5).done and len(compiler.in_last_tier) == 2
+            time.sleep(0.5)  # room for a wrongly admitted compilation to show
+            assert len(compiler.in_last_tier) == 2
         finally:
             compiler.let_go.set()
     assert all(accepts(future.result(), f"long{number}") for number, future in enumerate(futures))

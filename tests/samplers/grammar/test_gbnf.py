@@ -1,3 +1,4 @@
+import itertools
 import random
 
 import pytest
@@ -198,5 +199,6 @@ def test_published_grammars_work(name):
         matcher = grammar.matcher()
         tokens = [*tokenizer.encode_continuation(text), tokenizer.eos_token]
         assert all(t in allowed(matcher) and matcher.accept(t) for t in tokens) == expected
-    drawn = filter(None, (draw(compiled(grammar=source), random.Random(s)) for s in range(3)))
-    assert all(accepts(compiled("python", grammar=source), text) for text in drawn)
+    draws = (draw(compiled(grammar=source), random.Random(seed)) for seed in range(20))
+    drawn = [*itertools.islice(filter(None, draws), 3)]  # most draws of some grammars grow too long
+    assert drawn and all(accepts(compiled("python", grammar=source), text) for text in drawn)

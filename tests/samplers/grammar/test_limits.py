@@ -2,11 +2,14 @@
 
 import functools
 import gc
+import itertools
 import json
+import math
 import subprocess
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -120,8 +123,11 @@ def test_past_a_limit_comes_an_error(make, message):
     ],
 )
 def test_parts_that_multiply_each_others_cost_run_out_of_time(make, monkeypatch):
-    monkeypatch.setattr(_limits, "MAX_COMPILE_SECONDS", 0.1)
-    assert "limit of 0.1 seconds" in refusal(**make())
+    # Each check moves this clock on by 10 ms, so only a loop that keeps checking runs out.
+    ticks = itertools.count()
+    clock = SimpleNamespace(thread_time=lambda: next(ticks) / 100, perf_counter=lambda: math.inf)
+    monkeypatch.setattr(_limits, "time", clock)
+    assert "limit of 10 seconds" in refusal(**make())
 
 
 @both_engines

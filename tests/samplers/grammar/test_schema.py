@@ -178,6 +178,19 @@ FORMAT_EXAMPLES = {
     "relative-json-pointer": (["0#", "1/a"], ["/a", "01"]),
     "uuid": (["123e4567-e89b-12d3-A456-426614174000"], ["123e4567e89b12d3a456426614174000"]),
 }
+FORMAT_EXAMPLES |= {
+    "idn-email": FORMAT_EXAMPLES["email"],
+    "idn-hostname": FORMAT_EXAMPLES["hostname"],
+    "iri": FORMAT_EXAMPLES["uri"],
+    "iri-reference": FORMAT_EXAMPLES["uri-reference"],
+    **{
+        f"uuid{version}": (
+            [f"123e4567-e89b-{version}2d3-a456-426614174000"],
+            ["123e4567-e89b-22d3-a456-426614174000"],
+        )
+        for version in "1345678"
+    },
+}
 READERS = {
     "date": datetime.date.fromisoformat,
     "date-time": lambda text: datetime.datetime.fromisoformat(text.upper()),
@@ -190,7 +203,7 @@ READERS = {
 @pytest.mark.parametrize("name", FORMATS)
 def test_formats(name):
     grammar = compiled(json_schema={"type": "string", "format": name})
-    inside, outside = FORMAT_EXAMPLES.get(name, ([], []))
+    inside, outside = FORMAT_EXAMPLES[name]
     assert [text for text in inside + outside if accepts_value(grammar, text)] == inside
     source, pattern = random.Random(0), format_pattern(name)
     drawn = [json.loads(text) for _ in range(8) if (text := draw(grammar, source))]

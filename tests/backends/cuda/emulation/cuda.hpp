@@ -30,8 +30,7 @@ struct alignas(8) uint2 {
 };
 
 extern "C" {
-float expf(float), logf(float), log1pf(float), tanhf(float), erff(float), sqrtf(float),
-    fabsf(float);
+float expf(float), logf(float), log1pf(float), tanhf(float), erff(float), sqrtf(float);
 void sincosf(float, float *, float *);
 int abs(int);
 }
