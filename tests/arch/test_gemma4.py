@@ -14,8 +14,7 @@ from inferloom.sources import build_graph
 from support import cli, gemma4, llama_cpp, references
 from support.gemma4 import FULL, IDS, VARIANTS, WINDOWED, edit_text_config
 from support.gguf_files import opened
-from support.mixtures import edit_weights
-from support.references import ALL_BACKENDS, load, load_exact
+from support.references import ALL_BACKENDS, edit_weights, load, load_exact
 
 pytestmark = pytest.mark.reference
 

@@ -16,12 +16,12 @@ from inferloom.sources import build_graph, open_checkpoint, open_untranslated
 from support import cli, hybrids, llama_cpp, references
 from support.gguf_files import opened, tensor_types
 from support.hybrids import IN_LLAMA_CPP, LONG_IDS, VARIANTS, WIDE
-from support.mixtures import edit_weights
 from support.references import (
     ALL_BACKENDS,
     BACKENDS,
     BYTE_IDS,
     edit_json,
+    edit_weights,
     load,
     load_exact,
     typical_error,

@@ -13,8 +13,8 @@ from inferloom.sources import open_checkpoint
 from inferloom.testing._trial import EIGHT_BITS
 from support import cli, llama_cpp, mixtures, references
 from support.gguf_files import contents
-from support.mixtures import CONVERTED_BY_LLAMA_CPP, IN_LLAMA_CPP, PLUGIN, VARIANTS, edit_weights
-from support.references import ALL_BACKENDS, edit_json, load
+from support.mixtures import CONVERTED_BY_LLAMA_CPP, IN_LLAMA_CPP, PLUGIN, VARIANTS
+from support.references import ALL_BACKENDS, edit_json, edit_weights, load
 
 pytestmark = pytest.mark.reference
 

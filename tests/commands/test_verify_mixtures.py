@@ -10,7 +10,8 @@ from inferloom import Tensor, testing
 from inferloom.registry import discover
 from inferloom.sources import open_checkpoint
 from support import cli, mixtures
-from support.mixtures import PLUGIN, edit_weights
+from support.mixtures import PLUGIN
+from support.references import edit_weights
 
 pytestmark = pytest.mark.reference
 

@@ -4,8 +4,8 @@ import numpy as np
 
 from support import references
 from support.gguf_files import tokenizer_file
-from support.mixtures import VL_TOWER, edit_weights
-from support.references import BYTE_IDS, edit_json
+from support.mixtures import VL_TOWER
+from support.references import BYTE_IDS, edit_json, edit_weights
 
 # Longer than the 64 tokens that transformers scans at a time, and no multiple of them.
 LONG_IDS = [*BYTE_IDS, *np.random.default_rng(0).integers(256, size=75).tolist()]

@@ -6,8 +6,7 @@ import numpy as np
 
 from support import references
 from support.gguf_files import tokenizer_file
-from support.mixtures import edit_weights
-from support.references import BYTE_IDS, edit_json
+from support.references import BYTE_IDS, edit_json, edit_weights
 from support.tiny_models import BYTE_VOCABULARY_SIZE
 
 GLM_TOKENS = ["[gMASK]", "<|user|>", "<|endoftext|>", "<|observation|>"]  # its converter asks

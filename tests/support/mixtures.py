@@ -4,7 +4,7 @@ import numpy as np
 
 from support import assets, references
 from support.gguf_files import tokenizer_file
-from support.references import BYTE_IDS, edit_json
+from support.references import BYTE_IDS, edit_json, edit_weights
 from support.tiny_models import BYTE_VOCABULARY_SIZE
 
 PLUGIN = assets.ROOT / "tests" / "support" / "more_mixtures.py"
@@ -136,17 +136,6 @@ def save(variant, folder):
     if "layer_types" in settings:  # as the published folders spell them
         edit_json(folder / "config.json", layer_types=settings["layer_types"])
     return references.forward(model, BYTE_IDS)
-
-
-def edit_weights(folder, edit):
-    """`edit` changes a dict of the folder's arrays in place."""
-    from safetensors.numpy import load_file, save_file
-
-    arrays = load_file(folder / "model.safetensors")
-    edit(arrays)
-    (folder / "model.safetensors").unlink()  # it may be mapped
-    contiguous = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
-    save_file(contiguous, folder / "model.safetensors", {"format": "pt"})
 
 
 def transpose_stacks(arrays):

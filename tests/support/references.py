@@ -162,6 +162,17 @@ def edit_json(path, remove=(), **changes):
     path.write_text(json.dumps(kept | changes))
 
 
+def edit_weights(folder, edit):
+    """`edit` changes a dict of the folder's arrays in place."""
+    from safetensors.numpy import load_file, save_file
+
+    arrays = load_file(folder / "model.safetensors")
+    edit(arrays)
+    (folder / "model.safetensors").unlink()  # it may be mapped
+    contiguous = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+    save_file(contiguous, folder / "model.safetensors", {"format": "pt"})
+
+
 def converted(folder, path, plugins=(), **vocabulary_options):
     """Write the view that an architecture has of a folder, with the byte vocabulary."""
     keys = tiny_models.byte_vocabulary(**vocabulary_options)

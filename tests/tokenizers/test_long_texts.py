@@ -23,7 +23,6 @@ from support.vocabularies import (
     hub_files,
     published,
     texts,
-    write_json,
 )
 
 PUBLISHED = ["llama3", "llama4", "llama-spm", "deepseek-coder", "bert-bge"]
@@ -212,11 +211,7 @@ def test_text_after_a_huge_gap_is_not_all_tokenized():
     assert max(lengths) < len(huge("spaces")) + 50_000
 
 
-def test_an_outside_tokenizer_gets_it_for_nothing(tmp_path):
-    write_json(tmp_path, tokenizer_config={"tokenizer_class": "ByT5Tokenizer"}, config={})
-    plugin = assets.ROOT / "examples" / "byt5" / "my_byt5.py"
-    byt5 = inferloom.load_tokenizer(tmp_path, plugins=[plugin])
-
+def test_an_outside_tokenizer_gets_it_for_nothing(byt5):
     with counting(byt5) as lengths:
         assert byt5.encode_start(huge("spaces"), 3) == [35, 35, 35]
 

@@ -5,15 +5,7 @@ from hypothesis import given
 
 import inferloom
 from inferloom.chat import ChatTemplate
-from support import assets
-from support.vocabularies import texts, write_json
-
-
-@pytest.fixture
-def byt5(tmp_path):
-    write_json(tmp_path, tokenizer_config={"tokenizer_class": "ByT5Tokenizer"}, config={})
-    plugin = assets.ROOT / "examples" / "byt5" / "my_byt5.py"
-    return inferloom.load_tokenizer(tmp_path, plugins=[plugin])
+from support.vocabularies import texts
 
 
 @pytest.mark.reference
