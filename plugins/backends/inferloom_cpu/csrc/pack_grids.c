@@ -3,7 +3,7 @@
 
 #include "grids.h"
 
-enum { RUNS = LARGEST_BLOCK / RUN, MOST_WORDS = 6 };
+enum { MOST_WORDS = 6 };
 
 /* A run as a file stores it. */
 typedef struct {
@@ -127,7 +127,7 @@ INLINE void pack_block(Type type, uint8_t *to, size_t group_rows, size_t row, co
     uint8_t *runs = to + group_rows * header_bytes(type) + 4 * row;
     uint32_t words[MOST_WORDS] = {0};
     UNROLL
-    for (int run = 0; run < RUNS; run++, runs += group_rows * run_bytes(type)) {
+    for (int run = 0; run < BLOCK_RUNS; run++, runs += group_rows * run_bytes(type)) {
         StoredRun stored;
         UNROLL
         for (int i = 0; i < RUN / entry_size(type); i++)

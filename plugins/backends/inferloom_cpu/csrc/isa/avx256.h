@@ -171,6 +171,24 @@ INLINE Ints look_up_bytes(Ints indices, const int8_t table[16], int bias) {
     return _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(biased), indices);
 }
 
+/* Every lane gets the entries of one lane's two halves. */
+INLINE Ints splat_entries(const Ints *indices, int lane, const uint16_t *table) {
+    uint32_t halves;
+    memcpy(&halves, (const uint8_t *)indices + 4 * lane, 4);
+    return _mm256_blend_epi16(_mm256_set1_epi16((short)table[halves & 0xffff]),
+                              _mm256_set1_epi16((short)table[halves >> 16]), 0xaa);
+}
+
+/* Broadcasts and blends are faster than gathers, and than inserting the entries one by one. */
 INLINE void look_up_halves(Ints indices[GROUP_VECTORS], const uint16_t *table, int bits) {
-    look_up_one_by_one(indices, table);
+    UNROLL
+    for (int v = 0; v < GROUP_VECTORS; v++) {
+        Ints pairs[LANES / 2];
+        UNROLL
+        for (int i = 0; i < LANES / 2; i++)
+            pairs[i] = _mm256_blend_epi32(splat_entries(indices + v, 2 * i, table),
+                                          splat_entries(indices + v, 2 * i + 1, table), 0xaa);
+        indices[v] = _mm256_blend_epi32(_mm256_blend_epi32(pairs[0], pairs[1], 0xcc),
+                                        _mm256_blend_epi32(pairs[2], pairs[3], 0xcc), 0xf0);
+    }
 }

@@ -7,6 +7,12 @@ typedef struct {
     int run;
 } GridRun;
 
+INLINE GridRun grid_run(Type type, const uint8_t *block, int run, int v) {
+    const uint8_t *words = block + v * sizeof(Ints);
+    return (GridRun){words + 2 * GROUP_ROWS,
+                     words + GROUP_ROWS * (header_bytes(type) + run * run_bytes(type)), run};
+}
+
 INLINE Ints word_at(const uint8_t *words, int index) {
     return load_ints(words + index * WORD_PITCH);
 }
@@ -23,6 +29,24 @@ INLINE Ints grid_indices(Type type, GridRun at, int look_up) {
     for (int bit = 8; bit < GRIDS[type].index_bits; bit++)
         indices = bit_or(indices, move_bits(run_plane(type, at, bit), look_up, 1, bit, EACH_HALF));
     return indices;
+}
+
+enum { MOST_LOOK_UPS = 4 * BLOCK_RUNS };
+
+/* Look-ups that pass through memory stall on what has only just been stored. So all of a block's
+   indices are stored first, then all are looked up, and only then are the entries used. */
+INLINE void look_up_block(Type type, const uint8_t *block, Ints entries[][GROUP_VECTORS]) {
+    const Grid grid = GRIDS[type];
+    UNROLL
+    for (int i = 0; i < BLOCK_RUNS * grid.code_bits; i++) {
+        UNROLL
+        for (int v = 0; v < GROUP_VECTORS; v++)
+            entries[i][v] = grid_indices(type, grid_run(type, block, i / grid.code_bits, v),
+                                         i % grid.code_bits);
+    }
+    ROLLED
+    for (int i = 0; i < BLOCK_RUNS * grid.code_bits; i++)
+        look_up_halves(entries[i], grid.entries, grid.index_bits);
 }
 
 /* Every weight's sign, where SIGN_PER_WEIGHT has it. */
@@ -76,20 +100,21 @@ INLINE void unpack_entries(Type type, PanelRun *to, int v, int look_up, Ints ent
 
 INLINE void unpack_grid_block(Type type, uint8_t *panel, const uint8_t *block) {
     const Grid grid = GRIDS[type];
-    const uint8_t *runs = block + GROUP_ROWS * header_bytes(type);
+    Ints block_entries[MOST_LOOK_UPS][GROUP_VECTORS];
+    if (!LOOKS_UP_IN_REGISTERS)
+        look_up_block(type, block, block_entries);
     Floats units[GROUP_VECTORS];
     for (int v = 0; v < GROUP_VECTORS; v++)
         units[v] = multiply(load_as(F16, block, v), splat(grid.unit));
     ROLLED
-    for (int run = 0; run < LARGEST_BLOCK / RUN; run++) {
+    for (int run = 0; run < BLOCK_RUNS; run++) {
         PanelRun *to = (PanelRun *)(panel + run * panel_run_bytes(type));
         GridRun at[GROUP_VECTORS];
         Ints signs[GROUP_VECTORS];
         prefetch_share(type, block, run);
         UNROLL
         for (int v = 0; v < GROUP_VECTORS; v++) {
-            at[v] = (GridRun){block + 2 * GROUP_ROWS + v * sizeof(Ints),
-                              runs + run * GROUP_ROWS * run_bytes(type) + v * sizeof(Ints), run};
+            at[v] = grid_run(type, block, run, v);
             signs[v] = grid_signs(type, at[v]);
             UNROLL
             for (int sub_block = 0; sub_block < sub_blocks_per_run(type); sub_block++)
@@ -101,8 +126,11 @@ INLINE void unpack_grid_block(Type type, uint8_t *panel, const uint8_t *block) {
             Ints entries[GROUP_VECTORS];
             UNROLL
             for (int v = 0; v < GROUP_VECTORS; v++)
-                entries[v] = grid_indices(type, at[v], look_up);
-            look_up_halves(entries, grid.entries, grid.index_bits);
+                entries[v] = LOOKS_UP_IN_REGISTERS
+                                 ? grid_indices(type, at[v], look_up)
+                                 : block_entries[run * grid.code_bits + look_up][v];
+            if (LOOKS_UP_IN_REGISTERS)
+                look_up_halves(entries, grid.entries, grid.index_bits);
             UNROLL
             for (int v = 0; v < GROUP_VECTORS; v++)
                 unpack_entries(type, to, v, look_up, entries[v], signs[v]);
