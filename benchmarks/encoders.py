@@ -51,7 +51,8 @@ def onnx_file(options, repository):
                 dynamic_axes=axes,
                 dynamo=False,
             )
-            quantize_dynamic(exact, quantized, per_channel=True)
+            # Without VNNI, products of full-range weights saturate and the vectors are noise.
+            quantize_dynamic(exact, quantized, per_channel=True, reduce_range=True)
             quantized.rename(path)
     return path
 
@@ -61,7 +62,8 @@ def sentence_row(options, job, repository):
     peer = load_onnx_runtime(options.threads, onnx_file(options, repository), repository)
     with inferloom.load(path, threads=options.threads) as model:
         # A warm-up, and proof that they do the same job.
-        assert (model.embed(texts[:32]) * peer(texts[:32])).sum(axis=1).mean() > 0.8
+        cosine = (model.embed(texts[:32]) * peer(texts[:32])).sum(axis=1).mean()
+        assert cosine > 0.8, f"{job}: the two programs' vectors have a mean cosine of {cosine:.2f}"
         runners = [timed(lambda embed=embed: embed(texts)) for embed in (model.embed, peer)]
         pairs = [[len(texts) / run() for run in runners] for _ in range(options.rounds)]
     ours, theirs = median_pair(pairs)
