@@ -10,12 +10,14 @@ import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
 import inferloom
 import inferloom_grammar
 from inferloom_grammar import _limits
+from inferloom_grammar._schema import objects
 from support.grammars import (
     BYTES,
     Pieces,
@@ -75,6 +77,18 @@ def test_long_chains_of_rules_and_many_choices_compile(engine):
     chain = "".join(f'r{i} ::= r{i + 1} "b"\n' for i in range(3000)) + 'r3000 ::= "a"\nroot ::= r0'
     assert accepts(compiled(engine, grammar=chain), "a" + "b" * 3000)
     assert accepts(compiled(engine, choices=map(str, range(5000))), "4999")
+
+
+def test_a_thousand_alternatives_share_the_splitting_of_their_keys(monkeypatch):
+    recognizer = mock.Mock(wraps=objects.Recognizer)
+    monkeypatch.setattr(objects, "Recognizer", recognizer)
+    branches = [
+        {"patternProperties": {"^a": False, "b$": {"$ref": "#"}}},
+        {"patternProperties": {"^a": {}}, "additionalProperties": {"const": None}},
+    ]
+    grammar = compiled(json_schema={"oneOf": branches})
+    assert accepts(grammar, '{"a":1}') and not accepts(grammar, "{}")
+    assert 0 < recognizer.call_count < 50
 
 
 def test_long_chains_of_references_compile():

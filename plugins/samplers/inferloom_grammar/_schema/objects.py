@@ -1,6 +1,7 @@
 """The expression for an object shape: its named members, and any others."""
 
 from collections.abc import Callable, Iterator
+from typing import TypeAlias
 
 import attrs
 
@@ -19,6 +20,7 @@ from inferloom_grammar._expressions import (
     sequence,
     without,
 )
+from inferloom_grammar._schema.document import Keyword
 from inferloom_grammar._schema.notation import Members, Quoting
 from inferloom_grammar._schema.patterns import Pattern, Verdict
 from inferloom_grammar._schema.reader import MAX_ALTERNATIVES, Reader
@@ -35,6 +37,9 @@ from inferloom_grammar._schema.strings import string_content
 MAX_KEY_CLASSES = 64
 MAX_COUNTING_STATES = 20_000
 
+KeyClass: TypeAlias = tuple[Expr, set[Pattern]]
+"""Some keys, and the patterns that they match."""
+
 
 @attrs.frozen
 class ObjectWriter:
@@ -44,6 +49,9 @@ class ObjectWriter:
     reader: Reader
     layout: Members
     has_any_order: bool
+
+    _splits: dict[tuple[Term, Quoting, tuple[Pattern, ...]], list[KeyClass]] = attrs.Factory(dict)
+    """Splitting keys is slow, and a schema's many alternatives mostly have the same patterns."""
 
     def write(self, shape: Object) -> Expr:
         return any_of(map(self._members, self._with_witnesses_placed(shape)))
@@ -138,17 +146,22 @@ class ObjectWriter:
                 lasts.append(self.layout.member(key, self.value(term, None)))
         return any_of(members), any_of(lasts) if shape.witnesses else None
 
-    def _key_classes(
-        self, shape: Object, names: list[str], quoting: Quoting
-    ) -> list[tuple[Expr, set[Pattern]]]:
+    def _key_classes(self, shape: Object, names: list[str], quoting: Quoting) -> list[KeyClass]:
         """Split the other keys by the patterns that they match."""
         if shape.is_closed():
             return []
         rules = shape.rules + shape.witnesses
         causes = {p: r.cause for r in rules for p in (r.pattern, *r.except_patterns) if p}
-        classes: list[tuple[Expr, set[Pattern]]] = [
-            (self._allowed_keys(shape.keys, quoting), set())
-        ]
+        question = (shape.keys, quoting, tuple(causes))
+        if question not in self._splits:
+            self._splits[question] = self._split_keys(shape.keys, quoting, causes)
+        named = any_of(map(quoting.content, names))
+        return [(without(keys, named), matched) for keys, matched in self._splits[question]]
+
+    def _split_keys(
+        self, term: Term, quoting: Quoting, causes: dict[Pattern, Keyword]
+    ) -> list[KeyClass]:
+        classes: list[KeyClass] = [(self._allowed_keys(term, quoting), set())]
         for pattern, cause in causes.items():
             strict, lenient = pattern.strict(quoting.character), pattern.lenient(quoting.character)
             split = []
@@ -162,8 +175,7 @@ class ObjectWriter:
             classes = split if len(split) <= 2 else [c for c in split if _matches_something(c[0])]
             if len(classes) > MAX_KEY_CLASSES:
                 raise cause.refusal(f"patterns of keys overlap in over {MAX_KEY_CLASSES} ways")
-        named = any_of(map(quoting.content, names))
-        return [(without(keys, named), matched) for keys, matched in classes]
+        return classes
 
     def _allowed_keys(self, term: Term, quoting: Quoting) -> Expr:
         if not term:
