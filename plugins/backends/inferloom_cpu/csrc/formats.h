@@ -15,7 +15,7 @@
 
 #include "platform.h"
 
-enum { RUN = 32, QUADS = RUN / 4, LARGEST_BLOCK = 256 };
+enum { RUN = 32, QUADS = RUN / 4, LARGEST_BLOCK = 256, BLOCK_RUNS = LARGEST_BLOCK / RUN };
 
 /* The lowest bit of each field of a 32-bit word. */
 enum { EACH_NIBBLE = 0x11111111, EACH_BYTE = 0x01010101, EACH_HALF = 0x00010001 };

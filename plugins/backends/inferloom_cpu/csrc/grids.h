@@ -19,8 +19,6 @@
 
 #include "formats.h"
 
-enum { BLOCK_RUNS = LARGEST_BLOCK / RUN };
-
 typedef enum { SIGN_PER_WEIGHT, EVEN_SIGNS, SIGN_PER_ENTRY, SIGN_PER_RUN } Signs;
 
 typedef struct {

@@ -29,7 +29,6 @@
 #define FLOAT_TOKENS 8
 #define BYTE_BIAS 128
 #define WIDE_SHIFT 0
-#define LOOKS_UP_IN_REGISTERS 1
 
 typedef __m512 Floats;
 typedef __m512i Ints;

@@ -71,7 +71,7 @@ static void (*const UNPACK_PANEL[])(uint8_t *, const uint8_t *,
                                     int) = {EACH_QUANTIZED_TYPE(NAME_UNPACK)};
 
 static void read_quantized_block(Type type, const uint8_t *block, int lane, float *out) {
-    Ints panel[LARGEST_BLOCK / RUN * (sizeof(PanelRun) + 2 * sizeof(Factors)) / sizeof(Ints)];
+    Ints panel[BLOCK_RUNS * (sizeof(PanelRun) + 2 * sizeof(Factors)) / sizeof(Ints)];
     const int size = FORMATS[type].block_size, sub_size = FORMATS[type].sub_block_size;
     UNPACK_PANEL[type]((uint8_t *)panel, block, size);
     for (int first = 0; first < size; first += sub_size) {

@@ -100,9 +100,8 @@ INLINE void unpack_entries(Type type, PanelRun *to, int v, int look_up, Ints ent
 
 INLINE void unpack_grid_block(Type type, uint8_t *panel, const uint8_t *block) {
     const Grid grid = GRIDS[type];
-    Ints block_entries[MOST_LOOK_UPS][GROUP_VECTORS];
-    if (!LOOKS_UP_IN_REGISTERS)
-        look_up_block(type, block, block_entries);
+    Ints entries[MOST_LOOK_UPS][GROUP_VECTORS];
+    look_up_block(type, block, entries);
     Floats units[GROUP_VECTORS];
     for (int v = 0; v < GROUP_VECTORS; v++)
         units[v] = multiply(load_as(F16, block, v), splat(grid.unit));
@@ -123,17 +122,10 @@ INLINE void unpack_grid_block(Type type, uint8_t *panel, const uint8_t *block) {
         }
         UNROLL
         for (int look_up = 0; look_up < grid.code_bits; look_up++) {
-            Ints entries[GROUP_VECTORS];
+            const Ints *found = entries[run * grid.code_bits + look_up];
             UNROLL
             for (int v = 0; v < GROUP_VECTORS; v++)
-                entries[v] = LOOKS_UP_IN_REGISTERS
-                                 ? grid_indices(type, at[v], look_up)
-                                 : block_entries[run * grid.code_bits + look_up][v];
-            if (LOOKS_UP_IN_REGISTERS)
-                look_up_halves(entries, grid.entries, grid.index_bits);
-            UNROLL
-            for (int v = 0; v < GROUP_VECTORS; v++)
-                unpack_entries(type, to, v, look_up, entries[v], signs[v]);
+                unpack_entries(type, to, v, look_up, found[v], signs[v]);
         }
     }
 }

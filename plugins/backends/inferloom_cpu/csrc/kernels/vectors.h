@@ -5,14 +5,8 @@
    FLOAT_TOKENS      the same for float weights and attention
    BYTE_BIAS         128 if `dot` wants unsigned weights, 0 if it takes signed ones
    WIDE_SHIFT        0 unless `dot` sums in 16 bits, as isa/avx2.c explains
-   VECTOR_REGISTER   optional: the assembler constraint for a vector that is read and written
-
-   It may set LOOKS_UP_IN_REGISTERS, if `look_up_halves` need not store its indices. */
+   VECTOR_REGISTER   optional: the assembler constraint for a vector that is read and written */
 #pragma once
-
-#ifndef LOOKS_UP_IN_REGISTERS
-#define LOOKS_UP_IN_REGISTERS 0
-#endif
 
 enum { GROUP_ROWS = GROUP_VECTORS * LANES };
 
