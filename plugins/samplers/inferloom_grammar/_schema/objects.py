@@ -50,7 +50,9 @@ class ObjectWriter:
     layout: Members
     has_any_order: bool
 
-    _splits: dict[tuple[Term, Quoting, tuple[Pattern, ...]], list[KeyClass]] = attrs.Factory(dict)
+    _splits: dict[tuple[Term, Quoting, tuple[Pattern, ...]], list[KeyClass]] = attrs.field(
+        factory=dict, init=False
+    )
     """Splitting keys is slow, and a schema's many alternatives mostly have the same patterns."""
 
     def write(self, shape: Object) -> Expr:
