@@ -36,7 +36,7 @@ def onnx_file(options, repository):
         def forward(self, input_ids, attention_mask):
             return self.model(input_ids=input_ids, attention_mask=attention_mask)[0]
 
-    path = options.cache / f"{repository.rpartition('/')[2].lower()}-int8.onnx"
+    path = options.cache / f"{repository.rpartition('/')[2].lower()}-reduced-range.onnx"
     if not path.exists():
         names, ids = ["input_ids", "attention_mask"], torch.full((2, 8), 5)
         mask = (torch.arange(8) < torch.tensor([[8], [6]])).long()
