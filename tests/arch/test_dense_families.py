@@ -130,10 +130,10 @@ def test_a_folder_matches_transformers(variant, backend, saved, gpu):
 
 
 def test_llama_cpps_files_match_transformers(saved, gpu):
-    llama_cpp.convert_tiny(saved(variant)[0] for variant in IN_LLAMA_CPP)
-    for folder, expected in map(saved, IN_LLAMA_CPP):
+    paths = llama_cpp.convert_tiny({variant: saved(variant)[0] for variant in IN_LLAMA_CPP})
+    for variant, path in paths.items():
         for backend in ALL_BACKENDS:
-            assert_logits(folder / "model.gguf", expected, backend)
+            assert_logits(path, saved(variant)[1], backend)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

@@ -26,8 +26,7 @@ def save_variant():
 
 @pytest.fixture(scope="module")
 def llama_cpps(saved):
-    llama_cpp.convert_tiny(saved(variant)[0] for variant in VARIANTS)
-    return {variant: saved(variant)[0] / "model.gguf" for variant in VARIANTS}
+    return llama_cpp.convert_tiny({variant: saved(variant)[0] for variant in VARIANTS})
 
 
 assert_logits = partial(references.assert_logits, ids=IDS)

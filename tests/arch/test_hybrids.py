@@ -42,8 +42,7 @@ def save_variant():
 @pytest.fixture(scope="module")
 def llama_cpps(saved):
     variants = [*IN_LLAMA_CPP, *WIDE]
-    llama_cpp.convert_tiny(saved(variant)[0] for variant in variants)
-    return {variant: saved(variant)[0] / "model.gguf" for variant in variants}
+    return llama_cpp.convert_tiny({variant: saved(variant)[0] for variant in variants})
 
 
 def with_keys(checkpoint, keys):

@@ -29,8 +29,7 @@ def save_variant():
 
 @pytest.fixture(scope="module")
 def llama_cpps(saved):
-    llama_cpp.convert_tiny(saved(variant)[0] for variant in IN_LLAMA_CPP)
-    return {variant: saved(variant)[0] / "model.gguf" for variant in IN_LLAMA_CPP}
+    return llama_cpp.convert_tiny({variant: saved(variant)[0] for variant in IN_LLAMA_CPP})
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

@@ -105,8 +105,8 @@ def test_guesses_match_transformers_from_a_folder_and_from_llama_cpps_file(
         assert_guesses_match(
             folder, backend, expected, rounds, PROMPTS[: 3 - 2 * (backend == "cuda")]
         )
-    llama_cpp.convert_tiny([folder])
-    assert_guesses_match(folder / "model.gguf", "cpu", expected, rounds)
+    paths = llama_cpp.convert_tiny({variant: folder})
+    assert_guesses_match(paths[variant], "cpu", expected, rounds)
 
 
 @pytest.mark.parametrize("variant", ["qwen3.5", "glm"])

@@ -88,8 +88,9 @@ def convert(folder, path):
 
 
 def convert_tiny(folders):
-    """Write `model.gguf` in F32 into each folder, in one process, since Torch is slow to import."""
-    _run(sys.executable, "-c", _CONVERT_TINY, source(), *folders)
+    """Each variant's folder as an F32 GGUF, all in one process, since Torch is slow to import."""
+    _run(sys.executable, "-c", _CONVERT_TINY, source(), *folders.values())
+    return {variant: folder / "model.gguf" for variant, folder in folders.items()}
 
 
 def gguf(repository, weight_type="F16"):
