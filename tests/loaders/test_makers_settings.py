@@ -50,7 +50,7 @@ def test_a_folders_sampling_settings_are_the_defaults_and_are_converted(tmp_path
     for source in (folder, converted(folder)):
         with inferloom.load(source) as model:
             assert {name: model.defaults[name] for name in expected} == expected
-            assert model.generate([1], max_tokens=1, samplers=["min_p"]).tokens
+            assert model.generate([1], max_tokens=1, samplers=["min_p"], ignore_eos=True).tokens
 
 
 def test_a_setting_that_cannot_be_used_gets_a_warning(caplog):

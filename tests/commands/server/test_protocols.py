@@ -312,7 +312,7 @@ def test_an_unknown_route_is_named_beside_those_that_exist(server):
     ("path", "sign"), [(CHAT, ":"), (RESPONSES, ":"), (MESSAGES, "event: ping")]
 )
 def test_a_stream_is_kept_alive_during_a_long_prompt(path, sign):
-    body = {"messages": HELLO, "input": "Hello", "max_tokens": 2, "stream": True}
+    body = {"messages": HELLO, "input": "Hello", "max_tokens": 2, "stream": True, "temperature": 0}
     with serving.serve_watched(keep_alive_seconds=0.02) as server:
         server.watch.gate.clear()
         with server.stream("POST", path, json=body) as response:
