@@ -143,8 +143,13 @@ def test_a_step_that_fails_midway_spoils_no_neighbours_state(load, whole, watch,
     watch.failure, watch.fails_on, watch.fails_late = BackendError("It broke."), 0, True
     scripted = model.prepare([5], script=[7] * 5 + [0, 7], max_tokens=7)
     innocent = model.prepare(prompt, max_tokens=12, logprobs=0, logit_bias={0: -100}, **GREEDY)
+    watch.gate.clear()  # or the first request may be over before the second is read
 
-    failed, done = model.generate_each([scripted, innocent], errors="return")
+    def requests():
+        yield from (scripted, innocent)
+        watch.gate.set()
+
+    failed, done = model.generate_each(requests(), errors="return")
 
     assert failed.error is watch.failure and watch.widest_failure == 2
     assert_right(whole, prompt, done)
