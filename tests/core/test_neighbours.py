@@ -119,9 +119,11 @@ def test_two_long_texts_may_take_turns_stage_by_stage(load, watch):
     expected = model.embed(texts)
     watch.steps.clear()
     watch.gate.clear()
+    watch.entered.clear()
 
     def one(ids, then):
         yield ids
+        assert watch.entered.wait(60)  # so the second always comes during the first's first stage
         then()
 
     second = []
@@ -130,4 +132,4 @@ def test_two_long_texts_may_take_turns_stage_by_stage(load, watch):
     )
 
     np.testing.assert_array_equal([*first, *second], expected)
-    assert [len(batch.tokens) for batch in watch.steps] == [40, 41] * 3
+    assert [len(batch.tokens) for batch in watch.steps] == [40, 40, 41, 40, 41, 41]
